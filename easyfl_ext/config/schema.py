@@ -1,0 +1,155 @@
+"""The config's keys, types, defaults and limits. docs/config.md says what they mean."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def option(
+    default: Any,
+    *,
+    choices: Sequence[Any] | None = None,
+    aliases: Mapping[Any, Any] | None = None,
+    at_least: float | None = None,
+    at_most: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """A field of an options dataclass, with the limits that are checked before a run starts."""
+    limits = {"at least": at_least, "at most": at_most, "above": above, "below": below}
+    metadata = {
+        "choices": choices,
+        "aliases": aliases or {},
+        "limits": {words: bound for words, bound in limits.items() if bound is not None},
+    }
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class DataConfig:
+    dataset: str = ""
+    root: str = ""
+    num_of_clients: int | None = option(None, at_least=1)
+    split_type: str | None = option(None, choices=("iid", "dir", "class", "quantity", "niid"))
+    alpha: float = option(0.5, above=0)
+    class_per_client: int = option(2, at_least=1)
+    min_size: int = option(10, at_least=0)
+    data_amount: float = option(1.0, above=0, at_most=1)
+    samples_per_client: int | None = option(None, at_least=1)
+    train_test_split: float | None = option(None, above=0, below=1)
+    validation_split: float = option(0.0, at_least=0, below=1)
+    partition_file: str = ""
+    image_size: int | None = option(None, at_least=4)
+    augment: bool | None = None
+    user_column: str = ""
+    item_column: str = ""
+    rating_column: str = ""
+
+
+@dataclass
+class ServerConfig:
+    name: str = ""
+    rounds: int = option(10, at_least=1)
+    clients_per_round: int = option(10, at_least=1)
+    random_selection: bool = True
+    test_every: int = option(1, at_least=1)
+    test_all: bool = True
+    save_model_every: int = option(0, at_least=0)
+    batch_size: int = option(128, at_least=1)
+    aggregation_strategy: str = option("FedAvg", choices=("FedAvg", "equal", "median", "trimmed_mean"))
+    aggregation_content: str = option("all", choices=("all", "parameters"))
+    trim_ratio: float = option(0.2, at_least=0, below=0.5)
+    clip_norm: float | None = option(None, above=0)
+    dropout_rate: float = option(0.0, at_least=0, below=1)
+    on_client_error: str = option("raise", choices=("raise", "skip"))
+    turn_timeout: float | None = option(None, above=0)
+
+
+@dataclass
+class OptimizerConfig:
+    type: str = option("SGD", choices=("SGD", "Adam", "AdamW"))
+    lr: float = option(0.01, at_least=0)
+    lr_type: str = option("constant", choices=("constant", "poly", "custom"))
+    momentum: float = option(0.9, at_least=0, below=1)
+    weight_decay: float = option(0.0, at_least=0)
+
+
+@dataclass
+class ClientConfig:
+    name: str = ""
+    batch_size: int = option(32, at_least=1)
+    test_batch_size: int = option(128, at_least=1)
+    local_epoch: int = option(1, at_least=1)
+    local_steps: int | None = option(None, at_least=0)
+    drop_last: bool = False
+    clip_grad: float | None = option(None, at_least=0, aliases={False: None})
+    local_test: bool = False
+    num_workers: int = option(0, at_least=0)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    minimum_learning_rate: float = option(3e-5, at_least=0)
+    tasks: list[str] = field(default_factory=list)
+    task_str: str = ""
+    task_weights: Any = None
+    rotate_loss: bool = False
+
+
+@dataclass
+class ExecutionConfig:
+    backend: str = option("auto", choices=("auto", "inline", "process", "ray"))
+    workers: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
+    threads: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
+    batched: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
+    address: str = option("", aliases={None: ""})
+    mixed_precision: bool = False
+    state_memory_mb: float = option(512.0, at_least=0)
+
+
+@dataclass
+class CompressionConfig:
+    upload: str = option("none", aliases={None: "none"})
+    ratio: float = option(0.03, above=0, at_most=1)
+    error_feedback: bool = True
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = option(None, at_least=0, aliases={"auto": None})
+    keep: int = option(2, at_least=2)
+
+
+@dataclass
+class StopConfig:
+    metric: str = ""
+    mode: str = option("auto", choices=("auto", "min", "max"))
+    target: float | None = None
+    patience: int | None = option(None, at_least=1)
+    seconds: float | None = option(None, above=0)
+
+
+@dataclass
+class TrackingConfig:
+    log_dir: str = "runs"
+    log_level: str = option("INFO", choices=("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
+
+
+@dataclass
+class Config:
+    task_id: str = ""
+    algorithm: str = "fedavg"
+    model: str = ""
+    model_args: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    device: str = "auto"
+    test_mode: str = option("test_in_server", choices=("test_in_server", "test_in_client"))
+    test_method: str = option("weighted", choices=("weighted", "average"))
+    data: DataConfig = field(default_factory=DataConfig)
+    server: ServerConfig = field(default_factory=ServerConfig)
+    client: ClientConfig = field(default_factory=ClientConfig)
+    execution: ExecutionConfig = field(default_factory=ExecutionConfig)
+    compression: CompressionConfig = field(default_factory=CompressionConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    stop: StopConfig = field(default_factory=StopConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)

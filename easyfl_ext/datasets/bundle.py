@@ -1,0 +1,45 @@
+"""What a data set gives to a run, and what it tells a model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.tasks.task import Task
+
+
+@dataclass
+class DataBundle:
+    """A data set's splits, and the facts about it that its tensors do not show.
+
+    `test` is what the server evaluates, and `client_test` what clients do; a run derives either from the other.
+    `tasks` holds the losses of the targets, by the names in `y`. `outputs` is the shape that a model must give for
+    each task, or under "" for a single one; what is missing is read off the data. `default_model` is used where
+    the config names none. `extra` holds plain values that go into the `DataSpec`, and so are saved with the model.
+    """
+
+    train: FederatedDataset
+    test: FederatedDataset | None = None
+    val: FederatedDataset | None = None
+    client_test: FederatedDataset | None = None
+    tasks: dict[str, Task] = field(default_factory=dict)
+    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    default_model: str = ""
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The shapes of one sample, from which a model sizes itself. A single task has the name ""."""
+
+    input_shape: tuple[int, ...]
+    outputs: dict[str, tuple[int, ...]]
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_multi_task(self) -> bool:
+        return "" not in self.outputs
+
+    @property
+    def num_classes(self) -> int:
+        """The width of a single task's output."""
+        return self.outputs[""][0]

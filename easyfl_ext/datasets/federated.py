@@ -1,0 +1,106 @@
+"""Data sets divided among clients."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from easyfl_ext.datasets.loader import Loader
+from easyfl_ext.datasets.samples import Batch, Samples, SubsetSamples
+from easyfl_ext.errors import DataError
+
+
+class FederatedDataset(ABC):
+    """Samples by client. Client ids are text."""
+
+    #: A random change to a batch, drawn from the global streams and applied by every loader.
+    augment: Callable[[Any, Any], Batch] | None = None
+
+    @property
+    @abstractmethod
+    def users(self) -> Sequence[str]:
+        """The clients' ids, in the data set's order. Empty for data that belongs to no client."""
+
+    @abstractmethod
+    def samples(self, cid: str | None = None) -> Samples:
+        """One client's samples, or everyone's."""
+
+    def size(self, cid: str | None = None) -> int:
+        """How many samples one client has, or all together."""
+        return len(self.samples(cid))
+
+    def total_size(self) -> int:
+        return self.size(None)
+
+    def has_client(self, cid: str) -> bool:
+        return cid in self.users
+
+    def move_to(self, device: torch.device) -> "FederatedDataset":
+        """This data on `device`, if it is held in tensors that fit there."""
+        return self
+
+    def loader(
+        self,
+        batch_size: int,
+        client_id: str | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        *,
+        num_workers: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+    ) -> Loader:
+        """Batches of one client's samples, or of everyone's. `transform` is applied to each input."""
+        return Loader(self, batch_size, client_id, shuffle, seed, num_workers, transform, drop_last)
+
+
+class IndexedDataset(FederatedDataset):
+    """One pool of samples, and the rows of it that each client holds. Without `rows` the pool has no clients."""
+
+    #: False where the clients are a stand-in, which a run replaces by the config's partition.
+    has_own_clients = True
+
+    def __init__(
+        self,
+        pool: Samples,
+        rows: Mapping[str, Tensor] | None = None,
+        augment: Callable[[Any, Any], Batch] | None = None,
+    ) -> None:
+        self.pool, self.rows, self.augment = pool, dict(rows or {}), augment
+        self.has_own_clients = bool(self.rows)
+        self._users = list(self.rows)
+
+    @property
+    def users(self) -> list[str]:
+        return self._users
+
+    def has_client(self, cid: str) -> bool:
+        return cid in self.rows
+
+    def samples(self, cid: str | None = None) -> Samples:
+        if not self.rows:
+            return self.pool
+        if cid is None:
+            return SubsetSamples(self.pool, torch.cat(list(self.rows.values())))
+        if str(cid) not in self.rows:
+            raise DataError(f"The data has no client {cid!r}. Its clients begin with {self._users[:5]}.")
+        return SubsetSamples(self.pool, self.rows[str(cid)])
+
+    def move_to(self, device: torch.device) -> FederatedDataset:
+        pool = self.pool.move_to(device)
+        if pool is self.pool:
+            return self
+        moved = copy.copy(self)
+        moved.pool = pool
+        return moved
+
+
+def consecutive_rows(sizes: Mapping[Any, int]) -> dict[str, Tensor]:
+    """The rows of clients whose samples lie one after another in a pool."""
+    rows = dict(zip(map(str, sizes), torch.arange(sum(sizes.values())).split(list(sizes.values())), strict=True))
+    if len(rows) != len(sizes):
+        raise DataError("Two client ids are the same once written as text, as 1 and '1' are. Rename one of them.")
+    return rows

@@ -1,0 +1,104 @@
+"""Batches of one client's samples, in an order that follows from the turn's address."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from easyfl_ext.datasets.samples import Batch, Samples, TransformedSamples
+from easyfl_ext.scope import current_turn
+from easyfl_ext.seeding import seeded, torch_generator
+
+if TYPE_CHECKING:
+    from easyfl_ext.datasets.federated import FederatedDataset
+
+LONE_SAMPLE_WARNING = (
+    "A last batch held one sample, which BatchNorm cannot train on. Such a sample joins the batch before it."
+)
+
+
+@dataclass(eq=False)
+class Loader:
+    """An iterable of (x, y) batches. Each pass shuffles anew, so one built once serves every round and epoch."""
+
+    data: "FederatedDataset"
+    batch_size: int
+    client_id: str | None = None
+    shuffle: bool = True
+    seed: int = 0
+    num_workers: int = 0
+    transform: Callable[[Any], Any] | None = None
+    drop_last: bool = False
+    _passes: int = 0
+
+    @property
+    def dataset(self) -> Samples:
+        """The samples that one pass covers."""
+        samples = self.data.samples(self.client_id)
+        return TransformedSamples(samples, self.transform) if self.transform else samples
+
+    def __len__(self) -> int:
+        return len(self._batch_sizes(self.data.size(self.client_id)))
+
+    def __iter__(self) -> Iterator[Batch]:
+        samples = self.dataset
+        address = self._next_address(samples)
+        batches = _Batches(samples, self._plan(len(samples), address), self.data.augment, address)
+        if self.num_workers:
+            # A generator of its own keeps the DataLoader from drawing on the global stream.
+            loader = DataLoader(batches, batch_size=None, num_workers=self.num_workers, generator=torch.Generator())
+            return (tuple(batch) for batch in loader)
+        return (batches[index] for index in range(len(batches)))
+
+    def next_pass(self, samples: Samples) -> list[Tensor]:
+        """The rows of each batch of the next pass over `samples`, for a caller that fetches them itself."""
+        return self._plan(len(samples), self._next_address(samples))
+
+    def _next_address(self, samples: Samples) -> tuple[object, ...]:
+        turn = current_turn.get()
+        if turn is None:
+            self._passes += 1
+            return (self.seed, self.client_id, self._passes)
+        # The turn does the counting, so a loader built anew for each epoch reshuffles too.
+        if self.shuffle or self.data.augment or samples.draws_random:
+            turn.shuffles += 1
+        return (*turn.address, self.seed, self.client_id, turn.shuffles)
+
+    def _plan(self, count: int, address: tuple[object, ...]) -> list[Tensor]:
+        order = torch.randperm(count, generator=torch_generator(*address)) if self.shuffle else torch.arange(count)
+        sizes = self._batch_sizes(count)
+        return list(order[: sum(sizes)].split_with_sizes(sizes))
+
+    def _batch_sizes(self, count: int) -> list[int]:
+        full, rest = divmod(count, self.batch_size)
+        sizes = [self.batch_size] * full
+        if not rest or self.drop_last:
+            return sizes
+        turn = current_turn.get()
+        if rest == 1 and full and turn is not None and turn.avoid_lone_samples:
+            turn.warnings.append(LONE_SAMPLE_WARNING)
+            return [*sizes[:-1], self.batch_size + 1]
+        return [*sizes, rest]
+
+
+@dataclass(eq=False)
+class _Batches(Dataset[Batch]):
+    """One pass. Each batch has its own random address, so it does not matter which process reads it."""
+
+    samples: Samples
+    rows: list[Tensor]
+    augment: Callable[[Any, Any], Batch] | None
+    address: tuple[object, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Batch:
+        if self.augment is None and not self.samples.draws_random:
+            return self.samples.fetch(self.rows[index])
+        with seeded(*self.address, "augment", index):
+            batch = self.samples.fetch(self.rows[index])
+            return self.augment(*batch) if self.augment else batch

@@ -1,0 +1,201 @@
+"""Indexable pools of samples, read a batch at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+
+from easyfl_ext.errors import DataError
+
+Batch = tuple[Any, Any]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply `function` to every tensor in nested dicts, lists and tuples."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, item) for item in value)
+    return value
+
+
+def list_tensors(value: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, value)
+    return tensors
+
+
+def class_labels(targets: Any) -> Tensor | None:
+    """`targets` as a class index a sample, or None if they are something else. Of several tasks, the first such."""
+    for tensor in list_tensors(targets):
+        if not tensor.is_floating_point() and tensor.numel() == len(tensor):
+            return tensor.reshape(-1).long().cpu()
+    return None
+
+
+class Samples(ABC):
+    """A sequence of (x, y) pairs."""
+
+    #: Whether `fetch` may draw from the global random streams, and so needs an address of its own.
+    draws_random = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, rows: Tensor) -> Batch:
+        """The samples at `rows` as one batch, in fresh memory that the caller may change."""
+
+    @abstractmethod
+    def labels(self) -> Tensor | None:
+        """Each sample's class, or None where the targets are not classes."""
+
+    def labels_are_cheap(self) -> bool:
+        """Whether `labels` answers without reading every sample."""
+        return True
+
+    def move_to(self, device: torch.device) -> "Samples":
+        """These samples on `device`, if they are plain tensors that fit there."""
+        return self
+
+
+class TensorSamples(Samples):
+    """Samples in memory. `y` is a tensor, or a dict of them by task.
+
+    `decode` turns a fetched batch into what the model sees, so that images can be stored as bytes.
+    """
+
+    def __init__(self, x: Tensor, y: Any, decode: Callable[[Any, Any], Batch] | None = None) -> None:
+        self.x, self.y, self.decode = x, y, decode
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def fetch(self, rows: Tensor) -> Batch:
+        rows = rows.to(self.x.device)
+        x, y = self.x.index_select(0, rows), map_tensors(lambda target: target.index_select(0, rows), self.y)
+        return self.decode(x, y) if self.decode else (x, y)
+
+    def labels(self) -> Tensor | None:
+        return class_labels(self.y)
+
+    def move_to(self, device: torch.device) -> Samples:
+        size = sum(tensor.nbytes for tensor in list_tensors((self.x, self.y)))
+        if device.type != "cuda" or size > torch.cuda.mem_get_info(device)[0] // 4:
+            return self
+        return TensorSamples(self.x.to(device), map_tensors(lambda target: target.to(device), self.y), self.decode)
+
+
+class TorchSamples(Samples):
+    """A map-style torch `Dataset` of (x, y) pairs, read lazily."""
+
+    draws_random = True
+
+    def __init__(self, dataset: Any) -> None:
+        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+            raise DataError(
+                f"A {type(dataset).__name__} cannot be indexed. Give a Dataset with __len__ and __getitem__."
+            )
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def fetch(self, rows: Tensor) -> Batch:
+        batch = default_collate([self.dataset[row] for row in rows.tolist()])
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise DataError("Each item of a data set must be a pair (x, y). For several tasks y is a dict.")
+        return tuple(batch)
+
+    def labels(self) -> Tensor | None:
+        listed = _listed_labels(self.dataset)
+        if listed is not None or not len(self):
+            return listed
+        parts = []
+        for rows in torch.arange(len(self)).split(256):
+            part = class_labels(self.fetch(rows)[1])
+            if part is None:
+                return None
+            parts.append(part)
+        return torch.cat(parts)
+
+    def labels_are_cheap(self) -> bool:
+        return _listed_labels(self.dataset) is not None
+
+
+def _listed_labels(dataset: Any) -> Tensor | None:
+    """The labels of the usual kinds of `Dataset`, without loading any input."""
+    if isinstance(dataset, Subset):
+        whole = _listed_labels(dataset.dataset)
+        return None if whole is None else whole[torch.as_tensor(dataset.indices, dtype=torch.long)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [_listed_labels(part) for part in dataset.datasets]
+        known = [part for part in parts if part is not None]
+        return torch.cat(known) if len(known) == len(parts) else None
+    if type(dataset) is TensorDataset:
+        return class_labels(dataset.tensors[1:2])
+    targets = getattr(dataset, "targets", None)
+    if isinstance(targets, list | np.ndarray | Tensor) and getattr(dataset, "target_transform", None) is None:
+        values = np.asarray(targets)
+        if values.dtype.kind in "iu" and values.shape == (len(dataset),):
+            return torch.from_numpy(values.astype(np.int64))
+    return None
+
+
+class _DerivedSamples(Samples):
+    def __init__(self, base: Samples) -> None:
+        self.base = base
+
+    def labels_are_cheap(self) -> bool:
+        return self.base.labels_are_cheap()
+
+
+class SubsetSamples(_DerivedSamples):
+    """Some rows of a pool."""
+
+    def __init__(self, base: Samples, rows: Tensor) -> None:
+        super().__init__(base)
+        self.rows, self.draws_random = rows, base.draws_random
+
+    def __len__(self) -> int:
+        return self.rows.shape[0]
+
+    def fetch(self, rows: Tensor) -> Batch:
+        return self.base.fetch(self.rows.index_select(0, rows))
+
+    def labels(self) -> Tensor | None:
+        labels = self.base.labels()
+        return None if labels is None else labels[self.rows]
+
+
+class TransformedSamples(_DerivedSamples):
+    """A pool whose inputs and targets pass through functions of one sample each, as torchvision's transforms do."""
+
+    draws_random = True
+
+    def __init__(self, base: Samples, transform: Any = None, target_transform: Any = None) -> None:
+        super().__init__(base)
+        self.transform, self.target_transform = transform, target_transform
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def fetch(self, rows: Tensor) -> Batch:
+        x, y = self.base.fetch(rows)
+        if self.transform:
+            x = default_collate([self.transform(sample) for sample in x])
+        if self.target_transform:
+            y = default_collate([self.target_transform(target) for target in y])
+        return x, y
+
+    def labels(self) -> Tensor | None:
+        labels = self.base.labels()
+        if labels is None or not self.target_transform or not len(labels):
+            return labels
+        return class_labels(default_collate([self.target_transform(label) for label in labels]))

@@ -1,0 +1,54 @@
+"""Errors that a user can mend, and helpers that word them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class EasyFLError(Exception):
+    """Base of every error whose message names a cause and a fix."""
+
+
+class ConfigError(EasyFLError, ValueError):
+    """A key, a value, a registration or a combination of them cannot be used."""
+
+
+class DataError(EasyFLError, ValueError):
+    """Data is missing, malformed, or does not fit the model."""
+
+
+class StorageError(EasyFLError):
+    """A run folder cannot be read or written."""
+
+
+class TrainingError(EasyFLError):
+    """A run that had started cannot go on."""
+
+
+class ClientError(TrainingError):
+    """A client's turn failed. The message names the client, the round and the stage."""
+
+
+class StateError(TrainingError):
+    """An attribute of a client or a server cannot be saved or restored."""
+
+
+def suggest(word: object, choices: Iterable[object]) -> str:
+    """A sentence that offers the choice nearest to `word`, and lists them all."""
+    names = sorted(str(choice) for choice in choices)
+    by_lower_case = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=0.5)
+    offer = f"Did you mean '{by_lower_case[nearest[0]]}'? " if nearest else ""
+    return f"{offer}Choices: {', '.join(names[:40]) or 'none'}{', ...' if len(names) > 40 else ''}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"This needs the extra easyfl_ext[{extra}] ({error}). "
+            f'Install it from the project\'s folder: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,145 @@
+"""Names for clients, servers, models, data sets, tasks, codecs and algorithms."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from easyfl_ext.errors import ConfigError, suggest
+
+Entry = TypeVar("Entry")
+
+
+class Registry(Generic[Entry]):
+    """The entries of one kind: any number by name, and the latest unnamed one."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.named: dict[str, Entry] = {}
+        self.unnamed: Entry | None = None
+
+    def add(self, entry: Entry, name: str | None) -> None:
+        if name is None:
+            self.unnamed = entry
+        elif isinstance(name, str) and name:
+            self.named[name] = entry
+        else:
+            raise ConfigError(f"The name of a {self.kind} must be non-empty text, not {name!r}.")
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self.named:
+            raise ConfigError(f"There is no {self.kind} named '{name}'. {suggest(name, self.named)}")
+        return self.named[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.named
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self.named))
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """A client and a server with their config. `None` stands for the base class."""
+
+    name: str
+    client: type | None = None
+    server: type | None = None
+    options: type | None = None
+    client_options: type | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+algorithms: Registry[Algorithm] = Registry("algorithm")
+clients: Registry[type] = Registry("client")
+servers: Registry[type] = Registry("server")
+models: Registry[Any] = Registry("model")
+datasets: Registry[Callable[..., Any]] = Registry("data set")
+tasks: Registry[Any] = Registry("task")
+codecs: Registry[Any] = Registry("codec")
+ALL: tuple[Registry[Any], ...] = (algorithms, clients, servers, models, datasets, tasks, codecs)
+
+
+def _register(registry: Registry[Any], entry: Any, name: str | None) -> Any:
+    if entry is None:
+        return lambda decorated: _register(registry, decorated, name)
+    if registry in (clients, servers) and not isinstance(entry, type):
+        raise ConfigError(f"register_{registry.kind} takes a class, not {entry!r}. Give a name as name='...'.")
+    if not callable(entry):
+        raise ConfigError(f"register_model takes a class, a factory or an nn.Module, not {entry!r}.")
+    registry.add(entry, name)
+    return entry
+
+
+def register_client(client: Any = None, name: str | None = None) -> Any:
+    """Register a `BaseClient` subclass: unnamed for the coming runs, or by name. Also a decorator."""
+    return _register(clients, client, name)
+
+
+def register_server(server: Any = None, name: str | None = None) -> Any:
+    """Register a `BaseServer` subclass: unnamed for the coming runs, or by name. Also a decorator."""
+    return _register(servers, server, name)
+
+
+def register_model(model: Any = None, name: str | None = None) -> Any:
+    """Register a module's class, factory or instance. Also a decorator.
+
+    A class or factory is called with `model_args`, and with `spec` (a `DataSpec`) if it has that parameter.
+    """
+    return _register(models, model, name)
+
+
+def register_dataset(
+    train_data: Any = None, test_data: Any = None, val_data: Any = None, name: str | None = None, **splits: Any
+) -> Any:
+    """Register data, unnamed or by name. The splits may also be given as `train=`, `test=` and `val=`.
+
+    As a decorator it registers a function from the config to a `DataBundle`, or to (train, test).
+    """
+    given = splits.pop("train", train_data), splits.pop("test", test_data), splits.pop("val", val_data)
+    if splits:
+        raise ConfigError(f"register_dataset takes train, test, val and name, not {', '.join(splits)}.")
+    train = given[0]
+    if train is None:
+        return lambda builder: register_dataset(builder, name=name)
+    is_builder = callable(train) and not hasattr(train, "__getitem__")
+    datasets.add(train if is_builder else lambda conf: given, name)
+    return train
+
+
+def register_algorithm(
+    name: str,
+    client: type | None = None,
+    server: type | None = None,
+    options: type | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    client_options: type | None = None,
+) -> None:
+    """Make `algorithm: NAME` available.
+
+    `options` is a dataclass that becomes the config section NAME, and `client_options` one whose fields join the
+    `client` section. `defaults` is a partial config that lies under the user's.
+    """
+    for schema in (options, client_options):
+        if schema is not None and not (isinstance(schema, type) and dataclasses.is_dataclass(schema)):
+            raise ConfigError(f"The options of algorithm '{name}' must be a dataclass, not {schema!r}.")
+    algorithms.add(Algorithm(name, client, server, options, client_options, defaults or {}), name)
+
+
+def find_algorithm(name: str) -> Algorithm:
+    """The algorithm of that name, or one made of the client and the server registered under it."""
+    if name in algorithms:
+        return algorithms[name]
+    if name in clients or name in servers:
+        return Algorithm(name, clients.named.get(name), servers.named.get(name))
+    raise ConfigError(f"There is no algorithm named '{name}'. {suggest(name, {*algorithms, *clients, *servers})}")
+
+
+def is_built_in(entry: Any) -> bool:
+    """Whether a class or a function is part of this package."""
+    return str(getattr(entry, "__module__", "")).split(".")[0] == "easyfl_ext"
+
+
+def overrides(cls: type, base: type, *methods: str) -> list[str]:
+    """Those of `methods` that `cls` does not take from `base`."""
+    return [name for name in methods if getattr(cls, name) is not getattr(base, name)]

@@ -1,0 +1,24 @@
+"""The turn in progress, for objects that users build themselves and so cannot be handed it: loaders and trainers."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from easyfl_ext.metrics import Metrics
+
+
+@dataclass
+class TurnScope:
+    """A turn's random address, how it should run its batches, and what it has to report."""
+
+    address: tuple[object, ...]
+    avoid_lone_samples: bool = False
+    channels_last: bool = False
+    mixed_precision: bool = False
+    shuffles: int = 0
+    metrics: Metrics = field(default_factory=Metrics)
+    warnings: list[str] = field(default_factory=list)
+    after_upload: list[Callable[[], None]] = field(default_factory=list)
+
+
+current_turn: ContextVar[TurnScope | None] = ContextVar("current_turn", default=None)

@@ -1,0 +1,69 @@
+"""Addressed randomness: a stream depends on its address alone, never on what ran before it."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive_seed(*address: object) -> int:
+    """A 63-bit seed for an address such as (seed, round, client id, purpose), made of ints and strings."""
+    text = repr([str(part) for part in address])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def torch_generator(*address: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*address))
+
+
+def numpy_generator(*address: object) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*address))
+
+
+def seed_globals(*address: object) -> None:
+    """Point the global streams of torch, numpy and `random`, which users' code draws from, at an address."""
+    seed = derive_seed(*address)
+    # torch.manual_seed would also queue a call, with a traceback, for every device kind that is not in use.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+class RandomState:
+    """A snapshot of the global streams."""
+
+    def __init__(self) -> None:
+        self._torch = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._numpy = np.random.get_state()
+        self._python = random.getstate()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
+
+
+@contextmanager
+def preserved_streams() -> Iterator[None]:
+    """Leave the global streams as the block found them."""
+    before = RandomState()
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+@contextmanager
+def seeded(*address: object) -> Iterator[None]:
+    """Run a block on the streams of an address, leaving no trace on the streams around it."""
+    with preserved_streams():
+        seed_globals(*address)
+        yield
