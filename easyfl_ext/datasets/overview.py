@@ -1,0 +1,145 @@
+"""The clients' sizes and label mix, as a table and as a picture."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
+from easyfl_ext.errors import ConfigError, StorageError
+from easyfl_ext.seeding import seeded
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LISTED_CLIENTS = 20
+_LISTED_CLASSES = 5
+_DRAWN_CLIENTS = 100
+_MEASURED_CLIENTS = 10_000
+_CLASSES_IN_LEGEND = 20
+
+
+def describe(bundle: DataBundle) -> str:
+    """Totals, and a table of the first clients, of an arranged bundle."""
+    train, total = bundle.train, len(bundle.train.users)
+    splits = {"train": train, "test": bundle.test, "personal test": bundle.client_test, "val": bundle.val}
+    totals = ", ".join(f"{name} {data.size():,}" for name, data in splits.items() if data is not None)
+    lines = [f"Clients: {total:,}", f"Samples: {totals}"]
+    if not total:
+        return "\n".join(lines)
+    sizes = [train.size(cid) for cid in _first_clients(train, _MEASURED_CLIENTS)]
+    scope = f" (the first {len(sizes):,})" if len(sizes) < total else ""
+    middle = statistics.median_low(sizes)
+    lines += [f"Training samples a client{scope}: least {min(sizes):,}, median {middle:,}, most {max(sizes):,}", ""]
+
+    clients = _first_clients(train, _LISTED_CLIENTS)
+    columns = [_column("client", [_printable(cid) for cid in clients], "<")]
+    for name, data in splits.items():
+        if data is not None and name != "test" and any(map(data.has_client, clients)):
+            columns.append(
+                _column(name, [f"{data.size(cid) if data.has_client(cid) else 0:,}" for cid in clients], ">")
+            )
+    if mixes := _label_mixes(train, clients):
+        columns.append(_column("classes", [str(len(mix)) for mix in mixes], ">"))
+        columns.append(_column("label mix", [_mix_in_words(mix, bundle) for mix in mixes], "<"))
+    lines += ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+    if total > len(clients):
+        lines.append(f"... and {total - len(clients):,} more")
+    return "\n".join(lines)
+
+
+def draw(bundle: DataBundle, path: str | Path) -> None:
+    """Save a bar for each of the first clients, stacked by class. The suffix picks the format."""
+    from matplotlib.figure import Figure  # Slow to import.
+
+    clients, total = _first_clients(bundle.train, _DRAWN_CLIENTS), len(bundle.train.users)
+    figure = Figure(figsize=(min(14, 6 + 0.2 * len(clients)), 4.8), dpi=120, layout="constrained")
+    file, formats = Path(path).expanduser(), figure.canvas.get_supported_filetypes()
+    if file.suffix[1:].lower() not in formats:
+        raise ConfigError(f"Cannot tell the picture's format from the name {file.name!r}. Use .png, .svg or .pdf.")
+    axes = figure.subplots()
+    if mixes := _label_mixes(bundle.train, clients):
+        _stack(axes, mixes, bundle)
+    else:
+        axes.bar(range(len(clients)), [bundle.train.size(cid) for cid in clients])
+    named = range(0, len(clients), 1 + len(clients) // 51)
+    axes.set_xticks(named, [_printable(clients[place]) for place in named], rotation=90, size=8, parse_math=False)
+    axes.set(xlim=(-0.7, len(clients) - 0.3), ylabel="training samples")
+    axes.set_title(f"The first {len(clients)} of {total:,} clients" if total > len(clients) else f"Clients: {total}")
+    axes.spines[["top", "right"]].set_visible(False)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(file)
+    except OSError as error:
+        raise StorageError(f"Cannot write {file}: {error.strerror}.") from None
+
+
+def _first_clients(data: FederatedDataset, limit: int) -> list[str]:
+    users = data.users
+    return [users[index] for index in range(min(limit, len(users)))]
+
+
+def _label_mixes(data: FederatedDataset, clients: Sequence[str]) -> list[Counter[int]]:
+    """Each client's count by class, or nothing where the targets are not classes."""
+    with seeded("labels"):
+        if isinstance(data, IndexedDataset):
+            # Once for all clients, since a lazy pool may have to read every sample.
+            pooled = data.pool.labels()
+            labels = [None if pooled is None else pooled[data.rows[cid]] for cid in clients]
+        else:
+            labels = [data.samples(cid).labels() for cid in clients]
+    mixes = [Counter([] if held is None else held.tolist()) for held in labels]
+    return mixes if any(mixes) else []
+
+
+def _printable(text: str, width: int = 32) -> str:
+    """`text` on one short line. The middle is left out, since long ids tend to differ at the end."""
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return shown if len(shown) <= width else f"{shown[: width // 2 - 3]}...{shown[-width // 2 :]}"
+
+
+def _class_name(label: int, bundle: DataBundle) -> str:
+    names = bundle.extra.get("classes")
+    return _printable(str(names[label] if isinstance(names, list) and 0 <= label < len(names) else label), 20)
+
+
+def _column(title: str, cells: list[str], alignment: str) -> list[str]:
+    width = max(map(len, [title, *cells]))
+    return [f"{cell:{alignment}{width}}" for cell in [title, *cells]]
+
+
+def _mix_in_words(mix: Counter[int], bundle: DataBundle) -> str:
+    largest = sorted(mix, key=lambda label: (-mix[label], label))[:_LISTED_CLASSES]
+    shares = [f"{_class_name(label, bundle)}: {mix[label] / mix.total():.0%}" for label in largest]
+    return ", ".join([*shares, "..."] if len(mix) > len(shares) else shares).replace(": 0%", ": <1%")
+
+
+def _stack(axes: "Axes", mixes: list[Counter[int]], bundle: DataBundle) -> None:
+    from matplotlib.collections import PolyCollection
+    from matplotlib.patches import Patch
+
+    # One collection, since a patch for each of 100 clients' 100 classes takes seconds.
+    boxes, labels = [], []
+    for place, mix in enumerate(mixes):
+        left, right, top = place - 0.4, place + 0.4, 0
+        for label in sorted(mix):
+            bottom, top = top, top + mix[label]
+            boxes.append([(left, bottom), (right, bottom), (right, top), (left, top)])
+            labels.append(label)
+    bars, classes = PolyCollection(boxes, linewidths=0, cmap="turbo"), sorted(set(labels))
+    axes.add_collection(bars)
+    axes.set_ylim(0, 1.03 * max(mix.total() for mix in mixes))
+    if len(classes) > _CLASSES_IN_LEGEND:
+        bars.set_array(labels)
+        axes.figure.colorbar(bars, ax=axes, label="class")
+        return
+    bars.set_cmap("tab10" if len(classes) <= 10 else "tab20")
+    colours = {label: bars.get_cmap()(index) for index, label in enumerate(classes)}
+    bars.set_facecolor([colours[label] for label in labels])
+    handles = [Patch(color=colours[label]) for label in reversed(classes)]
+    legend = axes.figure.legend(handles, ["-"] * len(handles), title="class", loc="outside right upper", fontsize=8)
+    # Named afterwards, since a legend drops a name that begins with an underscore.
+    for text, label in zip(legend.get_texts(), reversed(classes), strict=True):
+        text.set(text=_class_name(label, bundle), parse_math=False)
