@@ -40,6 +40,8 @@ def arrange(
     if file:
         plan = Partition.load(file)
         _check_fit(plan, train, file)
+        # The clients' order decides who is selected, and a tool that formats JSON may have changed it.
+        plan = plan.in_order(sorted(plan.train) if plan.simulated else list(train.own))
         _warn_of_overruled_keys(plan, bundle, conf.data)
     else:
         plan = _draw(train, bundle, conf)

@@ -1,6 +1,7 @@
 """LEAF's JSON shards (Caldas et al., 2018), with a user a client."""
 
 from pathlib import Path
+from unicodedata import normalize
 
 import torch
 from omegaconf import DictConfig
@@ -76,6 +77,9 @@ def _read_shard(file: Path) -> dict[str, TensorSamples]:
         raise DataError(f'{file} is not a LEAF shard: it has no "user_data". Move it out of the folder.')
     user_data, users = shard["user_data"], shard.get("users")
     listed = [str(user) for user in users] if isinstance(users, list) else []
+    # An accent may be one character in the list and two in a key.
+    keys = {normalize("NFC", user): user for user in user_data}
+    listed = [user if user in user_data else keys.get(normalize("NFC", user), user) for user in listed]
     for user in listed:
         if user not in user_data:
             raise DataError(f'{file} lists the user {user!r}, but its "user_data" does not. Get a whole copy.')

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,12 @@ class Partition:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Partition) and self._plain() == other._plain()
+
+    def in_order(self, clients: list[str]) -> "Partition":
+        """The same rows, with the clients in the given order."""
+        parts = {key: getattr(self, key) for key in _ROW_FIELDS}
+        ordered: dict[str, Any] = {key: part and {cid: part[cid] for cid in clients} for key, part in parts.items()}
+        return replace(self, **ordered)
 
     def save(self, path: str | Path) -> None:
         """Write the partition to a file, or into a folder that exists, in one atomic step."""

@@ -57,6 +57,8 @@ class FederatedTensorDataset(IndexedDataset):
             rows = consecutive_rows(dict(zip(data, map(len, parts.values()), strict=True)))
         else:
             self._tensors = to_samples(data, "the data", process_x, process_y)
+        if target_transform and isinstance(self._tensors.y, dict):
+            raise DataError("target_transform takes one target, and y is a dict of tasks. Use process_y instead.")
         pool: Samples = self._tensors
         if transform or target_transform:
             pool = TransformedSamples(pool, transform, target_transform)
