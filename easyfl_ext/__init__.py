@@ -1,0 +1,50 @@
+"""Federated learning in the style of EasyFL: register what is your own, then `run` a config."""
+
+from easyfl_ext import algorithms, models  # noqa: F401 (registers the built-in ones)
+from easyfl_ext.client import BaseClient, Penalty
+from easyfl_ext.compression import register_codec
+from easyfl_ext.config import load_config, option
+from easyfl_ext.coordinator import RunResult, init, load_model, open_run, reset, resume, run
+from easyfl_ext.datasets import DataBundle, DataSpec, FederatedDataset, FederatedTensorDataset, FederatedTorchDataset
+from easyfl_ext.distributed import CPU
+from easyfl_ext.errors import ClientError, ConfigError, DataError, EasyFLError, StateError, StorageError, TrainingError
+from easyfl_ext.registry import register_algorithm, register_client, register_dataset, register_model, register_server
+from easyfl_ext.server import BaseServer
+from easyfl_ext.tasks import register_task
+from easyfl_ext.version import __version__
+
+__all__ = [
+    "CPU",
+    "BaseClient",
+    "BaseServer",
+    "ClientError",
+    "ConfigError",
+    "DataBundle",
+    "DataError",
+    "DataSpec",
+    "EasyFLError",
+    "FederatedDataset",
+    "FederatedTensorDataset",
+    "FederatedTorchDataset",
+    "Penalty",
+    "RunResult",
+    "StateError",
+    "StorageError",
+    "TrainingError",
+    "__version__",
+    "init",
+    "load_config",
+    "load_model",
+    "open_run",
+    "option",
+    "register_algorithm",
+    "register_client",
+    "register_codec",
+    "register_dataset",
+    "register_model",
+    "register_server",
+    "register_task",
+    "reset",
+    "resume",
+    "run",
+]

@@ -23,6 +23,9 @@ class Metrics:
         for tag, (total, weight) in other._sums.items():
             self._accumulate(tag, total, weight)
 
+    def discard(self, tag: str) -> None:
+        self._sums.pop(tag, None)
+
     def settled(self) -> "Metrics":
         """Turn tensors into plain numbers, in place."""
         self._sums = {tag: (float(total), float(weight)) for tag, (total, weight) in self._sums.items()}

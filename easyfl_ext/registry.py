@@ -135,6 +135,15 @@ def find_algorithm(name: str) -> Algorithm:
     raise ConfigError(f"There is no algorithm named '{name}'. {suggest(name, {*algorithms, *clients, *servers})}")
 
 
+def pick_class(registry: Registry[type], name: str, default: type | None) -> type | None:
+    """The client or server in use: the named one, else an unnamed one that subclasses the algorithm's, else that."""
+    if name:
+        return registry[name]
+    if registry.unnamed is not None and issubclass(registry.unnamed, default or object):
+        return registry.unnamed
+    return default
+
+
 def is_built_in(entry: Any) -> bool:
     """Whether a class or a function is part of this package."""
     return str(getattr(entry, "__module__", "")).split(".")[0] == "easyfl_ext"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from easyfl_ext.metrics import Metrics
 
@@ -12,6 +13,7 @@ class TurnScope:
     """A turn's random address, how it should run its batches, and what it has to report."""
 
     address: tuple[object, ...]
+    objective: Any = None
     avoid_lone_samples: bool = False
     channels_last: bool = False
     mixed_precision: bool = False
@@ -22,3 +24,8 @@ class TurnScope:
 
 
 current_turn: ContextVar[TurnScope | None] = ContextVar("current_turn", default=None)
+
+
+def turn_scope() -> TurnScope:
+    """The turn in progress. Outside a run, as in a unit test, it is a blank one whose reports go nowhere."""
+    return current_turn.get() or TurnScope(())

@@ -1,6 +1,7 @@
 """Addressed randomness: a stream depends on its address alone, never on what ran before it."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,16 @@ class RandomState:
         self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         self._numpy = np.random.get_state()
         self._python = random.getstate()
+
+    def is_current(self) -> bool:
+        """Whether nothing has been drawn since the snapshot."""
+        now = RandomState()
+        return (
+            torch.equal(now._torch, self._torch)
+            and (self._cuda is None or now._cuda is None or torch.equal(now._cuda, self._cuda))
+            and pickle.dumps(now._numpy) == pickle.dumps(self._numpy)
+            and now._python == self._python
+        )
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)

@@ -1,0 +1,18 @@
+"""Built-in algorithms. Each registers itself on import, as a user's would."""
+
+from easyfl_ext.algorithms import (  # noqa: F401
+    centralized,
+    ditto,
+    fedavg,
+    fedavgm,
+    fedbn,
+    feddyn,
+    fednova,
+    fedopt,
+    fedper,
+    fedprox,
+    fedrep,
+    local,
+    moon,
+    scaffold,
+)

@@ -47,6 +47,7 @@ class DataConfig:
     user_column: str = ""
     item_column: str = ""
     rating_column: str = ""
+    decimal: str = option("", choices=("", ".", ","))
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Data sets divided among clients."""
 
 import copy
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -100,7 +101,8 @@ class IndexedDataset(FederatedDataset):
 
 def consecutive_rows(sizes: Mapping[Any, int]) -> dict[str, Tensor]:
     """The rows of clients whose samples lie one after another in a pool."""
-    rows = dict(zip(map(str, sizes), torch.arange(sum(sizes.values())).split(list(sizes.values())), strict=True))
+    ends = itertools.accumulate(sizes.values())
+    rows = {str(cid): torch.arange(end - size, end) for (cid, size), end in zip(sizes.items(), ends, strict=True)}
     if len(rows) != len(sizes):
         raise DataError("Two client ids are the same once written as text, as 1 and '1' are. Rename one of them.")
     return rows

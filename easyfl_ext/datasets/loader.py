@@ -53,10 +53,6 @@ class Loader:
             return (tuple(batch) for batch in loader)
         return (batches[index] for index in range(len(batches)))
 
-    def next_pass(self, samples: Samples) -> list[Tensor]:
-        """The rows of each batch of the next pass over `samples`, for a caller that fetches them itself."""
-        return self._plan(len(samples), self._next_address(samples))
-
     def _next_address(self, samples: Samples) -> tuple[object, ...]:
         turn = current_turn.get()
         if turn is None:

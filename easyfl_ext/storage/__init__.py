@@ -1,0 +1,1 @@
+"""What outlasts a turn or a process: saved attributes, checkpoints and the run folder."""

@@ -1,0 +1,1 @@
+"""What a run tells: the log, the progress bar, metrics.jsonl and TensorBoard."""

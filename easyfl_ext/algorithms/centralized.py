@@ -1,0 +1,21 @@
+"""No federation: one client holds everyone's training data. It is the figure that federated methods aim for."""
+
+from dataclasses import replace
+from typing import Any
+
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
+from easyfl_ext.registry import register_algorithm
+from easyfl_ext.server import BaseServer
+
+
+class CentralizedServer(BaseServer):
+    @classmethod
+    def arrange_data(cls, data: DataBundle, conf: Any) -> DataBundle:
+        """The data is pooled after the split, so the held-out samples are those of any other algorithm."""
+        conf.server.clients_per_round = 1
+        pool = data.train.samples()
+        return replace(data, train=IndexedDataset(pool, consecutive_rows({"all": len(pool)}), data.train.augment))
+
+
+register_algorithm("centralized", server=CentralizedServer)

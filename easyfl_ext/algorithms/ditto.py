@@ -1,0 +1,38 @@
+"""Ditto (Li et al., 2021, arXiv 2012.04221): beside FedAvg, each client trains v_k on L + lam / 2 * |v_k - w|^2."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from easyfl_ext.client import BaseClient, Penalty
+from easyfl_ext.config import option
+from easyfl_ext.distributed import CPU
+from easyfl_ext.models.weights import Weights, load_weights, snapshot
+from easyfl_ext.registry import register_algorithm
+
+
+@dataclass
+class DittoOptions:
+    lam: float = option(0.1, at_least=0)
+    personal_epoch: int | None = option(None, at_least=1)
+
+
+class DittoClient(BaseClient):
+    """A personal model starts from the global one of the client's first turn."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.personal_weights: Weights = {}
+
+    def personalize(self) -> None:
+        load_weights(self.model, self.personal_weights)
+
+    def train(self, conf: Any, device: Any = CPU) -> None:
+        super().train(conf, device)
+        upload, self.model = self.model, self.downloaded_model().train()
+        self.personalize()
+        epochs = conf.ditto.personal_epoch or conf.local_epoch
+        self.run_epochs(self.load_optimizer(conf), epochs, Penalty(proximal=conf.ditto.lam), tag="train/personal_loss")
+        self.personal_weights, self.model = snapshot(self.model), upload
+
+
+register_algorithm("ditto", client=DittoClient, options=DittoOptions)

@@ -1,0 +1,44 @@
+"""FedNova (Wang et al., 2020, arXiv 2007.07481): w += sum(p_k a_k) * sum(p_k (w_k - w) / a_k).
+
+p_k is a client's share of the samples and a_k its effective number of steps, so none counts more for stepping more.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
+from easyfl_ext.client import BaseClient
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.models.weights import Weights
+from easyfl_ext.registry import register_algorithm
+from easyfl_ext.server import BaseServer
+
+
+class FedNovaClient(BaseClient):
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+        require_steady_sgd(conf, "FedNova")
+
+    def post_train(self) -> None:
+        size, steps = self.aggregation_weight, effective_steps(max(self.steps_taken, 1), self.conf.optimizer.momentum)
+        self.aggregation_weight = size / steps
+        self.extras.update(size=size, size_times_steps=size * steps, size_over_steps=size / steps)
+
+
+class FedNovaServer(BaseServer):
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+        if conf.server.aggregation_strategy not in ("FedAvg", "equal"):
+            raise ConfigError(
+                "FedNova works through its weights, which a median or a trimmed mean ignores. Use fedavg."
+            )
+
+    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+        gain = float(extras["size_times_steps"] * extras["size_over_steps"] / extras["size"] ** 2)
+        for name, weight in self.global_parameters().items():
+            mean[name] = weight + gain * (mean[name] - weight)
+        super().apply_update(mean, extras)
+
+
+register_algorithm("fednova", client=FedNovaClient, server=FedNovaServer)

@@ -1,0 +1,24 @@
+"""What FedRep and FedPer share: the part of a model that each client keeps."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from easyfl_ext.errors import ConfigError, suggest
+
+
+def head_keys(model: nn.Module, local_param: Sequence[str] | None, section: str) -> list[str]:
+    """The `state_dict` names under the submodules `local_param`: by default `head`, or else `decoders`."""
+    keys = list(model.state_dict())
+    names = local_param or ["decoders" if hasattr(model, "decoders") and not hasattr(model, "head") else "head"]
+    chosen = []
+    for name in names:
+        matches = [key for key in keys if key == name or key.startswith(f"{name}.")]
+        if not matches:
+            parts = {key.split(".")[0] for key in keys}
+            raise ConfigError(
+                f"{section} keeps '{name}' at each client, but the model has no such part. Name its last layers in "
+                f"{section}.local_param, or give it an `encoder` and a `head`. {suggest(name, parts)}"
+            )
+        chosen += matches
+    return chosen

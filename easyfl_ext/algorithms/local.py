@@ -1,0 +1,17 @@
+"""No federation: each client trains its own copy of the initial model. It shows what a personal score owes to sharing."""
+
+from typing import Any
+
+from torch import nn
+
+from easyfl_ext.client import BaseClient
+from easyfl_ext.registry import register_algorithm
+
+
+class LocalClient(BaseClient):
+    @classmethod
+    def local_keys(cls, model: nn.Module, conf: Any) -> list[str]:
+        return list(model.state_dict())
+
+
+register_algorithm("local", client=LocalClient)

@@ -1,0 +1,63 @@
+"""MOON (Li et al., 2021, arXiv 2103.16257): features are pulled to the global model's, and from the client's last."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from easyfl_ext.client import BaseClient
+from easyfl_ext.config import option
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.models.weights import Weights, load_weights, snapshot
+from easyfl_ext.registry import register_algorithm
+
+
+@dataclass
+class MoonOptions:
+    mu: float = option(0.1, at_least=0)
+    tau: float = option(0.5, above=0)
+
+
+class MoonClient(BaseClient):
+    transient = ("frozen_encoders",)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.previous_encoder: Weights = {}
+        self.frozen_encoders: list[Any] = []
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+        for part in ("encoder", "head"):
+            if not isinstance(getattr(model, part, None), nn.Module):
+                raise ConfigError(
+                    f"MOON compares features, but the model has no `{part}`. "
+                    "Give it submodules `encoder` and `head`, with forward(x) = head(encoder(x))."
+                )
+
+    def pre_train(self) -> None:
+        if self.previous_encoder:
+            self.frozen_encoders = [self.downloaded_model().encoder.eval() for _ in range(2)]
+            load_weights(self.frozen_encoders[1], self.previous_encoder)
+
+    def compute_loss(self, batch: Any) -> Tensor:
+        if not self.frozen_encoders:
+            return super().compute_loss(batch)
+        # The model's own forward runs, whatever it does around its encoder, and the hook sees what that is given.
+        seen: list[Any] = []
+        with self.model.encoder.register_forward_hook(lambda _, inputs, output: seen.extend((inputs, output))):
+            loss = super().compute_loss(batch)
+        inputs, features = seen[:2]
+        with torch.no_grad():
+            anchors = [encoder(*inputs).flatten(1) for encoder in self.frozen_encoders]
+        likeness = torch.stack([functional.cosine_similarity(features.flatten(1), anchor) for anchor in anchors], dim=1)
+        contrast = -functional.log_softmax(likeness.float() / self.conf.moon.tau, dim=1)[:, 0].mean()
+        return loss + self.conf.moon.mu * contrast
+
+    def post_train(self) -> None:
+        self.previous_encoder, self.frozen_encoders = snapshot(self.model.encoder), []
+
+
+register_algorithm("moon", client=MoonClient, options=MoonOptions)

@@ -1,0 +1,59 @@
+"""SCAFFOLD (Karimireddy et al., 2020, arXiv 1910.06378), option II: control variates correct each client's drift.
+
+With momentum, which the paper lacks, the number of steps K becomes the distance that momentum makes of them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
+from easyfl_ext.client import BaseClient, Penalty
+from easyfl_ext.config import option
+from easyfl_ext.models.weights import Weights
+from easyfl_ext.registry import register_algorithm
+from easyfl_ext.server import BaseServer
+
+
+@dataclass
+class ScaffoldOptions:
+    server_lr: float = option(1.0, above=0)
+
+
+class ScaffoldClient(BaseClient):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.control: Weights = {}
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+        require_steady_sgd(conf, "SCAFFOLD")
+
+    def penalty(self) -> Penalty:
+        shared = self.received.get("control", {})
+        return Penalty(linear={name: c.to(self.device) - self.control.get(name, 0) for name, c in shared.items()})
+
+    def post_train(self) -> None:
+        self.aggregation_weight = 1.0
+        if not self.steps_taken:
+            return
+        distance = self.scheduled_rate(self.conf) * effective_steps(self.steps_taken, self.conf.optimizer.momentum)
+        shared = self.received.get("control", {})
+        for name, change in self.parameter_changes().items():
+            step = -change / distance - (shared[name].to(self.device) if name in shared else 0)
+            self.control[name] = self.control.get(name, 0) + step
+            self.extras[name] = step
+
+
+class ScaffoldServer(BaseServer):
+    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+        control = self.broadcast.setdefault("control", {})
+        for name, weight in self.global_parameters().items():
+            mean[name] = weight + self.conf.scaffold.server_lr * (mean[name] - weight)
+            if name in extras:
+                control[name] = control.get(name, 0) + extras[name] / len(self._clients)
+        super().apply_update(mean, extras)
+
+
+register_algorithm("scaffold", client=ScaffoldClient, server=ScaffoldServer, options=ScaffoldOptions)

@@ -1,0 +1,85 @@
+"""Getting batches to a model, and evaluating one."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from easyfl_ext.datasets.samples import list_tensors, map_tensors
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.models.weights import floating_type
+from easyfl_ext.scope import turn_scope
+from easyfl_ext.tasks import Objective
+
+
+def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool = False) -> tuple[Any, ...]:
+    """(x, y, ...) on `device`, with floating tensors in the model's type. Targets keep at least float32."""
+
+    def move_input(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.to(device)
+        # Convolutions follow their input's layout, so the weights, which users' hooks may view, keep theirs.
+        layout = torch.channels_last if channels_last and tensor.ndim == 4 else torch.preserve_format
+        return tensor.to(device, dtype, memory_format=layout)
+
+    def move_target(tensor: Tensor) -> Tensor:
+        return tensor.to(device, torch.promote_types(dtype, torch.float32) if tensor.is_floating_point() else None)
+
+    return (map_tensors(move_input, batch[0]), *(map_tensors(move_target, part) for part in batch[1:]))
+
+
+def moved_batches(batches: Iterable[Any], model: nn.Module, device: Any) -> Iterator[tuple[Any, ...]]:
+    dtype, channels_last = floating_type(model), turn_scope().channels_last
+    return (move_batch(batch, device, dtype, channels_last) for batch in batches)
+
+
+def sample_count(batch: Any) -> int:
+    return (batch[0] if isinstance(batch[0], Tensor) else list_tensors(batch[0])[0]).shape[0]
+
+
+def local_epochs(loader: Iterable[Any], epochs: int, steps: int | None) -> Iterator[Iterator[Any]]:
+    """The batches of each local epoch. A number of `steps` replaces `epochs`, and may end in mid-epoch."""
+    if not steps:
+        yield from (iter(loader) for _ in range(epochs))
+        return
+    left = steps
+
+    def counted(batches: Iterator[Any]) -> Iterator[Any]:
+        nonlocal left
+        for batch in batches:
+            left -= 1
+            yield batch
+
+    while left:
+        before = left
+        yield counted(itertools.islice(loader, left))
+        if left == before:
+            return
+
+
+def autocast(device: Any) -> AbstractContextManager[Any]:
+    """Runs a forward pass in bfloat16 under `execution.mixed_precision`."""
+    return torch.autocast(torch.device(device).type, torch.bfloat16) if turn_scope().mixed_precision else nullcontext()
+
+
+def widened(output: Any) -> Any:
+    """A model's output in at least float32, in which losses are taken."""
+    return map_tensors(lambda part: part.float() if part.dtype in (torch.float16, torch.bfloat16) else part, output)
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module, batches: Iterable[Any], objective: Objective, device: Any, loss_fn: Any = None
+) -> Metrics:
+    """The model's losses and metrics over samples, with dropout off and statistics at rest."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    metrics = Metrics()
+    for batch in moved_batches(batches, model, device):
+        objective.measure(widened(model(batch[0])), batch[1], sample_count(batch), metrics, loss_fn)
+    for module, was_training in modes:
+        module.training = was_training
+    return metrics.settled()

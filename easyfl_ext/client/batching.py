@@ -1,0 +1,171 @@
+"""The batched path: when it is certain to apply, and how turns go through it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from easyfl_ext.client import schedule
+from easyfl_ext.client.base import BaseClient, record_epoch
+from easyfl_ext.client.batches import local_epochs, move_batch, sample_count
+from easyfl_ext.client.penalty import Penalty
+from easyfl_ext.client.stacked import StackedTrainer, StepRule, equal_runs, stack_batches
+from easyfl_ext.client.turn import Turn
+from easyfl_ext.models.weights import ModelStamp, floating_type, has_batch_norm
+from easyfl_ext.registry import overrides
+from easyfl_ext.seeding import RandomState, preserved_streams
+from easyfl_ext.tasks import Objective
+
+#: Whoever overrides one of these may train in a way that the stack would not follow.
+TRAINING_METHODS = (
+    *("download", "decompression", "pre_train", "train", "pretrain_setup", "run_epochs", "compute_loss"),
+    *("load_loss_fn", "load_optimizer", "load_loader", "scheduled_rate"),
+)
+#: Beyond these, a lone client already keeps a core busy, and stacking only costs memory.
+LARGEST_MODEL, LARGEST_BATCH, SMALLEST_COHORT = 1_000_000, 64, 8
+
+
+def config_obstacle(conf: Any) -> str | None:
+    """Why a client with this config must take the ordinary path, if it must."""
+    if conf["optimizer"]["type"] != "SGD":
+        return f"the optimiser is {conf['optimizer']['type']}, not SGD"
+    if conf["optimizer"]["lr_type"] == schedule.LR_CUSTOM:
+        return "the custom schedule gives each client its own rate"
+    return "client.clip_grad needs whole gradients" if conf["clip_grad"] else None
+
+
+def client_obstacle(client_class: type) -> str | None:
+    changed = overrides(client_class, BaseClient, *TRAINING_METHODS)
+    return f"{client_class.__name__} overrides {', '.join(changed)}" if changed else None
+
+
+def lack_of_gain(model: nn.Module, batch_size: int, cohort: int) -> str | None:
+    """Why `execution.batched: auto` leaves the batched path off where it would be right."""
+    if any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
+        return "convolutions gain nothing from stacking"
+    if sum(parameter.numel() for parameter in model.parameters()) > LARGEST_MODEL or batch_size > LARGEST_BATCH:
+        return "the model or its batches are too large to gain from stacking"
+    return f"a round has fewer than {SMALLEST_COHORT} clients" if cohort < SMALLEST_COHORT else None
+
+
+def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: str) -> str | None:
+    """Why this model cannot be stacked. It is tried: one stacked step must equal an ordinary one."""
+    if objective.is_multi_task:
+        return "the model has several tasks"
+    if has_batch_norm(model):
+        return "the model has BatchNorm"
+    if floating_type(model) not in (torch.float32, torch.float64):
+        return "the model is in half precision"
+    if any(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks for module in model.modules()):
+        return "the model has hooks"
+    try:
+        with preserved_streams():
+            return _trial_obstacle(ModelStamp(model), objective, batch, device)
+    except Exception as error:
+        if "randomness" in str(error):
+            return "the model draws random numbers, as dropout does"
+        return f"vmap cannot run the model ({str(error).splitlines()[0][:100] if str(error) else type(error).__name__})"
+
+
+def _trial_obstacle(stamp: ModelStamp, objective: Objective, batch: Any, device: str) -> str | None:
+    alone, stacked = stamp.copy(device).train(), [stamp.copy(device), stamp.copy(device)]
+    traces_before = _traces(alone)
+    x, y = move_batch(batch, device, floating_type(alone))[:2]
+    streams = RandomState()
+    objective(alone(x), y).backward()
+    if not streams.is_current():
+        return "the model draws random numbers, as dropout does"
+    if _traces(alone) != traces_before:
+        return "the model's forward changes its own buffers or attributes"
+    trainer = StackedTrainer(stamp.copy(device), stacked, objective, StepRule(1.0), [{}, {}])
+    trainer.step(slice(0, 2), *stack_batches([(x, y), (x, y)]))
+    trainer.close()
+    for before, after in zip(alone.parameters(), stacked[1].parameters(), strict=True):
+        expected = before if before.grad is None else before - before.grad
+        if not torch.allclose(after, expected, rtol=1e-3, atol=1e-4):
+            return "a stacked step of this model differs from an ordinary one"
+    return None
+
+
+def _traces(model: nn.Module) -> list[Any]:
+    """Something that changes if a forward pass leaves a mark on the model."""
+    plain = [
+        (name, len(value) if isinstance(value, list | dict) else value if isinstance(value, int | float) else id(value))
+        for module in model.modules()
+        for name, value in vars(module).items()
+    ]
+    return [*plain, *((id(tensor), tensor._version) for tensor in (*model.buffers(), *model.parameters()))]
+
+
+def fits_stack(turn: Turn) -> bool:
+    """Whether a client's `__init__` or saved state has left its training as the round prescribes it."""
+    client = turn.client
+    return (
+        client.conf == turn.dispatch.conf
+        and config_obstacle(client.conf) is None
+        and client.train_loader is None
+        and client.loss_fn is None
+        and client.device == turn.site.device
+        and not any(name in vars(client) for name in TRAINING_METHODS)
+    )
+
+
+def train_together(turns: Sequence[Turn]) -> None:
+    """Do the `train` stage of turns that have begun."""
+    by_pull: dict[float, list[tuple[Turn, Penalty]]] = {}
+    # In order of size, clients with equal batches are neighbours at every step.
+    for turn in sorted(turns, key=lambda turn: -turn.client.train_data.size(turn.cid)):
+        with turn.active():
+            penalty = turn.client.penalty() or Penalty()
+        by_pull.setdefault(penalty.proximal, []).append((turn, penalty))
+    for proximal, members in by_pull.items():
+        _train_stack([turn for turn, _ in members], [penalty for _, penalty in members], proximal)
+
+
+def _train_stack(turns: list[Turn], penalties: list[Penalty], proximal: float) -> None:
+    site, dispatch, conf = turns[0].site, turns[0].dispatch, turns[0].client.conf
+    rule = StepRule(
+        turns[0].client.scheduled_rate(conf), conf.optimizer.momentum, conf.optimizer.weight_decay + proximal
+    )
+    anchors = {name: weight.to(site.device) for name, weight in dispatch.weights.items() if weight.is_floating_point()}
+    offsets = [{name: penalty.offset(name, anchor) for name, anchor in anchors.items()} for penalty in penalties]
+    models = [turn.client.model.train() for turn in turns]
+    trainer = StackedTrainer(dispatch.stamp.copy(site.device), models, site.objective, rule, offsets)
+    del offsets
+    schedules = []
+    for turn in turns:
+        with turn.active():
+            turn.scope.metrics.add("lr", rule.rate)
+            turn.client.train_loader = turn.client.load_loader(conf)
+            epochs = local_epochs(turn.client.train_loader, conf.local_epoch, conf.local_steps)
+            schedules.append(iter(()) if schedule.has_run_out(conf, rule.rate) else epochs)
+    while _train_epoch(trainer, turns, schedules):
+        pass
+    trainer.close()
+
+
+def _train_epoch(trainer: StackedTrainer, turns: list[Turn], schedules: list[Any]) -> bool:
+    """The next epoch of every client that has one left. Returns whether any had."""
+    epochs = []
+    for turn, own in zip(turns, schedules, strict=True):
+        with turn.active():
+            epochs.append(next(own, ()))
+    steps: list[tuple[slice, torch.Tensor, int]] = []
+    for batches in itertools.zip_longest(*epochs):
+        lengths = [sample_count(batch) if batch else 0 for batch in batches]
+        for clients in equal_runs(lengths):
+            x, y = stack_batches([batch[:2] for batch in batches[clients]])
+            steps.append((clients, trainer.step(clients, x, y), lengths[clients.start]))
+    records: list[tuple[list[float], list[int]]] = [([], []) for _ in turns]
+    for clients, losses, length in steps:
+        for (own_losses, sizes), loss in zip(records[clients], losses.tolist(), strict=True):
+            own_losses.append(loss)
+            sizes.append(length)
+    for turn, (own_losses, sizes) in zip(turns, records, strict=True):
+        if sizes:
+            turn.client.train_loss.append(
+                record_epoch(turn.client, own_losses, sizes, turn.scope.metrics, "train/loss")
+            )
+    return bool(steps)

@@ -1,0 +1,82 @@
+"""What a turn is given: the run's constants, and what the server sent out this round."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from easyfl_ext.client.base import BaseClient
+from easyfl_ext.compression import Codec
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.models.weights import Layout, ModelStamp, Weights, has_batch_norm, named_tensors
+from easyfl_ext.tasks import Objective
+
+
+@dataclass
+class Site:
+    """All that stays the same throughout a run. Each worker gets it once."""
+
+    client_class: type[BaseClient]
+    data: DataBundle
+    objective: Objective
+    seed: int
+    device: str
+    state_folder: Path
+    codec: Codec | None = None
+    error_feedback: bool = True
+    weighs_equally: bool = False
+    skips_errors: bool = False
+    turn_timeout: float | None = None
+    channels_last: bool = False
+    mixed_precision: bool = False
+    #: Whether the user's own classes are in play, so that their pickled objects may be read.
+    may_unpickle: bool = False
+    #: Whether a server might ask a client for its last `train_loss` and `train_time`.
+    keeps_train_record: bool = False
+    #: True in a worker that can reach `state_folder`. It writes large states there, and does not send them back.
+    writes_states: bool = False
+
+    @cached_property
+    def device_data(self) -> DataBundle:
+        """The data, on the device where it fits. Each worker works this out for its own device."""
+        splits = {name: getattr(self.data, name) for name in ("train", "test", "val", "client_test")}
+        device = torch.device(self.device)
+        return replace(self.data, **{name: data.move_to(device) for name, data in splits.items() if data})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "device_data"}
+
+
+@dataclass
+class Dispatch:
+    """What the server sends out for one pass over clients."""
+
+    round_id: int
+    model: nn.Module
+    layout: Layout
+    conf: dict[str, Any]
+    broadcast: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def stamp(self) -> ModelStamp:
+        return ModelStamp(self.model)
+
+    @cached_property
+    def weights(self) -> Weights:
+        """The model's own tensors, to be read only."""
+        return {name: tensor.detach() for name, tensor in named_tensors(self.model).items()}
+
+    @cached_property
+    def has_batch_norm(self) -> bool:
+        return has_batch_norm(self.model)
+
+    @cached_property
+    def model_bytes(self) -> int:
+        """The size of the tensors that travel."""
+        return sum(self.weights[name].nbytes for name in self.layout.sent)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("stamp", "weights")}

@@ -1,0 +1,40 @@
+"""Terms that an algorithm adds to the local loss, declared once for the ordinary and the batched path."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """proximal / 2 * |w - w_global|^2 + <linear, w>, over the trainable parameters. `linear` is by parameter name."""
+
+    proximal: float = 0.0
+    linear: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def offset(self, name: str, anchor: Tensor) -> Tensor | None:
+        """The constant part of a parameter's gradient, which in full is proximal * w + offset."""
+        linear = self.linear.get(name)
+        if not self.proximal:
+            return None if linear is None else linear.to(anchor)
+        return anchor * -self.proximal if linear is None else torch.add(linear.to(anchor), anchor, alpha=-self.proximal)
+
+    def gradient_adder(self, model: nn.Module, anchors: Mapping[str, Tensor]) -> Callable[[], None]:
+        """A function that adds this term's gradient to those of the parameters that the loss has used."""
+        terms = [
+            (parameter, self.offset(name, anchors[name].to(parameter.device)))
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and name in anchors
+        ]
+
+        @torch.no_grad()
+        def add() -> None:
+            for parameter, offset in terms:
+                if parameter.grad is not None and offset is not None:
+                    if self.proximal:
+                        parameter.grad.add_(parameter, alpha=self.proximal)
+                    parameter.grad.add_(offset)
+
+        return add

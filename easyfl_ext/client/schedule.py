@@ -1,0 +1,74 @@
+"""Learning rates, `client.optimizer.lr_type`."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from easyfl_ext.scope import turn_scope
+
+LR_CONSTANT, LR_POLY, LR_CUSTOM = "constant", "poly", "custom"
+DEFAULT_MINIMUM_RATE = 3e-5
+
+
+def rate_type(conf: Any) -> str:
+    return str(getattr(conf.optimizer, "lr_type", LR_CONSTANT))
+
+
+def round_factor(conf: Any) -> float:
+    """What the poly schedule multiplies a rate by in this round; 1 under any other."""
+    return float(max(1 - conf.round_id / conf.rounds, 0) ** 0.9) if rate_type(conf) == LR_POLY else 1.0
+
+
+def has_run_out(conf: Any, rate: float) -> bool:
+    """Whether a schedule has brought the rate so low that local epochs stop. A constant rate never runs out."""
+    minimum = getattr(conf, "minimum_learning_rate", DEFAULT_MINIMUM_RATE)
+    if rate_type(conf) == LR_CONSTANT or rate >= minimum:
+        return False
+    turn_scope().warnings.append(
+        f"A client stopped training: its rate is below client.minimum_learning_rate {minimum}."
+    )
+    return True
+
+
+class PlateauSchedule:
+    """The `custom` schedule: halves the rate when a window of batch losses has stopped falling."""
+
+    FIRST_WINDOW = 50
+    SIGNIFICANCE = 0.1
+
+    def __init__(self, rate: float | None = None) -> None:
+        self.rate = rate
+        self.window = self.FIRST_WINDOW
+        self.losses: list[float] = []
+
+    def observe(self, losses: Iterable[float], rate: float) -> float:
+        """Take in an epoch's losses, trained at `rate`. Returns the rate to go on with."""
+        self.losses = [*self.losses, *losses][-self.window :]
+        self.rate = rate
+        if len(self.losses) == self.window and not self._is_falling():
+            self.rate, self.window, self.losses = rate / 2, 2 * self.window, []
+        return self.rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rate": self.rate, "window": self.window, "losses": list(self.losses)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rate, self.window, self.losses = state["rate"], state["window"], list(state["losses"])
+
+    def _is_falling(self) -> bool:
+        from scipy import stats
+
+        older, newer = self.losses[: self.window // 2], self.losses[self.window // 2 :]
+        with warnings.catch_warnings():
+            # Equal losses have no variance. The p-value is then NaN, which rightly counts as not falling.
+            warnings.simplefilter("ignore", RuntimeWarning)
+            test = stats.ttest_ind(older, newer, equal_var=False, alternative="greater")
+        return bool(test.pvalue < self.SIGNIFICANCE)
+
+
+def end_epoch(schedule: PlateauSchedule, losses: Iterable[float], optimizer: Any) -> None:
+    """Let `schedule` judge an epoch, and scale every parameter group's rate with its verdict."""
+    rate = optimizer.param_groups[0]["lr"]
+    if schedule.observe(losses, rate) != rate:
+        for group in optimizer.param_groups:
+            group["lr"] /= 2

@@ -1,0 +1,191 @@
+"""A client's turn as a function: (global weights, saved state, data, seed) -> (upload, new state, metrics)."""
+
+import copy
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from easyfl_ext.client import schedule
+from easyfl_ext.client.base import MANAGED_ATTRIBUTES, NOT_MEASURED, BaseClient
+from easyfl_ext.client.context import Dispatch, Site
+from easyfl_ext.client.guard import TurnTimeout, blame, time_limit
+from easyfl_ext.client.upload import Upload, capture_upload
+from easyfl_ext.config.settings import as_settings
+from easyfl_ext.errors import ClientError
+from easyfl_ext.metrics import Metrics, prefixed
+from easyfl_ext.models.weights import all_finite, load_weights, snapshot
+from easyfl_ext.scope import TurnScope, current_turn
+from easyfl_ext.seeding import seed_globals
+from easyfl_ext.storage.attributes import AttributeKeeper
+from easyfl_ext.storage.state_store import Location, SavedState
+
+TRAIN_RECORD = ("train_loss", "train_time")
+
+
+@dataclass
+class Outcome:
+    """What a training turn leaves. Without an `upload`, its result was not finite and nothing of it counts."""
+
+    cid: str
+    upload: Upload | None
+    state: SavedState | None = None
+    metrics: Metrics = field(default_factory=Metrics)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Turn:
+    """One client, made for one turn. Training is `begin`, `train` and `finish`, so that several can train at once."""
+
+    client: BaseClient
+
+    def __init__(self, site: Site, dispatch: Dispatch, cid: str, state: SavedState | None, purpose: str) -> None:
+        self.site, self.dispatch, self.cid, self._state = site, dispatch, cid, state
+        self.scope = TurnScope(
+            (site.seed, dispatch.round_id, cid, purpose),
+            objective=site.objective,
+            avoid_lone_samples=purpose == "train" and dispatch.has_batch_norm,
+            channels_last=site.channels_last,
+            mixed_precision=site.mixed_precision,
+        )
+        self._stage = "__init__"
+        self._beside: dict[str, Any] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Run a part of the turn, under its scope and its time limit, with errors laid at the client's door."""
+        token = current_turn.set(self.scope)
+        try:
+            with time_limit(self.site.turn_timeout):
+                yield
+        except (Exception, TurnTimeout) as error:
+            raise blame(error, f"Client '{self.cid}'", self.dispatch.round_id, self._stage, ClientError) from error
+        finally:
+            current_turn.reset(token)
+
+    def wake(self, split: str = "client_test") -> nn.Module:
+        """Build the client and restore what it saved. Returns its copy of the global model, with its local parts."""
+        site, data = self.site, self.site.device_data
+        # No round in the address: what __init__ draws is the same at every turn.
+        seed_globals(site.seed, self.cid, "init")
+        conf = as_settings(self.dispatch.conf)
+        test_data = getattr(data, split) or data.test
+        self.client = client = site.client_class(self.cid, conf, data.train, test_data, site.device)
+        if "_global_source" not in vars(client):
+            raise TypeError("Its __init__ must call super().__init__(cid, conf, train_data, test_data, device).")
+        references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": site.objective}
+        self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references)
+        model = self.dispatch.stamp.copy(site.device)
+        self._stage = "restore"
+        if self._state is not None:
+            blob = self._state.read(site.state_folder) if isinstance(self._state, Location) else self._state
+            self._beside = self._keeper.restore(blob, model, site.device, site.may_unpickle)
+            local = self._beside.get("local", {})
+            if local:
+                load_weights(model, {name: local[name] for name in self.dispatch.layout.local if name in local})
+        client._global_source = self.dispatch
+        client.received = copy.deepcopy(self.dispatch.broadcast)
+        return model
+
+    def begin(self) -> None:
+        self._download(self.wake())
+        self._size = self.site.data.train.size(self.cid)
+        self._base_weight = 1.0 if self.site.weighs_equally else float(self._size)
+        self.client.aggregation_weight = self._base_weight
+        self._call("pre_train")
+        self._keeper.rebind(self.client.model)
+        self._stage, self._started = "train", time.perf_counter()
+
+    def train(self) -> None:
+        self._call("train", self.client.conf, self.client.device)
+
+    def finish(self, sends_model: bool) -> Outcome:
+        """The stages after `train`. With `sends_model` the upload is a whole module, and else its difference."""
+        client, layout = self.client, self.dispatch.layout
+        client.train_time = time.perf_counter() - self._started
+        # A fresh address, so that these stages draw the same whichever path did the training.
+        seed_globals(*self.scope.address, "finish")
+        self._call("post_train")
+        self._record_training()
+        if client.conf.local_test:
+            self._call("test_local")
+            size = client.test_data.size(self.cid) if client.test_data and client.test_data.has_client(self.cid) else 1
+            for tag, value in prefixed("local", self.site.objective.figures(self._test_metrics(size))).items():
+                self.scope.metrics.add(tag, value, size)
+        trained = client.model
+        if layout.local:
+            self._beside["local"] = snapshot(trained, layout.local)
+        self._call("compression")
+        self._call("encryption")
+        self._stage = "upload"
+        upload = capture_upload(client, self.site, self.dispatch, self._beside, sends_model)
+        for release in self.scope.after_upload:
+            release()
+        self._call("post_upload")
+        if upload is None or not all_finite(self._beside.get("local", {}).values()):
+            return Outcome(self.cid, None)
+        upload.size, upload.buffer_weight = self._size, self._base_weight
+        return Outcome(self.cid, upload, self.save(trained), self.scope.metrics.settled(), self.scope.warnings)
+
+    def save(self, model: nn.Module | None) -> bytes | None:
+        self._stage = "save"
+        return self._keeper.save(model, self._beside)
+
+    def train_record(self) -> dict[str, Any]:
+        """The `train_loss` and `train_time` of the client's last accepted turn, where the run keeps them."""
+        return self._beside.setdefault("record", {})
+
+    def test(self, split: str, personal: bool) -> Metrics:
+        """A whole test turn. It saves nothing."""
+        self.receive(split, personal)
+        self._call("pre_test")
+        self._call("test", self.client.conf, self.client.device)
+        self._call("post_test")
+        metrics = self._test_metrics(getattr(self.site.data, split).size(self.cid))
+        self._call("post_upload")
+        return metrics
+
+    def receive(self, split: str, personal: bool) -> nn.Module:
+        """The model that the client would evaluate."""
+        self._download(self.wake(split))
+        if personal:
+            self._call("personalize")
+        return self.client.model
+
+    def _download(self, model: nn.Module) -> None:
+        seed_globals(*self.scope.address)
+        self._call("download", model)
+        self._call("decompression")
+        self._keeper.rebind(self.client.model)
+
+    def _call(self, stage: str, *arguments: Any) -> None:
+        self._stage = stage
+        getattr(self.client, stage)(*arguments)
+
+    def _record_training(self) -> None:
+        """Fill in what a `train` of the user's own has not logged."""
+        client, metrics = self.client, self.scope.metrics
+        reported = client.train_loss if isinstance(client.train_loss, list | tuple) else [client.train_loss]
+        losses = [
+            float(torch.as_tensor(loss, dtype=torch.float64).detach().mean()) for loss in reported if loss is not None
+        ]
+        if losses and "train/loss" not in metrics:
+            metrics.add("train/loss", sum(losses) / len(losses), self._size)
+        if "lr" not in metrics:
+            metrics.add("lr", client.conf.optimizer.lr * schedule.round_factor(client.conf))
+        if self.site.keeps_train_record:
+            self.train_record().update(train_loss=losses, train_time=client.train_time)
+
+    def _test_metrics(self, size: int) -> Metrics:
+        """The figures of `test`, where the attributes, which a subclass may have set, have the last word."""
+        metrics = self.client._test_metrics
+        measured = self.site.objective.figures(metrics)
+        for tag, value in (("loss", self.client.test_loss), ("accuracy", self.client.test_accuracy)):
+            if value is not NOT_MEASURED and value is not None and float(value) != measured.get(tag):
+                metrics.discard(tag)
+                metrics.add(tag, float(value), size)
+        return metrics

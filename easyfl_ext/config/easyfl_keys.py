@@ -1,0 +1,45 @@
+"""EasyFL's keys that are not in the schema."""
+
+from easyfl_ext.config.sources import Tree, merge
+from easyfl_ext.errors import ConfigError
+
+#: Keys for EasyFL's remote training, its tracking database and its simulated delays.
+IGNORED = frozenset(
+    {
+        "client.round_id",
+        "client.rounds",
+        "client.seed",
+        "client.task_id",
+        "client.track",
+        "data.iid_fraction",
+        "data.num_workers",
+        "data.user",
+        "data.weights",
+        "distributed",
+        "index_addr",
+        "is_remote",
+        "local_port",
+        "resource_heterogeneous",
+        "server.checkpoint_path",
+        "server.track",
+        "server_addr",
+        "tracker_addr",
+        "tracking.database",
+        "tracking.log_file",
+        "tracking.metric_file",
+        "tracking.save_every",
+    }
+)
+
+
+def translate_gpu(tree: Tree) -> Tree:
+    """Rewrite `gpu: 0 | 1 | N` as a device and a number of workers."""
+    if "gpu" not in tree:
+        return tree
+    rest = dict(tree)
+    count = rest.pop("gpu")
+    if not isinstance(count, int) or count < 0:
+        raise ConfigError(f"gpu must be a number of GPUs, 0 for none, not {count!r}.")
+    if rest.get("device", "auto") == "auto":
+        rest["device"] = "cuda" if count else "cpu"
+    return merge({"execution": {"workers": count}}, rest) if count > 1 else rest

@@ -1,0 +1,126 @@
+"""Lays schema defaults, the algorithm's defaults and the user's sources over each other, and checks the result."""
+
+import dataclasses
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from easyfl_ext import registry
+from easyfl_ext.config import easyfl_keys
+from easyfl_ext.config.checking import Key, Schema, check_values, defaults_of, nearest_key, schema_of
+from easyfl_ext.config.schema import Config
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.sources import Source, Tree, merge, read_source
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.registry import Algorithm
+
+CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config))
+
+
+def load_config(file: Source = None, overrides: Source = None) -> DictConfig:
+    """The complete, checked config from a YAML file (or a dict) and overrides (`key=value` strings, or a dict).
+
+    `model` and `data.dataset` stay empty unless you name them, so a model or data registered later still applies.
+    """
+    return resolve(file, overrides)[0]
+
+
+def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
+    """The config that `sources` describe, later ones winning, and the warnings that a run should log."""
+    given = read_layers(*sources)
+    algorithm = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm))
+    layered = merge(_defaults_without_names(algorithm), given)
+    has_own_class = _has_own_class(algorithm, layered)
+    # A user's class may build on any algorithm's, and so read any algorithm's keys.
+    in_use = [
+        other for other in registry.algorithms.named.values() if other.name in layered or other.name == algorithm.name
+    ]
+    if has_own_class:
+        in_use += [other for other in registry.algorithms.named.values() if registry.is_built_in(other.options)]
+    tree = _interpolate(merge(defaults_of(_schema(in_use)), layered, {"algorithm": algorithm.name}))
+
+    schema, unknown = full_schema(), cast(list[str], [])
+    tree = check_values(tree, schema, unknown)
+    warnings = [_judge_unknown(path, schema, algorithm, has_own_class) for path in unknown]
+    if algorithm.options is not None:
+        _run_own_checks(algorithm.name, algorithm.options, tree[algorithm.name])
+    return OmegaConf.create(tree), warnings
+
+
+def read_layers(*sources: Source) -> Tree:
+    """The keys that `sources` set, with no defaults and no checks."""
+    keys = flatten(full_schema())
+
+    def is_text_key(path: str) -> bool:
+        return isinstance(keys.get(path), Key) and keys[path].type is str
+
+    return merge(*(easyfl_keys.translate_gpu(read_source(source, is_text_key)) for source in sources))
+
+
+def full_schema() -> Schema:
+    """The core's keys and those of every registered algorithm, so that one file can serve several algorithms."""
+    return _schema(list(registry.algorithms.named.values()))
+
+
+def as_tree(conf: DictConfig) -> Tree:
+    return cast(Tree, OmegaConf.to_container(conf))
+
+
+def _schema(algorithms: list[Algorithm]) -> Schema:
+    schema = schema_of(Config)
+    for algorithm in algorithms:
+        if algorithm.options is not None:
+            if algorithm.name in CORE_KEYS:
+                raise ConfigError(f"An algorithm with options cannot be named '{algorithm.name}', a config key.")
+            schema[algorithm.name] = schema_of(algorithm.options)
+        if algorithm.client_options is not None:
+            schema["client"].update(schema_of(algorithm.client_options))
+    return schema
+
+
+def _defaults_without_names(algorithm: Algorithm) -> Tree:
+    """An unnamed registration wins over the algorithm's model and data, so the run picks those two."""
+    return merge(read_source(algorithm.defaults), {"model": "", "data": {"dataset": ""}})
+
+
+def _has_own_class(algorithm: Algorithm, tree: Tree) -> bool:
+    def named(section: str) -> str:
+        return str(tree[section].get("name") or "") if isinstance(tree.get(section), dict) else ""
+
+    classes = (
+        registry.pick_class(registry.clients, named("client"), algorithm.client),
+        registry.pick_class(registry.servers, named("server"), algorithm.server),
+    )
+    return any(cls is not None and not registry.is_built_in(cls) for cls in classes)
+
+
+def _interpolate(tree: Tree) -> Tree:
+    try:
+        return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_class: bool) -> str:
+    """The warning for a key that may pass. Any other is refused."""
+    if path in easyfl_keys.IGNORED:
+        return f"EasyFL's key {path} means nothing here and is ignored."
+    nearest = nearest_key(path, flatten(schema))
+    # Whoever wrote an options dataclass has listed that section's keys.
+    is_declared = path.startswith(f"{algorithm.name}.") and not registry.is_built_in(algorithm.options)
+    if has_own_class and not is_declared:
+        return f"Unknown key {path} is passed on, as your own class may read it. The nearest known one is {nearest}."
+    raise ConfigError(
+        f"Unknown key {path}. Did you mean {nearest}? (A key of your own passes once your class is registered.)"
+    )
+
+
+def _run_own_checks(name: str, options: type, values: dict[str, Any]) -> None:
+    """Give an options dataclass's `__post_init__` its say."""
+    if hasattr(options, "__post_init__"):
+        known = {field.name: values[field.name] for field in dataclasses.fields(options)}
+        try:
+            OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(options), known))
+        except ValueError as error:
+            raise ConfigError(f"{name}: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,37 @@
+"""The config as clients see it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Settings(dict[str, Any]):
+    """A nested dict with attribute access. Every turn gets its own copy, which a `DictConfig` is too slow for."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"The client's config has no key '{name}'.") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def as_settings(value: Any) -> Any:
+    """A deep copy of plain config values, with every dict a `Settings`."""
+    if isinstance(value, dict):
+        return Settings({key: as_settings(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return [as_settings(item) for item in value]
+    return value
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of a nested config by their dotted keys."""
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            leaves.update(flatten(value, f"{prefix}{key}."))
+        else:
+            leaves[f"{prefix}{key}"] = value
+    return leaves

@@ -1,0 +1,200 @@
+"""From a config to the objects of a run, checked against each other. Nothing is written yet."""
+
+import inspect
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import nn
+
+from easyfl_ext import registry
+from easyfl_ext.client.base import BaseClient
+from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.settings import as_settings
+from easyfl_ext.coordinator import preflight, targets
+from easyfl_ext.coordinator.choices import choose_classes, choose_named
+from easyfl_ext.datasets.arrange import arrange
+from easyfl_ext.datasets.bundle import DataBundle, DataSpec
+from easyfl_ext.datasets.partition_file import Partition
+from easyfl_ext.datasets.samples import Batch, list_tensors
+from easyfl_ext.datasets.user_data import as_bundle
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.models.factory import build_model, default_model_name
+from easyfl_ext.models.weights import floating_type
+from easyfl_ext.registry import is_built_in, overrides
+from easyfl_ext.seeding import seeded
+from easyfl_ext.server.base import BaseServer
+from easyfl_ext.storage.run_folder import FORMAT
+from easyfl_ext.tasks import Objective
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Assembly:
+    conf: DictConfig
+    client_class: type[BaseClient]
+    server_class: type[BaseServer]
+    data: DataBundle
+    partition: Partition | None
+    objective: Objective
+    spec: DataSpec
+    model: nn.Module
+    batch: Batch
+
+    @property
+    def has_own_classes(self) -> bool:
+        return not (is_built_in(self.client_class) and is_built_in(self.server_class))
+
+    def manifest(self) -> dict[str, Any]:
+        """What a resume must find unchanged, and what `load_model` needs, beside the config."""
+        classes = {"client": self.client_class, "server": self.server_class, "model": type(self.model)}
+        return {
+            "format": FORMAT,
+            # Built-in classes go unnamed, so that renaming one breaks no stored run.
+            "own_classes": {kind: cls.__name__ for kind, cls in classes.items() if not is_built_in(cls)},
+            "spec": asdict(self.spec),
+            "data": _fingerprint(self.data),
+        }
+
+
+def load_data(conf: DictConfig, needs_client_test: bool = False) -> tuple[DataBundle, Partition | None]:
+    """The config's data, divided among its clients."""
+    return _divide(_build_data(conf), conf, needs_client_test, None)
+
+
+def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
+    """Build and check everything. `conf` is completed with the names and values that were chosen."""
+    client_class, server_class = choose_classes(conf)
+    if conf.model and registry.models.unnamed is None:
+        registry.models[conf.model]  # A misspelt name should not wait for the data to load.
+    names = targets.listed_tasks(conf)
+    is_personal = bool(overrides(client_class, BaseClient, "local_keys", "personalize"))
+    needs_client_test = is_personal or conf.test_mode == "test_in_client" or conf.client.local_test
+    data, partition = _divide(_build_data(conf), conf, needs_client_test, partition_file)
+    with seeded(conf.seed, "setup"):
+        data = server_class.arrange_data(data, conf)
+        batch = targets.first_batch(data.train)
+        objective = targets.build_objective(data, batch[1], names, conf)
+        model, spec = _build_model(conf, data, batch, objective)
+        decoders = getattr(model, "decoders", None)
+        if objective.is_multi_task and not names and isinstance(decoders, nn.ModuleDict):
+            objective = targets.build_objective(
+                data, batch[1], [name for name in objective.tasks if name in decoders], conf
+            )
+        if objective.is_multi_task and not conf.client.task_str:
+            conf.client.tasks = list(objective.tasks)
+        assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch)
+        _check(assembly)
+    return assembly
+
+
+def announce(assembly: Assembly) -> None:
+    conf, train, model = assembly.conf, assembly.data.train, assembly.model
+    classes = f"client {assembly.client_class.__name__}, server {assembly.server_class.__name__}"
+    logger.info("Algorithm %s: %s", conf.algorithm, classes)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    logger.info("Model %s: %s parameters", conf.model or f"{type(model).__name__} (registered)", f"{parameters:,}")
+    sizes = f"{len(train.users):,} clients, {train.size(None):,} training samples"
+    logger.info("Data %s: %s", conf.data.dataset or "(registered)", sizes)
+    if conf.server.clients_per_round > len(train.users):
+        logger.warning(
+            "server.clients_per_round is %d, but there are only %d clients. All are taken.",
+            *(conf.server.clients_per_round, len(train.users)),
+        )
+    if assembly.data.test is None:
+        logger.warning("There is no test data, so nothing is evaluated. data.train_test_split would hold some out.")
+
+
+def _build_data(conf: DictConfig) -> DataBundle:
+    fallback = "rooms" if conf.client.task_str else "synthetic"
+    builder, conf.data.dataset = choose_named(registry.datasets, "data.dataset", conf, fallback)
+    for key in ("root", "partition_file"):
+        if conf.data[key]:
+            conf.data[key] = str(Path(conf.data[key]).expanduser().absolute())
+    with seeded(conf.seed, "data"):
+        return as_bundle(builder(conf))
+
+
+def _divide(
+    data: DataBundle, conf: DictConfig, needs_client_test: bool, partition_file: Path | None
+) -> tuple[DataBundle, Partition | None]:
+    with seeded(conf.seed, "partition"):
+        return arrange(data, conf, needs_client_test, partition_file)
+
+
+def _build_model(conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective) -> tuple[nn.Module, DataSpec]:
+    spec = targets.describe_data(data, batch, objective, reads_all=False)
+    source, conf.model = choose_named(registry.models, "model", conf, data.default_model or default_model_name(spec))
+    takes_spec = not isinstance(source, nn.Module) and "spec" in inspect.signature(source).parameters
+    if takes_spec and not all(shape[0] for shape in spec.outputs.values()):
+        spec = targets.describe_data(data, batch, objective, reads_all=True)
+    with seeded(conf.seed, "model"):
+        model = build_model(source, spec, as_tree(conf)["model_args"]).cpu()
+        if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
+            with torch.no_grad():
+                model.eval()(batch[0].to(floating_type(model)) if batch[0].is_floating_point() else batch[0])
+    return model.train(), spec
+
+
+def _check(assembly: Assembly) -> None:
+    conf, client_class, server_class = assembly.conf, assembly.client_class, assembly.server_class
+    if not any(parameter.requires_grad for parameter in assembly.model.parameters()):
+        raise ConfigError("The model has no trainable parameter. Leave at least one with requires_grad=True.")
+    server_class.check_setup(assembly.model, conf)
+    client_conf = as_settings(BaseServer(conf).client_config())
+    client_class.check_setup(assembly.model, client_conf)
+    unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
+    if unknown:
+        raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")
+    # A user's own loop may call the model, or take the loss, in some other way.
+    own_training = _own_methods(client_class, "train", "compute_loss", "load_loader", "decompression", "pre_train")
+    own_test = (
+        _own_methods(client_class, "test")
+        if conf.test_mode == "test_in_client"
+        else _own_methods(server_class, "test", "test_in_server")
+    )
+    runs_default_test = not own_test and assembly.data.test is not None
+    if not own_training or runs_default_test:
+        own_loss = own_training or _own_methods(client_class, "load_loss_fn", "pretrain_setup")
+        in_server = runs_default_test and conf.test_mode == "test_in_server"
+        preflight.check_fit(assembly.model, assembly.data, assembly.objective, checks_loss=in_server or not own_loss)
+
+
+def _own_methods(cls: type, *methods: str) -> list[str]:
+    return [name for name in methods if not is_built_in(getattr(cls, name))]
+
+
+def uses_channels_last(assembly: Assembly) -> bool:
+    """Channels-last batches are quicker, but only code that has been tried on them may see them."""
+    if _own_methods(assembly.client_class, "train", "compute_loss", "load_loss_fn", "pretrain_setup", "test"):
+        return False
+    with seeded(assembly.conf.seed, "setup"):
+        return preflight.takes_channels_last(assembly.model, assembly.batch, assembly.objective)
+
+
+def _fingerprint(data: DataBundle) -> dict[str, Any]:
+    samples = data.train.samples()
+    count = min(len(samples), 8 if samples.draws_random else 512)
+    with seeded("fingerprint"):
+        batch = samples.fetch(torch.arange(count) * (len(samples) // count))
+    ramp = torch.linspace(1, 2, count, dtype=torch.float64)
+    means = [
+        float(tensor.double().nan_to_num().abs().reshape(count, -1).mean(1) @ ramp) for tensor in list_tensors(batch)
+    ]
+    sizes = [len(data.train.users), len(samples), data.test.size(None) if data.test else 0]
+    return {"sizes": sizes, "means": means}
+
+
+def is_same_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Compare fingerprints, allowing for another machine's rounding in generated data."""
+    return (
+        stored["sizes"] == now["sizes"]
+        and len(stored["means"]) == len(now["means"])
+        and all(math.isclose(a or 0, b, rel_tol=1e-5) for a, b in zip(stored["means"], now["means"], strict=True))
+    )

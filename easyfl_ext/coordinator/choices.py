@@ -1,0 +1,55 @@
+"""Which client, server, model and data a run uses: a name wins over an unnamed registration, then the default."""
+
+import logging
+from typing import Any
+
+from omegaconf import DictConfig
+
+from easyfl_ext import registry
+from easyfl_ext.client.base import BaseClient
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.sources import read_source
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.registry import Registry
+from easyfl_ext.server.base import BaseServer
+
+logger = logging.getLogger(__name__)
+
+
+def choose_classes(conf: DictConfig) -> tuple[type[BaseClient], type[BaseServer]]:
+    algorithm = registry.find_algorithm(conf.algorithm)
+    return (
+        _choose_class(registry.clients, conf.client.name, algorithm.client, BaseClient, conf.algorithm),
+        _choose_class(registry.servers, conf.server.name, algorithm.server, BaseServer, conf.algorithm),
+    )
+
+
+def _choose_class(entries: Registry[type], name: str, default: type | None, base: type, algorithm: str) -> Any:
+    chosen, unnamed = registry.pick_class(entries, name, default) or base, entries.unnamed
+    if not issubclass(chosen, base):
+        raise ConfigError(f"The {entries.kind} {chosen.__name__} must subclass easyfl_ext.{base.__name__}.")
+    if unnamed is not None and unnamed is not chosen:
+        reason = (
+            f"{entries.kind}.name is '{name}'"
+            if name
+            else f"it does not subclass {chosen.__name__}, the {entries.kind} of '{algorithm}'"
+        )
+        logger.warning("The registered %s %s is passed over: %s.", entries.kind, unnamed.__name__, reason)
+    return chosen
+
+
+def choose_named(entries: Registry[Any], key: str, conf: DictConfig, fallback: str) -> tuple[Any, str]:
+    """The model or data set for the config's `key`, and its name, which is empty for an unnamed registration."""
+    name = conf.model if key == "model" else conf.data.dataset
+    if entries.unnamed is not None:
+        if name in entries:
+            logger.warning("The registered %s is passed over: %s is '%s'.", entries.kind, key, name)
+        else:
+            if name:
+                logger.warning(
+                    "No %s is named '%s', so the unnamed one that you registered is used.", entries.kind, name
+                )
+            return entries.unnamed, ""
+    defaults = flatten(read_source(registry.find_algorithm(conf.algorithm).defaults))
+    name = name or defaults.get(key) or fallback
+    return entries[name], name

@@ -1,0 +1,127 @@
+"""The round loop: the server's stages in order, then the logs, the budgets and the checkpoint."""
+
+import time
+from typing import Any
+
+from easyfl_ext.client.guard import blame
+from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.coordinator.outputs import Outputs
+from easyfl_ext.coordinator.session import Session
+from easyfl_ext.errors import EasyFLError, TrainingError
+from easyfl_ext.seeding import seed_globals
+from easyfl_ext.storage.checkpoints import CheckpointShelf
+from easyfl_ext.tracking.console import Progress
+
+#: Between two checkpoints a run works for this many times as long as the last one took.
+CHECKPOINT_SPACING = 40
+
+
+def budgets(conf: Any) -> dict[str, Any]:
+    return {"rounds": conf.server.rounds, **as_tree(conf.stop)}
+
+
+class RoundLoop:
+    def __init__(self, session: Session, shelf: CheckpointShelf, outputs: Outputs) -> None:
+        self._session, self._shelf, self._outputs = session, shelf, outputs
+        self._server, self._board, self._conf = session.server, session.scoreboard, session.assembly.conf
+        self._clock = time.perf_counter()
+        # Until one has been timed, a checkpoint is taken to cost what a few syncs do.
+        self._next_checkpoint = self._clock + CHECKPOINT_SPACING * 0.01
+
+    def run(self) -> None:
+        board, conf = self._board, self._conf
+        if board.ended_under == budgets(conf):
+            return
+        if board.rounds == 0:
+            self._stage("pre_run")
+        board.stopped_by = "server.rounds" if board.rounds >= conf.server.rounds else ""
+        board.ended_under = None
+        progress = Progress(board.rounds, conf.server.rounds)
+        try:
+            while not board.stopped_by:
+                row = self._round()
+                self._outputs.add_round(row, is_last=bool(board.stopped_by))
+                progress.advance(board.rounds, row)
+                if not board.stopped_by and self._checkpoint_is_due():
+                    self._checkpoint()
+        finally:
+            progress.close()
+        board.ended_under = budgets(conf)
+        self._checkpoint()
+
+    def _round(self) -> dict[str, Any]:
+        server, board = self._server, self._board
+        server._current_round = board.rounds
+        row = server.round_metrics = {"round": board.rounds}
+        self._stage("pre_train")
+        started = time.perf_counter()
+        self._train()
+        row["round_seconds"] = time.perf_counter() - started
+        self._stage("post_train")
+        server._compressed_model = None
+        if "lr" in row:
+            # A mean of equal rates should read as that rate.
+            row["lr"] = float(f"{row['lr']:.12g}")
+        board.rounds += 1
+        evaluated = board.rounds % server.conf.server.test_every == 0
+        if evaluated:
+            self._evaluate()
+        self._tick()
+        board.stopped_by = self._reason_to_stop(evaluated)
+        if board.stopped_by and not evaluated:
+            self._evaluate()
+        self._stage("save_model")
+        server._gathered = None
+        return row
+
+    def _train(self) -> None:
+        server = self._server
+        chosen = self._stage("selection", server._clients, server.conf.server.clients_per_round)
+        if chosen is not None:
+            server.selected_clients = list(chosen)
+        self._stage("compression")
+        self._stage("distribution_to_train")
+        if server._gathered is not None and server._gathered.sizes:
+            self._stage("aggregation")
+
+    def _evaluate(self) -> None:
+        self._stage("pre_test")
+        self._stage("test")
+        self._stage("post_test")
+        self._board.record(self._server.round_metrics)
+
+    def _reason_to_stop(self, evaluated: bool) -> str:
+        spent = self._board.spent_budget(self._server.round_metrics, self._conf.stop, evaluated)
+        wants_to_stop = self._stage("should_stop") or self._server._is_stop
+        if self._board.rounds >= self._conf.server.rounds:
+            return spent or "server.rounds"
+        return spent or ("the server" if wants_to_stop else "")
+
+    def _stage(self, name: str, *arguments: Any) -> Any:
+        # An address for each stage, so that what one draws, or whether it ran, changes no other.
+        seed_globals(self._conf.seed, self._server._current_round, "server", name)
+        try:
+            return getattr(self._server, name)(*arguments)
+        except Exception as error:
+            if not isinstance(error, EasyFLError):
+                raise blame(error, "The server", self._server._current_round, name, TrainingError) from error
+            raise
+
+    def _tick(self) -> None:
+        now = time.perf_counter()
+        self._board.seconds += now - self._clock
+        self._clock = now
+
+    def _checkpoint_is_due(self) -> bool:
+        every = self._conf.checkpoint.every
+        if every is None:
+            return time.perf_counter() >= self._next_checkpoint
+        return every > 0 and self._board.rounds % every == 0
+
+    def _checkpoint(self) -> None:
+        self._tick()
+        started = time.perf_counter()
+        checkpoint = self._session.checkpoint(self._outputs.journal.make_durable())
+        self._shelf.save(checkpoint, self._session.federation.store, self._conf.checkpoint.keep)
+        now = time.perf_counter()
+        self._next_checkpoint = now + CHECKPOINT_SPACING * (now - started)

@@ -1,0 +1,106 @@
+"""Writes what a run has to show: each round's line and pictures, the model and the summary."""
+
+import platform
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from easyfl_ext.client.batches import move_batch
+from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.coordinator.session import Session
+
+from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
+from easyfl_ext.registry import is_built_in
+from easyfl_ext.seeding import seeded
+from easyfl_ext.storage.files import write_atomically
+from easyfl_ext.storage.run_folder import FORMAT
+from easyfl_ext.tracking import pictures
+from easyfl_ext.tracking.journal import Journal
+from easyfl_ext.version import __version__
+
+#: Drawing takes about a second, so a run draws its predictions this rarely, and at its end.
+PICTURE_SECONDS = 60.0
+PICTURE_SAMPLES = 3
+
+
+class Outputs:
+    def __init__(self, session: Session, log_sizes: dict[str, int]) -> None:
+        self._session, self._folder = session, session.folder
+        self.journal = Journal(self._folder.metrics, log_sizes)
+        self._last_picture = time.monotonic()
+        if not log_sizes:
+            settings = flatten(as_tree(session.assembly.conf))
+            self.journal.add_settings({key: value for key, value in settings.items() if key != "task_id"})
+
+    def add_round(self, row: dict[str, Any], is_last: bool) -> None:
+        server = self._session.server
+        self.journal.add_round(row)
+        for name, table in server._heat_maps.items():
+            self.journal.add_picture(name, pictures.as_png(pictures.heat_map(table, name)), row["round"])
+        server._heat_maps.clear()
+        if is_last or time.monotonic() - self._last_picture > PICTURE_SECONDS:
+            self._draw_predictions(row["round"])
+            self._last_picture = time.monotonic()
+        if server._wants_model_saved:
+            self._write_model()
+
+    def finish(self) -> None:
+        self._write_model()
+        if self._session.server._client_figures:
+            self._folder.write_json(self._folder.client_figures, self._session.server._client_figures)
+        self.write_summary("finished")
+        self._folder.erase_secret()
+
+    def write_summary(self, status: str, error: str = "") -> None:
+        board, conf = self._session.scoreboard, self._session.assembly.conf
+        versions = {"easyfl_ext": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
+        summary = {
+            "format": FORMAT,
+            "status": status,
+            "algorithm": conf.algorithm,
+            "rounds": board.rounds,
+            "stopped_by": board.stopped_by or None,
+            "metrics": board.last,
+            "best": board.best,
+            "seconds": board.seconds,
+            "versions": {**versions, "python": platform.python_version()},
+            **({"error": error} if error else {}),
+        }
+        added = {key: value for key, value in self._session.server.summary.items() if key not in summary}
+        self._folder.write_json(self._folder.summary, summary | added)
+
+    def _write_model(self) -> None:
+        server = self._session.server
+        self._folder.write_model(named_tensors(server._model), server.summary)
+
+    @torch.no_grad()
+    def _draw_predictions(self, round_id: int) -> None:
+        """For multi-task runs on images whose global model is whole."""
+        assembly, server = self._session.assembly, self._session.server
+        is_on_images = isinstance(assembly.batch[0], torch.Tensor) and assembly.batch[0].ndim == 4
+        if not (assembly.objective.is_multi_task and is_on_images and "test/loss" in self._session.scoreboard.last):
+            return
+        if assembly.data.test is None or not is_built_in(type(server).test_in_server):
+            return
+        samples, model = assembly.data.test.samples(), ModelStamp(server._model).copy().eval()
+        with seeded(assembly.conf.seed, "predictions"):
+            rows = torch.linspace(0, len(samples) - 1, PICTURE_SAMPLES).long()
+            x, y = move_batch(samples.fetch(rows), "cpu", floating_type(model))[:2]
+            outputs = model(x)
+        shown = {
+            name: outputs[name].float() for name in assembly.objective.tasks if _is_comparable(outputs[name], y[name])
+        }
+        png = pictures.as_png(pictures.predictions(x.float(), y, shown))
+        self.journal.add_picture("predictions", png, round_id)
+        write_atomically(self._folder.path / "predictions.png", png)
+
+
+def _is_comparable(output: Any, target: Any) -> bool:
+    if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
+        return False
+    if target.is_floating_point():
+        return output.numel() == target.numel()
+    return output.ndim > 1 and output.numel() == target.numel() * output.shape[1]

@@ -1,0 +1,104 @@
+"""Resolves `execution.*`, and builds the site that turns run on and the back end that runs them."""
+
+import logging
+import signal
+import threading
+
+import torch
+
+from easyfl_ext.client import batching
+from easyfl_ext.client.context import Site
+from easyfl_ext.compression.codecs import make_codec
+from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
+from easyfl_ext.errors import ConfigError, import_extra
+from easyfl_ext.execution.auto import AutoBackend
+from easyfl_ext.execution.backend import Backend, InlineBackend
+from easyfl_ext.execution.numerics import allowed_cores, resolve_device
+from easyfl_ext.execution.process import ProcessBackend
+from easyfl_ext.registry import is_built_in
+from easyfl_ext.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_execution(assembly: Assembly) -> None:
+    """Replace `auto` for the keys that affect rounding, from the run and the cores alone, never from timings."""
+    conf, execution = assembly.conf, assembly.conf.execution
+    conf.device = resolve_device(conf.device)
+    if execution.threads is None:
+        execution.threads = max(1, allowed_cores() // _cohort(assembly))
+    obstacle = _batching_obstacle(assembly)
+    if obstacle and execution.batched is True:
+        logger.warning("execution.batched is on, but clients take the ordinary path: %s.", obstacle)
+    elif obstacle:
+        logger.info("Clients train one by one, on the ordinary path: %s.", obstacle)
+    else:
+        logger.info("Clients train together, on the batched path: they use plain SGD on a model that can be stacked.")
+    execution.batched = obstacle is None
+    if execution.backend == "ray":
+        import_extra("ray", "ray")
+    elif execution.address:
+        raise ConfigError("execution.address names a Ray cluster. Set execution.backend=ray too.")
+    can_interrupt = hasattr(signal, "setitimer") and (
+        execution.backend in ("process", "ray") or threading.current_thread() is threading.main_thread()
+    )
+    if conf.server.turn_timeout is not None and not can_interrupt:
+        raise ConfigError("server.turn_timeout needs Linux or macOS, and the main thread or execution.backend=process.")
+
+
+def build_site(assembly: Assembly, folder: RunFolder) -> Site:
+    conf = assembly.conf
+    return Site(
+        client_class=assembly.client_class,
+        data=assembly.data,
+        objective=assembly.objective,
+        seed=conf.seed,
+        device=conf.device,
+        state_folder=folder.states,
+        codec=make_codec(conf.compression.upload, conf.compression.ratio),
+        error_feedback=conf.compression.error_feedback,
+        weighs_equally=conf.server.aggregation_strategy == "equal",
+        skips_errors=conf.server.on_client_error == "skip",
+        turn_timeout=conf.server.turn_timeout,
+        channels_last=uses_channels_last(assembly),
+        mixed_precision=conf.execution.mixed_precision,
+        may_unpickle=assembly.has_own_classes,
+        keeps_train_record=not is_built_in(assembly.server_class),
+    )
+
+
+def build_backend(assembly: Assembly, site: Site) -> Backend:
+    execution = assembly.conf.execution
+    if execution.backend == "inline":
+        return InlineBackend(site)
+    if execution.backend == "ray":
+        from easyfl_ext.execution.cluster import RayBackend
+
+        return RayBackend(site, execution.address, execution.workers, [assembly.client_class, type(assembly.model)])
+    if site.device == "cpu":
+        most = max(1, allowed_cores() // execution.threads)
+    else:
+        most = torch.cuda.device_count() if site.device == "cuda" else 1
+    workers = execution.workers or min(most, _cohort(assembly))
+    return ProcessBackend(site, workers) if execution.backend == "process" else AutoBackend(site, workers)
+
+
+def _cohort(assembly: Assembly) -> int:
+    return min(assembly.conf.server.clients_per_round, len(assembly.data.train.users))
+
+
+def _batching_obstacle(assembly: Assembly) -> str | None:
+    conf = assembly.conf
+    if conf.execution.batched is False:
+        return "execution.batched is off"
+    if conf.server.turn_timeout is not None:
+        return "server.turn_timeout times each turn by itself"
+    if conf.execution.mixed_precision:
+        return "execution.mixed_precision is on"
+    is_auto = conf.execution.batched == "auto"
+    return (
+        batching.client_obstacle(assembly.client_class)
+        or batching.config_obstacle(conf.client)
+        or (batching.lack_of_gain(assembly.model, conf.client.batch_size, _cohort(assembly)) if is_auto else None)
+        or batching.model_obstacle(assembly.model, assembly.objective, assembly.batch, conf.device)
+    )

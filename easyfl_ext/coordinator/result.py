@@ -1,0 +1,107 @@
+"""A run's result, and the models that it stored."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from easyfl_ext import registry
+from easyfl_ext.coordinator.session import Session, load_exactly
+from easyfl_ext.datasets.bundle import DataSpec
+from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.models.factory import build_model
+from easyfl_ext.models.weights import ModelStamp
+from easyfl_ext.seeding import seeded
+from easyfl_ext.server.base import BaseServer
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tracking.text import table
+
+
+class RunResult:
+    """What `run`, `resume` and `open_run` return.
+
+    `run_dir` is the run's folder, `history` has a dict a round, `metrics` is the last evaluation and `summary` is
+    the content of summary.json.
+    """
+
+    def __init__(self, folder: RunFolder, session: Session | Callable[[], Session]) -> None:
+        self._folder, self._session = folder, session
+        self.run_dir = folder.path
+        self.history = folder.read_history()
+        self.summary = folder.read_summary()
+        self.metrics: dict[str, float] = self.summary.get("metrics", {})
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The final global model, on the CPU, in evaluation mode."""
+        if isinstance(self._session, Session):
+            return ModelStamp(self._session.server._model).copy().eval()
+        return load_model(self.run_dir)
+
+    @property
+    def clients(self) -> Any:
+        """The clients' ids."""
+        return self._open().assembly.data.train.users
+
+    def client_model(self, cid: str) -> nn.Module:
+        """The final global model with that client's personal parts, on the CPU, in evaluation mode."""
+        session = self._open()
+        if not session.assembly.data.train.has_client(str(cid)):
+            raise ConfigError(f"The run has no client {cid!r}. {suggest(cid, self.clients[:1000])}")
+        return session.federation.client_model(str(cid)).cpu().eval()
+
+    def describe(self) -> str:
+        """The result as the command line prints it."""
+        summary, best = self.summary, self.summary.get("best")
+        parts = [
+            f"{summary['status'].capitalize()} after {summary.get('rounds', 0)} rounds, {summary.get('seconds', 0):.1f} s."
+        ]
+        if best:
+            chooser = "validation data" if best["split"] == "val" else "test data, so optimistic"
+            rows = [[tag, value, best["metrics"].get(tag)] for tag, value in self.metrics.items()]
+            note = f"The best is round {best['round']}, by {best['metric']}: chosen on {chooser}."
+            parts.append(f"{table(['', 'last', 'best'], rows)}\n{note}")
+        parts.append(_server_class(self._folder.read_config()).describe(summary))
+        return "\n\n".join(filter(None, parts))
+
+    def __repr__(self) -> str:
+        return f"RunResult({str(self.run_dir)!r}, {self.metrics})"
+
+    def _open(self) -> Session:
+        if not isinstance(self._session, Session):
+            self._session = self._session()
+        return self._session
+
+
+def load_model(run_dir: str | os.PathLike[str], model: Any = None) -> nn.Module:
+    """A run's saved global model, in evaluation mode. It needs no data and never unpickles.
+
+    Where the run used a model of your own, register it first, or pass its class, factory or instance as `model`.
+    """
+    folder = RunFolder.existing(run_dir)
+    config, (weights, summary) = folder.read_config(), folder.read_model()
+    if model is None:
+        model = registry.models.named.get(config["model"]) if config["model"] else registry.models.unnamed
+    if model is None:
+        raise ConfigError("The run used a model of your own. Pass it: load_model(run_dir, model=MyModel).")
+    with seeded(config["seed"], "model"):
+        built = build_model(model, stored_spec(folder), config["model_args"])
+        built = _server_class(config).restore_architecture(built, summary)
+    load_exactly(built, weights)
+    return built.eval()
+
+
+def stored_spec(folder: RunFolder) -> DataSpec:
+    spec = folder.read_json(folder.manifest)["spec"]
+    return DataSpec(
+        tuple(spec["input_shape"]), {name: tuple(shape) for name, shape in spec["outputs"].items()}, spec["extra"]
+    )
+
+
+def _server_class(config: dict[str, Any]) -> Any:
+    """The run's server, as far as it is registered here."""
+    algorithm, name = registry.algorithms.named.get(config["algorithm"]), config["server"]["name"]
+    default = algorithm.server if algorithm else registry.servers.named.get(config["algorithm"])
+    return registry.pick_class(registry.servers, name if name in registry.servers else "", default) or BaseServer

@@ -1,0 +1,205 @@
+"""Starts, resumes and opens runs."""
+
+import logging
+import os
+import shlex
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from omegaconf import DictConfig
+
+from easyfl_ext import registry
+from easyfl_ext.compression.codecs import make_codec
+from easyfl_ext.config.resolve import read_layers, resolve
+from easyfl_ext.config.sources import Source, Tree
+from easyfl_ext.coordinator import placement, resuming
+from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
+from easyfl_ext.coordinator.loop import RoundLoop, budgets
+from easyfl_ext.coordinator.outputs import Outputs
+from easyfl_ext.coordinator.result import RunResult
+from easyfl_ext.coordinator.scoreboard import check_budgets
+from easyfl_ext.coordinator.session import Session
+from easyfl_ext.errors import ConfigError, StorageError
+from easyfl_ext.execution.backend import InlineBackend
+from easyfl_ext.execution.numerics import repeatable, resolve_device
+from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
+from easyfl_ext.storage.files import writing
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tracking.console import RunLog, run_logging
+
+logger = logging.getLogger(__name__)
+_initial_config: list[Tree] = []
+#: What the command line was given beside the config, for the resume command that a stopped run prints.
+resume_flags: list[str] = []
+
+
+def init(conf: Source = None, init_all: bool = True) -> None:
+    """Check a config and keep it for `run()`, as in EasyFL. `init_all` is EasyFL's, and changes nothing."""
+    resolve(conf)
+    _initial_config[:] = [read_layers(conf)]
+
+
+def reset() -> None:
+    """Forget the unnamed registrations and the config given to `init`. Named registrations stay."""
+    _initial_config.clear()
+    for entries in registry.ALL:
+        entries.unnamed = None
+
+
+def run(conf: Source = None) -> RunResult:
+    """Train under a config: a dict, a `DictConfig` or a YAML file's path. Without one, under that given to `init`."""
+    resolved, warnings = resolve(*(_initial_config if conf is None else [conf]))
+    with _logging(resolved, warnings) as log:
+        folder = RunFolder.reserve(resolved)
+        assembly = prepare(resolved)
+        with _numerics(resolved):
+            session = Session(assembly, placement.build_site(assembly, folder), folder, None)
+            with folder.locked():
+                folder.refuse_if_used()
+                folder.write_json(folder.manifest, assembly.manifest())
+                if assembly.partition is not None:
+                    with writing(folder.partition):
+                        assembly.partition.save(folder.partition)
+                folder.write_config(resolved)
+                return _carry_out(session, None, log)
+
+
+def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResult:
+    """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
+
+    A finished run is returned as it is, unless `overrides` give it more rounds or other budgets.
+    """
+    folder = RunFolder.existing(run_dir)
+    summary = folder.read_summary()
+    if summary["status"] == "finished" and not overrides:
+        return open_run(run_dir)
+    before, conf, warnings = resuming.stored_config(folder, overrides)
+    if summary["status"] == "finished" and budgets(conf) == budgets(before):
+        return open_run(run_dir)
+    with _logging(conf, warnings) as log, folder.locked():
+        assembly = _prepare_again(folder, conf)
+        assembly.server_class.check_resume(before, conf)
+        checkpoint = CheckpointShelf(folder).latest()
+        done = checkpoint.rounds if checkpoint else 0
+        if conf.server.rounds < done:
+            raise ConfigError(f"The run has done {done} rounds, so server.rounds cannot be {conf.server.rounds}.")
+        logger.info("Resuming from round %d.", done)
+        with _numerics(conf):
+            return _carry_out(
+                Session(assembly, placement.build_site(assembly, folder), folder, checkpoint), checkpoint, log
+            )
+
+
+def open_run(run_dir: str | os.PathLike[str]) -> RunResult:
+    """The result of a stored run. Nothing is written, and the data is loaded only for `client_model`."""
+    folder = RunFolder.existing(run_dir)
+    return RunResult(folder, lambda: open_session(folder))
+
+
+def open_session(folder: RunFolder, overrides: Source = None) -> Session:
+    """A stored run as of its newest checkpoint, in this process alone and not to be trained."""
+    conf = resuming.stored_config(folder, overrides)[1]
+    conf.execution.backend, conf.execution.address, conf.server.turn_timeout = "inline", "", None
+    try:
+        resolve_device(conf.device)
+    except ConfigError:
+        conf.device = "cpu"
+    assembly, checkpoint = _prepare_again(folder, conf), CheckpointShelf(folder).latest()
+    summary = folder.read_summary()
+    if checkpoint is None or (summary["status"] == "finished" and checkpoint.rounds != summary["rounds"]):
+        raise StorageError(f"The clients' final states are in the last checkpoint, which {folder.checkpoints} lacks.")
+    with preserved_streams():
+        return Session(assembly, placement.build_site(assembly, folder), folder, checkpoint)
+
+
+def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
+    """Everything that can be refused before training starts."""
+    resolve_device(conf.device)
+    make_codec(conf.compression.upload, conf.compression.ratio)
+    # One thread, so that generated data and initial weights do not depend on the machine's cores.
+    with repeatable(1, "cpu"), preserved_streams():
+        assembly = assemble(conf, folder.partition if folder and folder.partition.exists() else None)
+        announce(assembly)
+        check_budgets(conf.stop, assembly.data.val is not None)
+        placement.resolve_execution(assembly)
+    return assembly
+
+
+def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
+    manifest = folder.read_json(folder.manifest)
+    resuming.check_registrations(conf, manifest)
+    assembly = prepare(conf, folder)
+    resuming.check_same_run(assembly, manifest)
+    return assembly
+
+
+def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog) -> RunResult:
+    """Run the remaining rounds in a locked folder. However they end, no worker or open file is left."""
+    folder, federation, shelf = session.folder, session.federation, CheckpointShelf(session.folder)
+    log.open(folder.log)
+    logger.info("Run folder: %s", folder.path)
+    with ExitStack() as cleanup:
+        cleanup.enter_context(_terminable())
+        outputs = Outputs(session, checkpoint.log_sizes if checkpoint else {})
+        cleanup.callback(outputs.journal.close)
+        try:
+            # In this order, a kill cannot leave a run that is marked finished under a config that it has not met.
+            outputs.write_summary("running")
+            folder.write_config(session.assembly.conf)
+            shelf.discard_after(session.scoreboard.rounds, federation.store)
+            federation.backend = placement.build_backend(session.assembly, federation.site)
+            try:
+                RoundLoop(session, shelf, outputs).run()
+            finally:
+                federation.backend.close()
+                federation.backend = InlineBackend(federation.site)
+            outputs.finish()
+        except BaseException as error:
+            _note_stop(outputs, folder, error)
+            raise
+    return RunResult(folder, session)
+
+
+def _note_stop(outputs: Outputs, folder: RunFolder, error: BaseException) -> None:
+    has_failed = isinstance(error, Exception)
+    with suppress(StorageError):
+        outputs.write_summary("failed" if has_failed else "interrupted", str(error) if has_failed else "")
+    command = shlex.join(["easyfl-ext", "resume", *resume_flags, str(folder.path)])
+    logger.error(
+        "The run %s. To go on from its last checkpoint: %s", "failed" if has_failed else "was stopped", command
+    )
+
+
+@contextmanager
+def _logging(conf: DictConfig, warnings: list[str]) -> Iterator[RunLog]:
+    with run_logging(conf.tracking.log_level) as log:
+        for warning in warnings:
+            logger.warning(warning)
+        yield log
+
+
+@contextmanager
+def _numerics(conf: DictConfig) -> Iterator[None]:
+    with repeatable(conf.execution.threads, conf.device), preserved_streams():
+        yield
+
+
+@contextmanager
+def _terminable() -> Iterator[None]:
+    """Let SIGTERM unwind the run as Ctrl-C does, unless the program handles it itself."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def terminate(number: int, frame: Any) -> None:
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,73 @@
+"""A run's last and best evaluation, and the budgets under `stop` that end it early."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.server.evaluation import lower_is_better
+
+EVALUATION_PREFIXES = ("test/", "val/", "personal/")
+#: The best round is chosen by the first of these that a run has: on validation data wherever there is any.
+DECIDING_TAGS = tuple(
+    f"{prefix}/{metric}"
+    for prefix in ("val/personal", "val", "personal", "test")
+    for metric in ("accuracy", "rmse", "loss")
+)
+
+
+@dataclass
+class Scoreboard:
+    """Plain values throughout, as it goes into checkpoints."""
+
+    rounds: int = 0
+    seconds: float = 0.0
+    last: dict[str, float] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    watched_best: float | None = None
+    rounds_at_last_gain: int = 0
+    stopped_by: str = ""
+    #: The budgets under which the run ended. Under others it may go on.
+    ended_under: dict[str, Any] | None = None
+
+    def record(self, row: Mapping[str, float]) -> None:
+        """Take in a round that was evaluated."""
+        self.last = {tag: value for tag, value in row.items() if tag.startswith(EVALUATION_PREFIXES)}
+        tag = next((tag for tag in DECIDING_TAGS if tag in row), None)
+        if tag is None or not math.isfinite(row[tag]):
+            return
+        if self.best is None or _gain(row[tag], self.best["value"], lower_is_better(tag)) > 0:
+            split = "val" if tag.startswith("val/") else "test"
+            self.best = {"round": row["round"], "split": split, "metric": tag, "value": row[tag], "metrics": self.last}
+
+    def spent_budget(self, row: Mapping[str, float], stop: Any, evaluated: bool) -> str:
+        """The key under `stop` that ends the run after this round, if any."""
+        if stop.seconds is not None and self.seconds >= stop.seconds:
+            return "stop.seconds"
+        if stop.target is None and stop.patience is None:
+            return ""
+        tag = stop.metric or next((tag for tag in DECIDING_TAGS if tag in row), "")
+        if tag not in row:
+            if evaluated and self.watched_best is None:
+                raise ConfigError(f"stop.metric '{tag}' is not among this run's figures. {suggest(tag, row)}")
+            return ""
+        minimises = lower_is_better(tag) if stop.mode == "auto" else stop.mode == "min"
+        if math.isfinite(row[tag]) and (self.watched_best is None or _gain(row[tag], self.watched_best, minimises) > 0):
+            self.watched_best, self.rounds_at_last_gain = row[tag], self.rounds
+        if stop.target is not None and _gain(row[tag], stop.target, minimises) >= 0:
+            return "stop.target"
+        is_stale = stop.patience is not None and self.rounds - self.rounds_at_last_gain >= stop.patience
+        return "stop.patience" if is_stale else ""
+
+
+def check_budgets(stop: Any, has_validation: bool) -> None:
+    if not has_validation and (stop.metric.startswith("val/") or (stop.patience is not None and not stop.metric)):
+        raise ConfigError(
+            "Stopping on validation figures needs validation data. Set data.validation_split, "
+            "or name another figure in stop.metric."
+        )
+
+
+def _gain(new: float, old: float, minimises: bool) -> float:
+    return old - new if minimises else new - old

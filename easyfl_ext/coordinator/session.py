@@ -1,0 +1,111 @@
+"""A server with its clients' states: built fresh, saved to a checkpoint, or restored from one."""
+
+import io
+import pickle
+from dataclasses import asdict
+from typing import Any
+
+from omegaconf import OmegaConf
+from torch import nn
+
+from easyfl_ext.client.context import Site
+from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.scoreboard import Scoreboard
+from easyfl_ext.errors import ConfigError, StateError
+from easyfl_ext.execution.backend import InlineBackend
+from easyfl_ext.models.weights import ModelStamp, Weights, load_weights, named_tensors
+from easyfl_ext.registry import is_built_in
+from easyfl_ext.seeding import seeded
+from easyfl_ext.server.base import MANAGED_ATTRIBUTES
+from easyfl_ext.server.federation import Federation
+from easyfl_ext.server.handles import ClientHandle
+from easyfl_ext.storage.attributes import AttributeKeeper
+from easyfl_ext.storage.checkpoints import Checkpoint
+from easyfl_ext.storage.files import json_ready
+from easyfl_ext.storage.pickling import ObjectPickler
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.state_store import StateStore
+
+
+class Session:
+    def __init__(self, assembly: Assembly, site: Site, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        self.assembly, self.folder, self.scoreboard = assembly, folder, Scoreboard()
+        conf, data = assembly.conf, assembly.data
+        budget = int(conf.execution.state_memory_mb * 2**20)
+        store = StateStore(folder.states, budget, checkpoint.states if checkpoint else None)
+        self.federation = federation = Federation(site, store, InlineBackend(site), conf.execution.batched)
+        with seeded(conf.seed, "server"):
+            # Its own config: a server may change it, as EasyFL's do to schedule a rate.
+            self.server = server = assembly.server_class(OmegaConf.create(as_tree(conf)), data.test, data.val)
+        if "_heat_maps" not in vars(server):
+            raise ConfigError(
+                f"{type(server).__name__}.__init__ must call super().__init__(conf, test_data, val_data)."
+            )
+        references = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
+        references |= {"clients": federation.clients, "objective": assembly.objective}
+        self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references)
+        server._federation, server._clients = federation, federation.clients
+        server._model = ModelStamp(assembly.model).copy()
+        federation.current_dispatch, federation.secret = server._dispatch, folder.secret
+        if checkpoint is not None:
+            self._restore(checkpoint)
+
+    def checkpoint(self, log_sizes: dict[str, int]) -> Checkpoint:
+        server, model = self.server, self.server._model
+        self._keeper.references["model"] = model
+        facts = {
+            "scoreboard": asdict(self.scoreboard),
+            "summary": json_ready(server.summary),
+            "server": self._keeper.save(model, {}),
+            "selected": [str(getattr(client, "cid", client)) for client in server.selected_clients],
+            "client_figures": server._client_figures,
+        }
+        if not is_built_in(type(server)):
+            given = flatten(as_tree(self.assembly.conf))
+            now = flatten(as_tree(server.conf))
+            facts["config_changes"] = {
+                key: value for key, value in now.items() if key not in given or given[key] != value
+            }
+            if _structure(model) != _structure(self.assembly.model):
+                file = io.BytesIO()
+                ObjectPickler(file).dump(model)
+                facts["pickled_model"] = file.getvalue()
+        return Checkpoint(self.scoreboard.rounds, named_tensors(model), facts, log_sizes)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        server, facts, is_own = self.server, checkpoint.facts, not is_built_in(type(self.server))
+        self.scoreboard = Scoreboard(**facts["scoreboard"])
+        if "pickled_model" in facts:
+            if not is_own:
+                raise StateError("This run's model was changed by a server of the user's own. Register it first.")
+            server._model = pickle.loads(facts["pickled_model"])
+        else:
+            server._model = type(server).restore_architecture(server._model, facts["summary"])
+        load_exactly(server._model, checkpoint.weights)
+        self._keeper.references["model"] = server._model
+        self._keeper.restore(facts["server"], server._model, self.federation.site.device, may_unpickle=is_own)
+        for key, value in facts.get("config_changes", {}).items():
+            OmegaConf.update(server.conf, key, value)
+        server._current_round, server._client_figures = checkpoint.rounds - 1, facts["client_figures"]
+        server.selected_clients = [ClientHandle(self.federation, cid) for cid in facts["selected"]]
+
+
+def load_exactly(model: nn.Module, weights: Weights) -> None:
+    """Load stored weights, which must be the model's, all of them."""
+    shapes, stored = (
+        {name: tuple(value.shape) for name, value in side.items()} for side in (named_tensors(model), weights)
+    )
+    for name in {**stored, **shapes}:
+        if shapes.get(name) != stored.get(name):
+            raise ConfigError(
+                f"The model is not the one that the run stored: '{name}' is {shapes.get(name, 'absent')} here and "
+                f"{stored.get(name, 'absent')} there. Register, or pass, the model that the run used."
+            )
+    load_weights(model, weights)
+
+
+def _structure(model: nn.Module) -> list[Any]:
+    tensors = [(name, value.shape, value.dtype, value.requires_grad) for name, value in named_tensors(model).items()]
+    return [*tensors, *map(type, model.modules())]

@@ -1,0 +1,3 @@
+"""EasyFL's name for the default device."""
+
+CPU = "cpu"

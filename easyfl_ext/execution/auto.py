@@ -1,0 +1,80 @@
+"""`execution.backend: auto`: start inline, and move to workers once they would repay their start-up.
+
+The choice rests on timings, which is safe because every back end gives the same result.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.execution.backend import Backend, InlineBackend, Job
+from easyfl_ext.execution.parcel import Parcel
+from easyfl_ext.execution.process import ProcessBackend
+
+logger = logging.getLogger(__name__)
+
+#: Workers take a few seconds to import torch, so they start only with this much work ahead.
+WORTHWHILE_SECONDS = 12.0
+#: Sending out a pass and gathering it costs a few milliseconds.
+SHORTEST_PASS_SECONDS = 0.025
+#: How much work to watch before trusting an estimate.
+SAMPLE_SECONDS = 0.25
+
+
+class AutoBackend(Backend):
+    def __init__(self, site: Any, workers: int) -> None:
+        self._site, self._workers = site, workers
+        self._inline = InlineBackend(site)
+        self._pool: ProcessBackend | None = None
+        self._may_start = workers > 1
+        self._spent: dict[type, tuple[float, float]] = {}
+
+    def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+        total_cost = sum(job.cost for job in jobs)
+        for place, job in enumerate(jobs):
+            if len(jobs) > 1 and (pool := self._ready_pool()):
+                yield from pool.map(shared, jobs[place:], window, repeats)
+                return
+            started = time.perf_counter()
+            (result,) = self._inline.map(shared, [job], window, repeats)
+            seconds_a_pass = self._pace(job, time.perf_counter() - started) * total_cost
+            is_long = seconds_a_pass > SHORTEST_PASS_SECONDS and seconds_a_pass * repeats > WORTHWHILE_SECONDS
+            if self._may_start and len(jobs) > 1 and is_long:
+                self._start_pool(shared)
+            yield result
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+    def _pace(self, job: Job, seconds: float) -> float:
+        """Seconds for a unit of cost of this kind of job, or 0 while it is too early to say."""
+        if type(job) not in self._spent:
+            # The first job pays for lazy imports.
+            self._spent[type(job)] = (0.0, 0.0)
+            return 0.0
+        spent, cost = self._spent[type(job)]
+        spent, cost = self._spent[type(job)] = (spent + seconds, cost + job.cost)
+        return spent / cost if spent > SAMPLE_SECONDS and cost else 0.0
+
+    def _start_pool(self, shared: Any) -> None:
+        self._may_start = False
+        try:
+            Parcel.of(shared)
+            self._pool = ProcessBackend(self._site, self._workers)
+        except (ConfigError, TypeError, AttributeError, OSError) as error:
+            logger.info("Staying in one process: %s", error)
+        else:
+            logger.info("Starting %d workers, which take over when they are ready.", self._workers)
+
+    def _ready_pool(self) -> ProcessBackend | None:
+        readiness = self._pool.readiness() if self._pool else None
+        if readiness is False:
+            logger.info(
+                "Staying in one process: the workers could not load the run. execution.backend=process says why."
+            )
+            self.close()
+            self._pool = None
+        return self._pool if readiness else None

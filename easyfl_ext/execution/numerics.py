@@ -1,0 +1,86 @@
+"""The process-wide settings on which a result depends, made the same wherever a job runs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from easyfl_ext.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Numerics:
+    threads: int
+    default_dtype: torch.dtype
+    deterministic: bool
+    warns_only: bool
+    cudnn_deterministic: bool
+    cudnn_benchmark: bool
+
+    @classmethod
+    def current(cls) -> "Numerics":
+        return cls(
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            torch.backends.cudnn.deterministic,
+            torch.backends.cudnn.benchmark,
+        )
+
+    def apply(self) -> None:
+        torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.default_dtype)
+        # The setter imports torch's compiler, which takes seconds.
+        if self.deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warns_only)
+        torch.backends.cudnn.deterministic = self.cudnn_deterministic
+        torch.backends.cudnn.benchmark = self.cudnn_benchmark
+
+
+@contextmanager
+def repeatable(threads: int, device: str) -> Iterator[None]:
+    """Fix the threads, and on CUDA ask for repeatable kernels, for the length of a run."""
+    before = Numerics.current()
+    wanted = replace(before, threads=threads, cudnn_deterministic=True, cudnn_benchmark=False)
+    if device.startswith("cuda") and not before.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        wanted = replace(wanted, deterministic=True, warns_only=True)
+    wanted.apply()
+    try:
+        with torch.enable_grad():
+            use_device(device)
+            yield
+    finally:
+        before.apply()
+
+
+def use_device(device: str) -> None:
+    if device.startswith("cuda"):
+        torch.cuda.init()
+        torch.cuda.set_device(torch.device(device).index or 0)
+
+
+def allowed_cores() -> int:
+    """The cores that this process may really use, under its affinity and its cgroup's quota."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
+def resolve_device(name: str) -> str:
+    if name == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(f"cuda:{name}" if name.isdigit() else name.lower())
+    except RuntimeError:
+        raise ConfigError(f"device cannot be '{name}'. Choices: auto, cpu, cuda, cuda:N.") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device '{name}' (or gpu: N) asks for a GPU, but torch finds {torch.cuda.device_count()}. Use device=cpu."
+        )
+    if device.type not in ("cpu", "cuda"):
+        raise ConfigError(f"device '{name}' is not supported, as its results would not repeat. Use cpu or cuda.")
+    return str(device)

@@ -1,0 +1,135 @@
+"""Lasting worker processes on one machine. Data and weights are mapped into them, not copied."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+import loky
+import torch
+
+from easyfl_ext.execution.backend import Job, PoolBackend, WorkerLostError
+from easyfl_ext.execution.parcel import Parcel, SharedFile
+from easyfl_ext.execution.worker import Answer, Briefing, Worker, unsendable
+
+_worker: Worker
+
+
+class _Ticket(NamedTuple):
+    future: Future[None]
+    answer: SharedFile
+
+
+class ProcessBackend(PoolBackend):
+    def __init__(self, site: Any, workers: int) -> None:
+        self.workers, self._device = workers, site.device
+        self._passes = itertools.count()
+        briefing = Briefing.pack(site)
+        self._briefing = SharedFile()
+        briefing.write(self._briefing.path)
+        self._start_pool()
+
+    def readiness(self) -> bool | None:
+        """None while the workers start, and then whether they could take in the run."""
+        if not self._greeting.done():
+            return None
+        return self._greeting.exception() is None and self._greeting.result()
+
+    def close(self) -> None:
+        self._pool.shutdown(kill_workers=True)
+        self._briefing.close()
+
+    def _start_pool(self) -> None:
+        threads = str(torch.get_num_threads())
+        devices = None
+        if self._device == "cuda":
+            devices = loky.backend.get_context().SimpleQueue()
+            for worker in range(self.workers):
+                devices.put(f"cuda:{worker % torch.cuda.device_count()}")
+        self._pool = loky.ProcessPoolExecutor(
+            self.workers,
+            initializer=_start_worker,
+            initargs=(self._briefing.path, os.getpid(), devices),
+            env=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
+        )
+        self._is_stopped = False
+        self._greeting: Future[bool] = self._pool.submit(_is_ready)
+
+    def _publish(self, shared: Any) -> tuple[int, SharedFile]:
+        try:
+            parcel = Parcel.of(shared)
+        except Exception as error:
+            raise unsendable("The model or the server's broadcast", error) from None
+        if self._is_stopped:
+            self._start_pool()
+        file = SharedFile()
+        parcel.write(file.path)
+        return next(self._passes), file
+
+    def _submit(self, published: tuple[int, SharedFile], job: Job) -> _Ticket:
+        answer = SharedFile()
+        try:
+            future = self._pool.submit(_run_job, published[0], published[1].path, job, answer.path)
+        except BrokenProcessPool as error:
+            future = Future()
+            future.set_exception(error)
+        return _Ticket(future, answer)
+
+    def _collect(self, ticket: _Ticket) -> Any:
+        try:
+            ticket.future.result()
+            answer: Answer = Parcel.read(ticket.answer.path).open()
+        except BrokenProcessPool as error:
+            raise WorkerLostError from error
+        finally:
+            ticket.answer.close()
+        return answer.deliver()
+
+    def _recover(self, tickets: dict[int, _Ticket], lost: int) -> list[int]:
+        self._pool.shutdown(kill_workers=True)
+        failed = [place for place, ticket in tickets.items() if not ticket.future.done() or ticket.future.exception()]
+        for place in failed:
+            tickets[place].answer.close()
+        self._start_pool()
+        return failed
+
+    def _release(self, published: tuple[int, SharedFile], tickets: Sequence[_Ticket]) -> None:
+        if tickets:
+            # Jobs that still ran would write to descriptors that are about to be reused.
+            self._pool.shutdown(kill_workers=True)
+        for file in (published[1], *(ticket.answer for ticket in tickets)):
+            file.close()
+        self._is_stopped = bool(tickets)
+
+
+def _start_worker(briefing_path: str, parent: int, devices: Any) -> None:
+    global _worker
+    # Ctrl-C reaches the whole process group. The parent decides what it means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)  # for DataLoader workers
+    # loky would take a large model for a leak, and restart the worker.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = float("inf")
+    _worker = Worker(Parcel.read(briefing_path), devices and devices.get(), writes_states=True)
+
+
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _is_ready() -> bool:
+    return _worker.is_ready()
+
+
+def _run_job(number: int, shared_path: str, job: Job, answer_path: str) -> None:
+    Parcel.of(_worker.run(number, lambda: Parcel.read(shared_path), job)).write(answer_path)

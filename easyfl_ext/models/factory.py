@@ -1,0 +1,45 @@
+"""Builds a registered model."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from easyfl_ext.datasets.bundle import DataSpec
+from easyfl_ext.errors import ConfigError, EasyFLError, suggest
+from easyfl_ext.registry import is_built_in
+
+
+def build_model(source: Any, spec: DataSpec, arguments: Mapping[str, Any]) -> nn.Module:
+    """A fresh module from an instance, which is copied, or from a class or factory."""
+    if isinstance(source, nn.Module):
+        return copy.deepcopy(source)
+    signature = inspect.signature(source)
+    accepted = [name for name in signature.parameters if name != "spec"]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        for name in arguments:
+            if name not in accepted:
+                raise ConfigError(f"The model has no argument model_args.{name}. {suggest(name, accepted)}")
+    given = {**arguments, "spec": spec} if "spec" in signature.parameters else dict(arguments)
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise ConfigError(f"The model cannot be built: {error}. Give it under model_args.") from None
+    try:
+        model = source(**given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, EasyFLError) or not is_built_in(source):
+            raise
+        raise ConfigError(f"The model cannot be built with model_args {dict(arguments)}: {error}") from None
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The registered model factory must return an nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def default_model_name(spec: DataSpec) -> str:
+    if spec.is_multi_task:
+        return "multitask"
+    is_image = len(spec.input_shape) in (2, 3) and min(spec.input_shape[-2:]) >= 8
+    return "lenet" if is_image else "mlp"

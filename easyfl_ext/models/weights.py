@@ -1,0 +1,186 @@
+"""A model's tensors by name: which of them travel, and quick independent copies."""
+
+import cmath
+import copy
+import io
+import pickle
+import types
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from easyfl_ext.errors import TrainingError
+
+Weights = dict[str, Tensor]
+
+
+def named_tensors(model: nn.Module) -> Weights:
+    """The parameters and persistent buffers themselves, not copies. A tied tensor comes under each of its names."""
+    return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
+def distinct(tensors: Mapping[str, Tensor]) -> Weights:
+    """Each tensor once, under its first name."""
+    first_names: dict[int, str] = {}
+    return {name: tensor for name, tensor in tensors.items() if first_names.setdefault(id(tensor), name) == name}
+
+
+def snapshot(model: nn.Module, names: Collection[str] | None = None) -> Weights:
+    """Copies of a model's tensors, all or the named ones."""
+    tensors = named_tensors(model)
+    return {name: tensors[name].detach().clone() for name in (tensors if names is None else names)}
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Copy `weights`, which may be only some of the model's, into it."""
+    tensors = named_tensors(model)
+    for name, value in weights.items():
+        tensors[name].copy_(value)
+
+
+def moved(start: Mapping[str, Tensor], update: Mapping[str, Tensor]) -> Weights:
+    """start + update. Floating tensors keep the update's precision; integers and booleans keep their own type."""
+    weights = {}
+    for name, change in update.items():
+        old = start[name].to(change.device)
+        if old.is_floating_point() or old.is_complex():
+            weights[name] = old + change
+        else:
+            weights[name] = (old.long() + change.round().long()).to(old.dtype)
+    return weights
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    # A sum is not finite if any term is not, and costs far less than a test of each.
+    return all(cmath.isfinite(tensor.sum(dtype=sum_type(tensor.dtype)).item()) for tensor in tensors)
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+
+
+def floating_type(model: nn.Module) -> torch.dtype:
+    return next((parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()), torch.float32)
+
+
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a parameter's changes are summed: at least float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def difference(new: Tensor, old: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """new - old on `new`'s device, in `dtype` or else the type for sums."""
+    dtype = dtype or sum_type(old.dtype)
+    return new.detach().to(dtype) - old.to(new.device, dtype)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model's tensors are treated in a round. Tied tensors are listed once, under their first name.
+
+    `parameters` and `buffers` are sent and averaged, `local` ones stay with each client, and the rest never change.
+    """
+
+    parameters: tuple[str, ...]
+    buffers: tuple[str, ...]
+    local: tuple[str, ...]
+
+    @property
+    def sent(self) -> tuple[str, ...]:
+        return self.parameters + self.buffers
+
+    def update(self, model: nn.Module, start: Mapping[str, Tensor]) -> Weights:
+        """How far `model` has moved from `start`. Buffers go in float64, so that a small variance stays positive."""
+        tensors = named_tensors(model)
+        for name in self.sent:
+            if name not in tensors or tensors[name].shape != start[name].shape:
+                raise TrainingError(
+                    f"The uploaded model has no '{name}' of shape {tuple(start[name].shape)}, as the global one has. "
+                    "Undo the change before the upload, or in the server's decompression."
+                )
+        changes = {name: difference(tensors[name], start[name]) for name in self.parameters}
+        return changes | {name: difference(tensors[name], start[name], torch.float64) for name in self.buffers}
+
+    @classmethod
+    def of(cls, model: nn.Module, local_keys: Collection[str] = (), with_buffers: bool = True) -> "Layout":
+        tensors = named_tensors(model)
+        local_ids = {id(tensors[name]) for name in local_keys}
+        parameters, buffers, local = [], [], []
+        for name, tensor in distinct(tensors).items():
+            is_parameter = isinstance(tensor, nn.Parameter)
+            if is_parameter and not tensor.requires_grad:
+                continue
+            if id(tensor) in local_ids:
+                local.append(name)
+            elif is_parameter:
+                parameters.append(name)
+            # A buffer that holds infinities is a constant, such as an attention mask.
+            elif with_buffers and bool(torch.isfinite(tensor).all()):
+                buffers.append(name)
+        return cls(tuple(parameters), tuple(buffers), tuple(local))
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether a tensor is fully described by its type, shape, values and `requires_grad`."""
+    return (
+        type(value) in (Tensor, nn.Parameter)
+        and value.layout is torch.strided
+        and not value.is_quantized
+        and not value.__dict__
+    )
+
+
+class ModelStamp:
+    """Makes independent copies of a model several times faster than `copy.deepcopy`.
+
+    The structure is pickled once, without tensors and code. A copy unpickles it around clones of the tensors.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        file = io.BytesIO()
+        pickler = _HoldingPickler(file)
+        try:
+            pickler.dump(model)
+            self._structure: bytes | None = file.getvalue()
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+            self._structure = None
+        self._held = pickler.held
+
+    def copy(self, device: torch.device | str = "cpu") -> nn.Module:
+        if self._structure is None:
+            return copy.deepcopy(self._model).to(device)
+        unpickler = _HeldUnpickler(io.BytesIO(self._structure))
+        unpickler.held = [_clone(value, device) if isinstance(value, Tensor) else value for value in self._held]
+        return unpickler.load()
+
+
+class _HoldingPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.held: list[Any] = []
+        self._places: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not (isinstance(value, type | types.FunctionType) or is_plain_tensor(value)):
+            return None
+        if id(value) not in self._places:
+            self._places[id(value)] = len(self.held)
+            self.held.append(value)
+        return self._places[id(value)]
+
+
+class _HeldUnpickler(pickle.Unpickler):
+    held: list[Any]
+
+    def persistent_load(self, place: int) -> Any:
+        return self.held[place]
+
+
+def _clone(tensor: Tensor, device: torch.device | str) -> Tensor:
+    clone = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+    return nn.Parameter(clone, tensor.requires_grad) if type(tensor) is nn.Parameter else clone

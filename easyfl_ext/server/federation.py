@@ -1,0 +1,119 @@
+"""A server's way to its clients: cuts a cohort into jobs, runs them on the back end, and holds the saved states."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from easyfl_ext.client.base import MANAGED_ATTRIBUTES
+from easyfl_ext.client.context import Dispatch, Site
+from easyfl_ext.client.turn import TRAIN_RECORD, Turn
+from easyfl_ext.errors import StateError
+from easyfl_ext.execution.backend import Backend
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.server.aggregation import Rule
+from easyfl_ext.server.handles import ClientList
+from easyfl_ext.server.jobs import SliceJob, Tested, TestJob, Trained, TrainJob
+from easyfl_ext.storage.state_store import SavedState, StateStore
+
+logger = logging.getLogger(__name__)
+
+# Chunks follow from the cohort and the model alone, never from the workers, since they fix the order of the sums.
+LARGEST_CHUNK, FEWEST_CHUNKS = 8, 16
+LARGEST_STACK, STACK_BYTES = 25, 32 * 2**20
+SLICE_SAMPLES = 1024
+#: Results that wait for an earlier job's may take about this much memory.
+WINDOW_BYTES, LARGEST_WINDOW = 128 * 2**20, 32
+
+
+class Federation:
+    def __init__(self, site: Site, store: StateStore, backend: Backend, batched: bool) -> None:
+        self.site, self.store, self.backend, self.batched = site, store, backend, batched
+        self.clients = ClientList(self, site.data.train.users)
+        #: Gives what the server would send out now.
+        self.current_dispatch: Callable[[], Dispatch]
+        #: Gives the run's secret key.
+        self.secret: Callable[[], bytes]
+        self._warned: set[str] = set()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+    def train(
+        self, dispatch: Dispatch, cids: Sequence[str], rule: Rule, sends_models: bool, repeats: float
+    ) -> Iterator[Trained]:
+        """The results of the cohort's chunks, in selection order."""
+        if self.batched:
+            model_bytes = sum(weight.nbytes for weight in dispatch.weights.values())
+            largest = max(2, min(LARGEST_STACK, STACK_BYTES // max(model_bytes, 1)))
+            # An even number of stacks suits the usual numbers of cores.
+            size = math.ceil(len(cids) / (2 * math.ceil(len(cids) / (2 * largest)))) if len(cids) > 3 else len(cids)
+        else:
+            size = _chunk_size(len(cids))
+        jobs = [TrainJob(*chunk, rule, self.batched, sends_models) for chunk in self._chunks(cids, size, "train")]
+        results_each = size if sends_models else 1
+        return self.backend.map(dispatch, jobs, _window(dispatch.model_bytes * results_each), repeats)
+
+    def test_clients(
+        self, dispatch: Dispatch, cids: Sequence[str], split: str, personal: bool, repeats: float
+    ) -> Iterator[Tested]:
+        jobs = [TestJob(*chunk, split, personal) for chunk in self._chunks(cids, _chunk_size(len(cids)), split)]
+        return self.backend.map(dispatch, jobs, LARGEST_WINDOW, repeats)
+
+    def test_global(self, dispatch: Dispatch, split: str, batch_size: int, repeats: float) -> Metrics:
+        count, step = getattr(self.site.data, split).size(None), max(1, SLICE_SAMPLES // batch_size) * batch_size
+        jobs = [SliceJob(split, start, min(start + step, count), batch_size) for start in range(0, count, step)]
+        metrics = Metrics()
+        for part in self.backend.map(dispatch, jobs, LARGEST_WINDOW, repeats):
+            metrics.merge(part)
+        return metrics
+
+    def client_model(self, cid: str) -> nn.Module:
+        """The global model with a client's personal parts."""
+        with self._visit(cid) as turn:
+            return turn.receive("client_test", personal=True)
+
+    def read_attribute(self, cid: str, name: str) -> Any:
+        with self._visit(cid) as turn:
+            turn.wake()
+        return turn.train_record()[name] if name in turn.train_record() else getattr(turn.client, name)
+
+    def write_attribute(self, cid: str, name: str, value: Any) -> None:
+        if name in MANAGED_ATTRIBUTES and name not in TRAIN_RECORD:
+            raise StateError(
+                f"A client's '{name}' is set anew at each turn, so a server cannot write it. "
+                "Use an attribute of your own, or the server's broadcast."
+            )
+        with self._visit(cid) as turn:
+            model = turn.wake()
+            if name in TRAIN_RECORD:
+                turn.train_record()[name] = value
+            else:
+                setattr(turn.client, name, value)
+            self.store.put(cid, turn.save(model))
+
+    @contextmanager
+    def _visit(self, cid: str) -> Iterator[Turn]:
+        turn = Turn(self.site, self.current_dispatch(), cid, self.store.get(cid), "visit")
+        with preserved_streams(), turn.active():
+            yield turn
+
+    def _chunks(self, cids: Sequence[str], size: int, split: str) -> Iterator[tuple[dict[str, SavedState | None], int]]:
+        data = getattr(self.site.data, split)
+        for start in range(0, len(cids), max(size, 1)):
+            chunk = cids[start : start + size]
+            yield {cid: self.store.get(cid) for cid in chunk}, sum(data.size(cid) for cid in chunk)
+
+
+def _chunk_size(cohort: int) -> int:
+    return max(1, min(LARGEST_CHUNK, cohort // FEWEST_CHUNKS))
+
+
+def _window(result_bytes: int) -> int:
+    return min(LARGEST_WINDOW, WINDOW_BYTES // max(result_bytes, 1))

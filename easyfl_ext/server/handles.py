@@ -1,0 +1,69 @@
+"""Light stand-ins for clients, which exist only while they have a turn."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+if TYPE_CHECKING:
+    from easyfl_ext.server.federation import Federation
+
+
+class ClientHandle:
+    """`cid` is free. Any other attribute is read from, or written to, the client's saved state.
+
+    A value that is read is a copy: to change it, assign it back.
+    """
+
+    __slots__ = ("_federation", "cid")
+    _federation: "Federation"
+    cid: str
+
+    def __init__(self, federation: "Federation", cid: str) -> None:
+        object.__setattr__(self, "_federation", federation)
+        object.__setattr__(self, "cid", cid)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in self.__slots__:
+            raise AttributeError(name)
+        return self._federation.read_attribute(self.cid, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._federation.write_attribute(self.cid, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClientHandle, (self._federation, self.cid)
+
+    def __deepcopy__(self, memo: Any) -> "ClientHandle":
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ClientHandle) and other.cid == self.cid
+
+    def __hash__(self) -> int:
+        return hash(self.cid)
+
+    def __repr__(self) -> str:
+        return f"<client {self.cid!r}>"
+
+
+class ClientList(Sequence[ClientHandle]):
+    """Every client, in the data set's order. It holds only their ids."""
+
+    def __init__(self, federation: "Federation", cids: Sequence[str]) -> None:
+        self._federation, self._cids = federation, cids
+
+    def __len__(self) -> int:
+        return len(self._cids)
+
+    def __iter__(self) -> Iterator[ClientHandle]:
+        return (ClientHandle(self._federation, cid) for cid in self._cids)
+
+    @overload
+    def __getitem__(self, index: int) -> ClientHandle: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[ClientHandle]: ...
+
+    def __getitem__(self, index: int | slice) -> ClientHandle | list[ClientHandle]:
+        if isinstance(index, slice):
+            return [self[place] for place in range(*index.indices(len(self)))]
+        return ClientHandle(self._federation, self._cids[index])

@@ -1,0 +1,131 @@
+"""A checkpoint is one file, written atomically: the model, the server, and where each client's state lies."""
+
+import logging
+import struct
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from easyfl_ext.errors import StorageError
+from easyfl_ext.models.weights import Weights
+from easyfl_ext.storage import values
+from easyfl_ext.storage.files import PARTIAL_SUFFIX, write_atomically
+from easyfl_ext.storage.run_folder import FORMAT, RunFolder, check_format
+from easyfl_ext.storage.state_store import Location, StateStore
+
+logger = logging.getLogger(__name__)
+_CHECKSUM = struct.Struct("<I")
+
+
+@dataclass
+class Checkpoint:
+    """A run after `rounds` rounds. `facts` are plain values, and `log_sizes` the length of each log by file name."""
+
+    rounds: int
+    weights: Weights
+    facts: dict[str, Any]
+    log_sizes: dict[str, int]
+    states: dict[str, Location] = field(default_factory=dict)
+
+
+class _DamagedError(Exception):
+    pass
+
+
+class CheckpointShelf:
+    """The checkpoints of one run folder."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._state_files: dict[Path, set[str]] = {}
+
+    def save(self, checkpoint: Checkpoint, store: StateStore, keep: int) -> None:
+        """Make the store and then the checkpoint durable, and only then drop what older ones alone needed."""
+        states = store.make_durable()
+        tensors: list[Tensor] = []
+        tree = {
+            "format": FORMAT,
+            "rounds": checkpoint.rounds,
+            "weights": values.encode({name: value.detach() for name, value in checkpoint.weights.items()}, tensors),
+            "facts": values.encode(checkpoint.facts, tensors),
+            "log_sizes": checkpoint.log_sizes,
+            "states": states,
+        }
+        blob, path = values.join(tree, tensors), self._folder.checkpoints / f"round-{checkpoint.rounds:08d}.ckpt"
+        write_atomically(path, _CHECKSUM.pack(zlib.crc32(blob)), blob)
+        self._state_files[path] = {location.file for location in states.values()}
+        for old in self._paths()[:-keep]:
+            old.unlink()
+        self.release_states(store)
+
+    def latest(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole, with every state that it names, or None for round 0."""
+        paths = self._paths()
+        for path in reversed(paths):
+            try:
+                checkpoint = _read(path)
+                _verify_states(checkpoint, self._folder.states)
+                return checkpoint
+            except _DamagedError as error:
+                logger.warning("The checkpoint %s is damaged (%s). Going back to the one before.", path, error)
+        if len(paths) > 1:
+            raise StorageError(
+                f"Every checkpoint in {self._folder.checkpoints} is damaged. Restore them from a copy, "
+                "or delete the .ckpt files to run again from round 0."
+            )
+        return None
+
+    def discard_after(self, rounds: int, store: StateStore) -> None:
+        """Remove whatever was written after the checkpoint that a run goes on from."""
+        for path in self._paths():
+            if int(path.stem.removeprefix("round-")) > rounds:
+                path.unlink()
+        for folder in (self._folder.path, self._folder.checkpoints):
+            for partial in folder.glob(f"*{PARTIAL_SUFFIX}"):
+                partial.unlink()
+        self.release_states(store)
+
+    def release_states(self, store: StateStore) -> None:
+        self._state_files = {path: self._files_of(path) for path in self._paths()}
+        store.keep_only(set().union(*self._state_files.values()))
+
+    def _files_of(self, path: Path) -> set[str]:
+        if path in self._state_files:
+            return self._state_files[path]
+        try:
+            return {location.file for location in _read(path).states.values()}
+        except _DamagedError:
+            return set()
+
+    def _paths(self) -> list[Path]:
+        return sorted(self._folder.checkpoints.glob(f"round-{'[0-9]' * 8}.ckpt"))
+
+
+def _read(path: Path) -> Checkpoint:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise _DamagedError(error.strerror) from None
+    blob = content[_CHECKSUM.size :]
+    if not blob or _CHECKSUM.unpack_from(content)[0] != zlib.crc32(blob):
+        raise _DamagedError("its checksum is wrong")
+    tree, tensors = values.split(blob)
+    check_format(tree["format"], path)
+    states = {cid: Location(*place) for cid, place in tree["states"].items()}
+    weights, facts = values.decode(tree["weights"], tensors), values.decode(tree["facts"], tensors)
+    return Checkpoint(tree["rounds"], weights, facts, tree["log_sizes"], states)
+
+
+def _verify_states(checkpoint: Checkpoint, folder: Path) -> None:
+    for cid, location in checkpoint.states.items():
+        try:
+            is_whole = (
+                Path(location.file).name == location.file and zlib.crc32(location.read(folder)) == location.checksum
+            )
+        except StorageError:
+            is_whole = False
+        if not is_whole:
+            raise _DamagedError(f"the state of client '{cid}' in {location.file} is missing or changed")

@@ -1,0 +1,70 @@
+"""Writing files so that a crash leaves the old content or the new, never a mixture."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from easyfl_ext.errors import StorageError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Word the errors of a block that writes to `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be written: {error.strerror or error}. Free some space or mend the folder's permissions; "
+            "what was already saved is intact."
+        ) from None
+
+
+def write_atomically(path: Path, *parts: bytes, mode: int = 0o666) -> None:
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    with writing(path):
+        try:
+            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's list of names durable. Windows has no such call, and needs none."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: tensors and arrays become lists, and numbers that are not finite become null."""
+    return json.dumps(json_ready(value), indent=indent)
+
+
+def json_ready(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if hasattr(value, "items"):
+        return {str(key): json_ready(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(json_ready, value), key=str)
+    return (
+        [json_ready(item) for item in value] if hasattr(value, "__len__") and hasattr(value, "__iter__") else str(value)
+    )

@@ -1,0 +1,154 @@
+"""The files of a run. docs/storage.md describes their format."""
+
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors
+import safetensors.torch
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.sources import Tree, read_source
+from easyfl_ext.errors import ConfigError, StorageError
+from easyfl_ext.models.weights import Weights
+from easyfl_ext.storage.files import to_json, write_atomically, writing
+
+FORMAT = 1
+
+
+def check_format(version: Any, source: Path) -> None:
+    if not isinstance(version, int) or version > FORMAT:
+        raise StorageError(
+            f"{source} has format version {version}, and this easyfl_ext reads up to {FORMAT}. Install a newer release."
+        )
+
+
+class RunFolder:
+    """Nothing in it names its own place, so it can be moved."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config, self.manifest = self.path / "config.yaml", self.path / "run.json"
+        self.summary, self.metrics = self.path / "summary.json", self.path / "metrics.jsonl"
+        self.model, self.partition = self.path / "model.safetensors", self.path / "partition.json"
+        self.client_figures, self.log = self.path / "clients.json", self.path / "run.log"
+        self.checkpoints = self.path / "checkpoints"
+        self.states, self._secret = self.checkpoints / "clients", self.checkpoints / "secret"
+
+    @classmethod
+    def reserve(cls, conf: DictConfig) -> "RunFolder":
+        """The folder that a new run will have, not yet made. A `task_id` is made up where there is none."""
+        if not conf.task_id:
+            conf.task_id = f"{conf.algorithm.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        name = Path(conf.task_id)
+        if name.is_absolute() or ".." in name.parts or not name.parts or "\0" in conf.task_id:
+            raise ConfigError(f"task_id '{conf.task_id}' must be a folder's name. The place goes in tracking.log_dir.")
+        folder = cls(Path(conf.tracking.log_dir) / name)
+        folder.refuse_if_used()
+        return folder
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        folder = cls(path)
+        if not folder.config.is_file():
+            raise ConfigError(f"{path} is not a run folder: it has no config.yaml. Give <tracking.log_dir>/<task_id>.")
+        check_format(folder.read_json(folder.manifest).get("format"), folder.path)
+        if folder.summary.exists():
+            check_format(folder.read_json(folder.summary).get("format"), folder.path)
+        return folder
+
+    def refuse_if_used(self) -> None:
+        # config.yaml is written last, so what a run killed before that has left holds nothing of value.
+        leftovers = (".lock", self.manifest.name, self.partition.name, self.checkpoints.name)
+        with writing(self.path):
+            names = os.listdir(self.path) if self.path.exists() else []
+        if any(not name.startswith((*leftovers, f"{self.config.name}.")) for name in names):
+            raise ConfigError(
+                f"{self.path} already exists, and a run is never overwritten. "
+                f"Choose another task_id, or continue it: easyfl-ext resume {self.path}"
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other processes from writing to it. The lock ends with this process."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        with writing(self.path):
+            self.states.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise StorageError(f"Another process is running {self.path}. Wait for it, or stop it first.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, conf: DictConfig) -> None:
+        tree = {key: value for key, value in as_tree(conf).items() if key != "task_id"}
+        write_atomically(self.config, OmegaConf.to_yaml(tree).encode())
+
+    def read_config(self) -> Tree:
+        return read_source(self.config)
+
+    def write_json(self, path: Path, content: Any) -> None:
+        write_atomically(path, f"{to_json(content, indent=2)}\n".encode())
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise StorageError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+        if not isinstance(content, dict):
+            raise StorageError(f"{path} is damaged. Restore it from a copy.")
+        return content
+
+    def read_summary(self) -> dict[str, Any]:
+        return self.read_json(self.summary) if self.summary.exists() else {"format": FORMAT, "status": "running"}
+
+    def read_history(self) -> list[dict[str, Any]]:
+        """A dict a round. A last line that a kill cut short is left out."""
+        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise StorageError(f"{self.metrics} is damaged ({error}). Restore it from a copy.") from None
+
+    def write_model(self, weights: Weights, summary: Mapping[str, Any]) -> None:
+        """`summary` is the server's, from which it can repeat a change of architecture."""
+        tensors = {
+            name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in weights.items()
+        }
+        write_atomically(self.model, safetensors.torch.save(tensors, {"summary": to_json(summary)}))
+
+    def read_model(self) -> tuple[Weights, dict[str, Any]]:
+        if not self.model.exists():
+            raise StorageError(f"{self.path} has no model yet. Finish the run first: easyfl-ext resume {self.path}")
+        try:
+            with safetensors.safe_open(self.model, "pt") as file:
+                names = file.keys()
+                weights = {name: file.get_tensor(name).clone() for name in names}
+                return weights, json.loads((file.metadata() or {}).get("summary", "{}"))
+        except (safetensors.SafetensorError, OSError, ValueError) as error:
+            raise StorageError(f"{self.model} is damaged ({error}). Restore it from a copy.") from None
+
+    def secret(self) -> bytes:
+        """The run's key. It is durable before its first use, so a resume replays what a kill has lost."""
+        if not self._secret.exists():
+            if self.metrics.exists() and self.metrics.stat().st_size:
+                raise StorageError(
+                    f"{self._secret} is gone, so this run's secret draws cannot be replayed. Start a new run."
+                )
+            write_atomically(self._secret, secrets.token_bytes(32), mode=0o600)
+        return self._secret.read_bytes()
+
+    def erase_secret(self) -> None:
+        self._secret.unlink(missing_ok=True)

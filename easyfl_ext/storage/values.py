@@ -1,0 +1,85 @@
+"""Tensors and plain values as JSON beside safetensors, which load without running any code."""
+
+import json
+import struct
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
+_LENGTH = struct.Struct("<Q")
+
+
+class NotPlainError(Exception):
+    """A value holds something other than tensors, arrays, numbers, text and the usual containers."""
+
+
+def encode(value: Any, tensors: list[Tensor]) -> Any:
+    """`value` as a JSON tree. Its tensors are appended to `tensors`, and the tree holds their places."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return [encode(item, tensors) for item in value]
+    if kind in _SEQUENCES.values():
+        return {kind.__name__: [encode(item, tensors) for item in value]}
+    if kind in _MAPPINGS.values():
+        return {kind.__name__: [[encode(key, tensors), encode(item, tensors)] for key, item in value.items()]}
+    if kind is Tensor and value.layout is torch.strided and not (value.requires_grad and value.is_leaf):
+        if value.is_quantized or value.is_complex():
+            raise NotPlainError
+        tag, tensor = "tensor" if value.is_cpu else "device_tensor", value.detach().cpu()
+    elif kind is bytes:
+        tag, tensor = "bytes", torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+    elif (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.char in "?bBhilqefd":
+        tag, tensor = "array" if kind is np.ndarray else "scalar", torch.from_numpy(np.array(value))
+    else:
+        raise NotPlainError
+    tensors.append(tensor)
+    return {tag: len(tensors) - 1}
+
+
+def decode(tree: Any, tensors: list[Tensor], device: str = "cpu") -> Any:
+    """Undo `encode`. Tensors that were on an accelerator go to `device`."""
+    if isinstance(tree, list):
+        return [decode(item, tensors, device) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((tag, content),) = tree.items()
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](decode(content, tensors, device))
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](decode(content, tensors, device))
+    tensor = tensors[content]
+    if tag in ("tensor", "device_tensor"):
+        return tensor if tag == "tensor" else tensor.to(device)
+    array = tensor.numpy()
+    return array.tobytes() if tag == "bytes" else array if tag == "array" else array[()]
+
+
+def join(tree: Any, tensors: list[Tensor]) -> bytes:
+    """One blob: the JSON's length, the JSON, and a safetensors file if there are tensors."""
+    text = json.dumps(tree).encode()
+    return b"".join((_LENGTH.pack(len(text)), text, _tensor_bytes(tensors) if tensors else b""))
+
+
+def split(blob: bytes) -> tuple[Any, list[Tensor]]:
+    end = _LENGTH.size + _LENGTH.unpack_from(blob)[0]
+    by_place = safetensors.torch.load(blob[end:]) if len(blob) > end else {}
+    return json.loads(blob[_LENGTH.size : end]), [by_place[str(place)] for place in range(len(by_place))]
+
+
+def _tensor_bytes(tensors: list[Tensor]) -> bytes:
+    by_place, storages = {}, set()
+    for place, tensor in enumerate(tensors):
+        storage = tensor.untyped_storage()
+        # safetensors refuses views and tensors that share memory.
+        is_whole = storage.data_ptr() not in storages and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
+        by_place[str(place)] = tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)
+        storages.add(storage.data_ptr())
+    return safetensors.torch.save(by_place)

@@ -1,0 +1,107 @@
+"""The log and the progress bar."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+logger = logging.getLogger(__name__)
+HEADLINE_TAGS = ("personal/accuracy", "test/accuracy", "test/rmse", "personal/loss", "test/loss", "train/loss")
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # no thread that outlives the run
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        # A closed pipe or a narrow encoding is no reason to lose a run.
+        with suppress(OSError, ValueError):
+            _Bar.write(prefix + self.format(record), file=sys.stderr, nolock=True)
+
+
+class RunLog(logging.Handler):
+    """Holds the lines of a run's start until it has a folder, and then writes to a file there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._waiting: list[str] = []
+        self._file: TextIO | None = None
+
+    def open(self, path: Path) -> None:
+        with suppress(OSError):
+            self._file = open(path, "a", encoding="utf-8", errors="replace", buffering=1)  # noqa: SIM115 (see close)
+            self._file.writelines(self._waiting)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._file is None:
+            self._waiting.append(f"{self.format(record)}\n")
+            return
+        # A full disk is reported by the files that matter.
+        with suppress(OSError):
+            self._file.write(f"{self.format(record)}\n")
+
+    def close(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):
+                self._file.close()
+        super().close()
+
+
+@contextmanager
+def run_logging(level: str) -> Iterator[RunLog]:
+    """Show what the package and users' own loggers say, once each, and leave logging as it was."""
+    root, own, run_log = logging.getLogger(), logging.getLogger("easyfl_ext"), RunLog()
+    levels = root.level, own.level
+    handlers: list[logging.Handler] = [run_log]
+    if not any(getattr(handler, "stream", None) in (sys.stderr, sys.stdout) for handler in root.handlers):
+        handlers.append(_ConsoleHandler())
+    own.setLevel(level)
+    # Other libraries' debug lines would drown the run's.
+    root.setLevel(min(root.level, max(own.level, logging.INFO)))
+    for handler in handlers:
+        root.addHandler(handler)
+    try:
+        yield run_log
+    finally:
+        for handler in handlers:
+            root.removeHandler(handler)
+            handler.close()
+        root.setLevel(levels[0])
+        own.setLevel(levels[1])
+
+
+class Progress:
+    """A bar on a terminal, and plain lines elsewhere. Both give the time left and the latest figures."""
+
+    QUIET_SECONDS = 2.0
+
+    def __init__(self, done: int, total: int) -> None:
+        self._first, self._total = done, total
+        self._started = self._last_line = time.monotonic()
+        self._latest: dict[str, float] = {}
+        shows_bar = sys.stderr is not None and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
+        self._bar = _Bar(total=total, initial=done, unit="round", dynamic_ncols=True) if shows_bar else None
+
+    def advance(self, done: int, row: Mapping[str, float]) -> None:
+        self._latest.update({tag: row[tag] for tag in HEADLINE_TAGS if tag in row})
+        tags = [tag for tag in HEADLINE_TAGS if tag in self._latest][:2]
+        figures, now = ", ".join(f"{tag} {self._latest[tag]:.4g}" for tag in tags), time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(figures, refresh=False)
+            self._bar.update()
+        elif self._total <= 100 or done == self._total or now - self._last_line > self.QUIET_SECONDS:
+            left = (now - self._started) / (done - self._first) * (self._total - done)
+            logger.info("%d/%d rounds, %s left: %s", done, self._total, tqdm.format_interval(left), figures)
+            self._last_line = now
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import easyfl_ext
+from easyfl_ext import registry
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+torch.set_num_threads(1)
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch):
+    """Each test runs in a folder of its own, and its registrations end with it."""
+    monkeypatch.chdir(tmp_path)
+    before = [dict(entries.named) for entries in registry.ALL]
+    yield
+    easyfl_ext.reset()
+    for entries, named in zip(registry.ALL, before, strict=True):
+        entries.named = named
