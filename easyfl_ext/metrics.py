@@ -31,6 +31,9 @@ class Metrics:
         self._sums = {tag: (float(total), float(weight)) for tag, (total, weight) in self._sums.items()}
         return self
 
+    def sums(self) -> dict[str, tuple[float, float]]:
+        return dict(self.settled()._sums)
+
     def means(self) -> dict[str, float]:
         means = {tag: total / weight for tag, (total, weight) in self.settled()._sums.items() if weight > 0}
         return {tag: math.sqrt(mean) if _is_root_mean_square(tag) else mean for tag, mean in means.items()}

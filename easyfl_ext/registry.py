@@ -1,6 +1,7 @@
 """Names for clients, servers, models, data sets, tasks, codecs and algorithms."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -151,4 +152,4 @@ def is_built_in(entry: Any) -> bool:
 
 def overrides(cls: type, base: type, *methods: str) -> list[str]:
     """Those of `methods` that `cls` does not take from `base`."""
-    return [name for name in methods if getattr(cls, name) is not getattr(base, name)]
+    return [name for name in methods if inspect.getattr_static(cls, name) is not inspect.getattr_static(base, name)]

@@ -13,6 +13,7 @@ from easyfl_ext.algorithms import (  # noqa: F401
     fedprox,
     fedrep,
     local,
+    mas,
     moon,
     scaffold,
 )

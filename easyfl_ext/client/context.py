@@ -74,6 +74,16 @@ class Dispatch:
         return has_batch_norm(self.model)
 
     @cached_property
+    def decoder_tensors(self) -> dict[str, list[str]]:
+        """The names of the tensors in each task's decoder."""
+        return {
+            task: [f"{path}.{task}.{key}" for key in decoder.state_dict()]
+            for path, module in self.model.named_modules()
+            if isinstance(module, nn.ModuleDict) and path.rpartition(".")[2] == "decoders"
+            for task, decoder in module.items()
+        }
+
+    @cached_property
     def model_bytes(self) -> int:
         """The size of the tensors that travel."""
         return sum(self.weights[name].nbytes for name in self.layout.sent)

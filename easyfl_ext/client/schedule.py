@@ -36,10 +36,8 @@ class PlateauSchedule:
     FIRST_WINDOW = 50
     SIGNIFICANCE = 0.1
 
-    def __init__(self, rate: float | None = None) -> None:
-        self.rate = rate
-        self.window = self.FIRST_WINDOW
-        self.losses: list[float] = []
+    def __init__(self, rate: float | None = None, window: int = FIRST_WINDOW, losses: Iterable[float] = ()) -> None:
+        self.rate, self.window, self.losses = rate, window, list(losses)
 
     def observe(self, losses: Iterable[float], rate: float) -> float:
         """Take in an epoch's losses, trained at `rate`. Returns the rate to go on with."""
@@ -66,9 +64,13 @@ class PlateauSchedule:
         return bool(test.pvalue < self.SIGNIFICANCE)
 
 
-def end_epoch(schedule: PlateauSchedule, losses: Iterable[float], optimizer: Any) -> None:
-    """Let `schedule` judge an epoch, and scale every parameter group's rate with its verdict."""
-    rate = optimizer.param_groups[0]["lr"]
-    if schedule.observe(losses, rate) != rate:
+def set_rate(optimizer: Any, rate: float) -> None:
+    """Give the first parameter group `rate`, and scale the others' with it."""
+    old = optimizer.param_groups[0]["lr"]
+    if rate != old:
         for group in optimizer.param_groups:
-            group["lr"] /= 2
+            group["lr"] = rate * (group["lr"] / old)
+
+
+def end_epoch(schedule: PlateauSchedule, losses: Iterable[float], optimizer: Any) -> None:
+    set_rate(optimizer, schedule.observe(losses, optimizer.param_groups[0]["lr"]))

@@ -14,7 +14,7 @@ from easyfl_ext.client import schedule
 from easyfl_ext.client.base import MANAGED_ATTRIBUTES, NOT_MEASURED, BaseClient
 from easyfl_ext.client.context import Dispatch, Site
 from easyfl_ext.client.guard import TurnTimeout, blame, time_limit
-from easyfl_ext.client.upload import Upload, capture_upload
+from easyfl_ext.client.upload import Upload, capture_upload, decoder_shares
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.errors import ClientError
 from easyfl_ext.metrics import Metrics, prefixed
@@ -129,6 +129,7 @@ class Turn:
         if upload is None or not all_finite(self._beside.get("local", {}).values()):
             return Outcome(self.cid, None)
         upload.size, upload.buffer_weight = self._size, self._base_weight
+        upload.shares = decoder_shares(self.site, self.dispatch, self.cid)
         return Outcome(self.cid, upload, self.save(trained), self.scope.metrics.settled(), self.scope.warnings)
 
     def save(self, model: nn.Module | None) -> bytes | None:

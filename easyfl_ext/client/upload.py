@@ -1,7 +1,7 @@
 """Captures what a client sends, as the server will receive it."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,12 +20,14 @@ class Upload:
     """A client's difference from the global model, or its whole `model` for a server that asks for those."""
 
     update: Weights
-    model: nn.Module | None
-    extras: dict[str, Any]
-    weight: float
-    bytes: int
+    model: nn.Module | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+    weight: float = 1.0
+    bytes: int = 0
     size: int = 0
     buffer_weight: float = 0.0
+    #: What the weights are multiplied by for the decoders of tasks that some of the client's samples lack.
+    shares: dict[str, float] = field(default_factory=dict)
 
 
 def capture_upload(
@@ -59,6 +61,21 @@ def capture_upload(
             size = sum(tensor.nbytes for name, tensor in distinct(named_tensors(whole)).items() if name not in unsent)
         update = {}
     return Upload(update, whole, extras, float(client.aggregation_weight), size + payload_bytes(extras))
+
+
+def decoder_shares(site: Site, dispatch: Dispatch, cid: str) -> dict[str, float]:
+    """For each tensor of an optional task's decoder, the share of the client's samples that have the task."""
+    optional = [name for name, task in site.objective.tasks.items() if task.optional and name]
+    if not optional:
+        return {}
+    samples, shares = site.data.train.samples(cid), {}
+    targets = samples.fetch(torch.arange(len(samples)))[1]
+    for task in optional:
+        share = float(site.objective.count(task, targets, len(samples))) / len(samples)
+        shares.update(
+            dict.fromkeys(dispatch.decoder_tensors.get(task, ()), float(share > 0) if site.weighs_equally else share)
+        )
+    return shares
 
 
 def payload_bytes(payload: Any) -> int:

@@ -47,6 +47,10 @@ class DataConfig:
     user_column: str = ""
     item_column: str = ""
     rating_column: str = ""
+    client_column: str = ""
+    targets: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)
+    target_types: dict[str, str] = field(default_factory=dict)
     decimal: str = option("", choices=("", ".", ","))
 
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
+from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator import preflight, targets
@@ -25,7 +26,7 @@ from easyfl_ext.datasets.samples import Batch, list_tensors
 from easyfl_ext.datasets.user_data import as_bundle
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.models.factory import build_model, default_model_name
-from easyfl_ext.models.weights import floating_type
+from easyfl_ext.models.weights import ModelStamp, floating_type
 from easyfl_ext.registry import is_built_in, overrides
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
@@ -164,6 +165,9 @@ def _check(assembly: Assembly) -> None:
         own_loss = own_training or _own_methods(client_class, "load_loss_fn", "pretrain_setup")
         in_server = runs_default_test and conf.test_mode == "test_in_server"
         preflight.check_fit(assembly.model, assembly.data, assembly.objective, checks_loss=in_server or not own_loss)
+    if overrides(server_class, BaseServer, "check_batch"):
+        x = move_batch(assembly.batch, "cpu", floating_type(assembly.model))[0]
+        server_class.check_batch(ModelStamp(assembly.model).copy(), x, conf)
 
 
 def _own_methods(cls: type, *methods: str) -> list[str]:

@@ -11,7 +11,6 @@ from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.session import Session
-
 from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
 from easyfl_ext.registry import is_built_in
 from easyfl_ext.seeding import seeded
@@ -67,6 +66,7 @@ class Outputs:
             "best": board.best,
             "seconds": board.seconds,
             "versions": {**versions, "python": platform.python_version()},
+            **({"baselines": baselines} if (baselines := self._session.assembly.data.baselines) else {}),
             **({"error": error} if error else {}),
         }
         added = {key: value for key, value in self._session.server.summary.items() if key not in summary}

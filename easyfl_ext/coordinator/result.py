@@ -60,9 +60,13 @@ class RunResult:
         ]
         if best:
             chooser = "validation data" if best["split"] == "val" else "test data, so optimistic"
-            rows = [[tag, value, best["metrics"].get(tag)] for tag, value in self.metrics.items()]
+            baselines = summary.get("baselines", {})
+            rows = [
+                [tag, value, best["metrics"].get(tag), *(figures.get(_tested(tag)) for figures in baselines.values())]
+                for tag, value in self.metrics.items()
+            ]
             note = f"The best is round {best['round']}, by {best['metric']}: chosen on {chooser}."
-            parts.append(f"{table(['', 'last', 'best'], rows)}\n{note}")
+            parts.append(f"{table(['', 'last', 'best', *baselines], rows)}\n{note}")
         parts.append(_server_class(self._folder.read_config()).describe(summary))
         return "\n\n".join(filter(None, parts))
 
@@ -73,6 +77,10 @@ class RunResult:
         if not isinstance(self._session, Session):
             self._session = self._session()
         return self._session
+
+
+def _tested(tag: str) -> str:
+    return tag.split("/", 1)[1] if tag.startswith(("test/", "personal/")) else ""
 
 
 def load_model(run_dir: str | os.PathLike[str], model: Any = None) -> nn.Module:

@@ -169,7 +169,7 @@ def _note_stop(outputs: Outputs, folder: RunFolder, error: BaseException) -> Non
     with suppress(StorageError):
         outputs.write_summary("failed" if has_failed else "interrupted", str(error) if has_failed else "")
     command = shlex.join(["easyfl-ext", "resume", *resume_flags, str(folder.path)])
-    logger.error(
+    logger.warning(
         "The run %s. To go on from its last checkpoint: %s", "failed" if has_failed else "was stopped", command
     )
 

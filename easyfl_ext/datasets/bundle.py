@@ -15,6 +15,7 @@ class DataBundle:
     `tasks` holds the losses of the targets, by the names in `y`. `outputs` is the shape that a model must give for
     each task, or under "" for a single one; what is missing is read off the data. `default_model` is used where
     the config names none. `extra` holds plain values that go into the `DataSpec`, and so are saved with the model.
+    `baselines` are the test figures of trivial predictors, name -> tag -> value, to be shown beside a run's.
     """
 
     train: FederatedDataset
@@ -25,6 +26,7 @@ class DataBundle:
     outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
     default_model: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

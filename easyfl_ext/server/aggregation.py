@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from easyfl_ext.client.upload import Upload
 from easyfl_ext.models.weights import Layout, Weights
 
 ROBUST_STRATEGIES = ("median", "trimmed_mean")
@@ -31,50 +32,42 @@ class Aggregate:
 
     layout: Layout
     rule: Rule
-    count: int = 0
     extras: dict[str, Any] = field(default_factory=dict)
     _sums: Weights = field(default_factory=dict)
-    _weight: float = 0.0
-    _buffer_weight: float = 0.0
-    _held: list[Weights] = field(default_factory=list)
+    _weights: dict[str, float] = field(default_factory=dict)
+    _held: dict[str, list[Tensor]] = field(default_factory=dict)
 
-    def add(self, update: Weights, weight: float, buffer_weight: float, extras: dict[str, Any]) -> None:
-        """Take in one client's update, whose tensors become this object's to change."""
-        self.count += 1
-        _add_extras(self.extras, extras)
+    def add(self, upload: Upload) -> None:
+        """Take in one client's upload, whose tensors become this object's to change."""
+        update, buffers = upload.update, set(self.layout.buffers)
+        _add_extras(self.extras, upload.extras)
         if self.rule.clip_norm is not None:
-            _clip([update[name] for name in self.layout.parameters if name in update], self.rule.clip_norm)
-        if self.rule.strategy in ROBUST_STRATEGIES:
-            self._held.append({name: change.cpu() for name, change in update.items()})
-            return
-        self._weight += weight
-        self._buffer_weight += buffer_weight
-        buffers = set(self.layout.buffers)
+            _clip([change for name, change in update.items() if name not in buffers], self.rule.clip_norm)
         for name, change in update.items():
-            self._accumulate(name, change, buffer_weight if name in buffers else weight)
+            weight = (upload.buffer_weight if name in buffers else upload.weight) * upload.shares.get(name, 1.0)
+            if weight and self.rule.strategy in ROBUST_STRATEGIES:
+                self._held.setdefault(name, []).append(change.cpu())
+            else:
+                self._accumulate(name, change, weight, weight)
 
     def merge(self, other: "Aggregate") -> None:
-        self.count += other.count
-        self._weight += other._weight
-        self._buffer_weight += other._buffer_weight
-        self._held += other._held
         _add_extras(self.extras, other.extras)
+        for name, changes in other._held.items():
+            self._held.setdefault(name, []).extend(changes)
         for name, total in other._sums.items():
-            self._accumulate(name, total.cpu(), 1.0)
+            self._accumulate(name, total.cpu(), 1.0, other._weights[name])
 
     def result(self) -> Weights:
-        """The combined update. A tensor whose uploads all had weight 0 is left out."""
-        if self._held:
-            return {name: self._middle(torch.stack([held[name] for held in self._held])) for name in self._held[0]}
-        totals = dict.fromkeys(self.layout.parameters, self._weight)
-        totals.update(dict.fromkeys(self.layout.buffers, self._buffer_weight))
-        return {name: total / totals[name] for name, total in self._sums.items() if totals[name]}
+        """The combined update. It is zero for a tensor that no upload had a weight for."""
+        means = {name: total / (self._weights[name] or 1.0) for name, total in self._sums.items()}
+        return means | {name: self._middle(torch.stack(changes)) for name, changes in self._held.items()}
 
-    def _accumulate(self, name: str, change: Tensor, weight: float) -> None:
+    def _accumulate(self, name: str, change: Tensor, factor: float, weight: float) -> None:
+        self._weights[name] = self._weights.get(name, 0.0) + weight
         if name in self._sums:
-            self._sums[name].add_(change, alpha=weight)
+            self._sums[name].add_(change, alpha=factor)
         else:
-            self._sums[name] = change * weight
+            self._sums[name] = change * factor
 
     def _middle(self, stacked: Tensor) -> Tensor:
         """The coordinate-wise trimmed mean (Yin et al., 2018). A median is one that trims all it can."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.context import Dispatch
+from easyfl_ext.client.upload import Upload
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
@@ -71,6 +72,10 @@ class BaseServer:
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Any) -> None:
         """Raise a `ConfigError` if this server cannot work with the model or the config. It may fill in `conf`."""
+
+    @classmethod
+    def check_batch(cls, model: nn.Module, x: Any, conf: Any) -> None:
+        """As `check_setup`, for a check that must run the model. It gets a copy of it, and a few inputs."""
 
     @classmethod
     def check_resume(cls, before: Any, after: Any) -> None:
@@ -137,7 +142,7 @@ class BaseServer:
         aggregate = Aggregate(dispatch.layout, rule)
         for model, weight in zip(models, weights, strict=True):
             share = 1.0 if rule.strategy == "equal" else float(weight)
-            aggregate.add(dispatch.layout.update(model, dispatch.weights), share, share, {})
+            aggregate.add(Upload(dispatch.layout.update(model, dispatch.weights), weight=share, buffer_weight=share))
         combined = ModelStamp(self._model).copy()
         load_weights(combined, moved(dispatch.weights, aggregate.result()))
         return combined
@@ -226,6 +231,10 @@ class BaseServer:
         gathered = self._uploads()
         is_streamed = gathered.sizes and not gathered.models
         return _Uploads({DATA_SIZE: gathered.sizes} | ({} if is_streamed else {MODEL: gathered.models}))
+
+    def client_sums(self) -> dict[str, tuple[float, float]]:
+        """What this round's clients tracked, by tag: the weighted sum and the total weight behind each mean."""
+        return self._uploads().metrics.sums()
 
     def global_parameters(self) -> Weights:
         """The global model's trainable parameters that are averaged: those on which server mathematics acts."""

@@ -120,6 +120,7 @@ class Gathering:
             return False
         if self._keeps_models:
             self._gathered.models[cid] = model
-        update = {} if self._keeps_models else dispatch.layout.update(model, dispatch.weights)
-        self._gathered.aggregate.add(update, upload.weight, upload.buffer_weight, upload.extras)
+        else:
+            upload.update = dispatch.layout.update(model, dispatch.weights)
+        self._gathered.aggregate.add(upload)
         return True

@@ -99,7 +99,7 @@ class TrainJob(ClientChunk):
     def _take(self, outcome: Outcome, trained: Trained, site: Site) -> None:
         upload = outcome.upload
         if upload is not None and upload.model is None:
-            trained.aggregate.add(upload.update, upload.weight, upload.buffer_weight, upload.extras)
+            trained.aggregate.add(upload)
             upload.update, upload.extras = {}, {}
         if site.writes_states and isinstance(outcome.state, bytes) and len(outcome.state) >= LARGE_STATE:
             outcome.state = write_states(site.state_folder, {outcome.cid: outcome.state})[outcome.cid]

@@ -21,6 +21,8 @@ class Task:
 
     A `masked` loss takes the batch's mask, or None, as a third argument. `count` gives the number of values that a
     batch's mean is over, where that is not its number of samples. `classifies` marks targets that are class indices.
+    An `optional` target may be missing from a sample. `count` then counts the samples that have it, and the task's
+    decoder is averaged by that number.
     """
 
     loss: Callable[..., Tensor]
@@ -28,6 +30,7 @@ class Task:
     masked: bool = False
     count: Callable[[Tensor], Tensor] | None = None
     classifies: bool = False
+    optional: bool = False
 
 
 def register_task(

@@ -1,0 +1,177 @@
+"""The MAS server: merge, measure, group and split, in one run."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import ListConfig
+from torch import nn
+
+from easyfl_ext.algorithms.mas.affinity import transference_tag
+from easyfl_ext.algorithms.mas.client import require_multi_task
+from easyfl_ext.algorithms.mas.grouping import check_splits, group_tasks
+from easyfl_ext.algorithms.mas.groups import GroupedModel
+from easyfl_ext.config import option
+from easyfl_ext.errors import ConfigError, TrainingError, suggest
+from easyfl_ext.server import BaseServer
+from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names
+from easyfl_ext.tracking.text import table
+
+logger = logging.getLogger(__name__)
+MERGED_SHARE, AFFINITY_ROUNDS = 0.3, 10
+
+
+@dataclass
+class MASOptions:
+    splits: int = option(2, at_least=1)
+    merge_rounds: int | None = option(None, at_least=0)
+    affinity_rounds: int | None = option(None, at_least=0)
+    groups: Any = None
+
+
+class MASServer(BaseServer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # By tag: the sum of the clients' mean transference, and the number of clients in it.
+        self.measured: dict[str, tuple[float, float]] = {}
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+        """Also writes the phases' lengths into the config, so that extending a run does not move them."""
+        require_multi_task(model)
+        mas, tasks = conf.mas, _tasks(conf)
+        if missing := [task for task in tasks if task not in model.decoders]:  # type: ignore[operator]
+            raise ConfigError(f"The model's decoders must be named after the tasks, and there is none for {missing}.")
+        if mas.merge_rounds is None:
+            mas.merge_rounds = math.ceil(round(MERGED_SHARE * conf.server.rounds, 9))
+        mas.affinity_rounds = min(
+            mas.merge_rounds, AFFINITY_ROUNDS if mas.affinity_rounds is None else mas.affinity_rounds
+        )
+        if mas.groups:
+            mas.groups = _read_groups(mas.groups, tasks)
+            mas.splits = len(mas.groups)
+        else:
+            check_splits(len(tasks), mas.splits)
+            if mas.splits > 1 and (conf.client.lookahead == "n" or not mas.affinity_rounds):
+                raise ConfigError(
+                    "MAS cannot choose groups without measuring. Set client.lookahead=y, with mas.merge_rounds and "
+                    "mas.affinity_rounds above 0; or name the groups in mas.groups; or set mas.splits=1."
+                )
+        if mas.splits > 1 and mas.merge_rounds > conf.server.rounds:
+            raise ConfigError(
+                f"mas.merge_rounds ({mas.merge_rounds}) is above server.rounds ({conf.server.rounds}). Lower it."
+            )
+
+    @classmethod
+    def check_batch(cls, model: nn.Module, x: Any, conf: Any) -> None:
+        """A `forward` that names its decoders one by one would fail only at the split, hours later."""
+        if conf.mas.splits > 1:
+            try:
+                GroupedModel(model, [_tasks(conf)[:1]]).eval()(x)
+            except (KeyError, AttributeError) as error:
+                raise ConfigError(
+                    f"After the split a model has only some of its decoders, and this one then fails ({error!r}). "
+                    "Let its forward loop over self.decoders.items()."
+                ) from None
+
+    @classmethod
+    def restore_architecture(cls, model: nn.Module, summary: Mapping[str, Any]) -> nn.Module:
+        return GroupedModel(model, summary["groups"]) if len(summary.get("groups", ())) > 1 else model
+
+    @classmethod
+    def describe(cls, summary: Mapping[str, Any]) -> str:
+        parts = []
+        if affinity := summary.get("affinity"):
+            rows = [
+                [f"{place} {source}", *(f"{score:.3f}" for score in row.values())]
+                for place, (source, row) in enumerate(affinity.items(), 1)
+            ]
+            header = ["source \\ target", *(str(place) for place in range(1, len(rows) + 1))]
+            parts.append(f"Affinity: how much a step on the source lowers the target's loss\n{table(header, rows)}")
+        if groups := summary.get("groups"):
+            parts.append(
+                "Groups\n" + "\n".join(f"  {place}: {', '.join(group)}" for place, group in enumerate(groups, 1))
+            )
+        before, after = summary.get("initial_metrics", {}), summary.get("metrics", {})
+        tags = [tag for tag in before if tag.startswith("test/loss/")]
+        if tags:
+            losses = [[tag.removeprefix("test/loss/"), before[tag], after.get(tag)] for tag in tags]
+            parts.append(
+                table(
+                    ["Test loss", "before", "after"], [*losses, ["total", before["test/loss"], after.get("test/loss")]]
+                )
+            )
+        return "\n\n".join(parts)
+
+    def pre_run(self) -> None:
+        figures = self.test_in_client() if self.conf.test_mode == "test_in_client" else self.test_in_server()
+        self.summary["initial_metrics"] = {f"test/{tag}": value for tag, value in figures.items()}
+        if self.conf.mas.merge_rounds == 0 or self.conf.mas.splits == 1:
+            self._split()
+
+    def client_config(self) -> dict[str, Any]:
+        conf = super().client_config()
+        return conf if conf["round_id"] < self.conf.mas.affinity_rounds else {**conf, "lookahead": "n"}
+
+    def post_train(self) -> None:
+        mas, done = self.conf.mas, self._current_round + 1
+        if done <= mas.affinity_rounds and self.conf.client.lookahead == "y":
+            self._take_measurements()
+            if done == mas.affinity_rounds and "affinity" in self.summary:
+                self.track_heat_map("affinity", self.summary["affinity"])
+        if done == mas.merge_rounds and mas.splits > 1:
+            self._split()
+
+    def _take_measurements(self) -> None:
+        tasks = _tasks(self.conf)
+        for tag, (total, clients) in self.client_sums().items():
+            if tag.startswith("transference/"):
+                old_total, old_clients = self.measured.get(tag, (0.0, 0.0))
+                self.measured[tag] = (old_total + total, old_clients + clients)
+        if self.measured:
+            means = {tag: total / clients for tag, (total, clients) in self.measured.items()}
+            # Two tasks that no client has together are taken to neither help nor harm each other.
+            self.summary["affinity"] = {
+                source: {target: means.get(transference_tag(source, target), 0.0) for target in tasks}
+                for source in tasks
+            }
+
+    def _split(self) -> None:
+        mas = self.conf.mas
+        if mas.groups:
+            groups = [list(group) for group in mas.groups]
+        elif mas.splits == 1:
+            groups = [_tasks(self.conf)]
+        elif "affinity" in self.summary:
+            groups = group_tasks(self.summary["affinity"], mas.splits)
+        else:
+            raise TrainingError("No client measured any transference, so MAS cannot group. Raise mas.affinity_rounds.")
+        self.summary["groups"] = groups
+        if len(groups) > 1:
+            logger.info("Split into %s", " | ".join(", ".join(group) for group in groups))
+            self.set_model(GroupedModel(self._model, groups))
+
+
+def _tasks(conf: Any) -> list[str]:
+    return list(conf.client.tasks) or task_names(conf.client.task_str)
+
+
+def _read_groups(given: Any, tasks: list[str]) -> list[list[str]]:
+    """Lists of task names, from such lists or from strings of Taskonomy letters."""
+
+    def names(group: Any) -> list[str]:
+        if not isinstance(group, ListConfig):
+            is_letters = str(group) not in tasks and set(str(group)) <= TASK_LETTERS.keys()
+            group = list(str(group)) if is_letters else [group]
+        return [str(task) if str(task) in tasks else TASK_LETTERS.get(str(task), str(task)) for task in group]
+
+    groups = [names(group) for group in (given if isinstance(given, ListConfig) else str(given).split(","))]
+    listed = [task for group in groups for task in group]
+    for task in listed:
+        if task not in tasks:
+            raise ConfigError(f"mas.groups names '{task}', which is not a task of this run. {suggest(task, tasks)}")
+    if sorted(listed) != sorted(tasks) or not all(groups):
+        raise ConfigError(f"mas.groups must hold each of {tasks} once, in groups that are not empty, not {groups}.")
+    return groups

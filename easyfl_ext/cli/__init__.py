@@ -1,0 +1,53 @@
+"""The command line, `easyfl-ext`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from easyfl_ext.cli import look, study, train, use
+from easyfl_ext.cli.arguments import import_file
+from easyfl_ext.coordinator import runs
+from easyfl_ext.errors import EasyFLError, TrainingError
+from easyfl_ext.version import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits 2 for a mistake in the config, the data or the run folder, 1 for a failed run and 130 for Ctrl-C."""
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if any(word.startswith("-") for word in rest) or (rest and "config" not in options):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}. Config keys are set as key=value.")
+    if rest:
+        options.config += rest
+    try:
+        files = [*options.early_imports, *options.imports]
+        runs.resume_flags[:] = [word for file in files for word in ("--import", str(import_file(Path(file))))]
+        return int(options.command(options) or 0)
+    except EasyFLError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, TrainingError) else 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        runs.resume_flags.clear()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="easyfl-ext", description="Simulate federated learning.")
+    parser.add_argument("--version", action="version", version=__version__)
+    import_help = "a Python file with your registrations, run first"
+    parser.add_argument(
+        "--import", dest="early_imports", action="append", default=[], metavar="FILE.py", help=import_help
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: object, description: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=description, description=description)
+        sub.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE.py", help=import_help)
+        sub.set_defaults(command=command)
+        return sub
+
+    for module in (train, look, use, study):
+        module.add_commands(add)
+    return parser

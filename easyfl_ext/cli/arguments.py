@@ -1,0 +1,43 @@
+"""What the commands share: their parsers, and reading a config and users' files from their words."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.config.sources import Tree
+from easyfl_ext.errors import ConfigError
+
+CONFIG_HELP = "a YAML file, then key=value overrides; each is optional"
+#: (name, function of the parsed options that returns an exit status or None, description) -> the command's parser
+AddCommand = Callable[[str, Callable[[argparse.Namespace], Any], str], argparse.ArgumentParser]
+
+
+def import_file(path: Path) -> Path:
+    """Run a user's file as a module whose classes can travel to workers that cannot import it."""
+    path = path.expanduser().absolute()
+    name = path.stem if path.stem not in sys.modules and path.stem.isidentifier() else f"_imported_{abs(hash(path))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ConfigError(f"--import takes a Python file, and {path} is none.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)
+    return path
+
+
+def split_config(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The leading files and the overrides among a command's words."""
+    files = [word for word in words[:1] if "=" not in word or Path(word).is_file()]
+    return files, list(words[len(files) :])
+
+
+def read_config(words: Sequence[str]) -> Tree:
+    files, overrides = split_config(words)
+    return read_layers(*files, overrides)
