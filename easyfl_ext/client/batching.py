@@ -11,7 +11,7 @@ from easyfl_ext.client import schedule
 from easyfl_ext.client.base import BaseClient, record_epoch
 from easyfl_ext.client.batches import local_epochs, move_batch, sample_count
 from easyfl_ext.client.penalty import Penalty
-from easyfl_ext.client.stacked import StackedTrainer, StepRule, equal_runs, stack_batches
+from easyfl_ext.client.stacked import StackedTrainer, StepRule, equal_runs, stack_batches, stack_parameters
 from easyfl_ext.client.turn import Turn
 from easyfl_ext.models.weights import ModelStamp, floating_type, has_batch_norm
 from easyfl_ext.registry import overrides
@@ -70,7 +70,8 @@ def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: s
 
 
 def _trial_obstacle(stamp: ModelStamp, objective: Objective, batch: Any, device: str) -> str | None:
-    alone, stacked = stamp.copy(device).train(), [stamp.copy(device), stamp.copy(device)]
+    alone = stamp.copy(device).train()
+    stacked = stack_parameters(alone, 2, device)
     traces_before = _traces(alone)
     x, y = move_batch(batch, device, floating_type(alone))[:2]
     streams = RandomState()
@@ -79,12 +80,12 @@ def _trial_obstacle(stamp: ModelStamp, objective: Objective, batch: Any, device:
         return "the model draws random numbers, as dropout does"
     if _traces(alone) != traces_before:
         return "the model's forward changes its own buffers or attributes"
-    trainer = StackedTrainer(stamp.copy(device), stacked, objective, StepRule(1.0), [{}, {}])
+    trainer = StackedTrainer(stamp.copy(device), stacked, objective, StepRule(1.0))
     trainer.step(slice(0, 2), *stack_batches([(x, y), (x, y)]))
     trainer.close()
-    for before, after in zip(alone.parameters(), stacked[1].parameters(), strict=True):
+    for name, before in alone.named_parameters():
         expected = before if before.grad is None else before - before.grad
-        if not torch.allclose(after, expected, rtol=1e-3, atol=1e-4):
+        if name in stacked and not torch.allclose(stacked[name][1], expected, rtol=1e-4, atol=1e-5):
             return "a stacked step of this model differs from an ordinary one"
     return None
 
@@ -99,54 +100,55 @@ def _traces(model: nn.Module) -> list[Any]:
     return [*plain, *((id(tensor), tensor._version) for tensor in (*model.buffers(), *model.parameters()))]
 
 
-def fits_stack(turn: Turn) -> bool:
-    """Whether a client's `__init__` or saved state has left its training as the round prescribes it."""
+class NotStackableError(Exception):
+    """A client's `__init__` or saved state has changed how it trains."""
+
+
+def _fits_stack(turn: Turn) -> bool:
     client = turn.client
     return (
         client.conf == turn.dispatch.conf
-        and config_obstacle(client.conf) is None
+        and client.train_data is turn.site.device_data.train
         and client.train_loader is None
         and client.loss_fn is None
-        and client.device == turn.site.device
         and not any(name in vars(client) for name in TRAINING_METHODS)
     )
 
 
 def train_together(turns: Sequence[Turn]) -> None:
-    """Do the `train` stage of turns that have begun."""
-    by_pull: dict[float, list[tuple[Turn, Penalty]]] = {}
+    """Take turns up to the end of their `train` stage. Their models' parameters are views into one stack."""
+    site, dispatch = turns[0].site, turns[0].dispatch
     # In order of size, clients with equal batches are neighbours at every step.
-    for turn in sorted(turns, key=lambda turn: -turn.client.train_data.size(turn.cid)):
+    turns = sorted(turns, key=lambda turn: -site.data.train.size(turn.cid))
+    stacked = stack_parameters(dispatch.model, len(turns), site.device)
+    penalties = []
+    for turn, views in zip(turns, zip(*stacked.values(), strict=True), strict=True):
         with turn.active():
-            penalty = turn.client.penalty() or Penalty()
-        by_pull.setdefault(penalty.proximal, []).append((turn, penalty))
-    for proximal, members in by_pull.items():
-        _train_stack([turn for turn, _ in members], [penalty for _, penalty in members], proximal)
-
-
-def _train_stack(turns: list[Turn], penalties: list[Penalty], proximal: float) -> None:
-    site, dispatch, conf = turns[0].site, turns[0].dispatch, turns[0].client.conf
-    rule = StepRule(
-        turns[0].client.scheduled_rate(conf), conf.optimizer.momentum, conf.optimizer.weight_decay + proximal
-    )
-    anchors = {name: weight.to(site.device) for name, weight in dispatch.weights.items() if weight.is_floating_point()}
+            turn.begin(dict(zip(stacked, views, strict=True)))
+            turn.client.model.train()
+            penalties.append(turn.client.penalty() or Penalty())
+    conf, proximal = turns[0].client.conf, penalties[0].proximal
+    if config_obstacle(conf) or not all(map(_fits_stack, turns)) or any(other.proximal != proximal for other in penalties):
+        raise NotStackableError("the clients do not all train as the round's config says")
+    rate, optimizer = turns[0].client.scheduled_rate(conf), conf.optimizer
+    anchors = {name: dispatch.weights[name].to(site.device) for name in stacked}
     offsets = [{name: penalty.offset(name, anchor) for name, anchor in anchors.items()} for penalty in penalties]
-    models = [turn.client.model.train() for turn in turns]
-    trainer = StackedTrainer(dispatch.stamp.copy(site.device), models, site.objective, rule, offsets)
+    rule = StepRule(rate, optimizer.momentum, optimizer.weight_decay + proximal)
+    trainer = StackedTrainer(dispatch.stamp.copy(site.device), stacked, site.objective, rule, offsets)
     del offsets
     schedules = []
     for turn in turns:
         with turn.active():
-            turn.scope.metrics.add("lr", rule.rate)
+            turn.scope.metrics.add("lr", rate)
             turn.client.train_loader = turn.client.load_loader(conf)
             epochs = local_epochs(turn.client.train_loader, conf.local_epoch, conf.local_steps)
-            schedules.append(iter(()) if schedule.has_run_out(conf, rule.rate) else epochs)
+            schedules.append(iter(()) if schedule.has_run_out(conf, rate) else epochs)
     while _train_epoch(trainer, turns, schedules):
         pass
     trainer.close()
 
 
-def _train_epoch(trainer: StackedTrainer, turns: list[Turn], schedules: list[Any]) -> bool:
+def _train_epoch(trainer: StackedTrainer, turns: Sequence[Turn], schedules: list[Any]) -> bool:
     """The next epoch of every client that has one left. Returns whether any had."""
     epochs = []
     for turn, own in zip(turns, schedules, strict=True):

@@ -1,12 +1,12 @@
 """Trains several small clients at once, as one stacked model, with each client's own result.
 
 `torch.func.vmap` runs the user's `forward` over the stack. Linear layers never form their weight's gradient: the
-backward pass notes each layer's input and output gradient, and one in-place `baddbmm_` applies their product.
+backward pass gives each layer's output gradient, and one in-place `baddbmm_` applies its product with the input.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.client.batches import move_batch
-from easyfl_ext.models.weights import floating_type
+from easyfl_ext.models.weights import Weights, floating_type
 from easyfl_ext.tasks import Objective
 
 
@@ -60,41 +60,17 @@ class _Stack:
             values.add_(target, alpha=-rule.rate)
 
 
-class _StackedLinear(torch.autograd.Function):
-    """x W^T + b for every client, on plain tensors whose first axis is the client."""
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, stack: _Stack) -> Tensor:
-        return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        context.save_for_backward(*inputs[:2])
-        context.stack = inputs[3]
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = context.saved_tensors
-        context.stack.products.append((gradient, x))
-        needs_x, _, needs_bias, _ = context.needs_input_grad
-        return torch.bmm(gradient, weight) if needs_x else None, None, gradient.sum(1) if needs_bias else None, None
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[int | None, ...], x: Tensor, weight: Tensor, bias: Any, stack: _Stack) -> Any:
-        def clients_first(tensor: Tensor, axis: int | None) -> Tensor:
-            return tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
-
-        x, bias = clients_first(x, axes[0]), None if bias is None else clients_first(bias, axes[2])
-        output = _StackedLinear.apply(x.reshape(len(x), -1, x.shape[-1]), weight, bias, stack)
-        return output.view(*x.shape[:-1], -1), 0
-
-
-def _linear_forward(layer: nn.Linear, stack: _Stack, x: Tensor) -> Tensor:
-    return _StackedLinear.apply(x, layer.weight, layer.bias, stack)
+def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
+    """Each trainable parameter, repeated along a new first axis."""
+    return {
+        name: parameter.detach().to(device).expand(clients, *parameter.shape).clone(memory_format=torch.contiguous_format)
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
 
 
 class StackedTrainer:
-    """Takes over the trainable parameters of `models`, which become views into the stack.
+    """Trains `stacked`, from `stack_parameters`, in place.
 
     `template` is a spare copy of the model. `offsets` holds, for each client, the constant part of each gradient.
     """
@@ -102,61 +78,71 @@ class StackedTrainer:
     def __init__(
         self,
         template: nn.Module,
-        models: Sequence[nn.Module],
+        stacked: Weights,
         objective: Objective,
         rule: StepRule,
-        offsets: Sequence[dict[str, Tensor | None]],
+        offsets: Sequence[Mapping[str, Tensor | None]] = (),
     ) -> None:
         self._template, self._objective = template.train(), objective
         self._dtype, self._device = floating_type(template), next(template.parameters()).device
-        self._stacks: dict[str, _Stack] = {}
-        by_client = [dict(model.named_parameters()) for model in models]
-        for name, parameter in template.named_parameters():
-            if parameter.requires_grad:
-                values = torch.stack([parameters[name].detach() for parameters in by_client])
-                for parameters, view in zip(by_client, values, strict=True):
-                    parameters[name].data = view
-                self._stacks[name] = _Stack(values, _stack_offsets([own.get(name) for own in offsets], values), rule)
-        names = {id(parameter): name for name, parameter in template.named_parameters()}
-        self._slots = [
-            (module._parameters, key, names[id(parameter)])
-            for module in template.modules()
-            for key, parameter in module._parameters.items()
-            if parameter is not None and parameter.requires_grad
-        ]
+        self._stacks = {
+            name: _Stack(values, _stack_offsets([own.get(name) for own in offsets], values), rule)
+            for name, values in stacked.items()
+        }
+        # Adding it makes a layer's output part of the graph, even where nothing before that needs a gradient.
+        self._zero = torch.zeros((), dtype=self._dtype, device=self._device, requires_grad=True)
+        self._called: list[_Stack] = []
+        self._seen: list[Tensor] = []
+        self._slots: list[tuple[dict[str, Any], str, str]] = []
+        names = {id(parameter): name for name, parameter in template.named_parameters() if name in stacked}
         for module in template.modules():
-            weight = module._parameters.get("weight")
-            if (
-                type(module) is nn.Linear
-                and "forward" not in vars(module)
-                and weight is not None
-                and weight.requires_grad
-            ):
-                module.forward = functools.partial(_linear_forward, module, self._stacks[names[id(weight)]])  # type: ignore[method-assign]
+            own = {key: names[id(value)] for key, value in module._parameters.items() if id(value) in names}
+            self._slots += [(module._parameters, key, name) for key, name in own.items()]
+            if type(module) is nn.Linear and "weight" in own and "forward" not in vars(module):
+                vars(module)["forward"] = functools.partial(self._linear, module, self._stacks[own["weight"]])
         self._losses = torch.func.vmap(self._client_loss)
 
     def step(self, clients: slice, x: Tensor, y: Any) -> Tensor:
         """One step of some clients, on batches stacked along the first axis. Returns each one's loss."""
         x, y = move_batch((x, y), self._device, self._dtype)
         leaves = [stack.values[clients].requires_grad_() for stack in self._stacks.values()]
-        losses = self._losses(leaves, x, y)
-        gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+        self._called, self._seen = [], []
+        losses, *seen = self._losses(x, y, *leaves)
+        inputs, outputs = seen[::2], seen[1::2]
+        gradients = torch.autograd.grad(losses.sum(), [*leaves, *outputs], allow_unused=True)
         with torch.no_grad():
-            for stack, gradient in zip(self._stacks.values(), gradients, strict=True):
+            for stack, layer_input, gradient in zip(self._called, inputs, gradients[len(leaves) :], strict=True):
+                if gradient is not None:
+                    stack.products.append((_as_rows(gradient), _as_rows(layer_input)))
+            for stack, gradient in zip(self._stacks.values(), gradients, strict=False):
                 stack.step(clients, gradient)
         return losses.detach()
 
     def close(self) -> None:
-        """Break the template's reference cycles, so that the stack is freed at once and not by the collector."""
+        """Break the reference cycles, so that the stack is freed at once and not by the collector."""
         for module in self._template.modules():
             vars(module).pop("forward", None)
         vars(self).clear()
 
-    def _client_loss(self, parameters: list[Tensor], x: Tensor, y: Any) -> Tensor:
+    def _client_loss(self, x: Tensor, y: Any, *parameters: Tensor) -> tuple[Tensor, ...]:
         by_name = dict(zip(self._stacks, parameters, strict=True))
         for slots, key, name in self._slots:
-            slots[key] = by_name[name]  # type: ignore[assignment]
-        return self._objective(self._template(x), y)
+            slots[key] = by_name[name]
+        return self._objective(self._template(x), y), *self._seen
+
+    def _linear(self, layer: nn.Linear, stack: _Stack, x: Tensor) -> Tensor:
+        output = x @ layer.weight.detach().mT
+        if not torch.is_grad_enabled():
+            return output if layer.bias is None else output + layer.bias
+        output = output + self._zero
+        self._called.append(stack)
+        self._seen += [x, output]
+        # The model gets a new tensor, which it may change in place.
+        return output.clone() if layer.bias is None else output + layer.bias
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(tensor.shape[0], -1, tensor.shape[-1])
 
 
 def _stack_offsets(offsets: list[Tensor | None], like: Tensor) -> Tensor | None:

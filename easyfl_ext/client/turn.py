@@ -18,7 +18,7 @@ from easyfl_ext.client.upload import Upload, capture_upload, decoder_shares
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.errors import ClientError
 from easyfl_ext.metrics import Metrics, prefixed
-from easyfl_ext.models.weights import all_finite, load_weights, snapshot
+from easyfl_ext.models.weights import Weights, all_finite, load_weights, snapshot
 from easyfl_ext.scope import TurnScope, current_turn
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.attributes import AttributeKeeper
@@ -67,7 +67,7 @@ class Turn:
         finally:
             current_turn.reset(token)
 
-    def wake(self, split: str = "client_test") -> nn.Module:
+    def wake(self, split: str = "client_test", storage: Weights | None = None) -> nn.Module:
         """Build the client and restore what it saved. Returns its copy of the global model, with its local parts."""
         site, data = self.site, self.site.device_data
         # No round in the address: what __init__ draws is the same at every turn.
@@ -79,7 +79,7 @@ class Turn:
             raise TypeError("Its __init__ must call super().__init__(cid, conf, train_data, test_data, device).")
         references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": site.objective}
         self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references)
-        model = self.dispatch.stamp.copy(site.device)
+        model = self.dispatch.stamp.copy(site.device, storage)
         self._stage = "restore"
         if self._state is not None:
             blob = self._state.read(site.state_folder) if isinstance(self._state, Location) else self._state
@@ -91,8 +91,9 @@ class Turn:
         client.received = copy.deepcopy(self.dispatch.broadcast)
         return model
 
-    def begin(self) -> None:
-        self._download(self.wake())
+    def begin(self, storage: Weights | None = None) -> None:
+        """The stages before `train`. `storage` holds copies of parameters, for the client's model to live in."""
+        self._download(self.wake(storage=storage))
         self._size = self.site.data.train.size(self.cid)
         self._base_weight = 1.0 if self.site.weighs_equally else float(self._size)
         self.client.aggregation_weight = self._base_weight

@@ -15,6 +15,7 @@ from easyfl_ext.seeding import seeded, torch_generator
 if TYPE_CHECKING:
     from easyfl_ext.datasets.federated import FederatedDataset
 
+BLOCK_SAMPLES = 128
 LONE_SAMPLE_WARNING = (
     "A last batch held one sample, which BatchNorm cannot train on. Such a sample joins the batch before it."
 )
@@ -46,7 +47,12 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         samples = self.dataset
         address = self._next_address(samples)
-        batches = _Batches(samples, self._plan(len(samples), address), self.data.augment, address)
+        count = len(samples)
+        order = torch.randperm(count, generator=torch_generator(*address)) if self.shuffle else torch.arange(count)
+        sizes = self._batch_sizes(count)
+        if not (self.num_workers or self.data.augment or samples.draws_random):
+            return _fetch_in_blocks(samples, order, sizes)
+        batches = _Batches(samples, list(order[: sum(sizes)].split_with_sizes(sizes)), self.data.augment, address)
         if self.num_workers:
             # A generator of its own keeps the DataLoader from drawing on the global stream.
             loader = DataLoader(batches, batch_size=None, num_workers=self.num_workers, generator=torch.Generator())
@@ -63,11 +69,6 @@ class Loader:
             turn.shuffles += 1
         return (*turn.address, self.seed, self.client_id, turn.shuffles)
 
-    def _plan(self, count: int, address: tuple[object, ...]) -> list[Tensor]:
-        order = torch.randperm(count, generator=torch_generator(*address)) if self.shuffle else torch.arange(count)
-        sizes = self._batch_sizes(count)
-        return list(order[: sum(sizes)].split_with_sizes(sizes))
-
     def _batch_sizes(self, count: int) -> list[int]:
         full, rest = divmod(count, self.batch_size)
         sizes = [self.batch_size] * full
@@ -78,6 +79,25 @@ class Loader:
             turn.warnings.append(LONE_SAMPLE_WARNING)
             return [*sizes[:-1], self.batch_size + 1]
         return [*sizes, rest]
+
+
+def _fetch_in_blocks(samples: Samples, order: Tensor, sizes: list[int]) -> Iterator[Batch]:
+    """Small batches cost more to fetch than to copy, so several are fetched at once."""
+    start, together = 0, max(1, BLOCK_SAMPLES // max(sizes, default=1))
+    for first in range(0, len(sizes), together):
+        block = sizes[first : first + together]
+        fetched = samples.fetch(order[start : start + sum(block)])
+        start += sum(block)
+        yield from _split(fetched, block)
+
+
+def _split(value: Any, sizes: list[int]) -> Any:
+    if isinstance(value, Tensor):
+        # The parts are disjoint, so a change to one must not count, for autograd, as a change to the others.
+        return value.unsafe_split_with_sizes(sizes)
+    if isinstance(value, dict):
+        return [dict(zip(value, parts, strict=True)) for parts in _split(tuple(value.values()), sizes)]
+    return zip(*(_split(part, sizes) for part in value), strict=True)
 
 
 @dataclass(eq=False)

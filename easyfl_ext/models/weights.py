@@ -75,6 +75,8 @@ def sum_type(dtype: torch.dtype) -> torch.dtype:
 def difference(new: Tensor, old: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """new - old on `new`'s device, in `dtype` or else the type for sums."""
     dtype = dtype or sum_type(old.dtype)
+    if new.dtype == old.dtype == dtype and new.device == old.device:
+        return new.detach() - old
     return new.detach().to(dtype) - old.to(new.device, dtype)
 
 
@@ -141,7 +143,7 @@ class ModelStamp:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._model, self._parameters = model, dict(model.named_parameters())
         file = io.BytesIO()
         pickler = _HoldingPickler(file)
         try:
@@ -151,11 +153,13 @@ class ModelStamp:
             self._structure = None
         self._held = pickler.held
 
-    def copy(self, device: torch.device | str = "cpu") -> nn.Module:
+    def copy(self, device: torch.device | str = "cpu", storage: Mapping[str, Tensor] | None = None) -> nn.Module:
+        """`storage` has tensors for some parameters to live in, by name, which already hold their values."""
+        given = {id(self._parameters[name]): nn.Parameter(tensor) for name, tensor in (storage or {}).items()}
         if self._structure is None:
-            return copy.deepcopy(self._model).to(device)
+            return copy.deepcopy(self._model, given).to(device)
         unpickler = _HeldUnpickler(io.BytesIO(self._structure))
-        unpickler.held = [_clone(value, device) if isinstance(value, Tensor) else value for value in self._held]
+        unpickler.held = [given[id(value)] if id(value) in given else _clone(value, device) for value in self._held]
         return unpickler.load()
 
 
@@ -181,6 +185,8 @@ class _HeldUnpickler(pickle.Unpickler):
         return self.held[place]
 
 
-def _clone(tensor: Tensor, device: torch.device | str) -> Tensor:
+def _clone(tensor: Any, device: torch.device | str) -> Any:
+    if not isinstance(tensor, Tensor):
+        return tensor
     clone = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
     return nn.Parameter(clone, tensor.requires_grad) if type(tensor) is nn.Parameter else clone

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from easyfl_ext.client.batches import evaluate
-from easyfl_ext.client.batching import fits_stack, train_together
+from easyfl_ext.client.batching import train_together
 from easyfl_ext.client.context import Dispatch, Site
 from easyfl_ext.client.guard import blame
 from easyfl_ext.client.turn import Outcome, Turn
@@ -80,15 +80,7 @@ class TrainJob(ClientChunk):
 
     def _run_together(self, site: Site, dispatch: Dispatch) -> Trained:
         turns = [Turn(site, dispatch, cid, state, "train") for cid, state in self.states.items()]
-        stacked = []
-        for turn in turns:
-            with turn.active():
-                turn.begin()
-                if fits_stack(turn):
-                    stacked.append(turn)
-                else:
-                    turn.train()
-        train_together(stacked)
+        train_together(turns)
         trained = Trained(Aggregate(dispatch.layout, self.rule))
         for turn in turns:
             with turn.active():
