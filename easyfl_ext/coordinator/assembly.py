@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +126,10 @@ def _divide(
     data: DataBundle, conf: DictConfig, needs_client_test: bool, partition_file: Path | None
 ) -> tuple[DataBundle, Partition | None]:
     with seeded(conf.seed, "partition"):
-        return arrange(data, conf, needs_client_test, partition_file)
+        divided, partition = arrange(data, conf, needs_client_test, partition_file)
+        if data.after_division is not None:
+            divided = data.after_division(replace(divided, after_division=None))
+    return divided, partition
 
 
 def _build_model(conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective) -> tuple[nn.Module, DataSpec]:
@@ -192,13 +195,14 @@ def _fingerprint(data: DataBundle) -> dict[str, Any]:
         float(tensor.double().nan_to_num().abs().reshape(count, -1).mean(1) @ ramp) for tensor in list_tensors(batch)
     ]
     sizes = [len(data.train.users), len(samples), data.test.size(None) if data.test else 0]
-    return {"sizes": sizes, "means": means}
+    return {"sizes": sizes, "means": means, **({"digest": data.digest} if data.digest else {})}
 
 
 def is_same_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Compare fingerprints, allowing for another machine's rounding in generated data."""
     return (
         stored["sizes"] == now["sizes"]
+        and stored.get("digest") == now.get("digest")
         and len(stored["means"]) == len(now["means"])
         and all(math.isclose(a or 0, b, rel_tol=1e-5) for a, b in zip(stored["means"], now["means"], strict=True))
     )

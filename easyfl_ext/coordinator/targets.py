@@ -52,7 +52,7 @@ def build_objective(data: DataBundle, y: Any, names: list[str], conf: DictConfig
                 "Use data whose y is a dict, task -> target, such as data.dataset=rooms."
             )
         return Objective({SINGLE: registry.tasks[names[0]] if names else _find_task(SINGLE, y, data, conf)})
-    present = [name for name in y if name != MASK or name in names]
+    present = [name for name in y if name != MASK or name in names or name in data.tasks]
     for name in names:
         if name not in present:
             raise ConfigError(f"The data has no target '{name}'. {suggest(name, present)}")

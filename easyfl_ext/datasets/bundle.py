@@ -1,5 +1,6 @@
 """What a data set gives to a run, and what it tells a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,8 @@ class DataBundle:
     each task, or under "" for a single one; what is missing is read off the data. `default_model` is used where
     the config names none. `extra` holds plain values that go into the `DataSpec`, and so are saved with the model.
     `baselines` are the test figures of trivial predictors, name -> tag -> value, to be shown beside a run's.
+    `after_division` gets the bundle once its rows are divided and returns the final one, so that scales and the like
+    can come from training rows alone. A `digest` of the content lets a resume notice any change to it.
     """
 
     train: FederatedDataset
@@ -27,6 +30,8 @@ class DataBundle:
     default_model: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    after_division: "Callable[[DataBundle], DataBundle] | None" = None
+    digest: str = ""
 
 
 @dataclass(frozen=True)
