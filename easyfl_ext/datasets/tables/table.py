@@ -104,12 +104,18 @@ class Table:
 
         So a typing mistake gets an error from `numbers`, and does not turn a measurement into a category.
         """
+        numeric, filled = self.count_numeric(column)
+        return 0 < filled <= 2 * numeric
+
+    def count_numeric(self, column: str) -> tuple[int, int]:
+        """How many cells are meant as numbers, and how many are not missing."""
         column = self.find(column)
         if self._is_stored_as_numbers(column):
-            return self._cells[column].null_count < len(self)
+            filled = len(self) - self._cells[column].null_count
+            return filled, filled
         codes, distinct = self._encode(column)
         spellings, counts = Spellings(distinct), np.bincount(codes)
-        return bool(0 < counts[~spellings.missing].sum() <= 2 * counts[spellings.look_numeric()].sum())
+        return int(counts[spellings.look_numeric()].sum()), int(counts[~spellings.missing].sum())
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """A column's values, with NaN where one is missing. Any other cell that is no finite number is an error."""

@@ -1,0 +1,209 @@
+"""Decides which columns are the client, the targets and the features, and reads each as numbers or as text."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easyfl_ext.datasets.table_dataset.source import Source
+from easyfl_ext.datasets.tables import TextColumn
+from easyfl_ext.datasets.tables.names import name_key, shown
+from easyfl_ext.datasets.tables.numbers import MISSING
+from easyfl_ext.errors import ConfigError, DataError, suggest
+
+logger = logging.getLogger(__name__)
+Column = NDArray[np.float64] | TextColumn
+
+TARGET_TYPES = ("regression", "classification")
+MOST_TARGETS = MOST_CATEGORIES = 1000
+#: Whole numbers are taken for classes up to this many distinct ones.
+MOST_NUMBERED_CLASSES = 10
+#: Up to this many texts are categories even where few of them repeat.
+FEW_CATEGORIES = 20
+
+
+@dataclass
+class Columns:
+    """Features and targets by name, and each row's client where the table has any. A text target holds classes."""
+
+    features: dict[str, Column]
+    targets: dict[str, Column]
+    clients: TextColumn | None
+
+    def select(self, rows: NDArray[np.bool_]) -> "Columns":
+        def cut(column: Any) -> Any:
+            return TextColumn(column.codes[rows], column.values) if isinstance(column, TextColumn) else column[rows]
+
+        return Columns(
+            {name: cut(column) for name, column in self.features.items()},
+            {name: cut(column) for name, column in self.targets.items()},
+            self.clients and cut(self.clients),
+        )
+
+    def digest(self) -> str:
+        """Equal for files that hold the same values, however they are written."""
+        digest = hashlib.blake2b(digest_size=8)
+        for column in [*self.features.values(), *self.targets.values(), *([self.clients] if self.clients else [])]:
+            if isinstance(column, TextColumn):
+                digest.update(column.codes.astype("<i4").tobytes() + repr(column.values).encode())
+            else:
+                digest.update(np.nan_to_num(column, nan=np.inf).astype("<f8").tobytes())
+        return digest.hexdigest()
+
+
+def is_filled(column: Column) -> NDArray[np.bool_]:
+    return column.codes >= 0 if isinstance(column, TextColumn) else ~np.isnan(column)
+
+
+def read_columns(data: Any) -> Columns:
+    """The columns that the config's `data` section names, less the rows that have no target at all."""
+    if not data.root:
+        raise ConfigError("data.dataset=table needs data.root: a table file, or a folder with a file for each client.")
+    if len(data.targets) > MOST_TARGETS:
+        raise ConfigError(f"data.targets is past the limit of {MOST_TARGETS:,} columns. Name fewer.")
+    types = _stated_types(data)
+    source = Source(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data.decimal)
+    if not data.targets:
+        choices = listed(source.columns, 40)
+        raise ConfigError(f"Name the columns to predict, as in data.targets=[A,B]. {source.path} has {choices}.")
+    names = _feature_names(source, data)
+    columns = Columns(
+        {name: _read_feature(source, name, data) for name in names},
+        {name: _read_target(source, name, types.get(name, "")) for name in data.targets},
+        _read_clients(source, data.client_column),
+    )
+    usable = np.logical_or.reduce([is_filled(target) for target in columns.targets.values()])
+    if usable.all():
+        return columns
+    logger.warning("%s of %s rows have no target, and are left out.", f"{(~usable).sum():,}", f"{len(usable):,}")
+    return columns.select(usable)
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(map(shown, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _stated_types(data: Any) -> dict[str, str]:
+    by_key, types = {name_key(name): name for name in data.targets}, {}
+    for name, kind in data.target_types.items():
+        target = name if name in data.targets else by_key.get(name_key(str(name)))
+        if target is None:
+            raise ConfigError(f"data.target_types names '{name}', which is no target. {suggest(name, data.targets)}")
+        if kind not in TARGET_TYPES:
+            raise ConfigError(f"data.target_types cannot make '{name}' a '{kind}'. {suggest(kind, TARGET_TYPES)}")
+        types[target] = kind
+    return types
+
+
+def _feature_names(source: Source, data: Any) -> list[str]:
+    """Sorted, so that the order of a file's columns does not affect a run."""
+    roles: dict[str, str] = {}
+    clients = [data.client_column] if data.client_column else []
+    for key, names in (
+        ("data.targets", data.targets),
+        ("data.client_column", clients),
+        ("data.features", data.features),
+    ):
+        for name in names:
+            column = source.find(name)
+            # The client may be a feature too: that is how a global model learns who a row is from.
+            if column in roles and (roles[column], key) != ("data.client_column", "data.features"):
+                place = f"twice in {key}" if roles[column] == key else f"in both {roles[column]} and {key}"
+                raise ConfigError(f"The column {shown(column)} is named {place}. Name it once.")
+            roles[column] = key
+    features = list(data.features) or [column for column in source.columns if column not in roles]
+    if not features:
+        raise DataError(f"{source.path} has no column to predict from, beside the targets and the client.")
+    return sorted(features, key=lambda name: (name_key(name), name))
+
+
+def _read_clients(source: Source, column: str) -> TextColumn | None:
+    if not column:
+        return source.file_stems() if source.is_folder else None
+    source.require(column)
+    clients = source.text(column)
+    if (empty := clients.codes < 0).any():
+        raise DataError(f"{source.where(int(empty.argmax()), column)} is empty. Give every row its client.")
+    return clients
+
+
+def _read_feature(source: Source, name: str, data: Any) -> Column:
+    source.require(name)
+    is_client = bool(data.client_column) and source.find(name) == source.find(data.client_column)
+    if not is_client and source.is_numeric(name):
+        return source.numbers(name)
+    column = source.text(name)
+    _check_categories(
+        source, name, column, bool(data.features), "Turn it into numbers, or name the other columns in data.features."
+    )
+    return column
+
+
+def _read_target(source: Source, name: str, stated: str) -> Column:
+    column, reason = _typed_target(source, name, stated)
+    if not is_filled(column).any():
+        raise DataError(f"{source.path}: the target {shown(name)} has no values. Take it out of data.targets.")
+    if isinstance(column, TextColumn):
+        _check_categories(source, name, column, bool(stated), "Choose a target that holds numbers or a few classes.")
+        if len(column.values) < 2:
+            raise DataError(
+                f"{source.path}: the target {shown(name)} is {shown(column.values[0])} wherever it is filled in, "
+                "so there is nothing to learn. Write out the other classes, or take it out of data.targets."
+            )
+        if words := [value for value in column.values if value.lower() in MISSING]:
+            logger.warning(
+                "Target %s has a class %s. Empty those cells if it means missing.", shown(name), listed(words)
+            )
+    kind = f"classification into {listed(column.values)}" if isinstance(column, TextColumn) else "regression"
+    reason = "data.target_types says" if stated else f"{reason} (data.target_types overrules this)"
+    gaps = int((~is_filled(column)).sum())
+    logger.info("Target %s: %s, as %s.%s", shown(name), kind, reason, f" {gaps:,} rows lack it." if gaps else "")
+    return column
+
+
+def _typed_target(source: Source, name: str, stated: str) -> tuple[Column, str]:
+    if stated == "regression":
+        return source.numbers(name), ""
+    if not source.is_numeric(name):
+        return source.text(name), "it holds text"
+    if stated and _holds_codes(source, name):
+        return source.text(name), ""
+    values = source.numbers(name)
+    filled = ~np.isnan(values)
+    distinct = np.unique(values[filled])
+    if not stated:
+        if (distinct != np.round(distinct)).any():
+            return values, "it holds fractions"
+        if not 2 <= len(distinct) <= min(MOST_NUMBERED_CLASSES, filled.sum() // 2):
+            return values, f"it holds {len(distinct):,} different whole numbers"
+    codes = np.where(filled, np.searchsorted(distinct, values), -1).astype(np.int32)
+    labels = [repr(value + 0.0).removesuffix(".0") for value in distinct.tolist()]
+    return TextColumn(codes, labels), "it holds a few whole numbers"
+
+
+def _holds_codes(source: Source, name: str) -> bool:
+    """Whether cells such as 007 or 3b would lose their meaning as numbers."""
+    try:
+        source.numbers(name)
+    except DataError:
+        return True
+    return any(re.match(r"0\d", value) for value in source.text(name).values)
+
+
+def _check_categories(source: Source, name: str, column: TextColumn, is_meant: bool, fix: str) -> None:
+    count, rows = len(column.values), int(is_filled(column).sum())
+    if count > MOST_CATEGORIES:
+        problem = f"which is past the limit of {MOST_CATEGORIES:,} categories"
+    elif not is_meant and count > max(FEW_CATEGORIES, rows / 2):
+        problem = "so it holds ids, dates or free text and not categories"
+    else:
+        return
+    raise DataError(
+        f"{source.path}: the column {shown(name)} has {count:,} different values in {rows:,} rows "
+        f"({listed(column.values, 2)}), {problem}. {fix}"
+    )
