@@ -1,6 +1,7 @@
 # UCI's Parkinsons Telemonitoring (Tsanas and Little, 2009): 5,875 voice recordings of 42 people, each a client.
 #   easyfl-ext run configs/parkinsons.yaml data.root=PATH/parkinsons_updrs.data
 # Every training key is set here, so that another `algorithm` changes nothing else. Momentum is off as FedRep has none.
+# The rate is the better of 0.2 and 0.4 by validation loss, summed over mas, fedavg, fedrep, local and centralized.
 algorithm: mas
 model: multitask
 data:
@@ -17,4 +18,4 @@ client:
   batch_size: 64
   local_epoch: 1
   clip_grad: 5
-  optimizer: {type: SGD, lr: 0.2, lr_type: poly, momentum: 0, weight_decay: 0.0001}
+  optimizer: {type: SGD, lr: 0.4, lr_type: poly, momentum: 0, weight_decay: 0.0001}
