@@ -1,6 +1,7 @@
 """The server: the stages of a round, each of which a subclass may override."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -141,8 +142,12 @@ class BaseServer:
         dispatch, rule = self._dispatch(), Rule.of(self.conf.server)
         aggregate = Aggregate(dispatch.layout, rule)
         for model, weight in zip(models, weights, strict=True):
-            share = 1.0 if rule.strategy == "equal" else float(weight)
-            aggregate.add(Upload(dispatch.layout.update(model, dispatch.weights), weight=share, buffer_weight=share))
+            # An upload at its own weight counts as it does when streamed, where buffers and decoders may weigh apart.
+            upload = self._gathered.uploads.get(id(model)) if self._gathered else None
+            if upload is None or upload.weight != weight:
+                share = 1.0 if rule.strategy == "equal" else float(weight)
+                upload = Upload({}, weight=share, buffer_weight=share)
+            aggregate.add(replace(upload, update=dispatch.layout.update(model, dispatch.weights)))
         combined = ModelStamp(self._model).copy()
         load_weights(combined, moved(dispatch.weights, aggregate.result()))
         return combined

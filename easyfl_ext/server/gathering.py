@@ -30,6 +30,8 @@ class Gathered:
     sizes: dict[str, int] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     models: dict[str, nn.Module] = field(default_factory=dict)
+    #: What came with each of `models`, by the model's id.
+    uploads: dict[int, Upload] = field(default_factory=dict)
     metrics: Metrics = field(default_factory=Metrics)
     bytes_up: int = 0
     bytes_down: int = 0
@@ -119,7 +121,7 @@ class Gathering:
         if not all_finite(tensor.detach() for tensor in tensors if not tensor.is_quantized):
             return False
         if self._keeps_models:
-            self._gathered.models[cid] = model
+            self._gathered.models[cid], self._gathered.uploads[id(model)] = model, upload
         else:
             upload.update = dispatch.layout.update(model, dispatch.weights)
         self._gathered.aggregate.add(upload)
