@@ -1,6 +1,6 @@
 """Our results in two published settings on Fashion-MNIST. It takes hours, and goes on where it was stopped.
 
-python benchmarks/published.py [niid_bench | pfllib] [ALGORITHM ...] [key=value ...]
+python -m benchmarks.published [niid_bench | pfllib] [ALGORITHM ...] [key=value ...]
 """
 
 import sys

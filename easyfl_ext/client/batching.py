@@ -128,7 +128,11 @@ def train_together(turns: Sequence[Turn]) -> None:
             turn.client.model.train()
             penalties.append(turn.client.penalty() or Penalty())
     conf, proximal = turns[0].client.conf, penalties[0].proximal
-    if config_obstacle(conf) or not all(map(_fits_stack, turns)) or any(other.proximal != proximal for other in penalties):
+    if (
+        config_obstacle(conf)
+        or not all(map(_fits_stack, turns))
+        or any(other.proximal != proximal for other in penalties)
+    ):
         raise NotStackableError("the clients do not all train as the round's config says")
     rate, optimizer = turns[0].client.scheduled_rate(conf), conf.optimizer
     anchors = {name: dispatch.weights[name].to(site.device) for name in stacked}

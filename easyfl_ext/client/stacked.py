@@ -63,7 +63,10 @@ class _Stack:
 def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
     """Each trainable parameter, repeated along a new first axis."""
     return {
-        name: parameter.detach().to(device).expand(clients, *parameter.shape).clone(memory_format=torch.contiguous_format)
+        name: parameter.detach()
+        .to(device)
+        .expand(clients, *parameter.shape)
+        .clone(memory_format=torch.contiguous_format)
         for name, parameter in model.named_parameters()
         if parameter.requires_grad
     }

@@ -10,9 +10,10 @@ from easyfl_ext.client import batching
 from easyfl_ext.client.context import Site
 from easyfl_ext.compression.codecs import make_codec
 from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
-from easyfl_ext.errors import ConfigError, import_extra
+from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.auto import AutoBackend
 from easyfl_ext.execution.backend import Backend, InlineBackend
+from easyfl_ext.execution.cluster import RayBackend, import_ray
 from easyfl_ext.execution.numerics import allowed_cores, resolve_device
 from easyfl_ext.execution.process import ProcessBackend
 from easyfl_ext.registry import is_built_in
@@ -26,7 +27,8 @@ def resolve_execution(assembly: Assembly) -> None:
     conf, execution = assembly.conf, assembly.conf.execution
     conf.device = resolve_device(conf.device)
     if execution.threads is None:
-        execution.threads = max(1, allowed_cores() // _cohort(assembly))
+        # A cluster's nodes need not be like this machine, and one thread a worker fits any.
+        execution.threads = 1 if execution.address else max(1, allowed_cores() // _cohort(assembly))
     obstacle = _batching_obstacle(assembly)
     if obstacle and execution.batched is True:
         logger.warning("execution.batched is on, but clients take the ordinary path: %s.", obstacle)
@@ -36,7 +38,7 @@ def resolve_execution(assembly: Assembly) -> None:
         logger.info("Clients train together, on the batched path: they use plain SGD on a model that can be stacked.")
     execution.batched = obstacle is None
     if execution.backend == "ray":
-        import_extra("ray", "ray")
+        import_ray(execution.address)
     elif execution.address:
         raise ConfigError("execution.address names a Ray cluster. Set execution.backend=ray too.")
     can_interrupt = hasattr(signal, "setitimer") and (
@@ -72,9 +74,8 @@ def build_backend(assembly: Assembly, site: Site) -> Backend:
     if execution.backend == "inline":
         return InlineBackend(site)
     if execution.backend == "ray":
-        from easyfl_ext.execution.cluster import RayBackend
-
-        return RayBackend(site, execution.address, execution.workers, [assembly.client_class, type(assembly.model)])
+        classes = [assembly.client_class, type(assembly.model)]
+        return RayBackend(site, execution.address, execution.workers, _cohort(assembly), classes)
     if site.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
     else:

@@ -10,8 +10,8 @@ from typing import Any
 
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.backend import Backend, InlineBackend, Job
-from easyfl_ext.execution.parcel import Parcel
 from easyfl_ext.execution.process import ProcessBackend
+from easyfl_ext.execution.worker import pack_shared
 
 logger = logging.getLogger(__name__)
 
@@ -62,9 +62,9 @@ class AutoBackend(Backend):
     def _start_pool(self, shared: Any) -> None:
         self._may_start = False
         try:
-            Parcel.of(shared)
+            pack_shared(shared)
             self._pool = ProcessBackend(self._site, self._workers)
-        except (ConfigError, TypeError, AttributeError, OSError) as error:
+        except (ConfigError, OSError) as error:
             logger.info("Staying in one process: %s", error)
         else:
             logger.info("Starting %d workers, which take over when they are ready.", self._workers)

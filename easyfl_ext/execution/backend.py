@@ -95,12 +95,12 @@ class PoolBackend(Backend):
             while place < len(jobs):
                 try:
                     result = self._collect(tickets[place])
-                except WorkerLostError:
+                except WorkerLostError as error:
                     losses[place] += 1
                     if losses[place] == ATTEMPTS:
                         raise TrainingError(
-                            f"A worker died {ATTEMPTS} times while {jobs[place]} was due. It may be out of memory: "
-                            "lower execution.workers or the batch size. execution.backend=inline shows a crash directly."
+                            f"A worker died {ATTEMPTS} times while {jobs[place]} was due. If memory ran out, lower "
+                            f"execution.workers; execution.backend=inline shows a crash directly. {error}"
                         ) from None
                     logger.warning("A worker died. Its work runs again, with the same result.")
                     submit(self._recover(tickets, place))

@@ -17,7 +17,7 @@ import torch
 
 from easyfl_ext.execution.backend import Job, PoolBackend, WorkerLostError
 from easyfl_ext.execution.parcel import Parcel, SharedFile
-from easyfl_ext.execution.worker import Answer, Briefing, Worker, unsendable
+from easyfl_ext.execution.worker import Answer, Briefing, Worker, pack_shared
 
 _worker: Worker
 
@@ -63,10 +63,7 @@ class ProcessBackend(PoolBackend):
         self._greeting: Future[bool] = self._pool.submit(_is_ready)
 
     def _publish(self, shared: Any) -> tuple[int, SharedFile]:
-        try:
-            parcel = Parcel.of(shared)
-        except Exception as error:
-            raise unsendable("The model or the server's broadcast", error) from None
+        parcel = pack_shared(shared)
         if self._is_stopped:
             self._start_pool()
         file = SharedFile()
@@ -87,7 +84,7 @@ class ProcessBackend(PoolBackend):
             ticket.future.result()
             answer: Answer = Parcel.read(ticket.answer.path).open()
         except BrokenProcessPool as error:
-            raise WorkerLostError from error
+            raise WorkerLostError(str(error)) from error
         finally:
             ticket.answer.close()
         return answer.deliver()
@@ -111,6 +108,12 @@ class ProcessBackend(PoolBackend):
 
 def _start_worker(briefing_path: str, parent: int, devices: Any) -> None:
     global _worker
+    become_worker(parent)
+    _worker = Worker(Parcel.read(briefing_path), devices and devices.get(), writes_states=True)
+
+
+def become_worker(parent: int) -> None:
+    """Make this loky process last as long as `parent` does, and no longer."""
     # Ctrl-C reaches the whole process group. The parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
@@ -118,7 +121,6 @@ def _start_worker(briefing_path: str, parent: int, devices: Any) -> None:
         multiprocessing.set_start_method("fork", force=True)  # for DataLoader workers
     # loky would take a large model for a leak, and restart the worker.
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = float("inf")
-    _worker = Worker(Parcel.read(briefing_path), devices and devices.get(), writes_states=True)
 
 
 def _end_with_parent(parent: int) -> None:

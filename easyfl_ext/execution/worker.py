@@ -28,6 +28,13 @@ class Briefing:
             raise unsendable("The client class or the data", error) from None
 
 
+def pack_shared(shared: Any) -> Parcel:
+    try:
+        return Parcel.of(shared)
+    except Exception as error:
+        raise unsendable("The model or the server's broadcast", error) from None
+
+
 def unsendable(what: str, error: Exception) -> ConfigError:
     return ConfigError(
         f"{what} cannot be sent to workers ({error}). Remove that part, or use execution.backend=inline."
