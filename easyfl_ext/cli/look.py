@@ -8,6 +8,7 @@ from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, read_config
 from easyfl_ext.config.resolve import resolve
 from easyfl_ext.coordinator.assembly import load_data
 from easyfl_ext.datasets import overview
+from easyfl_ext.plugins import load_plugins
 from easyfl_ext.storage.files import writing
 from easyfl_ext.tracking.console import run_logging
 
@@ -20,6 +21,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _list(options: argparse.Namespace) -> None:
+    load_plugins()
     for entries in registry.ALL:
         if entries.named:
             print(f"{entries.kind}s: {', '.join(entries)}")

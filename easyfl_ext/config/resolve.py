@@ -13,6 +13,7 @@ from easyfl_ext.config.schema import Config
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import Source, Tree, merge, read_source
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm
 
 CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config))
@@ -60,6 +61,7 @@ def read_layers(*sources: Source) -> Tree:
 
 def full_schema() -> Schema:
     """The core's keys and those of every registered algorithm, so that one file can serve several algorithms."""
+    load_plugins()
     return _schema(list(registry.algorithms.named.values()))
 
 

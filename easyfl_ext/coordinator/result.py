@@ -13,6 +13,7 @@ from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.models.weights import ModelStamp
+from easyfl_ext.plugins import load_plugins
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import RunFolder
@@ -88,6 +89,7 @@ def load_model(run_dir: str | os.PathLike[str], model: Any = None) -> nn.Module:
 
     Where the run used a model of your own, register it first, or pass its class, factory or instance as `model`.
     """
+    load_plugins()
     folder = RunFolder.existing(run_dir)
     config, (weights, summary) = folder.read_config(), folder.read_model()
     if model is None:

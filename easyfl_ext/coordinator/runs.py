@@ -13,7 +13,9 @@ from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.compression.codecs import make_codec
-from easyfl_ext.config.resolve import read_layers, resolve
+from easyfl_ext.config.comparison import filled_in
+from easyfl_ext.config.resolve import as_tree, read_layers, resolve
+from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import Source, Tree
 from easyfl_ext.coordinator import placement, resuming
 from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
@@ -22,12 +24,13 @@ from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.scoreboard import check_budgets
 from easyfl_ext.coordinator.session import Session
+from easyfl_ext.datasets import overview
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.execution.backend import InlineBackend
 from easyfl_ext.execution.numerics import repeatable, resolve_device
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
-from easyfl_ext.storage.files import writing
+from easyfl_ext.storage.files import to_json, write_atomically, writing
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.console import RunLog, run_logging
 
@@ -55,12 +58,15 @@ def run(conf: Source = None) -> RunResult:
     resolved, warnings = resolve(*(_initial_config if conf is None else [conf]))
     with _logging(resolved, warnings) as log:
         folder = RunFolder.reserve(resolved)
+        asked = flatten(as_tree(resolved))
         assembly = prepare(resolved)
         with _numerics(resolved):
             session = Session(assembly, placement.build_site(assembly, folder), folder, None)
             with folder.locked():
                 folder.refuse_if_used()
-                folder.write_json(folder.manifest, assembly.manifest())
+                own_choices = {"filled_in": filled_in(asked, flatten(as_tree(resolved)))}
+                folder.write_json(folder.manifest, assembly.manifest() | own_choices)
+                write_atomically(folder.outline, to_json(overview.outline(assembly.data)).encode())
                 if assembly.partition is not None:
                     with writing(folder.partition):
                         assembly.partition.save(folder.partition)

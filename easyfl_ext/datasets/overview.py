@@ -2,9 +2,9 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
@@ -13,12 +13,14 @@ from easyfl_ext.seeding import seeded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _LISTED_CLIENTS = 20
 _LISTED_CLASSES = 5
 _DRAWN_CLIENTS = 100
 _MEASURED_CLIENTS = 10_000
 _CLASSES_IN_LEGEND = 20
+_OUTLINED_CLASSES = 200
 
 
 def describe(bundle: DataBundle) -> str:
@@ -52,28 +54,53 @@ def describe(bundle: DataBundle) -> str:
 
 def draw(bundle: DataBundle, path: str | Path) -> None:
     """Save a bar for each of the first clients, stacked by class. The suffix picks the format."""
-    from matplotlib.figure import Figure  # Slow to import.
-
-    clients, total = _first_clients(bundle.train, _DRAWN_CLIENTS), len(bundle.train.users)
-    figure = Figure(figsize=(min(14, 6 + 0.2 * len(clients)), 4.8), dpi=120, layout="constrained")
+    figure = plot(outline(bundle, may_read_samples=True))
     file, formats = Path(path).expanduser(), figure.canvas.get_supported_filetypes()
     if file.suffix[1:].lower() not in formats:
         raise ConfigError(f"Cannot tell the picture's format from the name {file.name!r}. Use .png, .svg or .pdf.")
-    axes = figure.subplots()
-    if mixes := _label_mixes(bundle.train, clients):
-        _stack(axes, mixes, bundle)
-    else:
-        axes.bar(range(len(clients)), [bundle.train.size(cid) for cid in clients])
-    named = range(0, len(clients), 1 + len(clients) // 51)
-    axes.set_xticks(named, [_printable(clients[place]) for place in named], rotation=90, size=8, parse_math=False)
-    axes.set(xlim=(-0.7, len(clients) - 0.3), ylabel="training samples")
-    axes.set_title(f"The first {len(clients)} of {total:,} clients" if total > len(clients) else f"Clients: {total}")
-    axes.spines[["top", "right"]].set_visible(False)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(file)
     except OSError as error:
         raise StorageError(f"Cannot write {file}: {error.strerror}.") from None
+
+
+def outline(bundle: DataBundle, may_read_samples: bool = False) -> dict[str, Any]:
+    """The first clients' sizes and label mix, as plain values of a bounded size. A mix is (class, count) pairs."""
+    train = bundle.train
+    clients = _first_clients(train, _DRAWN_CLIENTS)
+    pools = [train.pool] if isinstance(train, IndexedDataset) else map(train.samples, clients)
+    is_affordable = may_read_samples or all(pool.labels_are_cheap() for pool in pools)
+    mixes = _label_mixes(train, clients) if is_affordable else []
+    classes = sorted(set().union(*mixes))
+    if len(classes) > _OUTLINED_CLASSES and not may_read_samples:
+        mixes, classes = [], []
+    return {
+        "clients": len(train.users),
+        "ids": [_printable(cid) for cid in clients],
+        "sizes": [train.size(cid) for cid in clients],
+        "mixes": [sorted(mix.items()) for mix in mixes],
+        "classes": {str(label): _class_name(label, bundle) for label in classes},
+    }
+
+
+def plot(outlined: Mapping[str, Any]) -> "Figure":
+    """A bar for each client of an `outline`, stacked by class."""
+    from matplotlib.figure import Figure  # Slow to import.
+
+    clients, total = outlined["ids"], outlined["clients"]
+    figure = Figure(figsize=(min(14, 6 + 0.2 * len(clients)), 4.8), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    if outlined["mixes"]:
+        _stack(axes, [Counter(dict(mix)) for mix in outlined["mixes"]], outlined["classes"])
+    else:
+        axes.bar(range(len(clients)), outlined["sizes"])
+    named = range(0, len(clients), 1 + len(clients) // 51)
+    axes.set_xticks(named, [clients[place] for place in named], rotation=90, size=8, parse_math=False)
+    axes.set(xlim=(-0.7, len(clients) - 0.3), ylabel="training samples")
+    axes.set_title(f"The first {len(clients)} of {total:,} clients" if total > len(clients) else f"Clients: {total}")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
 
 
 def _first_clients(data: FederatedDataset, limit: int) -> list[str]:
@@ -116,7 +143,7 @@ def _mix_in_words(mix: Counter[int], bundle: DataBundle) -> str:
     return ", ".join([*shares, "..."] if len(mix) > len(shares) else shares).replace(": 0%", ": <1%")
 
 
-def _stack(axes: "Axes", mixes: list[Counter[int]], bundle: DataBundle) -> None:
+def _stack(axes: "Axes", mixes: list[Counter[int]], names: Mapping[str, str]) -> None:
     from matplotlib.collections import PolyCollection
     from matplotlib.patches import Patch
 
@@ -142,4 +169,4 @@ def _stack(axes: "Axes", mixes: list[Counter[int]], bundle: DataBundle) -> None:
     legend = axes.figure.legend(handles, ["-"] * len(handles), title="class", loc="outside right upper", fontsize=8)
     # Named afterwards, since a legend drops a name that begins with an underscore.
     for text, label in zip(legend.get_texts(), reversed(classes), strict=True):
-        text.set(text=_class_name(label, bundle), parse_math=False)
+        text.set(text=names[str(label)], parse_math=False)

@@ -40,6 +40,7 @@ class RunFolder:
         self.summary, self.metrics = self.path / "summary.json", self.path / "metrics.jsonl"
         self.model, self.partition = self.path / "model.safetensors", self.path / "partition.json"
         self.client_figures, self.log = self.path / "clients.json", self.path / "run.log"
+        self.outline = self.path / "data.json"
         self.checkpoints = self.path / "checkpoints"
         self.states, self._secret = self.checkpoints / "clients", self.checkpoints / "secret"
 
@@ -67,7 +68,7 @@ class RunFolder:
 
     def refuse_if_used(self) -> None:
         # config.yaml is written last, so what a run killed before that has left holds nothing of value.
-        leftovers = (".lock", self.manifest.name, self.partition.name, self.checkpoints.name)
+        leftovers = (".lock", self.manifest.name, self.partition.name, self.outline.name, self.checkpoints.name)
         with writing(self.path):
             names = os.listdir(self.path) if self.path.exists() else []
         if any(not name.startswith((*leftovers, f"{self.config.name}.")) for name in names):

@@ -1,0 +1,60 @@
+"""Configs by dotted key, in the form in which sweeps and reports compare them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from easyfl_ext import registry
+from easyfl_ext.config.checking import defaults_of
+from easyfl_ext.config.resolve import full_schema
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.sources import read_source
+
+Flat = dict[str, Any]
+#: Keys, and whole sections, that say where and how a run is carried out, and not what it computes.
+INCIDENTAL_KEYS = (
+    *("task_id", "tracking.", "checkpoint.", "server.save_model_every", "client.num_workers"),
+    *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
+)
+
+
+def filled_in(asked: Mapping[str, Any], used: Mapping[str, Any]) -> Flat:
+    """The keys that a run has set itself, each with the value that it was asked for."""
+    return {key: asked.get(key) for key in used if asked.get(key) != used[key]}
+
+
+def default_settings(algorithm: str) -> Flat:
+    """What each key is when only the algorithm is named. The run fills in the model and the data."""
+    defaults = flatten(defaults_of(full_schema()))
+    if algorithm in registry.algorithms:
+        defaults |= flatten(read_source(registry.algorithms[algorithm].defaults))
+    return defaults | {"model": "", "data.dataset": ""}
+
+
+def essential(settings: Mapping[str, Any], unread_sections: Collection[str] = ()) -> Flat:
+    """Without the incidental keys, and without the sections that the run's classes do not read."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if not key.startswith(INCIDENTAL_KEYS) and key.partition(".")[0] not in unread_sections
+    }
+
+
+def sections_of_others(algorithm: str) -> set[str]:
+    """The other algorithms' sections. Only a user's own class, which may build on any algorithm's, reads them."""
+    return {other.name for other in registry.algorithms.named.values() if other.options} - {algorithm}
+
+
+def short_names(keys: Collection[str]) -> dict[str, str]:
+    """Each key's last part, where that tells it from the others and says enough."""
+    leaves = [key.rpartition(".")[2] for key in keys]
+    return {
+        key: leaf if leaves.count(leaf) == 1 and leaf not in ("name", "type") else key
+        for key, leaf in zip(keys, leaves, strict=True)
+    }
+
+
+def as_typed(value: Any) -> str:
+    """A value as the command line spells it."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
