@@ -9,7 +9,7 @@ from torch import nn
 
 from easyfl_ext import registry
 from easyfl_ext.coordinator.session import Session, load_exactly
-from easyfl_ext.datasets.bundle import DataSpec
+from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.models.weights import ModelStamp
@@ -45,6 +45,11 @@ class RunResult:
     def clients(self) -> Any:
         """The clients' ids."""
         return self._open().assembly.data.train.users
+
+    @property
+    def data(self) -> DataBundle:
+        """The run's data, as it was divided among the clients."""
+        return self._open().assembly.data
 
     def client_model(self, cid: str) -> nn.Module:
         """The final global model with that client's personal parts, on the CPU, in evaluation mode."""
