@@ -11,7 +11,8 @@ from easyfl_ext.client import schedule
 from easyfl_ext.client.base import BaseClient, record_epoch
 from easyfl_ext.client.batches import local_epochs, move_batch, sample_count
 from easyfl_ext.client.penalty import Penalty
-from easyfl_ext.client.stacked import StackedTrainer, StepRule, equal_runs, stack_batches, stack_parameters
+from easyfl_ext.client.stack import StepRule
+from easyfl_ext.client.stacked import StackedTrainer, equal_runs, stack_batches, stack_parameters
 from easyfl_ext.client.turn import Turn
 from easyfl_ext.models.weights import ModelStamp, floating_type, has_batch_norm
 from easyfl_ext.registry import overrides
@@ -25,6 +26,7 @@ TRAINING_METHODS = (
 )
 #: Beyond these, a lone client already keeps a core busy, and stacking only costs memory.
 LARGEST_MODEL, LARGEST_BATCH, SMALLEST_COHORT = 1_000_000, 64, 8
+TRIAL_STEPS, TRIAL_RATE = 2, 0.01
 
 
 def config_obstacle(conf: Any) -> str | None:
@@ -51,7 +53,7 @@ def lack_of_gain(model: nn.Module, batch_size: int, cohort: int) -> str | None:
 
 
 def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: str) -> str | None:
-    """Why this model cannot be stacked. It is tried: one stacked step must equal an ordinary one."""
+    """Why this model cannot be stacked. It is tried: stacked steps must equal ordinary ones."""
     if objective.is_multi_task:
         return "the model has several tasks"
     if has_batch_norm(model):
@@ -75,16 +77,21 @@ def _trial_obstacle(stamp: ModelStamp, objective: Objective, batch: Any, device:
     traces_before = _traces(alone)
     x, y = move_batch(batch, device, floating_type(alone))[:2]
     streams = RandomState()
-    objective(alone(x), y).backward()
+    for _ in range(TRIAL_STEPS):
+        alone.zero_grad()
+        objective(alone(x), y).backward()
+        for parameter in alone.parameters():
+            if parameter.grad is not None:
+                parameter.data.sub_(parameter.grad, alpha=TRIAL_RATE)
     if not streams.is_current():
         return "the model draws random numbers, as dropout does"
     if _traces(alone) != traces_before:
         return "the model's forward changes its own buffers or attributes"
-    trainer = StackedTrainer(stamp.copy(device), stacked, objective, StepRule(1.0))
-    trainer.step(slice(0, 2), *stack_batches([(x, y), (x, y)]))
+    trainer = StackedTrainer(stamp.copy(device), stacked, objective, StepRule(TRIAL_RATE))
+    for _ in range(TRIAL_STEPS):
+        trainer.step(slice(0, 2), *stack_batches([(x, y), (x, y)]))
     trainer.close()
-    for name, before in alone.named_parameters():
-        expected = before if before.grad is None else before - before.grad
+    for name, expected in alone.named_parameters():
         if name in stacked and not torch.allclose(stacked[name][1], expected, rtol=1e-4, atol=1e-5):
             return "a stacked step of this model differs from an ordinary one"
     return None
@@ -138,7 +145,9 @@ def train_together(turns: Sequence[Turn]) -> None:
     anchors = {name: dispatch.weights[name].to(site.device) for name in stacked}
     offsets = [{name: penalty.offset(name, anchor) for name, anchor in anchors.items()} for penalty in penalties]
     rule = StepRule(rate, optimizer.momentum, optimizer.weight_decay + proximal)
-    trainer = StackedTrainer(dispatch.stamp.copy(site.device), stacked, site.objective, rule, offsets)
+    trainer = StackedTrainer(
+        dispatch.stamp.copy(site.device), stacked, site.objective, rule, offsets, dispatch.layout.local
+    )
     del offsets
     schedules = []
     for turn in turns:

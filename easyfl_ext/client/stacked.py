@@ -6,58 +6,16 @@ backward pass gives each layer's output gradient, and one in-place `baddbmm_` ap
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from easyfl_ext.client.batches import move_batch
+from easyfl_ext.client.stack import Stack, StepRule
 from easyfl_ext.models.weights import Weights, floating_type
 from easyfl_ext.tasks import Objective
-
-
-@dataclass(frozen=True)
-class StepRule:
-    """SGD as torch defines it, with a proximal term that pulls like weight decay."""
-
-    rate: float
-    momentum: float = 0.0
-    decay: float = 0.0
-
-
-class _Stack:
-    """One parameter of every client, and all that a step needs to update it."""
-
-    def __init__(self, values: Tensor, offset: Tensor | None, rule: StepRule) -> None:
-        self.values, self.offset, self.rule = values, offset, rule
-        self.velocity = torch.zeros_like(values) if rule.momentum else None
-        self.products: list[tuple[Tensor, Tensor]] = []
-
-    def step(self, clients: slice, gradient: Tensor | None) -> None:
-        """Apply the noted products and the ordinary `gradient`. A parameter that the loss never used stays put."""
-        if gradient is None and not self.products:
-            return
-        rule, values = self.rule, self.values[clients]
-        if self.velocity is None:
-            target, keep, scale = values, 1 - rule.rate * rule.decay, -rule.rate
-        else:
-            target, keep, scale = self.velocity[clients], rule.momentum, 1.0
-        for output_gradient, inputs in self.products:
-            target.baddbmm_(output_gradient.mT, inputs, beta=keep, alpha=scale)
-            keep = 1.0
-        self.products.clear()
-        if keep != 1.0:
-            target.mul_(keep)
-        if gradient is not None:
-            target.add_(gradient, alpha=scale)
-        if self.offset is not None:
-            target.add_(self.offset[clients], alpha=scale)
-        if self.velocity is not None:
-            if rule.decay:
-                target.add_(values, alpha=rule.decay)
-            values.add_(target, alpha=-rule.rate)
 
 
 def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
@@ -76,6 +34,7 @@ class StackedTrainer:
     """Trains `stacked`, from `stack_parameters`, in place.
 
     `template` is a spare copy of the model. `offsets` holds, for each client, the constant part of each gradient.
+    `local` names the parameters in which the clients differ from the start.
     """
 
     def __init__(
@@ -85,16 +44,17 @@ class StackedTrainer:
         objective: Objective,
         rule: StepRule,
         offsets: Sequence[Mapping[str, Tensor | None]] = (),
+        local: Collection[str] = (),
     ) -> None:
         self._template, self._objective = template.train(), objective
         self._dtype, self._device = floating_type(template), next(template.parameters()).device
         self._stacks = {
-            name: _Stack(values, _stack_offsets([own.get(name) for own in offsets], values), rule)
+            name: Stack(values, _stack_offsets([own.get(name) for own in offsets], values), rule, name not in local)
             for name, values in stacked.items()
         }
         # Adding it makes a layer's output part of the graph, even where nothing before that needs a gradient.
         self._zero = torch.zeros((), dtype=self._dtype, device=self._device, requires_grad=True)
-        self._called: list[_Stack] = []
+        self._called: list[Stack] = []
         self._seen: list[Tensor] = []
         self._slots: list[tuple[dict[str, Any], str, str]] = []
         names = {id(parameter): name for name, parameter in template.named_parameters() if name in stacked}
@@ -108,9 +68,13 @@ class StackedTrainer:
     def step(self, clients: slice, x: Tensor, y: Any) -> Tensor:
         """One step of some clients, on batches stacked along the first axis. Returns each one's loss."""
         x, y = move_batch((x, y), self._device, self._dtype)
-        leaves = [stack.values[clients].requires_grad_() for stack in self._stacks.values()]
+        for stack in self._stacks.values():
+            if len(x) < len(stack.values):
+                stack.settle()
+        leaves = [_leaf(stack, clients) for stack in self._stacks.values()]
+        factors = [factor for stack in self._stacks.values() for factor in stack.deferred]
         self._called, self._seen = [], []
-        losses, *seen = self._losses(x, y, *leaves)
+        losses, *seen = self._losses(x, y, *leaves, *factors)
         inputs, outputs = seen[::2], seen[1::2]
         gradients = torch.autograd.grad(losses.sum(), [*leaves, *outputs], allow_unused=True)
         with torch.no_grad():
@@ -122,19 +86,25 @@ class StackedTrainer:
         return losses.detach()
 
     def close(self) -> None:
-        """Break the reference cycles, so that the stack is freed at once and not by the collector."""
+        """Finish the weights. Breaking the reference cycles frees the stack at once, not by the collector."""
+        for stack in self._stacks.values():
+            stack.settle()
         for module in self._template.modules():
             vars(module).pop("forward", None)
         vars(self).clear()
 
-    def _client_loss(self, x: Tensor, y: Any, *parameters: Tensor) -> tuple[Tensor, ...]:
-        by_name = dict(zip(self._stacks, parameters, strict=True))
+    def _client_loss(self, x: Tensor, y: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        by_name, factors = dict(zip(self._stacks, tensors, strict=False)), iter(tensors[len(self._stacks) :])
+        self._factors = {stack: (next(factors), next(factors)) for stack in self._stacks.values() if stack.deferred}
         for slots, key, name in self._slots:
             slots[key] = by_name[name]
         return self._objective(self._template(x), y), *self._seen
 
-    def _linear(self, layer: nn.Linear, stack: _Stack, x: Tensor) -> Tensor:
-        output = x @ layer.weight.detach().mT
+    def _linear(self, layer: nn.Linear, stack: Stack, x: Tensor) -> Tensor:
+        output = x @ (stack.values[0] if stack.defers else layer.weight.detach()).mT
+        if stack.deferred:
+            steps, inputs = self._factors[stack]
+            output = output + x @ inputs.mT @ steps
         if not torch.is_grad_enabled():
             return output if layer.bias is None else output + layer.bias
         output = output + self._zero
@@ -142,6 +112,12 @@ class StackedTrainer:
         self._seen += [x, output]
         # The model gets a new tensor, which it may change in place.
         return output.clone() if layer.bias is None else output + layer.bias
+
+
+def _leaf(stack: Stack, clients: slice) -> Tensor:
+    """What the model sees as the parameter. One that is out of date reads NaN, so a trial shows any use of it."""
+    values = stack.values.new_full((), torch.nan).expand_as(stack.values) if stack.deferred else stack.values[clients]
+    return values.requires_grad_()
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -1,0 +1,76 @@
+"""One parameter of several clients, and SGD on it. A Linear weight's gradient comes as the factors of a product."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """SGD as torch defines it, with a proximal term that pulls like weight decay."""
+
+    rate: float
+    momentum: float = 0.0
+    decay: float = 0.0
+
+
+class Stack:
+    """`values` has a row a client. `offset` is the constant part of each one's gradient.
+
+    Under plain SGD a Linear weight is the one that all clients started from, plus a few outer products. While those
+    are few, they are only noted, in `deferred`: one large product with the shared weight is far quicker than many
+    small ones. `values` is out of date until `settle`.
+    """
+
+    def __init__(self, values: Tensor, offset: Tensor | None, rule: StepRule, starts_equal: bool) -> None:
+        self.values, self.offset, self.rule = values, offset, rule
+        self.velocity = torch.zeros_like(values) if rule.momentum else None
+        #: This step's (output gradient, input) pairs.
+        self.products: list[tuple[Tensor, Tensor]] = []
+        #: (steps, inputs), such that the weight is values + steps^T inputs.
+        self.deferred: tuple[Tensor, ...] = ()
+        self.defers = starts_equal and values.ndim == 3 and offset is None and not rule.momentum and not rule.decay
+
+    def step(self, clients: slice, gradient: Tensor | None) -> None:
+        """Apply `products` and the ordinary `gradient`. A parameter that the loss never used stays put."""
+        if gradient is None and not self.products:
+            return
+        if self.defers and gradient is None:
+            self._defer()
+            return
+        self.settle()
+        rule, values = self.rule, self.values[clients]
+        if self.velocity is None:
+            target, keep, scale = values, 1 - rule.rate * rule.decay, -rule.rate
+        else:
+            target, keep, scale = self.velocity[clients], rule.momentum, 1.0
+        for output_gradient, inputs in self.products:
+            target.baddbmm_(output_gradient.mT, inputs, beta=keep, alpha=scale)
+            keep = 1.0
+        self.products.clear()
+        if keep != 1.0:
+            target.mul_(keep)
+        if gradient is not None:
+            target.add_(gradient, alpha=scale)
+        if self.offset is not None:
+            target.add_(self.offset[clients], alpha=scale)
+        if self.velocity is not None:
+            if rule.decay:
+                target.add_(values, alpha=rule.decay)
+            values.add_(target, alpha=-rule.rate)
+
+    def settle(self) -> None:
+        """Bring `values` up to date, for good."""
+        if self.deferred:
+            self.values.baddbmm_(self.deferred[0].mT, self.deferred[1])
+        self.deferred, self.defers = (), False
+
+    def _defer(self) -> None:
+        pairs = [(gradient * -self.rule.rate, inputs) for gradient, inputs in self.products]
+        self.products.clear()
+        self.deferred = tuple(torch.cat(side, 1) for side in zip(*filter(None, [self.deferred, *pairs]), strict=True))
+        _, outputs, inputs = self.values.shape
+        # With this many rows, a pass through the factors costs half as much as one through the weight.
+        if 2 * self.deferred[0].shape[1] * (inputs + outputs) > inputs * outputs:
+            self.settle()
