@@ -6,7 +6,9 @@ from typing import Any
 
 
 def _is_root_mean_square(tag: str) -> bool:
-    return "rmse" in tag.split("/")[:2]
+    # After a figure's name comes a task's, and a table's column may be called rmse.
+    first, *rest = tag.split("/")
+    return first == "rmse" or (rest[:1] == ["rmse"] and first not in ("loss", "mae", "accuracy", "transference"))
 
 
 class Metrics:

@@ -1,6 +1,7 @@
 """Lays schema defaults, the algorithm's defaults and the user's sources over each other, and checks the result."""
 
 import dataclasses
+import re
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -46,7 +47,7 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     warnings = [_judge_unknown(path, schema, algorithm, has_own_class) for path in unknown]
     if algorithm.options is not None:
         _run_own_checks(algorithm.name, algorithm.options, tree[algorithm.name])
-    return OmegaConf.create(tree), warnings
+    return OmegaConf.create(_escaped(tree)), warnings
 
 
 def read_layers(*sources: Source) -> Tree:
@@ -102,6 +103,15 @@ def _interpolate(tree: Tree) -> Tree:
         return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def _escaped(value: Any) -> Any:
+    """A resolved value in which a literal `${`, as in a column's name, is not taken for a reference again."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_class: bool) -> str:

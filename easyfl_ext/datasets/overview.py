@@ -128,6 +128,8 @@ def _printable(text: str, width: int = 32) -> str:
 
 
 def _class_name(label: int, bundle: DataBundle) -> str:
+    if label == -100:  # What `cross_entropy` passes over.
+        return "missing"
     names = bundle.extra.get("classes")
     return _printable(str(names[label] if isinstance(names, list) and 0 <= label < len(names) else label), 20)
 
