@@ -3,12 +3,9 @@
 import time
 from typing import Any
 
-from easyfl_ext.client.guard import blame
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.errors import EasyFLError, TrainingError
-from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.tracking.console import Progress
 
@@ -24,7 +21,7 @@ class RoundLoop:
     def __init__(self, session: Session, shelf: CheckpointShelf, outputs: Outputs) -> None:
         self._session, self._shelf, self._outputs = session, shelf, outputs
         self._server, self._board, self._conf = session.server, session.scoreboard, session.assembly.conf
-        self._clock = time.perf_counter()
+        self._stage, self._clock = session.run_stage, time.perf_counter()
         # Until one has been timed, a checkpoint is taken to cost what a few syncs do.
         self._next_checkpoint = self._clock + CHECKPOINT_SPACING * 0.01
 
@@ -85,9 +82,7 @@ class RoundLoop:
             self._stage("aggregation")
 
     def _evaluate(self) -> None:
-        self._stage("pre_test")
-        self._stage("test")
-        self._stage("post_test")
+        self._session.run_evaluation()
         self._board.record(self._server.round_metrics)
 
     def _reason_to_stop(self, evaluated: bool) -> str:
@@ -96,16 +91,6 @@ class RoundLoop:
         if self._board.rounds >= self._conf.server.rounds:
             return spent or "server.rounds"
         return spent or ("the server" if wants_to_stop else "")
-
-    def _stage(self, name: str, *arguments: Any) -> Any:
-        # An address for each stage, so that what one draws, or whether it ran, changes no other.
-        seed_globals(self._conf.seed, self._server._current_round, "server", name)
-        try:
-            return getattr(self._server, name)(*arguments)
-        except Exception as error:
-            if not isinstance(error, EasyFLError):
-                raise blame(error, "The server", self._server._current_round, name, TrainingError) from error
-            raise
 
     def _tick(self) -> None:
         now = time.perf_counter()

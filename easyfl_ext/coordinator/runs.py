@@ -114,10 +114,7 @@ def open_session(folder: RunFolder, overrides: Source = None) -> Session:
         resolve_device(conf.device)
     except ConfigError:
         conf.device = "cpu"
-    assembly, checkpoint = _prepare_again(folder, conf), CheckpointShelf(folder).latest()
-    summary = folder.read_summary()
-    if checkpoint is None or (summary["status"] == "finished" and checkpoint.rounds != summary["rounds"]):
-        raise StorageError(f"The clients' final states are in the last checkpoint, which {folder.checkpoints} lacks.")
+    assembly, checkpoint = _prepare_again(folder, conf), CheckpointShelf(folder).final()
     with preserved_streams():
         return Session(assembly, placement.build_site(assembly, folder), folder, checkpoint)
 

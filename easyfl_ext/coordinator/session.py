@@ -9,15 +9,16 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from easyfl_ext.client.context import Site
+from easyfl_ext.client.guard import blame
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.scoreboard import Scoreboard
-from easyfl_ext.errors import ConfigError, StateError
+from easyfl_ext.errors import ConfigError, EasyFLError, StateError, TrainingError
 from easyfl_ext.execution.backend import InlineBackend
 from easyfl_ext.models.weights import ModelStamp, Weights, load_weights, named_tensors
 from easyfl_ext.registry import is_built_in
-from easyfl_ext.seeding import seeded
+from easyfl_ext.seeding import seed_globals, seeded
 from easyfl_ext.server.base import MANAGED_ATTRIBUTES
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.server.handles import ClientHandle
@@ -51,6 +52,20 @@ class Session:
         federation.current_dispatch, federation.secret = server._dispatch, folder.secret
         if checkpoint is not None:
             self._restore(checkpoint)
+
+    def run_stage(self, name: str, *arguments: Any) -> Any:
+        # An address for each stage, so that what one draws, or whether it ran, changes no other.
+        seed_globals(self.assembly.conf.seed, self.server._current_round, "server", name)
+        try:
+            return getattr(self.server, name)(*arguments)
+        except Exception as error:
+            if not isinstance(error, EasyFLError):
+                raise blame(error, "The server", self.server._current_round, name, TrainingError) from error
+            raise
+
+    def run_evaluation(self) -> None:
+        for stage in ("pre_test", "test", "post_test"):
+            self.run_stage(stage)
 
     def checkpoint(self, log_sizes: dict[str, int]) -> Checkpoint:
         server, model = self.server, self.server._model

@@ -78,6 +78,15 @@ class CheckpointShelf:
             )
         return None
 
+    def final(self) -> Checkpoint:
+        """The newest checkpoint, which for a finished run must be that of its last round."""
+        checkpoint, summary = self.latest(), self._folder.read_summary()
+        if checkpoint is None or (summary["status"] == "finished" and checkpoint.rounds != summary["rounds"]):
+            raise StorageError(
+                f"The clients' final states are in the last checkpoint, which {self._folder.checkpoints} lacks."
+            )
+        return checkpoint
+
     def discard_after(self, rounds: int, store: StateStore) -> None:
         """Remove whatever was written after the checkpoint that a run goes on from."""
         for path in self._paths():
