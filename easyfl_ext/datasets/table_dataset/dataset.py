@@ -62,12 +62,14 @@ def _encode(columns: Columns, count: int, conf: DictConfig, divided: Any) -> Dat
         column, encodings[task] = columns.targets[name], preprocessing.targets[name]
         y[task] = preprocessing.encoded_target(name, column)
         tasks[task] = column_task(encodings[task], has_gaps=not is_filled(column).all())
-    pool = TensorSamples(preprocessing.inputs(columns.features, 0, count), y.get(SINGLE, y))
+    pool = TensorSamples(preprocessing.inputs(columns.features, np.arange(count)), y.get(SINGLE, y))
     train = IndexedDataset(pool, divided.train.rows)
     test, val = (split and IndexedDataset(pool, split.rows) for split in (divided.client_test, divided.val))
     in_use = [task for task in conf.client.tasks if task in tasks] or list(tasks)
     weights = {} if SINGLE in tasks else read_weights(as_tree(conf.client)["task_weights"], in_use)
     has_own_clients = columns.clients is not None and conf.data.split_type not in SPLIT_TYPES
+    # The picture of the partition shows the first classified target.
+    classes = next((encoding.values for encoding in encodings.values() if isinstance(encoding, Categories)), [])
     return replace(
         divided,
         train=train,
@@ -76,7 +78,7 @@ def _encode(columns: Columns, count: int, conf: DictConfig, divided: Any) -> Dat
         val=val,
         tasks=tasks,
         outputs={task: (kept.width if isinstance(kept, Categories) else 1,) for task, kept in encodings.items()},
-        extra={EXTRA_KEY: {**preprocessing.to_plain(), "has_own_clients": has_own_clients}},
+        extra={EXTRA_KEY: {**preprocessing.to_plain(), "has_own_clients": has_own_clients}, "classes": classes},
         baselines=baselines(train, test, {task: (y[task], encodings[task]) for task in in_use}, weights)
         if test
         else {},

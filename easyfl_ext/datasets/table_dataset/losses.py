@@ -12,7 +12,7 @@ from easyfl_ext.tasks.task import CLASSIFICATION, REGRESSION, Task
 
 
 def column_task(encoding: Encoding, has_gaps: bool) -> Task:
-    """A regression's loss is on the standardised target, so that tasks weigh alike. Its metrics are in the column's units."""
+    """A regression's loss is on the standardised target, so that tasks weigh alike. Its metrics are in real units."""
     if isinstance(encoding, Scale):
         metrics = {"rmse": partial(_rmse, encoding.unit), "mae": partial(_mae, encoding.unit)}
         if has_gaps:

@@ -15,6 +15,7 @@ from easyfl_ext.datasets.tables import TextColumn
 from easyfl_ext.datasets.tables.names import shown
 from easyfl_ext.errors import DataError
 
+Rows = NDArray[np.int64]
 #: The class of a row that lacks the target. `cross_entropy` passes over it.
 NO_CLASS = -100
 #: In standard deviations. It keeps an absurd value from overflowing float32.
@@ -50,7 +51,7 @@ class Scale:
         with np.errstate(over="ignore"):
             return np.clip((values - self.mean) / self.unit, -FARTHEST, FARTHEST)
 
-    def fill(self, inputs: NDArray[np.float32], column: Any, rows: slice) -> None:
+    def fill(self, inputs: NDArray[np.float32], column: Any, rows: Rows) -> None:
         # What never varied in training has taught the model nothing, so it stays at zero.
         if self.deviation:
             inputs[:, 0] = np.nan_to_num(self.standardised(column[rows]))
@@ -68,7 +69,7 @@ class Categories:
     def width(self) -> int:
         return len(self.values)
 
-    def fill(self, inputs: NDArray[np.float32], column: Any, rows: slice) -> None:
+    def fill(self, inputs: NDArray[np.float32], column: Any, rows: Rows) -> None:
         places = {value: place for place, value in enumerate(self.values)}
         codes = recoded(TextColumn(column.codes[rows], column.values), places)
         known = np.flatnonzero(codes >= 0)
@@ -86,7 +87,7 @@ class Preprocessing:
     targets: dict[str, Encoding]
 
     @classmethod
-    def fit(cls, columns: Columns, training_rows: NDArray[np.int64]) -> "Preprocessing":
+    def fit(cls, columns: Columns, training_rows: Rows) -> "Preprocessing":
         features: dict[str, Encoding] = {}
         for name, column in columns.features.items():
             if isinstance(column, TextColumn):
@@ -134,11 +135,10 @@ class Preprocessing:
                 f"{MOST_INPUT_VALUES:,} values. Use fewer rows, or fewer data.features: the widest is {shown(widest)}."
             )
 
-    def inputs(self, features: Mapping[str, Column], start: int, stop: int) -> Tensor:
-        """The model's inputs for the rows `start` to `stop`."""
-        inputs, place = np.zeros((stop - start, self.width), dtype=np.float32), 0
+    def inputs(self, features: Mapping[str, Column], rows: Rows) -> Tensor:
+        inputs, place = np.zeros((len(rows), self.width), dtype=np.float32), 0
         for name, encoding in self.features.items():
-            encoding.fill(inputs[:, place : place + encoding.width], features[name], slice(start, stop))
+            encoding.fill(inputs[:, place : place + encoding.width], features[name], rows)
             place += encoding.width
         return torch.from_numpy(inputs)
 
