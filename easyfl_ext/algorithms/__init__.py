@@ -16,4 +16,5 @@ from easyfl_ext.algorithms import (  # noqa: F401
     mas,
     moon,
     scaffold,
+    sgdmf,
 )

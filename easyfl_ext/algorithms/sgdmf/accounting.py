@@ -1,0 +1,99 @@
+"""Epsilon from noise and noise from epsilon, by Opacus's accountants for the Poisson-sampled Gaussian mechanism."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from easyfl_ext.errors import ConfigError, import_extra
+
+#: The PRV accountant needs about 100 bytes a point, and takes the exponential of the largest loss on its grid.
+MOST_GRID_POINTS, LARGEST_LOSS = 3_000_000, 500.0
+LEAST_NOISE, MOST_NOISE = 0.01, 1e6
+#: The noise found is within this share of the least.
+TOLERANCE = 5e-4
+_WHOLE_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 128, 256, 512, 1000)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What `steps` steps at `sample_rate` may cost at most."""
+
+    epsilon: float
+    delta: float
+    sample_rate: float
+    steps: int
+
+
+@lru_cache(maxsize=4096)
+def epsilon_after(steps: int, noise_multiplier: float, budget: Budget) -> float:
+    """An upper bound: the PRV accountant's, or the looser Renyi one where that is out of reach."""
+    if not steps:
+        return 0.0
+    history, delta = [(noise_multiplier, budget.sample_rate, steps)], budget.delta
+    # The bound includes this error, and the grid is as much finer as it is smaller.
+    error = max(min(budget.epsilon, 1) / 100, budget.epsilon / 400)
+    largest_loss = _renyi_epsilon(history, delta / 4000) + 3
+    points = 2 * largest_loss * math.sqrt(steps * math.log(12_000 / delta) / 2) / error
+    if points <= MOST_GRID_POINTS and largest_loss <= LARGEST_LOSS:
+        try:
+            if math.isfinite(bound := _ask("PRVAccountant", history, delta, eps_error=error)):
+                return max(bound, 0.0)
+        except (RuntimeError, ValueError):
+            pass  # It refuses where its rounding would matter, as with a tiny delta.
+    return _renyi_epsilon(history, delta)
+
+
+@lru_cache(maxsize=256)
+def least_noise(budget: Budget) -> float:
+    """The least noise multiplier that keeps to the budget."""
+    from scipy.optimize import brentq
+
+    def excess(log_noise: float) -> float:
+        return math.log(max(epsilon_after(budget.steps, math.exp(log_noise), budget), 1e-12) / budget.epsilon)
+
+    def renyi_excess(log_noise: float) -> float:
+        return _renyi_epsilon([(math.exp(log_noise), budget.sample_rate, budget.steps)], budget.delta) - budget.epsilon
+
+    least, most = math.log(LEAST_NOISE), math.log(MOST_NOISE)
+    if renyi_excess(most) > 0:
+        raise ConfigError(
+            f"The accountant finds no noise that gives epsilon {budget.epsilon:g} at delta {budget.delta:g}. "
+            "Raise sgdmf.epsilon or sgdmf.delta."
+        )
+    if renyi_excess(least) <= 0:
+        return LEAST_NOISE
+    # The Renyi bound is quick and close, so the costly one is asked only near the answer.
+    low = high = brentq(renyi_excess, least, most, xtol=0.01)
+    while excess(high) > 0:
+        low, high = high, high + 0.15
+    while excess(low) <= 0:
+        low, high = low - 0.15, low
+    log_noise = brentq(excess, low, high, xtol=TOLERANCE / 2)
+    while excess(log_noise) > 0:
+        log_noise += TOLERANCE / 2
+    return math.exp(log_noise)
+
+
+def _renyi_epsilon(history: list[tuple[float, float, int]], delta: float) -> float:
+    return max(_ask("RDPAccountant", history, delta), 0.0)
+
+
+def _ask(kind: str, history: list[tuple[float, float, int]], delta: float, **precision: float) -> float:
+    # Importing Opacus takes seconds, so only a server that needs it does.
+    accountants = import_extra("opacus.accountants", "privacy")
+    accountant, renyi = getattr(accountants, kind)(), accountants.RDPAccountant
+    accountant.history = history
+    # The PRV accountant sizes its grid by the default Renyi orders. Any orders give a true bound, and fractional
+    # ones, which help only where there is little noise, take seconds where there is much.
+    usual_orders = renyi.DEFAULT_ALPHAS
+    renyi.DEFAULT_ALPHAS = [*((1.1, 1.25, 1.5) if history[0][0] < 0.7 else ()), *_WHOLE_ORDERS]
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            # They advise on the orders, and take log(0) at a rate of 1.
+            warnings.simplefilter("ignore")
+            return float(accountant.get_epsilon(delta, **precision))
+    finally:
+        renyi.DEFAULT_ALPHAS = usual_orders
