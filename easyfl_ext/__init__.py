@@ -9,8 +9,11 @@ from easyfl_ext.datasets import DataBundle, DataSpec, FederatedDataset, Federate
 from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import ClientError, ConfigError, DataError, EasyFLError, StateError, StorageError, TrainingError
 from easyfl_ext.registry import register_algorithm, register_client, register_dataset, register_model, register_server
+from easyfl_ext.reports import report
 from easyfl_ext.server import BaseServer
+from easyfl_ext.sweeps import sweep
 from easyfl_ext.tasks import register_task
+from easyfl_ext.using import evaluate, predict
 from easyfl_ext.version import __version__
 
 __all__ = [
@@ -32,11 +35,13 @@ __all__ = [
     "StorageError",
     "TrainingError",
     "__version__",
+    "evaluate",
     "init",
     "load_config",
     "load_model",
     "open_run",
     "option",
+    "predict",
     "register_algorithm",
     "register_client",
     "register_codec",
@@ -44,7 +49,9 @@ __all__ = [
     "register_model",
     "register_server",
     "register_task",
+    "report",
     "reset",
     "resume",
     "run",
+    "sweep",
 ]

@@ -1,0 +1,104 @@
+"""Which keys the user varied, and the runs that differ in their seed alone."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
+from easyfl_ext.reports.stored import StoredRun
+
+#: Keys that change rounding alone. A run chooses them by the machine.
+_BY_MACHINE = ("device", "execution.threads")
+#: Keys beside the `data` section that change what the test figures are figures of.
+_PROBLEM_KEYS = ("client.tasks", "client.task_str", "client.task_weights", "client.rotate_loss", "test_method")
+_CLASS_KINDS = ("client", "server", "model")
+
+
+@dataclass(eq=False)
+class Group:
+    """Runs of one setting. `values` are those of the varied keys that apply to it, and `settings` all of them."""
+
+    values: Flat
+    settings: Flat
+    label: str = ""
+    runs: list[StoredRun] = field(default_factory=list)
+
+    @property
+    def problem(self) -> Flat:
+        """The varied keys that decide the data and the targets, and so the baselines."""
+        return {key: value for key, value in self.values.items() if key.startswith(("data.", *_PROBLEM_KEYS))}
+
+
+@dataclass
+class Study:
+    """`keys` maps each varied key to its short name. `left_out` has runs' names, each with the reason."""
+
+    keys: dict[str, str]
+    groups: list[Group]
+    left_out: list[tuple[str, str]]
+
+    def label(self, values: Flat) -> str:
+        return " ".join(
+            as_typed(value) if key == "algorithm" else f"{self.keys[key]}={as_typed(value)}"
+            for key, value in values.items()
+        )
+
+
+def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
+    names = {run.algorithm for run in runs}
+    settings = {run: _settings(run, names) for run in runs}
+    keys = ["algorithm", *_varied_keys(settings)]
+    kinds = [kind for kind in _CLASS_KINDS if _tells_runs_apart(kind, settings, keys)]
+    study = Study(short_names([*keys, *(f"{kind} class" for kind in kinds)]), [], list(left_out))
+    groups: dict[str, Group] = {}
+    # Where a seed was run twice, the later run counts.
+    for run in sorted(runs, key=lambda run: -run.folder.summary.stat().st_mtime_ns):
+        values = {key: settings[run][key] for key in keys if key in settings[run]}
+        values |= {f"{kind} class": run.own_classes[kind] for kind in kinds if kind in run.own_classes}
+        group = groups.setdefault(repr(values), Group(values, settings[run], study.label(values)))
+        if twin := next((other for other in group.runs if other.seed == run.seed), None):
+            study.left_out.append((run.name, f"it repeats the setting and the seed of {twin.name}"))
+        else:
+            group.runs.append(run)
+    for group in groups.values():
+        group.runs.sort(key=lambda run: run.seed)
+    study.groups = sorted(groups.values(), key=lambda group: [_order(group.values.get(key)) for key in study.keys])
+    return study
+
+
+def _settings(run: StoredRun, algorithms: set[str]) -> Flat:
+    has_own_class = "client" in run.own_classes or "server" in run.own_classes
+    # The algorithms of the other runs count too, since they need not be registered here.
+    others = (sections_of_others(run.algorithm) | algorithms) - {run.algorithm, "client", "server", "data", "model"}
+    settings = essential(run.used, () if has_own_class else others)
+    return {key: value for key, value in settings.items() if key not in ("seed", *_BY_MACHINE)}
+
+
+def _varied_keys(settings: dict[StoredRun, Flat]) -> list[str]:
+    """Keys for which two runs asked for different values and got them, other than by their algorithms' defaults."""
+    defaults = {name: default_settings(name) for name in {run.algorithm for run in settings}}
+    varied = []
+    for key in dict.fromkeys(key for flat in settings.values() for key in flat if key != "algorithm"):
+        cases, is_in_a_section = set(), key.partition(".")[0] in defaults
+        for run, flat in settings.items():
+            default = defaults[run.algorithm].get(key)
+            # A run lacks an open-ended key, such as one in model_args, that was left unset. Any other is not its own.
+            if key in flat or (key not in defaults[run.algorithm] and not is_in_a_section):
+                asked = run.asked.get(key)
+                cases.add((repr(asked), repr(flat.get(key)), asked == default))
+        if any(a[0] != b[0] and a[1] != b[1] and not (a[2] and b[2]) for a, b in itertools.combinations(cases, 2)):
+            varied.append(key)
+    return varied
+
+
+def _tells_runs_apart(kind: str, settings: dict[StoredRun, Flat], keys: list[str]) -> bool:
+    """Whether runs with equal keys used different classes, as unnamed registrations let them."""
+    classes: dict[str, set[str | None]] = {}
+    for run, flat in settings.items():
+        classes.setdefault(repr([flat.get(key) for key in keys]), set()).add(run.own_classes.get(kind))
+    return any(len(names) > 1 for names in classes.values())
+
+
+def _order(value: Any) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (math.inf, as_typed(value))

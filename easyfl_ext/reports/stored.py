@@ -1,0 +1,106 @@
+"""Finds runs and reads what they stored as text. No data set, model or checkpoint is opened."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from easyfl_ext.config.comparison import Flat
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.errors import ConfigError, EasyFLError
+from easyfl_ext.storage.run_folder import RunFolder
+
+#: The prefix of each kind of model's test figures.
+SCOPES = {"global": "test/", "personal": "personal/"}
+
+
+@dataclass(eq=False)
+class StoredRun:
+    """`used` is the config as the run resolved it, and `asked` as it was before that."""
+
+    name: str
+    folder: RunFolder
+    used: Flat
+    asked: Flat
+    own_classes: dict[str, str]
+    summary: dict[str, Any]
+    history: list[dict[str, Any]]
+    by_client: dict[str, dict[str, dict[str, float | None]]]
+    outline: dict[str, Any]
+
+    @property
+    def algorithm(self) -> str:
+        return str(self.used["algorithm"])
+
+    @property
+    def seed(self) -> int:
+        return int(self.used["seed"])
+
+    @cached_property
+    def totals(self) -> dict[str, float]:
+        tags = ("round_seconds", "bytes/up", "bytes/down")
+        return {tag: sum(row.get(tag) or 0 for row in self.history) for tag in tags}
+
+    def figures(self, scope: str, moment: str) -> dict[str, float | None]:
+        """The test figures of the `global` or `personal` models, at the `last` or the `best` round."""
+        metrics = (self.summary if moment == "last" else self.summary.get("best") or {}).get("metrics") or {}
+        prefix = SCOPES[scope]
+        return {tag.removeprefix(prefix): value for tag, value in metrics.items() if tag.startswith(prefix)}
+
+
+def read_runs(folders: Sequence[Path]) -> tuple[list[StoredRun], list[tuple[str, str]]]:
+    """The finished runs at any depth under `folders`, and the name of every other run with what it lacks."""
+    finished, left_out = [], []
+    found = {path.resolve(): _name(path, top, len(folders) > 1) for top in folders for path in _run_folders(top)}
+    for path, name in found.items():
+        try:
+            folder = RunFolder.existing(path)
+            summary = folder.read_summary()
+            if summary["status"] == "finished":
+                finished.append(_read(name, folder, summary))
+            else:
+                left_out.append((name, _why_unfinished(summary)))
+        except EasyFLError as error:
+            left_out.append((name, str(error).replace(f"{path}{os.sep}", "")))
+        except (KeyError, TypeError, AttributeError) as error:
+            left_out.append((name, f"its files are not as a run writes them ({error!r})"))
+    return finished, left_out
+
+
+def _run_folders(top: Path) -> Iterator[Path]:
+    if not top.is_dir():
+        raise ConfigError(f"There is no folder {top}. Give the folder that holds the runs, such as runs.")
+    seen = set()
+    for parent, children, files in os.walk(top, followlinks=True):
+        children.sort()
+        if (place := os.path.realpath(parent)) in seen:
+            children.clear()
+        elif "config.yaml" in files and not {"run.json", "summary.json"}.isdisjoint(files):
+            children.clear()
+            yield Path(parent)
+        seen.add(place)
+
+
+def _name(path: Path, top: Path, is_one_of_several: bool) -> str:
+    return (path if is_one_of_several else path.relative_to(top)).as_posix() if path != top else top.resolve().name
+
+
+def _read(name: str, folder: RunFolder, summary: dict[str, Any]) -> StoredRun:
+    manifest, used = folder.read_json(folder.manifest), flatten(folder.read_config())
+    if not {"algorithm", "seed"} <= used.keys():
+        raise ConfigError("config.yaml is damaged. Restore it from a copy.")
+    by_client, outline = (
+        folder.read_json(file) if file.exists() else {} for file in (folder.client_figures, folder.outline)
+    )
+    asked = used | manifest.get("filled_in", {})
+    return StoredRun(
+        name, folder, used, asked, manifest["own_classes"], summary, folder.read_history(), by_client, outline
+    )
+
+
+def _why_unfinished(summary: dict[str, Any]) -> str:
+    if summary["status"] == "failed":
+        return "failed: " + str(summary.get("error", "")).partition("\n")[0]
+    return "still running, or killed" if summary["status"] == "running" else str(summary["status"])

@@ -1,0 +1,62 @@
+"""One run of a sweep, started or resumed, with its failure and its warnings as values."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from easyfl_ext.config.sources import Tree
+from easyfl_ext.coordinator import runs
+from easyfl_ext.errors import EasyFLError
+from easyfl_ext.sweeps.plan import PlannedRun
+
+
+class Attempt(NamedTuple):
+    error: str
+    warnings: list[str]
+
+
+def attempt(run: PlannedRun) -> Attempt:
+    with collected_warnings() as warnings:
+        try:
+            if run.is_started:
+                runs.resume(run.folder.path, _present_root(run.tree))
+            else:
+                runs.run(run.tree)
+        except EasyFLError as error:
+            return Attempt(str(error), [])
+        except Exception:
+            return Attempt(traceback.format_exc().rstrip(), [])
+    return Attempt("", warnings)
+
+
+def _present_root(tree: Tree) -> Tree:
+    """The stored path is absolute, and the project may have moved since."""
+    root = tree["data"]["root"]
+    return {"data": {"root": str(Path(root).expanduser().absolute())}} if root else {}
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        # A run takes this for the console's handler, and adds none of its own.
+        self.stream = sys.stderr
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self.messages:
+            self.messages.append(record.getMessage())
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Keep runs' logs off the console, where they would mingle. Each run's own log file stays whole."""
+    collector = _Collector()
+    logging.getLogger().addHandler(collector)
+    try:
+        yield collector.messages
+    finally:
+        logging.getLogger().removeHandler(collector)
