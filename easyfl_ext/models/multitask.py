@@ -50,6 +50,13 @@ class MultiTaskModel(nn.Module):
         return {task: decoder(features) for task, decoder in self.decoders.items()}
 
 
+class Pointwise(nn.Linear):
+    """A 1 x 1 convolution as one matrix product, which on a CPU is the quicker way for small maps."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
 class ImageDecoder(nn.Module):
     """Features to a map of the target's size. Its last layer fills `scale` x `scale` pixels for each position."""
 
@@ -57,7 +64,7 @@ class ImageDecoder(nn.Module):
         super().__init__()
         self.size = tuple(shape[-2:])
         channels = shape[0] if len(shape) == 3 else 1
-        self.layers = nn.Sequential(*body, nn.Conv2d(features, channels * scale**2, 1), nn.PixelShuffle(scale))
+        self.layers = nn.Sequential(*body, Pointwise(features, channels * scale**2), nn.PixelShuffle(scale))
         self.has_channels = len(shape) == 3
 
     def forward(self, features: Tensor) -> Tensor:
@@ -68,8 +75,13 @@ class ImageDecoder(nn.Module):
 
 
 def _convolution(inputs: int, outputs: int, norm: str, stride: int = 1, kernel: int = 3) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, padding=(kernel - 1) // 2, bias=norm == "none")
-    return [convolution, *norm_layer(norm, outputs, spatial=True), nn.ReLU(inplace=True)]
+    bias, padding = norm == "none", (kernel - 1) // 2
+    layer = (
+        Pointwise(inputs, outputs, bias)
+        if kernel == 1
+        else nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=bias)
+    )
+    return [layer, *norm_layer(norm, outputs, spatial=True), nn.ReLU(inplace=True)]
 
 
 def _outputs(spec: DataSpec) -> dict[str, tuple[int, ...]]:
