@@ -1,4 +1,4 @@
-"""No federation: each client trains its own copy of the initial model. It shows what a personal score owes to sharing."""
+"""No federation: each client trains its own copy of the initial model. Personal scores are read against it."""
 
 from typing import Any
 

@@ -46,8 +46,8 @@ def group_tasks(affinity: Affinity, splits: int) -> list[list[str]]:
         if count == 1:
             return score(subset), (subset,)
         # The group of the first task is chosen first, so each partition is met once.
-        others, found = subset & (subset - 1), (-math.inf, (subset,))
-        rest = others
+        rest = others = subset & (subset - 1)
+        found: tuple[float, tuple[int, ...]] = (-math.inf, (subset,))
         while rest:
             if rest.bit_count() >= count - 1:
                 total, groups = best(rest, count - 1)
