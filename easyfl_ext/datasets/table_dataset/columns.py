@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ MOST_TARGETS = MOST_CATEGORIES = 1000
 MOST_NUMBERED_CLASSES = 10
 #: Up to this many texts are categories even where few of them repeat.
 FEW_CATEGORIES = 20
+_NUMBER_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\d\s.,]\D{0,7}")
 
 
 @dataclass
@@ -129,6 +131,7 @@ def _read_clients(source: Source, column: str) -> TextColumn | None:
     clients = source.text(column)
     if (empty := clients.codes < 0).any():
         raise DataError(f"{source.where(int(empty.argmax()), column)} is empty. Give every row its client.")
+    _warn_of_look_alikes(column, clients)
     return clients
 
 
@@ -200,10 +203,29 @@ def _check_categories(source: Source, name: str, column: TextColumn, is_meant: b
     if count > MOST_CATEGORIES:
         problem = f"which is past the limit of {MOST_CATEGORIES:,} categories"
     elif not is_meant and count > max(FEW_CATEGORIES, rows / 2):
-        problem = "so it holds ids, dates or free text and not categories"
+        problem = "so it holds ids, dates, numbers with units or free text, and not categories"
     else:
+        _warn_of_look_alikes(name, column)
+        if count > 1 and all(map(_NUMBER_WITH_UNIT.fullmatch, column.values)):
+            logger.warning(
+                "The column %s is read as categories (%s). If it is a quantity, take the unit out of its cells.",
+                *(shown(name), listed(column.values, 2)),
+            )
         return
     raise DataError(
         f"{source.path}: the column {shown(name)} has {count:,} different values in {rows:,} rows "
         f"({listed(column.values, 2)}), {problem}. {fix}"
     )
+
+
+def _warn_of_look_alikes(name: str, column: TextColumn) -> None:
+    """Such values stay distinct, as they may be meant to, but more often one is a slip."""
+    firsts: dict[str, str] = {}
+    for value in column.values:
+        key = "".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
+        if firsts.setdefault(key, value) != value:
+            logger.warning(
+                "In the column %s, %s and %s count as different values. If they are one, write them alike.",
+                *(shown(name), shown(firsts[key]), shown(value)),
+            )
+            return

@@ -94,7 +94,7 @@ class Table:
         codes, distinct = self._encode(self.find(column))
         merged: dict[str, int] = {}
         new_codes = [
-            merged.setdefault(unicodedata.normalize("NFC", value), len(merged)) if value else -1
+            merged.setdefault(unicodedata.normalize("NFC", value).replace("\u00a0", " "), len(merged)) if value else -1
             for value in distinct.to_pylist()
         ]
         return TextColumn(np.array(new_codes, dtype=np.int32)[codes], list(merged))
