@@ -52,7 +52,7 @@ class SGDMFClient(BaseClient):
         shared = self.model.table(ITEM if column == USER else USER).detach()
         tables = (self.own_rows, shared) if column == USER else (shared, self.own_rows)
         draws = Draws(self.received["key"], self.cid, conf.round_id, shared)
-        steps = Steps(*tables, self._ratings(owned, device), draws, self.received["noise_std"])
+        steps = Steps(tables[USER], tables[ITEM], self._ratings(owned, device), draws, self.received["noise_std"])
         rate, squared_error, count = self.scheduled_rate(conf), 0.0, 0
         for gradient in itertools.islice(steps.under(conf.sgdmf, conf.batch_size), conf.local_steps):
             for table, change in zip(tables, (gradient.users, gradient.items), strict=True):

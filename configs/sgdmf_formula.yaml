@@ -1,0 +1,7 @@
+# FederatedScope's noise formula, for comparison. It gives no privacy guarantee.
+algorithm: sgdmf
+sgdmf:
+  calibration: formula
+  epsilon: 4
+client:
+  batch_size: 64

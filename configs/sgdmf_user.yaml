@@ -1,0 +1,8 @@
+# All of a user's ratings are protected together. A client has few users, so each step takes them all.
+algorithm: sgdmf
+sgdmf:
+  unit: user
+  epsilon: 4
+  sample_rate: 1.0
+client:
+  local_steps: 1
