@@ -62,6 +62,8 @@ def shorten(text: str, width: int = 60) -> str:
 
 def add_legend(figure: Figure, styles: Mapping[str, Style]) -> None:
     names = [shorten(name) for name in styles]
+    if not names:
+        return
     width, height = figure.get_size_inches()
     columns = max(1, min(len(names), int(width / (0.7 + 0.075 * max(map(len, names))))))
     figure.set_size_inches(width, height + 0.1 + 0.2 * math.ceil(len(names) / columns))

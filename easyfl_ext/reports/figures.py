@@ -130,7 +130,8 @@ class _Results:
             style, scores = canvas.line_style(place), [(budget, row.scores[self._metric]) for budget, row in points]
             if private := sorted((budget, s.mean, s.std or 0.0) for budget, s in scores if 0 < budget < math.inf):
                 styles[label] = {**style, "marker": "o", "markersize": 4}
-                panel.errorbar(*zip(*private, strict=True), capsize=3, **styles[label])
+                spent, means, spreads = zip(*private, strict=True)
+                panel.errorbar(spent, means, spreads, capsize=3, **styles[label])
             for score in (score for budget, score in scores if budget == math.inf and math.isfinite(score.mean)):
                 styles[f"{label}, not private"] = {**style, "linestyle": "--", "linewidth": 1}
                 panel.axhline(score.mean, **styles[f"{label}, not private"])
@@ -149,14 +150,19 @@ def _sets_noise(key: str) -> bool:
 
 
 def _give_one_scale(axes: Sequence[Axes], metric: str) -> None:
+    """By the lines alone, since one wide band early on would flatten them all."""
     values = np.concatenate([[], *(np.asarray(line.get_ydata(), float) for panel in axes for line in panel.lines)])
     values = values[np.isfinite(values)]
-    if len(values) and lower_is_better(metric) and values.max() > _WIDE_RANGE * values.min() > 0:
+    if not len(values):
+        return
+    low, high = values.min(), values.max()
+    if lower_is_better(metric) and high > _WIDE_RANGE * low > 0:
         for panel in axes:
             canvas.make_logarithmic(panel, "y")
-        limits = values.min() / 1.3, values.max() * 1.3
+        limits = low / 1.3, high * 1.3
     else:
-        limits = min(panel.get_ylim()[0] for panel in axes), max(panel.get_ylim()[1] for panel in axes)
+        margin = 0.1 * (high - low or abs(high) or 1)
+        limits = low - margin if low < 0 else max(0, low - margin), high + margin
     for panel in axes:
         panel.set_ylim(limits)
 

@@ -11,9 +11,10 @@ _LATEX = {
     # Braces keep a bracket or a star from being read as an argument of the line break before it.
     **{letter: f"{{{letter}}}" for letter in "[]*"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", '"': r"\texttt{\char34}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}"},
     **{"±": r"$\pm$", "†": r"$^\dagger$", "↓": r"$\downarrow$", "↑": r"$\uparrow$"},
 }
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
 def as_text(document: Document) -> str:
@@ -42,16 +43,16 @@ def as_markdown(document: Document) -> str:
 
 
 def as_latex(document: Document) -> str:
-    parts = [r"% Tables to \input in a document that has \usepackage{booktabs}."]
+    parts = [r"% Tables to \input in a document that has \usepackage{booktabs,graphicx}."]
     for table in _main_tables(document):
         header, *rows = (f"{' & '.join(cells)} \\\\" for cells in _aligned(table, _latex))
         for place in reversed([0, *table.breaks]):
             rows.insert(place, r"\midrule")
         caption = _latex(" ".join([f"{table.title}.", *table.notes, *table.findings]))
         columns = "".join("r" if is_numeric else "l" for is_numeric in table.numeric)
-        opening = [r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{caption}}}"]
-        body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, *rows, r"\bottomrule", r"\end{tabular}"]
-        parts.append("\n".join([*opening, *body, r"\end{table}"]))
+        opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+        body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, *rows, r"\bottomrule", r"\end{tabular}}"]
+        parts.append("\n".join([*opening, _SHRINK_TO_FIT + "{%", *body, r"\end{table}"]))
     return "\n\n".join(parts) + "\n"
 
 
@@ -86,4 +87,6 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return re.sub(r"([-'])(?=\1)", r"\1{}", "".join(_LATEX.get(letter, letter) for letter in printable(text)))
+    escaped = "".join(_LATEX.get(letter, letter) for letter in printable(text))
+    without_ligatures = re.sub(r"([-'])(?=\1)", r"\1{}", escaped)
+    return re.sub(r'"([^"]*)"', r"{``}\1{''}", without_ligatures).replace('"', r"\texttt{\char34}")

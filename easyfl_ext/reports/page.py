@@ -25,7 +25,7 @@ tr.break td { border-top: 1px solid #98a2b0; }
 tbody tr:hover { background: #f2f5f9; }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; }
 .spread { color: #566170; font-size: .85em; }
-.flag { display: inline-block; width: .7em; margin-right: -.7em; color: #b45309; font-weight: 700; }
+.flag { display: inline-block; width: .8em; margin-right: -.8em; color: #b45309; font-weight: 700; }
 img { display: block; max-width: 100%; height: auto; }
 details { margin-top: 1.6rem; }
 summary { cursor: pointer; font-weight: 600; }

@@ -100,7 +100,8 @@ def _verdicts(rows: Sequence[Row], metrics: list[str]) -> list[str]:
         names = () if is_everyone else tuple(f"{row.label} ({row.scope})" for row in beaten)
         lost_on.setdefault((baseline, names), []).append(metric)
     return [
-        f'The baseline "{baseline}" is not beaten on {_listed(lost)} by {_listed(names, "or")}.'
+        f'{_listed(names)} {"do" if len(names) > 1 else "does"} not beat the baseline "{baseline}" '
+        f"on {_listed(lost, 'or')}."
         if names
         else f'No method beats the baseline "{baseline}" on {_listed(lost, "or")}.'
         for (baseline, names), lost in sorted(lost_on.items(), key=lambda item: bool(item[0][1]))
@@ -122,7 +123,17 @@ def _costs(study: Study) -> Table:
         for place, group in enumerate(study.groups)
     ]
     note = "Training seconds are wall time without evaluation, so they depend on what else the machine was doing."
-    return Table("Cost of a run", [*study.keys.values(), *names], rows, [note])
+    return Table("Cost of a run", [*study.keys.values(), *names], rows, [note, *_privacy_terms(study)])
+
+
+def _privacy_terms(study: Study) -> list[str]:
+    """An epsilon means little without its delta and its unit, and nothing where the run says that it is void."""
+    labels: dict[str, list[str]] = {}
+    for group in study.groups:
+        privacy = group.runs[0].summary.get("privacy") or {}
+        if terms := [f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)]:
+            labels.setdefault("; ".join(terms).rstrip("."), []).append(group.label)
+    return [f"Epsilon{f' of {_listed(named)}' if len(labels) > 1 else ''}: {terms}." for terms, named in labels.items()]
 
 
 def _task_groups(study: Study) -> Table:
