@@ -215,7 +215,7 @@ def test_error_against_epsilon():
     assert "Epsilon: delta 0.001; unit user." in easyfl_ext.report("runs").text
     drawn = Page(Path("runs/report/report.html").read_text(encoding="utf-8")).pictures["Error against epsilon"]
     assert {"1", "8", "epsilon", "private (global)", "private (global), not private"} <= set(drawn)
-    assert [row["mean"] for row in csv_rows() if row["metric"] == "epsilon"] == ["1.0", "8.0", "inf"]
+    assert [row["mean"] for row in csv_rows() if row["metric"] == "epsilon spent"] == ["1.0", "8.0", "inf"]
 
 
 def test_users_text_stays_text_in_every_format():

@@ -16,7 +16,7 @@ from easyfl_ext.reports.document import Picture, printable
 from easyfl_ext.reports.grouping import Study
 from easyfl_ext.reports.scores import Row, baseline_rows, lower_is_better, method_rows
 from easyfl_ext.reports.stored import SCOPES, StoredRun
-from easyfl_ext.reports.tables import cost_scores
+from easyfl_ext.reports.tables import EPSILON, cost_scores
 from easyfl_ext.tracking import pictures
 
 _MOST_TASKS = 12
@@ -116,7 +116,7 @@ class _Results:
         series: dict[str, list[tuple[float, Row]]] = {}
         for row in method_rows(self._study, "last"):
             if row.group and self._metric in row.scores:
-                cost = cost_scores(row.group).get("epsilon")
+                cost = cost_scores(row.group).get(EPSILON)
                 # Settings that differ only in how much noise they add lie on one line.
                 others = {key: value for key, value in row.values.items() if not _sets_noise(key)}
                 label = f"{self._study.label(others)} ({row.scope})"

@@ -10,6 +10,7 @@ from easyfl_ext.reports.grouping import Group, Study
 from easyfl_ext.reports.scores import Row, Score, baseline_rows, lower_is_better, method_rows
 from easyfl_ext.tracking.text import number
 
+EPSILON = "epsilon spent"
 _NAMED_METHODS = 8
 
 
@@ -42,7 +43,7 @@ def cost_scores(group: Group) -> dict[str, Score]:
     if any(run.summary.get("privacy") for run in group.runs):
         # An infinite epsilon is stored as null.
         epsilon = Score.of((run.summary.get("privacy") or {}).get("epsilon") for run in group.runs)
-        costs["epsilon"] = epsilon if math.isfinite(epsilon.mean) else Score(math.inf, None)
+        costs[EPSILON] = epsilon if math.isfinite(epsilon.mean) else Score(math.inf, None)
     return costs
 
 
