@@ -18,7 +18,7 @@ from easyfl_ext.execution.numerics import allowed_cores
 from easyfl_ext.tracking.text import table
 
 PEERS = {"pfl": "pfl==0.6.*", "flower": "flwr[simulation]==1.42.*"}
-ROUNDS = {"many": 100, "few": 8}
+ROUNDS = {"many": 60, "few": 4}
 #: Contenders that take seconds a round on `many` run a tenth of the rounds there, which leaves their median as it is.
 SLOW_ON_MANY = ("flower",)
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import operator
+import types
 import typing
 from collections.abc import Mapping
 from functools import lru_cache
@@ -119,7 +120,8 @@ def _check_value(path: str, value: Any, key: Key) -> Any:
 
 
 def _convert(path: str, value: Any, value_type: Any) -> Any:
-    if value_type is Any or type(value) is value_type:
+    optional = typing.get_args(value_type) if isinstance(value_type, types.UnionType) else ()
+    if value_type is Any or type(value) in (value_type, *optional):
         return value
     kinds = [typing.get_origin(kind) or kind for kind in (value_type, *typing.get_args(value_type))]
     kind = next((kind for kind in kinds if kind in _TYPE_WORDS), None)

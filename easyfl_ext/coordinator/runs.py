@@ -71,7 +71,7 @@ def run(conf: Source = None) -> RunResult:
                     with writing(folder.partition):
                         assembly.partition.save(folder.partition)
                 folder.write_config(resolved)
-                return _carry_out(session, None, log)
+                return _carry_out(session, None, log, is_resumed=False)
 
 
 def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResult:
@@ -95,9 +95,8 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResu
             raise ConfigError(f"The run has done {done} rounds, so server.rounds cannot be {conf.server.rounds}.")
         logger.info("Resuming from round %d.", done)
         with _numerics(conf):
-            return _carry_out(
-                Session(assembly, placement.build_site(assembly, folder), folder, checkpoint), checkpoint, log
-            )
+            session = Session(assembly, placement.build_site(assembly, folder), folder, checkpoint)
+            return _carry_out(session, checkpoint, log, is_resumed=True)
 
 
 def open_run(run_dir: str | os.PathLike[str]) -> RunResult:
@@ -140,7 +139,7 @@ def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
     return assembly
 
 
-def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog) -> RunResult:
+def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_resumed: bool) -> RunResult:
     """Run the remaining rounds in a locked folder. However they end, no worker or open file is left."""
     folder, federation, shelf = session.folder, session.federation, CheckpointShelf(session.folder)
     log.open(folder.log)
@@ -152,7 +151,8 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog) -> 
         try:
             # In this order, a kill cannot leave a run that is marked finished under a config that it has not met.
             outputs.write_summary("running")
-            folder.write_config(session.assembly.conf)
+            if is_resumed:
+                folder.write_config(session.assembly.conf)
             shelf.discard_after(session.scoreboard.rounds, federation.store)
             federation.backend = placement.build_backend(session.assembly, federation.site)
             try:

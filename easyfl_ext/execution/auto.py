@@ -16,7 +16,7 @@ from easyfl_ext.execution.worker import pack_shared
 logger = logging.getLogger(__name__)
 
 #: Workers take a few seconds to import torch, so they start only with this much work ahead.
-WORTHWHILE_SECONDS = 12.0
+WORTHWHILE_SECONDS = 6.0
 #: Sending out a pass and gathering it costs a few milliseconds.
 SHORTEST_PASS_SECONDS = 0.025
 #: How much work to watch before trusting an estimate.

@@ -1,0 +1,31 @@
+# Each target does its own set-up, in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint
+
+demo: $(VENV)/.has-core
+	$(BIN)/easyfl-ext run algorithm=mas
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -n auto -m "not slow"
+
+test-slow: $(VENV)/.has-dev
+	$(BIN)/pytest -n 2 -m slow
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@

@@ -1,0 +1,171 @@
+import copy
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from support import BASE, REPOSITORY, Net, assert_identical, register_problem, run
+
+import easyfl_ext
+from easyfl_ext import BaseClient, ConfigError, load_config, option
+from easyfl_ext.algorithms.fedprox import FedProxClient
+from easyfl_ext.cli import main
+from easyfl_ext.config.resolve import full_schema
+from easyfl_ext.config.settings import flatten
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["server.round=3"], "Unknown key server.round. Did you mean server.rounds?"),
+        (["client.lr=0.1"], "Did you mean client.optimizer.lr?"),
+        (["sever.rounds=3"], "Did you mean server?"),
+        (["server.rounds=many"], "server.rounds must be a whole number, not 'many'"),
+        (["server.rounds=2.5"], "server.rounds must be a whole number"),
+        (["server.rounds=true"], "server.rounds must be a whole number"),
+        (["server.rounds=0"], "server.rounds must be at least 1, not 0"),
+        (["client.optimizer.lr=.nan"], "must be a finite number"),
+        (["client.drop_last=maybe"], "must be true or false"),
+        (["data.train_test_split=1.5"], "must be above 0 and below 1"),
+        (["client.optimizer=Adam"], "client.optimizer is a section"),
+        (["client.optimizer.type=Adan"], "Did you mean 'Adam'?"),
+        (["algorithm=fedprocks"], "Did you mean 'fedprox'?"),
+        (["model=lennet"], "Did you mean 'lenet'?"),
+        (["data.dataset=fashionmnist"], "Did you mean 'fashion_mnist'?"),
+        (["model=mlp", "model_args.hiden=[3]"], "Did you mean 'hidden'?"),
+        (["model=mlp", "model_args.hidden=wide"], "cannot be built with model_args"),
+        (["device=gpu"], "Choices: auto, cpu, cuda"),
+        (["client.tasks=[a"], "Close its brackets"),
+        (["seed=${nothing}"], "seed cannot be used"),
+        (["task_id=../up"], "must be a folder's name"),
+        (["seed=1", "rounds"], "Write key=value"),
+        (["missing.yaml"], "missing.yaml cannot be read"),
+        (["execution.address=localhost:1"], "Set execution.backend=ray"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_fix_and_leaves_nothing(words, message, capsys):
+    assert main(["run", *words]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert "Traceback" not in error
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nserver:\n  rounds: 2\n   test_every: 1\n", "line 4"),
+        ("seed: 1\nserver:\n\trounds: 2\n", "line 3"),
+        ("seed: 1\nmodel: mlp\nseed: 2\n", "line 3"),
+        ("- seed\n", "'key: value' lines"),
+        ("seed:1\n", "a space after each colon"),
+    ],
+)
+def test_broken_yaml_names_its_line(text, message):
+    Path("conf.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        load_config("conf.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_as_editors_save_it(encoding):
+    text = "task_id: Zoë\r\nserver:\r\nclient:\r\n  optimizer: {lr: 1e-3, type: adam}\r\n"
+    Path("conf.yaml").write_bytes(text.encode(encoding))
+    conf = load_config("conf.yaml")
+    assert (conf.task_id, conf.client.optimizer.lr, conf.client.optimizer.type) == ("Zoë", 0.001, "Adam")
+
+
+def test_the_command_line_wins_over_the_file_over_the_algorithm_over_the_schema():
+    Path("conf.yaml").write_text("algorithm: mas\nclient: {batch_size: 5, local_epoch: 5}\n")
+    conf = load_config("conf.yaml", ["client.local_epoch=7", "task_id=007"])
+    assert (conf.client.local_epoch, conf.client.batch_size, conf.client.optimizer.lr, conf.seed) == (7, 5, 0.1, 0)
+    assert conf.task_id == "007"
+
+
+@pytest.mark.parametrize(("given", "seen"), [("y", "y"), ("true", "y"), ("n", "n"), ("false", "n")])
+def test_lookahead_is_y_or_n(given, seen):
+    assert load_config(None, [f"client.lookahead={given}"]).client.lookahead == seen
+
+
+def test_easyfls_keys_are_understood_or_warned_of(caplog):
+    register_problem()
+    run({"gpu": 0, "device": "auto", "distributed": {"backend": "nccl"}, "server.track": False})
+    assert "EasyFL's key distributed" in caplog.text
+    assert "EasyFL's key server.track" in caplog.text
+    assert load_config({"gpu": 0}).device == "cpu"
+    assert (load_config({"gpu": 4}).device, load_config({"gpu": 4}).execution.workers) == ("cuda", 4)
+
+
+def test_an_unknown_key_passes_to_a_users_own_class_with_a_warning(caplog):
+    @easyfl_ext.register_client
+    class Mine(BaseClient):
+        def post_train(self):
+            self.track("mine", self.conf.my_key + self.conf.mine.other)
+
+    register_problem()
+    assert run({"client.my_key": 2, "mine.other": 3}).history[0]["mine"] == 5
+    assert "Unknown key client.my_key is passed on" in caplog.text
+
+
+def test_an_algorithms_options_are_typed_and_checked():
+    @dataclass
+    class Options:
+        needed: int
+        share: float = option(0.5, at_most=1)
+
+        def __post_init__(self):
+            if self.needed == 13:
+                raise ValueError("not thirteen")
+
+    easyfl_ext.register_algorithm("mine", client=type("Mine", (BaseClient,), {}), options=Options)
+    assert load_config({"algorithm": "mine"}, ["mine.needed=2"]).mine == {"needed": 2, "share": 0.5}
+    mistakes = {"seed=1": "mine.needed has no default", "mine.needed=13": "not thirteen"}
+    mistakes |= {"mine={needed: 1, share: 2}": "at most 1", "mine={needed: 1, shar: 1}": "Did you mean mine.share"}
+    for override, message in mistakes.items():
+        with pytest.raises(ConfigError, match=message):
+            load_config({"algorithm": "mine"}, [override])
+
+
+def test_a_name_wins_over_an_unnamed_registration_which_wins_over_the_default(caplog):
+    unrelated, related = type("Unrelated", (BaseClient,), {}), type("Related", (FedProxClient,), {})
+    conf = load_config({**BASE, "server.rounds": 1})
+    register_problem()
+    easyfl_ext.register_client(related, name="related")
+
+    def announced(**changes):
+        caplog.clear()
+        result = easyfl_ext.run(OmegaConf.merge(conf, changes))
+        return re.search(r"client (\w+), server", caplog.text)[1], type(result.model), "passed over" in caplog.text
+
+    easyfl_ext.register_client(unrelated)
+    assert announced() == ("Unrelated", Net, False)
+    assert announced(algorithm="fedprox") == ("FedProxClient", Net, True)
+    assert announced(client={"name": "related"}) == ("Related", Net, True)
+    easyfl_ext.register_client(related)
+    assert announced(algorithm="fedprox") == announced(algorithm="related") == ("Related", Net, False)
+    assert announced(model="mlp")[1:] == (easyfl_ext.models.Classifier, True)
+
+
+def test_run_leaves_its_config_alone_and_the_stored_one_repeats_it():
+    conf = {**BASE, "model": "mlp", "data": {"samples_per_client": 8}, "client": {"optimizer": {"momentum": 0.5}}}
+    before = copy.deepcopy(conf)
+    result = easyfl_ext.run(conf)
+    assert conf == before
+    assert "task_id" not in (result.run_dir / "config.yaml").read_text()
+    assert_identical(easyfl_ext.run(result.run_dir / "config.yaml"), result)
+
+
+def test_the_reference_lists_every_core_key_with_its_default():
+    page = (REPOSITORY / "docs" / "config.md").read_text()
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", page, re.MULTILINE))
+    sections = set(easyfl_ext.registry.algorithms)
+    keys = {key: entry for key, entry in flatten(full_schema()).items() if key.partition(".")[0] not in sections}
+    assert {key: OmegaConf.create(f"v: {value}").v for key, value in listed.items()} == {
+        key: entry.default for key, entry in keys.items()
+    }
+
+
+@pytest.mark.parametrize("file", sorted(path.name for path in (REPOSITORY / "configs").glob("*.yaml")))
+def test_every_ready_config_loads(file):
+    assert load_config(REPOSITORY / "configs" / file).server.rounds > 1
