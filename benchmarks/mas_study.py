@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import easyfl_ext
 from easyfl_ext.algorithms.mas import MASServer, affinity
 from easyfl_ext.config.resolve import read_layers
@@ -152,6 +154,8 @@ def rank_all_splits(data: str = "multi_fashion", seed: int = 0) -> None:
 
 def main(words: list[str]) -> None:
     affinity.Lookahead.measure = timed(affinity.Lookahead.measure)  # type: ignore[method-assign]
+    # A process's first optimiser imports much of torch, which no run should be charged for.
+    torch.optim.SGD([torch.zeros(1)]).zero_grad()
     names = [name for name in CONFIGS if name in words or not words]
     figure = new_figure(5 * max(len(names), 1), 3.8)
     figure.set_layout_engine("constrained")

@@ -111,5 +111,5 @@ def test_a_dead_workers_turns_run_again(tmp_path, caplog):
     assert_same_run(run(settings), unbroken)
     assert caplog.text.count("A worker died") == 1
     fuse.write_text("always")
-    with pytest.raises(TrainingError, match="died 3 times while the turn of client 'c'"):
+    with pytest.raises(TrainingError, match="died 3 times, in the turn of client 'c'"):
         run(settings)

@@ -75,6 +75,10 @@ class PoolBackend(Backend):
         """Mend the pool after job `lost` failed with its worker. Returns the jobs to submit again."""
         return [lost]
 
+    def _running(self, tickets: dict[int, Any]) -> list[int]:
+        """The jobs that had started and not ended when a worker was lost, where that is known."""
+        return []
+
     def _release(self, published: Any, tickets: Sequence[Any]) -> None:
         """Free what a pass holds."""
 
@@ -98,8 +102,9 @@ class PoolBackend(Backend):
                 except WorkerLostError as error:
                     losses[place] += 1
                     if losses[place] == ATTEMPTS:
+                        suspects = " or ".join(str(jobs[running]) for running in self._running(tickets) or [place])
                         raise TrainingError(
-                            f"A worker died {ATTEMPTS} times while {jobs[place]} was due. If memory ran out, lower "
+                            f"A worker died {ATTEMPTS} times, in {suspects}. If memory ran out, lower "
                             f"execution.workers; execution.backend=inline shows a crash directly. {error}"
                         ) from None
                     logger.warning("A worker died. Its work runs again, with the same result.")

@@ -20,6 +20,8 @@ from easyfl_ext.execution.parcel import Parcel, SharedFile
 from easyfl_ext.execution.worker import Answer, Briefing, Worker, pack_shared
 
 _worker: Worker
+#: An answer file of this size marks a job that has started and not ended.
+_STARTED_SIZE = 1
 
 
 class _Ticket(NamedTuple):
@@ -82,12 +84,14 @@ class ProcessBackend(PoolBackend):
     def _collect(self, ticket: _Ticket) -> Any:
         try:
             ticket.future.result()
-            answer: Answer = Parcel.read(ticket.answer.path).open()
         except BrokenProcessPool as error:
             raise WorkerLostError(str(error)) from error
-        finally:
-            ticket.answer.close()
+        answer: Answer = Parcel.read(ticket.answer.path).open()
+        ticket.answer.close()
         return answer.deliver()
+
+    def _running(self, tickets: dict[int, _Ticket]) -> list[int]:
+        return [place for place, ticket in tickets.items() if os.path.getsize(ticket.answer.path) == _STARTED_SIZE]
 
     def _recover(self, tickets: dict[int, _Ticket], lost: int) -> list[int]:
         self._pool.shutdown(kill_workers=True)
@@ -134,4 +138,5 @@ def _is_ready() -> bool:
 
 
 def _run_job(number: int, shared_path: str, job: Job, answer_path: str) -> None:
+    os.truncate(answer_path, _STARTED_SIZE)
     Parcel.of(_worker.run(number, lambda: Parcel.read(shared_path), job)).write(answer_path)

@@ -12,10 +12,13 @@ from easyfl_ext.tasks import Objective
 
 logger = logging.getLogger(__name__)
 _LOWER_IS_BETTER = ("loss", "rmse", "mae", "mse", "error")
+_SPLITS = ("train", "test", "val", "personal", "local")
 
 
 def lower_is_better(tag: str) -> bool:
-    return any(word in part for part in tag.lower().split("/") for word in _LOWER_IS_BETTER)
+    """Judged by the metric's name, which follows the split's and precedes any task's."""
+    metric = next((part for part in tag.lower().split("/") if part not in _SPLITS), "")
+    return any(word in metric for word in _LOWER_IS_BETTER)
 
 
 @dataclass
