@@ -3,7 +3,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from omegaconf import OmegaConf
 from support import BASE, REPOSITORY, Net, assert_identical, register_problem, run
 
@@ -169,3 +171,13 @@ def test_the_reference_lists_every_core_key_with_its_default():
 @pytest.mark.parametrize("file", sorted(path.name for path in (REPOSITORY / "configs").glob("*.yaml")))
 def test_every_ready_config_loads(file):
     assert load_config(REPOSITORY / "configs" / file).server.rounds > 1
+
+
+def test_dotted_keys_work_within_a_section_but_not_within_a_value():
+    conf = load_config({"client": {"optimizer.lr": 0.5}, "data": {"target_types": {"a.b": "regression"}}})
+    assert (conf.client.optimizer.lr, conf.data.target_types) == (0.5, {"a.b": "regression"})
+
+
+def test_torch_and_numpy_values_become_plain_ones():
+    conf = load_config({"device": torch.device("cpu"), "client.task_weights": np.array([1.0, 2.0])})
+    assert (conf.device, conf.client.task_weights) == ("cpu", [1, 2])

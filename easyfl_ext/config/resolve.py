@@ -12,7 +12,7 @@ from easyfl_ext.config import easyfl_keys
 from easyfl_ext.config.checking import Key, Schema, check_values, defaults_of, nearest_key, schema_of
 from easyfl_ext.config.schema import Config
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.config.sources import Source, Tree, merge, read_source
+from easyfl_ext.config.sources import Source, Tree, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm
@@ -52,12 +52,14 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
 
 def read_layers(*sources: Source) -> Tree:
     """The keys that `sources` set, with no defaults and no checks."""
-    keys = flatten(full_schema())
+    schema = full_schema()
+    keys = flatten(schema)
 
     def is_text_key(path: str) -> bool:
         return isinstance(keys.get(path), Key) and keys[path].type is str
 
-    return merge(*(easyfl_keys.translate_gpu(read_source(source, is_text_key)) for source in sources))
+    trees = (_nest_sections(read_source(source, is_text_key), schema) for source in sources)
+    return merge(*map(easyfl_keys.translate_gpu, trees))
 
 
 def full_schema() -> Schema:
@@ -68,6 +70,16 @@ def full_schema() -> Schema:
 
 def as_tree(conf: DictConfig) -> Tree:
     return cast(Tree, OmegaConf.to_container(conf))
+
+
+def _nest_sections(tree: Tree, schema: Schema) -> Tree:
+    """Expand dotted keys in sections too, as in {"client": {"optimizer.lr": 0.1}}, but not in a value's own dict."""
+    return {
+        name: _nest_sections(nest(value), schema[name])
+        if isinstance(value, dict) and isinstance(schema.get(name), dict)
+        else value
+        for name, value in tree.items()
+    }
 
 
 def _schema(algorithms: list[Algorithm]) -> Schema:

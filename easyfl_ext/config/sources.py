@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -21,11 +22,11 @@ def read_source(source: Source, is_text_key: Callable[[str], bool] = lambda key:
     if source is None:
         return {}
     if isinstance(source, str | os.PathLike):
-        return _nest(_read_yaml(Path(source).expanduser()))
+        return nest(_read_yaml(Path(source).expanduser()))
     if isinstance(source, Mapping):
-        return _nest(_plain(source))
+        return nest(_plain(source))
     if isinstance(source, Sequence):
-        return merge(*(_nest(_read_override(str(text), is_text_key)) for text in source))
+        return merge(*(nest(_read_override(str(text), is_text_key)) for text in source))
     raise ConfigError(f"A config is a dict, a DictConfig or the path of a YAML file, not {source!r}.")
 
 
@@ -44,17 +45,19 @@ def merge(*trees: Mapping[str, Any]) -> Tree:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, DictConfig | ListConfig):
-        return OmegaConf.to_container(value)
+        return _plain(OmegaConf.to_container(value))
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, torch.device):
+        return str(value)
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
 
 
-def _nest(tree: Mapping[Any, Any]) -> Tree:
+def nest(tree: Mapping[Any, Any]) -> Tree:
     """Expand dotted keys at the top level, so that {"server.rounds": 3} works."""
     branches = []
     for key, value in tree.items():
