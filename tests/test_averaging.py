@@ -227,3 +227,61 @@ def test_local_steps_replace_epochs():
     for batched in (False, True):
         run({"client.local_steps": 4, "client.local_epoch": 9, "server.rounds": 1, "execution.batched": batched})
     assert steps == [4] * 8
+
+
+def test_a_constant_with_infinities_may_lie_in_a_local_part():
+    model, _ = register_problem()
+    expected = run(algorithm="local").client_model("a")
+    model.head.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    assert torch.equal(run(algorithm="local").client_model("a").head.weight, expected.head.weight)
+
+
+def test_a_weight_that_is_not_finite_drops_its_upload():
+    class Weighing(BaseClient):
+        def post_train(self):
+            self.aggregation_weight = torch.nan if self.cid == "b" else 1.0
+
+    register_problem(sizes={"a": 7})
+    alone = run()
+    register_problem(sizes={"a": 7, "b": 12})
+    easyfl_ext.register_client(Weighing)
+    assert_close(run(), alone)
+
+
+def test_a_parameter_with_an_attribute_trains_on_the_batched_path_too():
+    def tagged():
+        model = Net()
+        model.head.weight.no_decay = True
+        return model
+
+    register_problem(tagged)
+    assert_close(run({"execution.batched": True}), run({"execution.batched": False}))
+
+
+class Spectral(Net):
+    def __init__(self):
+        super().__init__()
+        self.filter = nn.Parameter(torch.ones(4, dtype=torch.complex64))
+        self.register_buffer("phase", torch.tensor(1j))
+
+    def forward(self, x):
+        return super().forward(torch.fft.ifft(torch.fft.fft(x) * self.filter * self.phase).imag)
+
+
+def test_complex_weights_train_and_are_stored():
+    model, _ = register_problem(seeded_model(Spectral))
+    result = run()
+    assert result.model.filter.imag.any()
+    assert result.model.phase == model.phase
+    assert_identical(easyfl_ext.load_model(result.run_dir), result)
+    with pytest.raises(easyfl_ext.ConfigError, match="'filter' is complex"):
+        run({"compression.upload": "int8"})
+
+
+def test_a_tensor_that_cannot_be_stored_is_refused_with_a_fix_that_works():
+    model, _ = register_problem()
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    with pytest.raises(easyfl_ext.ConfigError, match=r"'graph'.*sparse.*persistent=False"):
+        run()
+    model.register_buffer("graph", model.graph, persistent=False)
+    assert run().model.graph.is_sparse

@@ -1,6 +1,7 @@
 """Classes written as EasyFL's users write theirs run after a change of import alone."""
 
 import ast
+import collections
 import copy
 import gc
 import logging
@@ -9,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from support import BASE, SIZES, assert_close, assert_identical, differ, register_problem, run
+from support import BASE, SIZES, assert_close, assert_identical, assert_same_run, differ, register_problem, run
 
 import easyfl_ext
 from easyfl_ext.algorithms.mas import LR_POLY, Trainer, get_losses
@@ -239,3 +240,148 @@ def test_the_order_of_the_stages(test_mode):
     testing = ["pre_test", "test", *(in_client if test_mode == "test_in_client" else ["test_in_server"]), "post_test"]
     ending = ["should_stop", "save_model"]
     assert calls == ["pre_run", *training, *ending, *training, *testing, *ending]
+
+
+def test_a_server_that_takes_its_data_as_keywords():
+    class AsInTheTutorial(BaseServer):
+        def __init__(self, conf, **kwargs):
+            super().__init__(conf, **kwargs)
+            self.summary["test_samples"] = self.test_data.size()
+
+    class Narrow(BaseServer):
+        def __init__(self, conf):
+            super().__init__(conf)
+
+    register_problem()
+    easyfl_ext.register_server(AsInTheTutorial)
+    assert run().summary["test_samples"] == 20
+    easyfl_ext.register_server(Narrow)
+    with pytest.raises(easyfl_ext.ConfigError, match=r"Narrow.__init__ must take \(conf, test_data"):
+        run()
+
+
+def test_a_servers_own_test_does_not_leave_clients_in_evaluation_mode():
+    class Looping(BaseClient):
+        def train(self, conf, device):
+            self.track("training", self.model.training)
+
+    class Testing(BaseServer):
+        def test_in_server(self, device):
+            self._model.eval()
+            return {"test_loss": 1.0, "test/accuracy": 50.0}
+
+    register_problem()
+    easyfl_ext.register_client(Looping)
+    easyfl_ext.register_server(Testing)
+    result = run()
+    assert [row["training"] for row in result.history] == [1, 1, 1]
+    assert result.metrics == {"test/loss": 1, "test/accuracy": 50}
+    Testing.test_in_server = lambda self, device: (1.0, 50.0)
+    with pytest.raises(easyfl_ext.TrainingError, match="must return a dict, not a tuple"):
+        run()
+
+
+def test_an_easyfl_method_that_is_no_stage_here_is_warned_of(caplog):
+    class Uncalled(BaseServer):
+        def aggregation_test(self):
+            pass
+
+    register_problem()
+    easyfl_ext.register_server(Uncalled)
+    run({"server.rounds": 1})
+    assert "Uncalled.aggregation_test is not a stage here" in caplog.text
+
+
+Pair = collections.namedtuple("Pair", "x y")
+BATCH_FORMS = {
+    "dict": (lambda x, y: {"x": x, "y": y}, lambda batch: (batch["x"], batch["y"])),
+    "namedtuple": (Pair, lambda batch: (batch.x, batch.y)),
+    "tensor": (lambda x, y: torch.column_stack([x, y]), lambda batch: (batch[:, :-1].clone(), batch[:, -1].long())),
+}
+
+
+@pytest.mark.parametrize("form", BATCH_FORMS)
+def test_a_loader_of_the_users_own_may_give_other_batches_than_tuples(form):
+    pack, unpack = BATCH_FORMS[form]
+
+    class Packing(BaseClient):
+        def load_loader(self, conf):
+            return [pack(*batch) for batch in super().load_loader(conf)]
+
+        def compute_loss(self, batch):
+            return super().compute_loss(unpack(batch))
+
+    register_problem()
+    expected = run()
+    easyfl_ext.register_client(Packing)
+    assert_same_run(run(), expected)
+
+
+def test_bytes_up_follow_a_clients_own_compression():
+    class Halving(BaseClient):
+        def compression(self):
+            self.compressed_model = self.model.half()
+
+    register_problem()
+    easyfl_ext.register_client(Halving)
+    (row,) = run({"server.rounds": 1}).history
+    assert row["bytes/up"] == row["bytes/down"] / 2
+
+
+def test_a_data_loader_of_the_users_own_reads_a_loaders_data_set():
+    class Rewrapping(BaseClient):
+        def load_loader(self, conf):
+            return torch.utils.data.DataLoader(super().load_loader(conf).dataset, conf.batch_size)
+
+    register_problem()
+    expected = run({"client.batch_size": 64})
+    easyfl_ext.register_client(Rewrapping)
+    assert_close(run({"client.batch_size": 64}), expected)
+
+
+def test_a_server_tracks_the_mean_of_a_list_as_a_client_does():
+    class Listing(BaseServer):
+        def post_train(self):
+            self.track("sizes", list(self.get_client_uploads()[DATA_SIZE].values()))
+
+    register_problem()
+    easyfl_ext.register_server(Listing)
+    assert run().history[0]["sizes"] == 12
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_bytes_up_count_the_weights_of_a_quantised_upload():
+    class Quantising(BaseClient):
+        def compression(self):
+            self.compressed_model = torch.ao.quantization.quantize_dynamic(self.model, {"0"})
+
+    class Restoring(BaseServer):
+        def decompression(self, model):
+            whole = copy.deepcopy(self._model)
+            whole[0].weight.data = model[0].weight().dequantize()
+            return whole
+
+    register_problem(torch.nn.Sequential(torch.nn.Linear(4, 100, bias=False)), sizes={"a": 7})
+    easyfl_ext.register_client(Quantising)
+    easyfl_ext.register_server(Restoring)
+    # A byte a weight, a float32 scale and an int64 zero point.
+    assert run({"server.rounds": 1}).history[0]["bytes/up"] == 400 + 4 + 8
+
+
+def test_a_model_that_a_server_brings_in_may_view_a_convolutions_output():
+    class Viewing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.head = torch.nn.Conv2d(1, 2, 5, 4), torch.nn.Linear(72, 10)
+
+        def forward(self, x):
+            return self.head(self.convolution(x).view(len(x), -1))
+
+    class Replacing(BaseServer):
+        def pre_run(self):
+            self.set_model(Viewing())
+
+    easyfl_ext.register_server(Replacing)
+    result = run({"data.samples_per_client": 4, "server.rounds": 1}, model="lenet")
+    assert isinstance(result.model, Viewing)
+    assert "test/loss" in result.metrics

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -177,7 +178,7 @@ def test_a_full_disk_is_named_and_the_checkpoint_before_resumes(monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fsync(descriptor)
 
-    with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left.*Free some space"):
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match=r"No space left.*Free some space"):
         patch.setattr(os, "fsync", full)
         run(SETTINGS, task_id="x")
     assert_same_run(easyfl_ext.resume("runs/x"), run(SETTINGS))
@@ -234,3 +235,53 @@ def test_patience_counts_rounds_without_a_gain_in_validation():
     scores = [row["val/accuracy"] for row in result.history]
     assert result.summary["stopped_by"] == "stop.patience"
     assert scores.index(max(scores)) == len(scores) - 3
+
+
+class Annealing(BaseServer):
+    def post_train(self):
+        self._model.encoder[1].p *= 0.5
+
+
+class Narrowing(BaseServer):
+    def pre_run(self):
+        self._clients = self._clients[1:]
+
+
+class Shuffling(BaseServer):
+    def selection(self, clients, count):
+        random.shuffle(clients)
+        return clients.copy()[:count]
+
+
+class Stepping(BaseServer):
+    def pre_run(self):
+        self.head, self.weights = self._model.head, list(self._model.encoder.parameters())
+
+    def post_train(self):
+        for weight in (self.head.weight, *self.weights):
+            weight.data *= 0.9
+
+
+class Distilling(BaseServer):
+    def __init__(self, conf, test_data=None, val_data=None):
+        super().__init__(conf, test_data, val_data)
+        self.proxy = test_data.loader(2)
+
+    def post_train(self):
+        self._model.head.bias.data += next(iter(self.proxy))[0][0, :3]
+
+
+@pytest.mark.parametrize("server", [Annealing, Narrowing, Shuffling, Stepping, Distilling])
+def test_a_users_server_resumes_with_what_it_changed_and_what_it_holds(server):
+    register_problem(seeded_model(dropout=0.5))
+    easyfl_ext.register_server(server)
+    settings = {**SETTINGS, "algorithm": "fedavg"}
+    assert_same_run(easyfl_ext.resume(broken_run(3, settings)), run(settings))
+
+
+def test_a_users_key_that_begins_like_a_free_one_cannot_change():
+    register_problem()
+    easyfl_ext.register_server(Narrowing)
+    folder = broken_run(settings={**SETTINGS, "algorithm": "fedavg", "server.rounds_of_warmup": 2})
+    with pytest.raises(ConfigError, match="rounds_of_warmup cannot change"):
+        easyfl_ext.resume(folder, ["server.rounds_of_warmup=3"])

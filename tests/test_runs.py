@@ -23,6 +23,8 @@ from torch.utils.data import TensorDataset
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, DataSpec, FederatedTensorDataset, registry
 from easyfl_ext.cli import main
+from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets.samples import TensorSamples
 
 
 def test_the_run_folder_holds_what_the_result_says():
@@ -243,3 +245,78 @@ def test_importing_the_package_loads_nothing_heavy():
     heavy = ["tensorflow", "torchvision", "matplotlib", "ray", "opacus", "pyarrow", "scipy"]
     code = f"import sys, easyfl_ext.cli; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "[]"
+
+
+def test_data_that_only_a_users_own_code_reads_is_not_judged():
+    class Unlabelled(BaseClient):
+        def compute_loss(self, batch):
+            return self.model(batch[0]).square().mean()
+
+    class OwnTest(BaseServer):
+        def test_in_server(self, device):
+            return {"loss": 0.0}
+
+    unlabelled = {cid: {"x": own["x"], "y": own["y"] * 0 - 1} for cid, own in client_data().items()}
+    easyfl_ext.register_model(Net)
+    easyfl_ext.register_dataset(FederatedTensorDataset(unlabelled), FederatedTensorDataset(client_data()))
+    easyfl_ext.register_client(Unlabelled)
+    assert "test/accuracy" in run().metrics
+    easyfl_ext.register_dataset(FederatedTensorDataset(client_data()), FederatedTensorDataset(unlabelled))
+    with pytest.raises(DataError, match="labels run from -1"):
+        run()
+    easyfl_ext.register_client(BaseClient)
+    easyfl_ext.register_server(OwnTest)
+    assert run().metrics == {"test/loss": 0}
+
+
+class WithFeatures(Net):
+    def forward(self, x):
+        return super().forward(x), self.encoder(x)
+
+
+@pytest.mark.parametrize("test_mode", ["test_in_server", "test_in_client"])
+def test_a_tuple_output_is_refused_before_training_with_a_fix_that_works(test_mode):
+    def first_loss(output, y):
+        return nn.functional.cross_entropy(output[0], y)
+
+    class OwnLoss(BaseClient):
+        def load_loss_fn(self, conf):
+            return first_loss
+
+    register_problem(seeded_model(WithFeatures))
+    easyfl_ext.register_client(OwnLoss)
+    with pytest.raises(DataError, match=r"returns a tuple.*register_task.*client.tasks"):
+        run(test_mode=test_mode)
+    assert not Path("runs").exists()
+    easyfl_ext.register_task("first", first_loss)
+    assert "test/loss" in run({"client.tasks": ["first"]}, test_mode=test_mode).metrics
+
+
+def test_load_model_sizes_a_lazy_layer():
+    register_problem(lambda: nn.LazyLinear(3))
+    result = run()
+    x = torch.ones(2, 4)
+    assert torch.equal(easyfl_ext.load_model(result.run_dir)(x), result.model(x))
+
+
+def test_data_on_an_accelerator_is_not_read_by_forked_workers():
+    readers = []
+
+    def on_meta(x, y):
+        readers.append(torch.utils.data.get_worker_info())
+        return x.to("meta"), y.to("meta")
+
+    data = IndexedDataset(TensorSamples(torch.zeros(6, 2), torch.zeros(6), on_meta))
+    assert len(list(data.loader(2, num_workers=1))) == 3
+    # A worker would have noted its reads in its own memory.
+    assert readers[-3:] == [None] * 3
+
+
+def test_tracking_a_figure_named_round_leaves_the_count_of_rounds():
+    class Counting(BaseClient):
+        def post_train(self):
+            self.track("round", self.conf.round_id + 1)
+
+    register_problem()
+    easyfl_ext.register_client(Counting)
+    assert [row["round"] for row in run().history] == [0, 1, 2]

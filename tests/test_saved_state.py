@@ -3,6 +3,7 @@
 import collections
 import copy
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -153,3 +154,115 @@ def test_a_checkpoint_writes_only_changed_states(tmp_path):
     after = store.make_durable()
     assert (after["b"], after["c"]) == (before["b"], before["c"])
     assert (tmp_path / after["a"].file).read_bytes() == b"new"
+
+
+@pytest.mark.parametrize("built_in_init", [True, False])
+@pytest.mark.parametrize("holder", ["parameter", "tensor", "list", "modules"])
+def test_a_kept_optimiser_updates_the_tensors_that_the_client_holds(holder, built_in_init):
+    class Learning(BaseClient):
+        def __init__(self, *args):
+            super().__init__(*args)
+            layer = nn.Linear(1, 1)
+            nn.init.zeros_(layer.bias)
+            holders = {"parameter": layer.bias, "list": [layer.bias], "modules": {"own": layer}}
+            self.held = holders.get(holder, torch.zeros(1, requires_grad=True))
+            self.optimizer = torch.optim.SGD([self.value()], 1.0, 0.5) if built_in_init else None
+
+        def value(self):
+            return self.held[0] if holder == "list" else self.held["own"].bias if holder == "modules" else self.held
+
+        def post_train(self):
+            self.optimizer = self.optimizer or torch.optim.SGD([self.value()], 1.0, 0.5)
+            self.optimizer.zero_grad()
+            self.value().sum().backward()
+            self.optimizer.step()
+            self.track("value", self.value())
+
+    register_problem()
+    easyfl_ext.register_client(Learning)
+    assert [row["value"] for row in run().history] == [-1, -2.5, -4.25]
+
+
+def test_a_kept_optimiser_follows_a_head_that_the_client_puts_back():
+    class OwnHead(BaseClient):
+        head = optimizer = None
+
+        def pre_train(self):
+            self.head = self.model.head = self.head or self.model.head
+            self.before = self.head.bias.detach().clone()
+
+        def load_optimizer(self, conf):
+            self.optimizer = self.optimizer or super().load_optimizer(conf)
+            return self.optimizer
+
+        def post_train(self):
+            self.track("moved", not torch.equal(self.head.bias, self.before))
+
+    register_problem()
+    easyfl_ext.register_client(OwnHead)
+    assert [row["moved"] for row in run().history] == [1, 1, 1]
+
+
+def test_a_kept_optimiser_of_the_users_own_keeps_its_attributes():
+    class Wrapping(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 0.1})
+            self.inner = torch.optim.SGD(self.param_groups, momentum=0.9)
+            self.param_groups = self.inner.param_groups
+
+        def step(self):
+            self.inner.step()
+
+    class Keeping(BaseClient):
+        optimizer = None
+
+        def load_optimizer(self, conf):
+            self.optimizer = self.optimizer or build(self.model.parameters())
+            self.optimizer.param_groups[0]["lr"] /= 2
+            return self.optimizer
+
+    def build(parameters):
+        return Wrapping(parameters) if wraps else torch.optim.SGD(parameters, 0.1, 0.9)
+
+    register_problem()
+    easyfl_ext.register_client(Keeping)
+    wraps = False
+    expected = run()
+    wraps = True
+    assert_identical(run(), expected)
+
+
+@pytest.mark.parametrize("attribute", ["train_loader", "own_loader"])
+def test_a_data_loader_with_a_generator_of_its_own_goes_on_shuffling(attribute):
+    orders = []
+
+    def new_loader():
+        generator = torch.Generator().manual_seed(0)
+        return torch.utils.data.DataLoader(range(20), 20, shuffle=True, generator=generator)
+
+    class Seeded(BaseClient):
+        def __init__(self, *args):
+            super().__init__(*args)
+            setattr(self, attribute, new_loader())
+
+        def train(self, conf, device):
+            orders.extend(batch.tolist() for batch in getattr(self, attribute))
+
+    register_problem(sizes={"only": 5})
+    easyfl_ext.register_client(Seeded)
+    run()
+    lasting = new_loader()
+    assert orders == [batch.tolist() for _ in range(3) for batch in lasting]
+
+
+def test_what_a_server_cannot_save_is_named_before_training():
+    class Locked(BaseServer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.guard = threading.Lock()
+
+    register_problem()
+    easyfl_ext.register_server(Locked)
+    with pytest.raises(StateError, match="'guard' of the server"):
+        run()
+    assert not os.path.exists("runs")

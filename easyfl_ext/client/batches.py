@@ -1,7 +1,7 @@
 """Getting batches to a model, and evaluating one."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,8 +15,11 @@ from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
 
 
-def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool = False) -> tuple[Any, ...]:
-    """(x, y, ...) on `device`, with floating tensors in the model's type. Targets keep at least float32."""
+def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool = False) -> Any:
+    """(x, y, ...) on `device`, with floating tensors in the model's type. Targets keep at least float32.
+
+    A user's own loader may give a lone tensor or a dict instead, all of which counts as input.
+    """
 
     def move_input(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -28,16 +31,20 @@ def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool 
     def move_target(tensor: Tensor) -> Tensor:
         return tensor.to(device, torch.promote_types(dtype, torch.float32) if tensor.is_floating_point() else None)
 
-    return (map_tensors(move_input, batch[0]), *(map_tensors(move_target, part) for part in batch[1:]))
+    if type(batch) is not tuple and isinstance(batch, Tensor | Mapping):
+        return map_tensors(move_input, batch)
+    parts = (map_tensors(move_input, batch[0]), *(map_tensors(move_target, part) for part in batch[1:]))
+    return batch._make(parts) if hasattr(batch, "_make") else parts
 
 
-def moved_batches(batches: Iterable[Any], model: nn.Module, device: Any) -> Iterator[tuple[Any, ...]]:
+def moved_batches(batches: Iterable[Any], model: nn.Module, device: Any) -> Iterator[Any]:
     dtype, channels_last = floating_type(model), turn_scope().channels_last
     return (move_batch(batch, device, dtype, channels_last) for batch in batches)
 
 
 def sample_count(batch: Any) -> int:
-    return (batch[0] if isinstance(batch[0], Tensor) else list_tensors(batch[0])[0]).shape[0]
+    parts = batch if isinstance(batch, tuple) else (batch,)
+    return (parts[0] if isinstance(parts[0], Tensor) else list_tensors(tuple(parts))[0]).shape[0]
 
 
 def local_epochs(loader: Iterable[Any], epochs: int, steps: int | None) -> Iterator[Iterator[Any]]:

@@ -11,7 +11,7 @@ from torch import nn
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.compression import Codec
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.models.weights import Layout, ModelStamp, Weights, has_batch_norm, named_tensors
+from easyfl_ext.models.weights import Layout, ModelStamp, Weights, has_batch_norm, named_tensors, own_classes
 from easyfl_ext.tasks import Objective
 
 
@@ -30,7 +30,8 @@ class Site:
     weighs_equally: bool = False
     skips_errors: bool = False
     turn_timeout: float | None = None
-    channels_last: bool = False
+    #: Where batches may be channels-last: the user's own module classes that have been tried on such.
+    channels_last_classes: frozenset[str] | None = None
     mixed_precision: bool = False
     #: Whether the user's own classes are in play, so that their pickled objects may be read.
     may_unpickle: bool = False
@@ -45,6 +46,10 @@ class Site:
         splits = {name: getattr(self.data, name) for name in ("train", "test", "val", "client_test")}
         device = torch.device(self.device)
         return replace(self.data, **{name: data.move_to(device) for name, data in splits.items() if data})
+
+    def uses_channels_last(self, dispatch: "Dispatch") -> bool:
+        """Not once a server has brought in a class that was never tried, whose `view` might break."""
+        return self.channels_last_classes is not None and dispatch.own_classes <= self.channels_last_classes
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "device_data"}
@@ -72,6 +77,10 @@ class Dispatch:
     @cached_property
     def has_batch_norm(self) -> bool:
         return has_batch_norm(self.model)
+
+    @cached_property
+    def own_classes(self) -> frozenset[str]:
+        return own_classes(self.model)
 
     @cached_property
     def decoder_tensors(self) -> dict[str, list[str]]:

@@ -49,7 +49,7 @@ class Turn:
             (site.seed, dispatch.round_id, cid, purpose),
             objective=site.objective,
             avoid_lone_samples=purpose == "train" and dispatch.has_batch_norm,
-            channels_last=site.channels_last,
+            channels_last=site.uses_channels_last(dispatch),
             mixed_precision=site.mixed_precision,
         )
         self._stage = "__init__"

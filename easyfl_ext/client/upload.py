@@ -1,6 +1,7 @@
 """Captures what a client sends, as the server will receive it."""
 
 import copy
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,9 +40,13 @@ def capture_upload(
         raise TrainingError(f"compressed_model must be an nn.Module at the upload, not {type(model).__name__}.")
     layout, extras = dispatch.layout, _as_tensors(client.extras)
     update = layout.update(model, dispatch.weights) if site.codec or not sends_model else {}
-    if not all_finite([*update.values(), *list_tensors(extras)]):
+    weight = float(client.aggregation_weight)
+    if not (math.isfinite(weight) and all_finite([*update.values(), *list_tensors(extras)])):
         return None
     size = dispatch.model_bytes
+    if not sends_model and type(client).compression is not BaseClient.compression:
+        tensors = named_tensors(model)
+        size = sum(tensors[name].nbytes for name in layout.sent)
     if site.codec and layout.parameters:
         # Buffers travel exactly: a rounded variance could turn negative.
         sent = transmit(site.codec, {name: update[name] for name in layout.parameters}, kept.get("lost", {}))
@@ -59,8 +64,10 @@ def capture_upload(
         else:
             unsent = dispatch.weights.keys() - set(layout.sent)
             size = sum(tensor.nbytes for name, tensor in distinct(named_tensors(whole)).items() if name not in unsent)
+            # A quantised layer keeps its weights in a tuple.
+            size += payload_bytes([value for value in whole.state_dict().values() if isinstance(value, tuple)])
         update = {}
-    return Upload(update, whole, extras, float(client.aggregation_weight), size + payload_bytes(extras))
+    return Upload(update, whole, extras, weight, size + payload_bytes(extras))
 
 
 def decoder_shares(site: Site, dispatch: Dispatch, cid: str) -> dict[str, float]:

@@ -150,27 +150,41 @@ def _check(assembly: Assembly) -> None:
     conf, client_class, server_class = assembly.conf, assembly.client_class, assembly.server_class
     if not any(parameter.requires_grad for parameter in assembly.model.parameters()):
         raise ConfigError("The model has no trainable parameter. Leave at least one with requires_grad=True.")
+    preflight.check_tensors(assembly.model, conf)
     server_class.check_setup(assembly.model, conf)
     client_conf = as_settings(BaseServer(conf).client_config())
     client_class.check_setup(assembly.model, client_conf)
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
     if unknown:
         raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")
-    # A user's own loop may call the model, or take the loss, in some other way.
-    own_training = _own_methods(client_class, "train", "compute_loss", "load_loader", "decompression", "pre_train")
-    own_test = (
-        _own_methods(client_class, "test")
-        if conf.test_mode == "test_in_client"
-        else _own_methods(server_class, "test", "test_in_server")
-    )
-    runs_default_test = not own_test and assembly.data.test is not None
-    if not own_training or runs_default_test:
-        own_loss = own_training or _own_methods(client_class, "load_loss_fn", "pretrain_setup")
-        in_server = runs_default_test and conf.test_mode == "test_in_server"
-        preflight.check_fit(assembly.model, assembly.data, assembly.objective, checks_loss=in_server or not own_loss)
+    preflight.check_fit(assembly.model, assembly.data, assembly.objective, _splits_to_check(assembly))
     if overrides(server_class, BaseServer, "check_batch"):
         x = move_batch(assembly.batch, "cpu", floating_type(assembly.model))[0]
         server_class.check_batch(ModelStamp(assembly.model).copy(), x, conf)
+
+
+def _splits_to_check(assembly: Assembly) -> dict[str, bool]:
+    """The splits that built-in code will run, each with whether it takes the tasks' losses on them.
+
+    A user's own loop may call the model, or take the loss, in some other way, and have other data for it.
+    """
+    client_class, server_class = assembly.client_class, assembly.server_class
+    own_loop = _own_methods(client_class, "train", "compute_loss", "load_loader")
+    own_model = _own_methods(client_class, "decompression", "pre_train")
+    own_loss = _own_methods(client_class, "load_loss_fn", "pretrain_setup")
+    in_client = assembly.conf.test_mode == "test_in_client"
+    own_test = _own_methods(server_class, "test", assembly.conf.test_mode) or (
+        in_client and _own_methods(client_class, "test", "decompression")
+    )
+    runs_default_test = not own_test and assembly.data.test is not None
+    splits = {}
+    if not own_loop and (not own_model or runs_default_test):
+        splits["train"] = not own_loss
+    if runs_default_test:
+        splits["client_test" if in_client else "test"] = not (in_client and own_loss)
+    if (runs_default_test or splits) and not _own_methods(server_class, "test"):
+        splits["val"] = True
+    return splits
 
 
 def _own_methods(cls: type, *methods: str) -> list[str]:

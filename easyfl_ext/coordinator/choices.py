@@ -14,6 +14,14 @@ from easyfl_ext.registry import Registry
 from easyfl_ext.server.base import BaseServer
 
 logger = logging.getLogger(__name__)
+#: Methods of EasyFL's classes that are no stage here, so that a subclass's version would be left out unnoticed.
+UNCALLED_METHODS = {
+    "client": ("run_train", "run_test", "construct_upload_request", "upload"),
+    "server": (
+        *("start", "train", "distribution_to_train_locally"),
+        *("distribution_to_test", "distribution_to_test_locally", "aggregation_test"),
+    ),
+}
 
 
 def choose_classes(conf: DictConfig) -> tuple[type[BaseClient], type[BaseServer]]:
@@ -35,6 +43,12 @@ def _choose_class(entries: Registry[type], name: str, default: type | None, base
             else f"it does not subclass {chosen.__name__}, the {entries.kind} of '{algorithm}'"
         )
         logger.warning("The registered %s %s is passed over: %s.", entries.kind, unnamed.__name__, reason)
+    for method in UNCALLED_METHODS[entries.kind]:
+        if callable(getattr(chosen, method, None)):
+            logger.warning(
+                "%s.%s is not a stage here, as it is in EasyFL: it runs only if your own code calls it.",
+                *(chosen.__name__, method),
+            )
     return chosen
 
 

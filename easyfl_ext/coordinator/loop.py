@@ -50,6 +50,8 @@ class RoundLoop:
         server, board = self._server, self._board
         server._current_round = board.rounds
         row = server.round_metrics = {"round": board.rounds}
+        # A user's own test leaves the model in evaluation mode, which a round without one, or a resume, would not.
+        server._model.train()
         self._stage("pre_train")
         started = time.perf_counter()
         self._train()

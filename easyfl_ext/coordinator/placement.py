@@ -16,6 +16,7 @@ from easyfl_ext.execution.backend import Backend, InlineBackend
 from easyfl_ext.execution.cluster import RayBackend, import_ray
 from easyfl_ext.execution.numerics import allowed_cores, resolve_device
 from easyfl_ext.execution.process import ProcessBackend
+from easyfl_ext.models.weights import own_classes
 from easyfl_ext.registry import is_built_in
 from easyfl_ext.storage.run_folder import RunFolder
 
@@ -62,7 +63,7 @@ def build_site(assembly: Assembly, folder: RunFolder) -> Site:
         weighs_equally=conf.server.aggregation_strategy == "equal",
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
-        channels_last=uses_channels_last(assembly),
+        channels_last_classes=own_classes(assembly.model) if uses_channels_last(assembly) else None,
         mixed_precision=conf.execution.mixed_precision,
         may_unpickle=assembly.has_own_classes,
         keeps_train_record=not is_built_in(assembly.server_class),

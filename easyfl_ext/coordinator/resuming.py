@@ -29,7 +29,7 @@ def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, Dic
     after, warnings = resolve(stored, overrides)
     old, new = flatten(as_tree(before)), flatten(as_tree(after))
     for key in {**old, **new}:
-        if old.get(key) == new.get(key) or key.startswith(FREE_KEYS):
+        if old.get(key) == new.get(key) or key in FREE_KEYS or f"{key.partition('.')[0]}." in FREE_KEYS:
             continue
         if key not in ROUNDING_KEYS:
             raise ConfigError(

@@ -1,5 +1,6 @@
 """A server with its clients' states: built fresh, saved to a checkpoint, or restored from one."""
 
+import inspect
 import io
 import pickle
 from dataclasses import asdict
@@ -18,10 +19,11 @@ from easyfl_ext.errors import ConfigError, EasyFLError, StateError, TrainingErro
 from easyfl_ext.execution.backend import InlineBackend
 from easyfl_ext.models.weights import ModelStamp, Weights, load_weights, named_tensors
 from easyfl_ext.registry import is_built_in
+from easyfl_ext.scope import TurnScope, current_turn
 from easyfl_ext.seeding import seed_globals, seeded
-from easyfl_ext.server.base import MANAGED_ATTRIBUTES
+from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer
 from easyfl_ext.server.federation import Federation
-from easyfl_ext.server.handles import ClientHandle
+from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.checkpoints import Checkpoint
 from easyfl_ext.storage.files import json_ready
@@ -38,8 +40,7 @@ class Session:
         store = StateStore(folder.states, budget, checkpoint.states if checkpoint else None)
         self.federation = federation = Federation(site, store, InlineBackend(site), conf.execution.batched)
         with seeded(conf.seed, "server"):
-            # Its own config: a server may change it, as EasyFL's do to schedule a rate.
-            self.server = server = assembly.server_class(OmegaConf.create(as_tree(conf)), data.test, data.val)
+            self.server = server = _build_server(assembly)
         if "_heat_maps" not in vars(server):
             raise ConfigError(
                 f"{type(server).__name__}.__init__ must call super().__init__(conf, test_data, val_data)."
@@ -47,6 +48,8 @@ class Session:
         references = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
         references |= {"clients": federation.clients, "objective": assembly.objective}
         self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references)
+        # What cannot be saved is named now, and not by the first checkpoint.
+        self._keeper.save(None, {})
         server._federation, server._clients = federation, federation.clients
         server._model = ModelStamp(assembly.model).copy()
         federation.current_dispatch, federation.secret = server._dispatch, folder.secret
@@ -55,13 +58,17 @@ class Session:
 
     def run_stage(self, name: str, *arguments: Any) -> Any:
         # An address for each stage, so that what one draws, or whether it ran, changes no other.
-        seed_globals(self.assembly.conf.seed, self.server._current_round, "server", name)
+        address = (self.assembly.conf.seed, self.server._current_round, "server", name)
+        seed_globals(*address)
+        token = current_turn.set(TurnScope(address))
         try:
             return getattr(self.server, name)(*arguments)
         except Exception as error:
             if not isinstance(error, EasyFLError):
                 raise blame(error, "The server", self.server._current_round, name, TrainingError) from error
             raise
+        finally:
+            current_turn.reset(token)
 
     def run_evaluation(self) -> None:
         for stage in ("pre_test", "test", "post_test"):
@@ -69,14 +76,18 @@ class Session:
 
     def checkpoint(self, log_sizes: dict[str, int]) -> Checkpoint:
         server, model = self.server, self.server._model
-        self._keeper.references["model"] = model
+        self._refer_to(model)
         facts = {
             "scoreboard": asdict(self.scoreboard),
             "summary": json_ready(server.summary),
             "server": self._keeper.save(model, {}),
-            "selected": [str(getattr(client, "cid", client)) for client in server.selected_clients],
+            "selected": list(map(cid_of, server.selected_clients)),
             "client_figures": server._client_figures,
         }
+        if self.federation.clients.is_changed:
+            facts["listed_clients"] = list(map(cid_of, self.federation.clients))
+        if server._clients is not self.federation.clients:
+            facts["server_clients"] = list(map(cid_of, server._clients))
         if not is_built_in(type(server)):
             given = flatten(as_tree(self.assembly.conf))
             now = flatten(as_tree(server.conf))
@@ -99,16 +110,50 @@ class Session:
         else:
             server._model = type(server).restore_architecture(server._model, facts["summary"])
         load_exactly(server._model, checkpoint.weights)
-        self._keeper.references["model"] = server._model
+        self._refer_to(server._model)
         self._keeper.restore(facts["server"], server._model, self.federation.site.device, may_unpickle=is_own)
         for key, value in facts.get("config_changes", {}).items():
             OmegaConf.update(server.conf, key, value)
         server._current_round, server._client_figures = checkpoint.rounds - 1, facts["client_figures"]
         server.selected_clients = [ClientHandle(self.federation, cid) for cid in facts["selected"]]
+        if "listed_clients" in facts:
+            self.federation.clients[:] = facts["listed_clients"]
+        if "server_clients" in facts:
+            server._clients = [ClientHandle(self.federation, cid) for cid in facts["server_clients"]]
+
+    def _refer_to(self, model: nn.Module) -> None:
+        """An attribute that is the global model, or a part of it, is so again after a resume, and not a copy."""
+        references = self._keeper.references
+        for name in [name for name in references if name.startswith("model.")]:
+            del references[name]
+        parts = [*model.named_modules(prefix="model"), *model.named_parameters(prefix="model")]
+        references.update(parts)
+
+
+def _build_server(assembly: Assembly) -> BaseServer:
+    cls, data = assembly.server_class, assembly.data
+    # Its own config: a server may change it, as EasyFL's do to schedule a rate.
+    conf = OmegaConf.create(as_tree(assembly.conf))
+    try:
+        # EasyFL passes the data by keyword, so its servers often take (conf, **kwargs).
+        inspect.signature(cls).bind(conf, test_data=data.test, val_data=data.val)
+    except TypeError:
+        try:
+            inspect.signature(cls).bind(conf, data.test, data.val)
+        except TypeError:
+            raise ConfigError(
+                f"{cls.__name__}.__init__ must take (conf, test_data=None, val_data=None), or (conf, **kwargs). "
+                "Settings of your own go in the config."
+            ) from None
+        return cls(conf, data.test, data.val)
+    return cls(conf, test_data=data.test, val_data=data.val)
 
 
 def load_exactly(model: nn.Module, weights: Weights) -> None:
     """Load stored weights, which must be the model's, all of them."""
+    for name, tensor in named_tensors(model).items():
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) and name in weights:
+            tensor.materialize(weights[name].shape)
     shapes, stored = (
         {name: tuple(value.shape) for name, value in side.items()} for side in (named_tensors(model), weights)
     )
@@ -122,5 +167,12 @@ def load_exactly(model: nn.Module, weights: Weights) -> None:
 
 
 def _structure(model: nn.Module) -> list[Any]:
+    """What a server may change in a model beside its weights: its parts, and settings such as a dropout's rate."""
     tensors = [(name, value.shape, value.dtype, value.requires_grad) for name, value in named_tensors(model).items()]
-    return [*tensors, *map(type, model.modules())]
+    settings = [
+        (name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and name != "training"
+    ]
+    return [*tensors, *settings, *map(type, model.modules())]

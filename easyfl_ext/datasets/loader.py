@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from easyfl_ext.datasets.samples import Batch, Samples, TransformedSamples
+from easyfl_ext.datasets.samples import Batch, Samples, TransformedSamples, list_tensors, map_tensors
 from easyfl_ext.scope import current_turn
 from easyfl_ext.seeding import seeded, torch_generator
 
@@ -36,8 +36,11 @@ class Loader:
     _passes: int = 0
 
     @property
-    def dataset(self) -> Samples:
-        """The samples that one pass covers."""
+    def dataset(self) -> Dataset[Batch]:
+        """The samples that one pass covers, one by one, as a `DataLoader` of the user's own takes them."""
+        return _Items(self._samples())
+
+    def _samples(self) -> Samples:
         samples = self.data.samples(self.client_id)
         return TransformedSamples(samples, self.transform) if self.transform else samples
 
@@ -45,7 +48,7 @@ class Loader:
         return len(self._batch_sizes(self.data.size(self.client_id)))
 
     def __iter__(self) -> Iterator[Batch]:
-        samples = self.dataset
+        samples = self._samples()
         address = self._next_address(samples)
         count = len(samples)
         order = torch.randperm(count, generator=torch_generator(*address)) if self.shuffle else torch.arange(count)
@@ -53,11 +56,18 @@ class Loader:
         if not (self.num_workers or self.data.augment or samples.draws_random):
             return _fetch_in_blocks(samples, order, sizes)
         batches = _Batches(samples, list(order[: sum(sizes)].split_with_sizes(sizes)), self.data.augment, address)
-        if self.num_workers:
+        if self.num_workers and not self._is_on_accelerator():
             # A generator of its own keeps the DataLoader from drawing on the global stream.
             loader = DataLoader(batches, batch_size=None, num_workers=self.num_workers, generator=torch.Generator())
             return (tuple(batch) for batch in loader)
         return (batches[index] for index in range(len(batches)))
+
+    def _is_on_accelerator(self) -> bool:
+        """Whether the data has been moved to a GPU, which a forked worker cannot use."""
+        samples = self.data.samples(self.client_id)
+        if samples.draws_random or not len(samples):
+            return False
+        return not all(tensor.is_cpu for tensor in list_tensors(samples.fetch(torch.arange(1))))
 
     def _next_address(self, samples: Samples) -> tuple[object, ...]:
         turn = current_turn.get()
@@ -98,6 +108,18 @@ def _split(value: Any, sizes: list[int]) -> Any:
     if isinstance(value, dict):
         return [dict(zip(value, parts, strict=True)) for parts in _split(tuple(value.values()), sizes)]
     return zip(*(_split(part, sizes) for part in value), strict=True)
+
+
+@dataclass(eq=False)
+class _Items(Dataset[Batch]):
+    samples: Samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Batch:
+        row = torch.tensor([range(len(self))[index]])
+        return map_tensors(lambda tensor: tensor[0], self.samples.fetch(row))
 
 
 @dataclass(eq=False)

@@ -63,6 +63,12 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
+def own_classes(model: nn.Module) -> frozenset[str]:
+    """The names of the model's module classes that come from neither torch nor this package."""
+    classes = set(map(type, model.modules()))
+    return frozenset(cls.__name__ for cls in classes if cls.__module__.split(".")[0] not in ("torch", "easyfl_ext"))
+
+
 def floating_type(model: nn.Module) -> torch.dtype:
     return next((parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()), torch.float32)
 
@@ -105,7 +111,10 @@ class Layout:
                     "Undo the change before the upload, or in the server's decompression."
                 )
         changes = {name: difference(tensors[name], start[name]) for name in self.parameters}
-        return changes | {name: difference(tensors[name], start[name], torch.float64) for name in self.buffers}
+        for name in self.buffers:
+            widest = torch.complex128 if start[name].is_complex() else torch.float64
+            changes[name] = difference(tensors[name], start[name], widest)
+        return changes
 
     @classmethod
     def of(cls, model: nn.Module, local_keys: Collection[str] = (), with_buffers: bool = True) -> "Layout":
@@ -116,12 +125,14 @@ class Layout:
             is_parameter = isinstance(tensor, nn.Parameter)
             if is_parameter and not tensor.requires_grad:
                 continue
+            # A buffer that holds infinities is a constant, such as an attention mask.
+            if not is_parameter and not torch.isfinite(tensor).all():
+                continue
             if id(tensor) in local_ids:
                 local.append(name)
             elif is_parameter:
                 parameters.append(name)
-            # A buffer that holds infinities is a constant, such as an attention mask.
-            elif with_buffers and bool(torch.isfinite(tensor).all()):
+            elif with_buffers:
                 buffers.append(name)
         return cls(tuple(parameters), tuple(buffers), tuple(local))
 
@@ -151,7 +162,7 @@ class ModelStamp:
             self._structure: bytes | None = file.getvalue()
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
             self._structure = None
-        self._held = pickler.held
+        self._held, self._holds_every_tensor = pickler.held, pickler.holds_every_tensor
 
     def copy(self, device: torch.device | str = "cpu", storage: Mapping[str, Tensor] | None = None) -> nn.Module:
         """`storage` has tensors for some parameters to live in, by name, which already hold their values."""
@@ -160,17 +171,25 @@ class ModelStamp:
             return copy.deepcopy(self._model, given).to(device)
         unpickler = _HeldUnpickler(io.BytesIO(self._structure))
         unpickler.held = [given[id(value)] if id(value) in given else _clone(value, device) for value in self._held]
-        return unpickler.load()
+        model: nn.Module = unpickler.load()
+        if not self._holds_every_tensor:
+            # Tensors that are not plain, such as a parameter with an attribute, were pickled where they lay.
+            parameters = dict(model.to(device).named_parameters())
+            for name, tensor in (storage or {}).items():
+                parameters[name].data = tensor
+        return model
 
 
 class _HoldingPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.held: list[Any] = []
+        self.holds_every_tensor = True
         self._places: dict[int, int] = {}
 
     def persistent_id(self, value: Any) -> int | None:
         if not (isinstance(value, type | types.FunctionType) or is_plain_tensor(value)):
+            self.holds_every_tensor &= not isinstance(value, Tensor)
             return None
         if id(value) not in self._places:
             self._places[id(value)] = len(self.held)

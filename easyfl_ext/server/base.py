@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from omegaconf import OmegaConf
-from torch import Tensor, nn
+from torch import nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.context import Dispatch
@@ -16,7 +16,6 @@ from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import TrainingError
-from easyfl_ext.metrics import prefixed
 from easyfl_ext.models.weights import Layout, ModelStamp, Weights, load_weights, moved, named_tensors
 from easyfl_ext.registry import overrides
 from easyfl_ext.seeding import numpy_generator
@@ -24,6 +23,7 @@ from easyfl_ext.server import evaluation
 from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.server.gathering import Gathered, Gathering
+from easyfl_ext.server.handles import cid_of
 
 MODEL, DATA_SIZE = "model", "data_size"
 
@@ -112,14 +112,15 @@ class BaseServer:
 
     def distribution_to_train(self) -> None:
         """Give each selected client its turn, and gather the uploads."""
-        cls, cids = type(self), [getattr(client, "cid", client) for client in self.selected_clients]
+        cls, cids = type(self), map(cid_of, self.selected_clients)
         keeps_models = self.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
         decompress = self.decompression if overrides(cls, BaseServer, "decompression") else None
         gathering = Gathering(
             self._federation, self._dispatch(self._compressed_model), self.conf.server, decompress, keeps_models
         )
-        self._gathered = gathered = gathering.run(list(dict.fromkeys(map(str, cids))))
-        self.round_metrics.update(gathered.metrics.means())
+        self._gathered = gathered = gathering.run(list(dict.fromkeys(cids)))
+        for tag, value in gathered.metrics.means().items():
+            self.track(tag, value)
         self.round_metrics.update({"bytes/up": gathered.bytes_up, "bytes/down": gathered.bytes_down})
 
     def decompression(self, model: nn.Module) -> nn.Module:
@@ -255,8 +256,9 @@ class BaseServer:
             self._model = model
 
     def track(self, name: str, value: Any) -> None:
-        """Log a number under `name` for this round."""
-        self.round_metrics[name] = float(value.detach() if isinstance(value, Tensor) else value)
+        """Log a number, or the mean of several, under `name` for this round. `round` stays the run's own count."""
+        if name != "round":
+            self.round_metrics[name] = float(torch.as_tensor(value, dtype=torch.float64).detach().mean())
 
     def track_heat_map(self, name: str, table: Mapping[str, Mapping[str, float]]) -> None:
         """Log a table, row -> column -> number, as a picture."""
@@ -300,11 +302,14 @@ class BaseServer:
         return max(1.0, (self.conf.server.rounds - self._current_round) / self.conf.server.test_every)
 
     def _track_figures(self, prefix: str, figures: Mapping[str, Any] | None) -> None:
-        # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
-        for tag, value in prefixed(
-            prefix, {key.removeprefix("test_"): item for key, item in (figures or {}).items()}
-        ).items():
-            self.track(tag, value)
+        if figures is not None and not isinstance(figures, Mapping):
+            raise TrainingError(
+                f"A server's test_in_server or test_in_client must return a dict, not a {type(figures).__name__}: "
+                "{'loss': ..., 'accuracy': ...}, with the accuracy in percent."
+            )
+        for name, value in (figures or {}).items():
+            # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
+            self.track(f"{prefix}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
 
 
 class _Uploads(dict[str, dict[str, Any]]):

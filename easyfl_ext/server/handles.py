@@ -1,6 +1,6 @@
 """Light stand-ins for clients, which exist only while they have a turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 if TYPE_CHECKING:
@@ -45,11 +45,17 @@ class ClientHandle:
         return f"<client {self.cid!r}>"
 
 
-class ClientList(Sequence[ClientHandle]):
-    """Every client, in the data set's order. It holds only their ids."""
+def cid_of(client: Any) -> str:
+    """The id of a client that a server gives as a handle or as an id."""
+    return str(getattr(client, "cid", client))
+
+
+class ClientList(MutableSequence[ClientHandle]):
+    """Every client, in the data set's order. It holds only their ids, and a server may treat it as a list."""
 
     def __init__(self, federation: "Federation", cids: Sequence[str]) -> None:
         self._federation, self._cids = federation, cids
+        self.is_changed = False
 
     def __len__(self) -> int:
         return len(self._cids)
@@ -67,3 +73,30 @@ class ClientList(Sequence[ClientHandle]):
         if isinstance(index, slice):
             return [self[place] for place in range(*index.indices(len(self)))]
         return ClientHandle(self._federation, self._cids[index])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._own_cids()[index] = list(map(cid_of, value)) if isinstance(index, slice) else cid_of(value)
+
+    def __delitem__(self, index: int | slice) -> None:
+        del self._own_cids()[index]
+
+    def insert(self, index: int, value: ClientHandle) -> None:
+        self._own_cids().insert(index, cid_of(value))
+
+    def copy(self) -> list[ClientHandle]:
+        return list(self)
+
+    def __copy__(self) -> list[ClientHandle]:
+        return list(self)
+
+    def __deepcopy__(self, memo: Any) -> list[ClientHandle]:
+        return list(self)
+
+    def sort(self, *, key: Callable[[ClientHandle], Any], reverse: bool = False) -> None:
+        self[:] = sorted(self, key=key, reverse=reverse)
+
+    def _own_cids(self) -> list[str]:
+        """The ids as a list that may change. Until the first change they are the data set's own."""
+        if not (self.is_changed and isinstance(self._cids, list)):
+            self._cids, self.is_changed = list(self._cids), True
+        return self._cids

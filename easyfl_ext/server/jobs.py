@@ -33,7 +33,7 @@ class ClientChunk:
         return f"the turn of client {', '.join(repr(cid) for cid in self.states)}"
 
     def without_files(self: Chunk, site: Site) -> Chunk:
-        states = {
+        states: dict[str, SavedState | None] = {
             cid: state.read(site.state_folder) if isinstance(state, Location) else state
             for cid, state in self.states.items()
         }
@@ -152,7 +152,7 @@ class SliceJob:
         samples = getattr(site.device_data, self.split).samples()
         batches = map(samples.fetch, torch.arange(self.start, self.stop).split(self.batch_size))
         seed_globals(site.seed, "evaluate", self.split, self.start)
-        token = current_turn.set(TurnScope((), channels_last=site.channels_last))
+        token = current_turn.set(TurnScope((), channels_last=site.uses_channels_last(dispatch)))
         try:
             return evaluate(dispatch.stamp.copy(site.device), batches, site.objective, site.device)
         except Exception as error:

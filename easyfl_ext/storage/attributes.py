@@ -4,6 +4,7 @@ import functools
 import io
 import pickle
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.samples import Samples
 from easyfl_ext.errors import StateError
 from easyfl_ext.storage import values
+from easyfl_ext.storage.optimizers import named_trainables, own_attributes, swap_parameters
 from easyfl_ext.storage.pickling import ObjectPickler
 from easyfl_ext.tasks import Objective
 
@@ -36,7 +38,8 @@ class AttributeKeeper:
 
     def __init__(self, owner: Any, label: str, managed: Collection[str], references: Mapping[str, Any]) -> None:
         self._owner, self._label = owner, label
-        self._skipped = {*managed, *_transient_names(type(owner))}
+        transient = _transient_names(type(owner))
+        self._skipped = {*managed, *transient}
         self._fresh = {name: value for name, value in vars(owner).items() if name not in self._skipped}
         self.references = {"self": owner, **references}
         for name, value in self._fresh.items():
@@ -44,8 +47,15 @@ class AttributeKeeper:
                 self.references[f"self.{name}"] = value
             if isinstance(value, nn.Module):
                 self.references.update({f"self.{name}.{key}": tensor for key, tensor in value.named_parameters()})
+        # A DataLoader is rebuilt, but a generator of its own must go on, or every turn would shuffle alike.
+        self._loader_generators = {
+            name: value.generator
+            for name, value in vars(owner).items()
+            if isinstance(value, DataLoader) and value.generator is not None and name not in transient
+        }
+        self.references.update({f"self.{name}.generator": own for name, own in self._loader_generators.items()})
         self._optimizers: list[Optimizer] = []
-        self._bound_model: nn.Module | None = None
+        self._bound_parameters: dict[str, Tensor] = {}
 
     def save(self, model: nn.Module | None, beside: Mapping[str, Any]) -> bytes | None:
         """The attributes and the plain values `beside` as one blob, or None if there is nothing to keep.
@@ -54,6 +64,9 @@ class AttributeKeeper:
         """
         tensors: list[Tensor] = []
         tree: dict[str, Any] = {"beside": values.encode(dict(beside), tensors)} if beside else {}
+        if self._loader_generators:
+            states = {name: generator.get_state() for name, generator in self._loader_generators.items()}
+            tree["generators"] = values.encode(states, tensors)
         opaque: dict[str, Any] = {}
         for name, value in vars(self._owner).items():
             is_fresh = name in self._fresh and value is self._fresh[name]
@@ -83,32 +96,36 @@ class AttributeKeeper:
                     "when that class is registered. Register it first; on the command line, add --import FILE.py."
                 )
             saved.update(self._unpickle(values.decode(tree["pickled"], tensors), model, device))
+        for name, state in values.decode(tree.get("generators", {"dict": []}), tensors).items():
+            if name in self._loader_generators:
+                self._loader_generators[name].set_state(state)
         for name, value in saved.items():
-            fresh = self._fresh.get(name)
-            if name in tree.get("by_state_dict", ()):
-                if fresh is None:
-                    raise StateError(f"{self._label} saved '{name}', which its __init__ no longer builds.")
-                fresh.load_state_dict(value)
-            elif isinstance(fresh, nn.Parameter) and isinstance(value, nn.Parameter):
-                # An optimiser from __init__ may hold this very parameter.
-                fresh.data = value.data
+            if name not in tree.get("by_state_dict", ()):
+                self._set(name, value)
+            elif self._fresh.get(name) is None:
+                raise StateError(f"{self._label} saved '{name}', which its __init__ no longer builds.")
             else:
-                setattr(self._owner, name, value)
+                self._fresh[name].load_state_dict(value)
         return values.decode(tree["beside"], tensors, device) if "beside" in tree else {}
 
     def rebind(self, model: Any) -> None:
-        """Point kept optimisers at `model`, if a hook has put it in place of the one that they were bound to."""
-        old = self._bound_model
-        if not self._optimizers or old is None or old is model or not isinstance(model, nn.Module):
+        """Point kept optimisers at `model`, in case a hook has replaced what they were bound to, or a part of it."""
+        if self._optimizers and isinstance(model, nn.Module):
+            new = dict(model.named_parameters())
+            swap_parameters(self._optimizers, self._bound_parameters, new)
+            self._bound_parameters.update(new)
+
+    def _set(self, name: str, value: Any) -> None:
+        """Restore an attribute such that optimisers, from `__init__` or restored, still update what it holds."""
+        fresh = self._fresh.get(name)
+        if all(isinstance(side, Tensor) and side.requires_grad for side in (fresh, value)):
+            # Any object from __init__ may hold this very tensor.
+            self._fresh[name].data = value.data
+            swap_parameters(self._optimizers, {name: value}, {name: self._fresh[name]})
             return
-        new = dict(model.named_parameters())
-        swaps = {id(parameter): new[name] for name, parameter in old.named_parameters() if name in new}
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["params"] = [swaps.get(id(parameter), parameter) for parameter in group["params"]]
-            for parameter in [parameter for parameter in optimizer.state if id(parameter) in swaps]:
-                optimizer.state[swaps[id(parameter)]] = optimizer.state.pop(parameter)
-        self._bound_model = model
+        setattr(self._owner, name, value)
+        if built := [other for other in self._fresh.values() if isinstance(other, Optimizer)]:
+            swap_parameters(built, named_trainables(fresh), named_trainables(value))
 
     def _pickle_all(self, opaque: dict[str, Any], model: nn.Module | None) -> bytes:
         """One pickle for all, so that a scheduler and its optimiser stay linked."""
@@ -138,7 +155,8 @@ class AttributeKeeper:
             saved: dict[str, Any] = unpickler.load()
         except Exception as error:
             raise StateError(f"The saved state of {self._label} cannot be restored: {error!r}.") from error
-        self._optimizers, self._bound_model = unpickler.optimizers, model
+        self._optimizers = unpickler.optimizers
+        self._bound_parameters = _parts_of(model)["parameter"]
         return saved
 
 
@@ -149,6 +167,12 @@ def _transient_names(cls: type) -> list[str]:
 
 def _has_state_dict(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def _parts_of(model: nn.Module | None) -> dict[str, dict[str, Any]]:
+    if model is None:
+        return {"parameter": {}, "module": {}}
+    return {"parameter": dict(model.named_parameters()), "module": dict(model.named_modules())}
 
 
 class _Placeholder:
@@ -162,7 +186,10 @@ class _StatePickler(ObjectPickler):
     def __init__(self, file: io.BytesIO, references: Mapping[str, Any], model: nn.Module | None) -> None:
         super().__init__(file)
         self._names = {id(value): name for name, value in references.items() if value is not None}
-        self._parameters = {id(value): name for name, value in model.named_parameters()} if model is not None else {}
+        self._parts = {
+            id(part): (kind, name) for kind, parts in _parts_of(model).items() for name, part in parts.items()
+        }
+        self._named_copies: dict[int, Any] = {}
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is _Placeholder:
@@ -178,16 +205,25 @@ class _StatePickler(ObjectPickler):
         return reduced
 
     def _reduce_optimizer(self, optimizer: Optimizer) -> Any:
-        def by_name(parameter: Any) -> Any:
-            name = self._parameters.get(id(parameter))
-            return parameter if name is None else _Placeholder("parameter", name)
-
-        state = dict(optimizer.__getstate__())
-        groups = [{**group, "params": list(map(by_name, group["params"]))} for group in optimizer.param_groups]
-        state["param_groups"], state["state"] = groups, optimizer.state.copy()
-        state["state"].clear()
-        state["state"].update({by_name(parameter): kept for parameter, kept in optimizer.state.items()})
+        state = {name: self._by_name(value) for name, value in own_attributes(optimizer).items()}
         return new_optimizer, (type(optimizer), _Placeholder("optimizers")), state
+
+    def _by_name(self, value: Any) -> Any:
+        """`value` with names for the model's parts. What an optimiser shares with one that it wraps stays so."""
+        if id(value) in self._parts:
+            return _Placeholder(*self._parts[id(value)])
+        if type(value) not in (list, dict, defaultdict, OrderedDict):
+            return value
+        if id(value) not in self._named_copies:
+            named = value.copy()
+            named.clear()
+            # The original is held too, so that no other object gets its id.
+            self._named_copies[id(value)] = named, value
+            if isinstance(value, list):
+                named.extend(map(self._by_name, value))
+            else:
+                named.update({self._by_name(key): self._by_name(item) for key, item in value.items()})
+        return self._named_copies[id(value)][0]
 
 
 def new_optimizer(cls: type[Optimizer], restored: list[Optimizer]) -> Optimizer:
@@ -209,7 +245,7 @@ class _StateUnpickler(pickle.Unpickler):
         self.optimizers: list[Optimizer] = []
         self._supplies: dict[str, Mapping[Any, Any]] = {
             "reference": references,
-            "parameter": dict(model.named_parameters()) if model is not None else {},
+            **_parts_of(model),
             "optimizers": {None: self.optimizers},
             "device": {None: device},
         }

@@ -1,5 +1,6 @@
 """Tensors and plain values as JSON beside safetensors, which load without running any code."""
 
+import functools
 import json
 import struct
 from collections import OrderedDict
@@ -19,6 +20,22 @@ class NotPlainError(Exception):
     """A value holds something other than tensors, arrays, numbers, text and the usual containers."""
 
 
+def is_storable(tensor: Tensor) -> bool:
+    """Whether safetensors can hold a tensor. Which complex types it can depends on its version."""
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        return False
+    return not tensor.is_complex() or _holds_type(tensor.dtype)
+
+
+@functools.cache
+def _holds_type(dtype: torch.dtype) -> bool:
+    try:
+        safetensors.torch.save({"trial": torch.zeros(1, dtype=dtype)})
+    except (KeyError, ValueError, safetensors.SafetensorError):
+        return False
+    return True
+
+
 def encode(value: Any, tensors: list[Tensor]) -> Any:
     """`value` as a JSON tree. Its tensors are appended to `tensors`, and the tree holds their places."""
     kind = type(value)
@@ -30,10 +47,8 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
         return {kind.__name__: [encode(item, tensors) for item in value]}
     if kind in _MAPPINGS.values():
         return {kind.__name__: [[encode(key, tensors), encode(item, tensors)] for key, item in value.items()]}
-    if kind is Tensor and value.layout is torch.strided and not (value.requires_grad and value.is_leaf):
-        if value.is_quantized or value.is_complex():
-            raise NotPlainError
-        tag, tensor = "tensor" if value.is_cpu else "device_tensor", value.detach().cpu()
+    if kind is Tensor and is_storable(value) and not (value.requires_grad and value.is_leaf):
+        tag, tensor = "tensor" if value.is_cpu else "device_tensor", value.detach().cpu().resolve_conj()
     elif kind is bytes:
         tag, tensor = "bytes", torch.from_numpy(np.frombuffer(value, np.uint8).copy())
     elif (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.char in "?bBhilqefd":
