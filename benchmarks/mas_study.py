@@ -107,7 +107,8 @@ def spelt(groups: list[list[str]]) -> str:
 
 def compare(data: str, axes: Any) -> None:
     by_seed = [methods(data, seed) for seed in SEEDS]
-    slowest, rows = statistics.fmean(seconds(runs["one-by-one"]) for runs in by_seed), []
+    slowest = statistics.fmean(seconds(runs["one-by-one"]) for runs in by_seed)
+    rows: list[list[Any]] = []
     for name in by_seed[0]:
         results = [runs[name] for runs in by_seed]
         losses, spent = [result.metrics["test/loss"] for result in results], statistics.fmean(map(seconds, results))
@@ -138,7 +139,7 @@ def rank_all_splits(data: str = "multi_fashion", seed: int = 0) -> None:
     merged = train(data, "merged", seed, UNMEASURED, {"mas.splits": 1, "server.name": "merge_only"})
     easyfl_ext.register_model(easyfl_ext.load_model(merged.run_dir), name="merged")
     first, *others = sorted(itertools.chain(*chosen))
-    losses = []
+    losses: list[tuple[float, list[list[str]]]] = []
     for size in range(len(others)):
         for companions in itertools.combinations(others, size):
             groups = [[first, *companions], [task for task in others if task not in companions]]

@@ -10,7 +10,8 @@ from easyfl_ext import registry
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 torch.set_num_threads(1)
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+# Ray would lower its workers' priority, and the other tests would starve them.
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
 
 
 @pytest.fixture(autouse=True)

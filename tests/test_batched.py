@@ -136,6 +136,18 @@ def test_a_client_that_changes_its_config_in_init_trains_by_itself():
     torch.testing.assert_close(*(run({"execution.batched": flag}).model.state_dict() for flag in (True, False)))
 
 
+def test_a_model_that_a_server_brings_in_is_tried_too(caplog):
+    class Swapping(easyfl_ext.BaseServer):
+        def pre_train(self):
+            if self._current_round == 1:
+                self.set_model(seeded_model(Counting))
+
+    register_problem()
+    easyfl_ext.register_server(Swapping)
+    assert_identical(run({"execution.batched": True}), run({"execution.batched": False}))
+    assert caplog.text.count("ordinary path with the server's new model") == 1
+
+
 def test_auto_batches_many_small_clients_and_the_stored_config_repeats_it(caplog):
     caplog.set_level(logging.INFO)
     register_problem(sizes={str(client): 6 for client in range(12)})

@@ -18,7 +18,7 @@ def main(overrides: list[str]) -> dict[str, easyfl_ext.RunResult]:
     def baseline(name: str, **mas: object) -> easyfl_ext.RunResult:
         task_id = conf.task_id and f"{conf.task_id}-{name}"
         changed = OmegaConf.merge(conf, {"task_id": task_id, "client": {"lookahead": "n"}, "mas": mas})
-        return easyfl_ext.run(changed)  # type: ignore[arg-type]
+        return easyfl_ext.run(changed)
 
     results = {"MAS": easyfl_ext.run(conf)}
     tasks = [task for group in results["MAS"].summary["groups"] for task in group]

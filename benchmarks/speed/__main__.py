@@ -55,7 +55,8 @@ def measure(contender: str, workload: str, rounds: int, algorithm: str) -> dict[
     result = json.loads(watched.output.rpartition(RESULT_MARK)[2].splitlines()[0])
     seconds = [end - start for start, end in itertools.pairwise(result["marks"])]
     median = statistics.median(seconds[1:])
-    start_up = result["marks"][1] - watched.started - median
+    # What precedes the second round, less the first one's training. MOON's first round is shorter than the rest.
+    start_up = result["marks"][1] - watched.started - min(median, seconds[0])
     return {"median": median, "rest": [rounds, result["accuracy"], start_up, round(watched.total_mb)]}
 
 

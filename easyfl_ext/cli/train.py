@@ -28,9 +28,8 @@ def _resume(options: argparse.Namespace) -> None:
 def _show(result: RunResult) -> None:
     folder = result.run_dir
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    print(
-        f"\n{result.describe()}\n\nTo see the curves and pictures:\n  {_tensorboard()} --logdir {shlex.quote(str(shown))}"
-    )
+    command = f"{_tensorboard()} --logdir {shlex.quote(str(shown))}"
+    print(f"\n{result.describe()}\n\nTo see the curves and pictures:\n  {command}")
 
 
 def _tensorboard() -> str:

@@ -153,7 +153,7 @@ def train_together(turns: Sequence[Turn]) -> None:
     for turn in turns:
         with turn.active():
             turn.scope.metrics.add("lr", rate)
-            turn.client.train_loader = turn.client.load_loader(conf)
+            turn.client.train_loader, turn.client.loss_fn = turn.client.load_loader(conf), site.objective
             epochs = local_epochs(turn.client.train_loader, conf.local_epoch, conf.local_steps)
             schedules.append(iter(()) if schedule.has_run_out(conf, rate) else epochs)
     while _train_epoch(trainer, turns, schedules):

@@ -124,7 +124,7 @@ def _convert(path: str, value: Any, value_type: Any) -> Any:
     if value_type is Any or type(value) in (value_type, *optional):
         return value
     kinds = [typing.get_origin(kind) or kind for kind in (value_type, *typing.get_args(value_type))]
-    kind = next((kind for kind in kinds if kind in _TYPE_WORDS), None)
+    kind: Any = next((kind for kind in kinds if kind in _TYPE_WORDS), None)
     if kind is list and isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
     if kind is int and isinstance(value, float) and value.is_integer():

@@ -51,7 +51,8 @@ class RoundLoop:
         server._current_round = board.rounds
         row = server.round_metrics = {"round": board.rounds}
         # A user's own test leaves the model in evaluation mode, which a round without one, or a resume, would not.
-        server._model.train()
+        # It may also leave it on a GPU, where the uploads' mean is not.
+        server._model.cpu().train()
         self._stage("pre_train")
         started = time.perf_counter()
         self._train()

@@ -61,9 +61,8 @@ class RunResult:
     def describe(self) -> str:
         """The result as the command line prints it."""
         summary, best = self.summary, self.summary.get("best")
-        parts = [
-            f"{summary['status'].capitalize()} after {summary.get('rounds', 0)} rounds, {summary.get('seconds', 0):.1f} s."
-        ]
+        rounds, seconds = summary.get("rounds", 0), summary.get("seconds", 0)
+        parts = [f"{summary['status'].capitalize()} after {rounds} rounds, {seconds:.1f} s."]
         if best:
             chooser = "validation data" if best["split"] == "val" else "test data, so optimistic"
             baselines = summary.get("baselines", {})

@@ -120,10 +120,10 @@ def open_session(folder: RunFolder, overrides: Source = None) -> Session:
 
 def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
     """Everything that can be refused before training starts."""
-    resolve_device(conf.device)
+    device = resolve_device(conf.device)
     make_codec(conf.compression.upload, conf.compression.ratio)
     # One thread, so that generated data and initial weights do not depend on the machine's cores.
-    with repeatable(1, "cpu"), preserved_streams():
+    with repeatable(1, device), preserved_streams():
         assembly = assemble(conf, folder.partition if folder and folder.partition.exists() else None)
         announce(assembly)
         check_budgets(conf.stop, assembly.data.val is not None)

@@ -17,7 +17,7 @@ from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, EasyFLError, StateError, TrainingError
 from easyfl_ext.execution.backend import InlineBackend
-from easyfl_ext.models.weights import ModelStamp, Weights, load_weights, named_tensors
+from easyfl_ext.models.weights import ModelStamp, Weights, load_weights, named_tensors, structure
 from easyfl_ext.registry import is_built_in
 from easyfl_ext.scope import TurnScope, current_turn
 from easyfl_ext.seeding import seed_globals, seeded
@@ -38,7 +38,8 @@ class Session:
         conf, data = assembly.conf, assembly.data
         budget = int(conf.execution.state_memory_mb * 2**20)
         store = StateStore(folder.states, budget, checkpoint.states if checkpoint else None)
-        self.federation = federation = Federation(site, store, InlineBackend(site), conf.execution.batched)
+        trial_batch = assembly.batch if conf.execution.batched else None
+        self.federation = federation = Federation(site, store, InlineBackend(site), trial_batch)
         with seeded(conf.seed, "server"):
             self.server = server = _build_server(assembly)
         if "_heat_maps" not in vars(server):
@@ -94,7 +95,7 @@ class Session:
             facts["config_changes"] = {
                 key: value for key, value in now.items() if key not in given or given[key] != value
             }
-            if _structure(model) != _structure(self.assembly.model):
+            if structure(model) != structure(self.assembly.model):
                 file = io.BytesIO()
                 ObjectPickler(file).dump(model)
                 facts["pickled_model"] = file.getvalue()
@@ -164,15 +165,3 @@ def load_exactly(model: nn.Module, weights: Weights) -> None:
                 f"{stored.get(name, 'absent')} there. Register, or pass, the model that the run used."
             )
     load_weights(model, weights)
-
-
-def _structure(model: nn.Module) -> list[Any]:
-    """What a server may change in a model beside its weights: its parts, and settings such as a dropout's rate."""
-    tensors = [(name, value.shape, value.dtype, value.requires_grad) for name, value in named_tensors(model).items()]
-    settings = [
-        (name, value)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float | str) and name != "training"
-    ]
-    return [*tensors, *settings, *map(type, model.modules())]

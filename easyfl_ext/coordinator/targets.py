@@ -1,7 +1,7 @@
 """Reads off the data which tasks there are, and what shapes a model must give."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ PROBE_SAMPLES = 3
 
 def first_batch(data: FederatedDataset, count: int = PROBE_SAMPLES) -> Batch:
     """A few samples. Where there are fewer, they repeat, as BatchNorm needs more than one."""
-    for cid in data.users or [None]:
+    owners: Sequence[str | None] = data.users
+    for cid in owners or [None]:
         if size := data.size(cid):
             batch = data.samples(cid).fetch(torch.arange(count) % size)
             if not list_tensors(batch[0]) or not list_tensors(batch[1]):

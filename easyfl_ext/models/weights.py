@@ -59,6 +59,18 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     return all(cmath.isfinite(tensor.sum(dtype=sum_type(tensor.dtype)).item()) for tensor in tensors)
 
 
+def structure(model: nn.Module) -> list[Any]:
+    """What a server may change in a model beside its weights: its parts, and settings such as a dropout's rate."""
+    tensors = [(name, value.shape, value.dtype, value.requires_grad) for name, value in named_tensors(model).items()]
+    settings = [
+        (name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and name != "training"
+    ]
+    return [*tensors, *settings, *map(type, model.modules())]
+
+
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 

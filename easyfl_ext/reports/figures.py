@@ -14,9 +14,10 @@ from easyfl_ext.reports.canvas import Style, as_picture, shorten
 from easyfl_ext.reports.curves import BYTES, ROUNDS, SECONDS, curve_of
 from easyfl_ext.reports.document import Picture, printable
 from easyfl_ext.reports.grouping import Study
-from easyfl_ext.reports.scores import Row, baseline_rows, lower_is_better, method_rows
+from easyfl_ext.reports.scores import Row, baseline_rows, method_rows
 from easyfl_ext.reports.stored import SCOPES, StoredRun
 from easyfl_ext.reports.tables import EPSILON, cost_scores
+from easyfl_ext.server.evaluation import lower_is_better
 from easyfl_ext.tracking import pictures
 
 _MOST_TASKS = 12

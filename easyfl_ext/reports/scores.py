@@ -11,7 +11,7 @@ from easyfl_ext.config.comparison import Flat
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.reports.grouping import Group, Study
 from easyfl_ext.reports.stored import SCOPES, StoredRun
-from easyfl_ext.server import evaluation
+from easyfl_ext.server.evaluation import lower_is_better
 
 _SPREAD_SUFFIXES = ("_mean", "_std", "_worst10")
 _PREFERRED = ("accuracy", "rmse")
@@ -56,11 +56,6 @@ class Row:
             and math.isfinite(scores[metric].mean)
             and not sign * self.scores[metric].mean > sign * scores[metric].mean
         ]
-
-
-def lower_is_better(metric: str) -> bool:
-    """By the metric alone, since a task may be named hearing_loss."""
-    return evaluation.lower_is_better(metric.partition("/")[0])
 
 
 def method_rows(study: Study, moment: str) -> list[Row]:

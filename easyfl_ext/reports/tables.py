@@ -7,7 +7,8 @@ from typing import Any
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.reports.document import Cell, Number, Table
 from easyfl_ext.reports.grouping import Group, Study
-from easyfl_ext.reports.scores import Row, Score, baseline_rows, lower_is_better, method_rows
+from easyfl_ext.reports.scores import Row, Score, baseline_rows, method_rows
+from easyfl_ext.server.evaluation import lower_is_better
 from easyfl_ext.tracking.text import number
 
 EPSILON = "epsilon spent"

@@ -9,11 +9,13 @@ from typing import Any
 from torch import nn
 
 from easyfl_ext.client.base import MANAGED_ATTRIBUTES
+from easyfl_ext.client.batching import model_obstacle
 from easyfl_ext.client.context import Dispatch, Site
 from easyfl_ext.client.turn import TRAIN_RECORD, Turn
 from easyfl_ext.errors import StateError
 from easyfl_ext.execution.backend import Backend
 from easyfl_ext.metrics import Metrics
+from easyfl_ext.models.weights import structure
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.handles import ClientList
@@ -31,8 +33,10 @@ WINDOW_BYTES, LARGEST_WINDOW = 128 * 2**20, 32
 
 
 class Federation:
-    def __init__(self, site: Site, store: StateStore, backend: Backend, batched: bool) -> None:
-        self.site, self.store, self.backend, self.batched = site, store, backend, batched
+    def __init__(self, site: Site, store: StateStore, backend: Backend, trial_batch: Any) -> None:
+        """`trial_batch` is a few samples on which to try stacking a model, or None where clients train one by one."""
+        self.site, self.store, self.backend, self._trial_batch = site, store, backend, trial_batch
+        self._stackable: list[Any] = []
         self.clients = ClientList(self, site.data.train.users)
         #: Gives what the server would send out now.
         self.current_dispatch: Callable[[], Dispatch]
@@ -49,14 +53,15 @@ class Federation:
         self, dispatch: Dispatch, cids: Sequence[str], rule: Rule, sends_models: bool, repeats: float
     ) -> Iterator[Trained]:
         """The results of the cohort's chunks, in selection order."""
-        if self.batched:
+        batched = self._can_stack(dispatch.model)
+        if batched:
             model_bytes = sum(weight.nbytes for weight in dispatch.weights.values())
             largest = max(2, min(LARGEST_STACK, STACK_BYTES // max(model_bytes, 1)))
             # An even number of stacks suits the usual numbers of cores.
             size = math.ceil(len(cids) / (2 * math.ceil(len(cids) / (2 * largest)))) if len(cids) > 3 else len(cids)
         else:
             size = _chunk_size(len(cids))
-        jobs = [TrainJob(*chunk, rule, self.batched, sends_models) for chunk in self._chunks(cids, size, "train")]
+        jobs = [TrainJob(*chunk, rule, batched, sends_models) for chunk in self._chunks(cids, size, "train")]
         results_each = size if sends_models else 1
         return self.backend.map(dispatch, jobs, _window(dispatch.model_bytes * results_each), repeats)
 
@@ -97,6 +102,17 @@ class Federation:
             else:
                 setattr(turn.client, name, value)
             self.store.put(cid, turn.save(model))
+
+    def _can_stack(self, model: nn.Module) -> bool:
+        """A server may have changed the model since the run began, so each new structure is tried."""
+        if self._trial_batch is None:
+            return False
+        if (now := structure(model)) != self._stackable:
+            if obstacle := model_obstacle(model, self.site.objective, self._trial_batch, self.site.device):
+                self.warn_once(f"Clients take the ordinary path with the server's new model: {obstacle}.")
+                return False
+            self._stackable = now
+        return True
 
     @contextmanager
     def _visit(self, cid: str) -> Iterator[Turn]:

@@ -95,7 +95,7 @@ def read_weights(task_weights: Any, names: Sequence[str]) -> dict[str, float]:
                 f"client.task_weights has {len(values)} weights for the {len(names)} tasks {list(names)}."
             )
         given = dict(zip(names, values, strict=False))
-    weights = {}
+    weights: dict[Any, float] = {}
     for name, value in given.items():
         if name not in names:
             raise ConfigError(f"client.task_weights names '{name}', which is not a task. {suggest(name, names)}")
