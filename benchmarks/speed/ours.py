@@ -2,20 +2,31 @@
 
 import sys
 import tempfile
+from typing import Any
 
 import easyfl_ext
-from benchmarks.speed.workloads import Stopwatch, arguments
+from benchmarks.speed.workloads import Stopwatch, Workload, arguments
 from easyfl_ext.config.resolve import read_layers
 
 
-def main() -> None:
-    workload, rounds, algorithm = arguments()
-    stopwatch = Stopwatch()
+def configure(workload: Workload, rounds: int, algorithm: str) -> dict[str, Any]:
+    """Register the workload's data and model, and return its config."""
     by_client = {
         str(client): dict(zip("xy", workload.client_data(client), strict=True)) for client in range(workload.clients)
     }
     easyfl_ext.register_dataset(easyfl_ext.FederatedTensorDataset(by_client), None)
     easyfl_ext.register_model(workload.model())
+    return {
+        "algorithm": algorithm,
+        "server": {"rounds": rounds, "clients_per_round": workload.cohort, "test_every": rounds},
+        "client": {"batch_size": workload.batch_size, "optimizer": {"lr": workload.lr, "momentum": workload.momentum}},
+    }
+
+
+def main() -> None:
+    workload, rounds, algorithm = arguments()
+    stopwatch = Stopwatch()
+    conf = configure(workload, rounds, algorithm)
     built_in = easyfl_ext.registry.algorithms[algorithm].server or easyfl_ext.BaseServer
 
     # From one round's start to the next, so that logs and checkpoints count too.
@@ -27,11 +38,6 @@ def main() -> None:
             stopwatch.mark()
 
     easyfl_ext.register_server(TimedServer)
-    conf = {
-        "algorithm": algorithm,
-        "server": {"rounds": rounds, "clients_per_round": workload.cohort, "test_every": rounds},
-        "client": {"batch_size": workload.batch_size, "optimizer": {"lr": workload.lr, "momentum": workload.momentum}},
-    }
     with tempfile.TemporaryDirectory() as folder:
         stopwatch.report(easyfl_ext.run(read_layers(conf, {"tracking.log_dir": folder}, sys.argv[4:])).model)
 
