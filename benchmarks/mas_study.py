@@ -120,8 +120,13 @@ def compare(data: str, axes: Any) -> None:
             extra = seconds(runs[name], "lookahead_seconds")
             share = extra / (seconds(runs[name]) - extra)
             print(f"seed {seed}, {name}, lookahead {share:.1%} extra: {spelt(runs[name].summary['groups'])}")
-    lowest = min(row[1] for row in rows)
-    axes.set(title=data, xlabel="CPU seconds of training", ylabel="total test loss", ylim=(0.97 * lowest, 1.3 * lowest))
+    finals = [row[1] for row in rows]
+    axes.set(
+        title=data,
+        xlabel="CPU seconds of training",
+        ylabel="total test loss",
+        ylim=(0.97 * min(finals), 1.3 * max(finals)),
+    )
     axes.legend(frameon=False)
     print()
 

@@ -126,7 +126,7 @@ def test_scale_and_decimal_mark_are_options(tmp_path):
     assert read_ratings(path, highest=10, decimal=",").values.tolist() == [8.125]
 
 
-@pytest.mark.skipif(not MOVIELENS.exists(), reason="MovieLens ml-latest-small is not in ../shared")
+@pytest.mark.skipif(not MOVIELENS.exists(), reason="MovieLens ml-latest-small is not beside the checkout")
 def test_movielens():
     ratings = read_ratings(MOVIELENS)
     assert (len(ratings), len(ratings.user_ids), len(ratings.item_ids)) == (100_836, 610, 9724)

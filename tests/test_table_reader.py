@@ -298,7 +298,7 @@ def test_without_pyarrow_the_extra_is_named(read, monkeypatch):
         read(CLEAN)
 
 
-@pytest.mark.skipif(not PARKINSONS.exists(), reason="the Parkinsons telemonitoring data is not in ../shared")
+@pytest.mark.skipif(not PARKINSONS.exists(), reason="the Parkinsons telemonitoring data is not beside the checkout")
 def test_parkinsons():
     table = read_table(PARKINSONS, ["subject#"])
     assert len(table) == 5875 and len(table.text("subject#").values) == 42
