@@ -1,8 +1,10 @@
 """A tiny problem that runs in milliseconds, and ways to compare results."""
 
 import json
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -107,3 +109,17 @@ def assert_same_run(first, second, personal=True):
     assert without_times(first.history) == without_times(second.history)
     for cid in first.clients if personal else ():
         assert_identical(first.client_model(cid), second.client_model(cid))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

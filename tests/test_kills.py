@@ -5,12 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from support import assert_same_run, register_problem, run
+from support import assert_same_run, has_ended, register_problem, run, wait_until
 
 import easyfl_ext
 from benchmarks import kills
@@ -52,20 +51,6 @@ def test_every_algorithm_resumes_exactly_after_a_kill(case, sync, tmp_path):
     assert kills.fingerprint(tmp_path / "x") == kills.fingerprint(tmp_path / "whole")
 
 
-def wait_for(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_leaves_no_worker_and_a_run_that_resumes(number, status):
     settings = ["task_id=x", "model=mlp", "server.rounds=100000", "execution.backend=process", "execution.workers=1"]
@@ -77,14 +62,14 @@ def test_a_signal_leaves_no_worker_and_a_run_that_resumes(number, status):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     try:
-        wait_for(lambda: list(Path("runs/x/checkpoints").glob("*.ckpt")))
+        wait_until(lambda: list(Path("runs/x/checkpoints").glob("*.ckpt")), 240)
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(number)
         assert process.wait(60) == status
     finally:
         process.kill()
     assert children
-    wait_for(lambda: all(map(is_gone, children)), 60)
+    wait_until(lambda: all(map(has_ended, children)), 60)
     assert ("easyfl-ext resume" in Path("log").read_text()) == (number != signal.SIGKILL)
     assert "Traceback" not in Path("log").read_text()
     rounds = len(Path("runs/x/metrics.jsonl").read_text().splitlines()) + 2

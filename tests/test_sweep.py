@@ -4,14 +4,13 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import BASE, assert_identical, register_problem, run
+from support import BASE, assert_identical, has_ended, register_problem, run, wait_until
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams import metadata
 
@@ -200,20 +199,6 @@ def start_script(hook, seeds):
     """A script with a class in `__main__` and no guard."""
     Path("script.py").write_text(SCRIPT.format(tests=str(Path(__file__).parent), hook=hook, seeds=seeds))
     return subprocess.Popen([sys.executable, "script.py"], stdout=subprocess.PIPE, text=True, start_new_session=True)
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.slow
