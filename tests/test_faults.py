@@ -1,8 +1,10 @@
 """Faults of clients and of their isolation, inline and on worker processes."""
 
+import importlib
 import json
 import logging
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -107,11 +109,47 @@ def test_errors_and_slow_turns_can_be_skipped(backend, caplog):
     without = run({"server.rounds": 1, "server.clients_per_round": 2})
     register_problem()
     easyfl_ext.register_client(Troubled)
-    settings = {"server.rounds": 1, "server.turn_timeout": 1.5, "server.on_client_error": "skip"}
+    settings = {"server.rounds": 1, "server.turn_timeout": 3, "server.on_client_error": "skip"}
 
     assert_identical(run({**backend, **settings}), without)
     assert "Client 'c' failed in round 0" in caplog.text
     assert "ran past server.turn_timeout" in caplog.text
+
+
+@pytest.fixture
+def write_module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    yield (tmp_path / "written.py").write_text
+    sys.modules.pop("written", None)
+
+
+def test_the_time_limit_waits_for_an_import_and_then_starts_again(write_module, caplog):
+    class Importing(BaseClient):
+        def pre_train(self):
+            importlib.import_module("written")
+            while self.cid == "a":
+                time.sleep(1)
+
+    write_module("import time\ntime.sleep(2.5)\nis_whole = True")
+    register_problem(sizes={"a": 7, "b": 12})
+    easyfl_ext.register_client(Importing)
+    run({"server.rounds": 1, "server.clients_per_round": 2, "server.turn_timeout": 2, "server.on_client_error": "skip"})
+
+    assert sys.modules["written"].is_whole
+    assert "Client 'a' failed in round 0, stage pre_train: the turn ran past" in caplog.text
+    assert "Client 'b'" not in caplog.text
+
+
+def test_the_time_limit_holds_in_a_run_that_an_import_starts(write_module):
+    class Slow(BaseClient):
+        def pre_train(self):
+            time.sleep(5)
+
+    write_module("from support import run\nrun({'server.rounds': 1, 'server.turn_timeout': 0.2})")
+    register_problem()
+    easyfl_ext.register_client(Slow)
+    with pytest.raises(ClientError, match=r"ran past server\.turn_timeout"):
+        importlib.import_module("written")
 
 
 def test_a_round_in_which_every_client_fails_stops_the_run():

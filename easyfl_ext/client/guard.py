@@ -1,11 +1,15 @@
 """Puts a time limit on a turn, and words what a hook raises."""
 
+import inspect
 import signal
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from types import FrameType
+
+import torch
 
 from easyfl_ext.errors import ConfigError, DataError, EasyFLError, StateError, StorageError
 
@@ -21,9 +25,14 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     if seconds is None:
         yield
         return
+    _warm_up_optimizers()
+    outer_imports = _import_depth(inspect.currentframe())
 
-    def interrupt(*_: Any) -> None:
-        raise TurnTimeout(f"the turn ran past server.turn_timeout, {seconds:g} seconds")
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if _import_depth(frame) <= outer_imports:
+            raise TurnTimeout(f"the turn ran past server.turn_timeout, {seconds:g} seconds")
+        # A package whose import was cut short stays broken for every later turn in this process.
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
     handler = signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -32,6 +41,16 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
+
+
+@cache
+def _warm_up_optimizers() -> None:
+    """A process's first optimiser imports much of torch, for seconds that are no client's fault."""
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.0).step()
+
+
+def _import_depth(frame: FrameType | None) -> int:
+    return sum(caller.f_code.co_filename.startswith("<frozen importlib") for caller, _ in traceback.walk_stack(frame))
 
 
 def blame(error: BaseException, who: str, round_id: int, stage: str, otherwise: type[EasyFLError]) -> EasyFLError:
