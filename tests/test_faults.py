@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,23 @@ def test_a_servers_hook_that_raises_is_named():
     easyfl_ext.register_server(Broken)
     with pytest.raises(TrainingError, match=r"(?s)server failed in round 0, stage post_test.*return 1 / 0"):
         run()
+
+
+def test_a_plug_in_that_is_named_after_the_package_keeps_its_traceback():
+    source = "def post_train(self):\n    first()\ndef first(): second()\ndef second(): third()\ndef third(): 1 / 0"
+    hooks = {}
+    exec(compile(source, f"{Path(easyfl_ext.__file__).parent}_mine/hooks.py", "exec"), hooks)
+    register_problem()
+    easyfl_ext.register_client(type("Mine", (BaseClient,), {"post_train": hooks["post_train"]}))
+    with pytest.raises(ClientError, match="line 2, in post_train"):
+        run()
+
+
+def test_a_run_with_a_time_limit_gives_personal_models_in_any_thread():
+    register_problem()
+    result = run({"server.rounds": 1, "server.turn_timeout": 60}, algorithm="fedper")
+    with ThreadPoolExecutor(1) as pool:
+        assert_identical(pool.submit(result.client_model, "a").result(), result.client_model("a"))
 
 
 def test_errors_and_slow_turns_can_be_skipped(backend, caplog):

@@ -1,19 +1,18 @@
 """Puts a time limit on a turn, and words what a hook raises."""
 
 import inspect
+import os
 import signal
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from types import FrameType
 
-import torch
-
 from easyfl_ext.errors import ConfigError, DataError, EasyFLError, StateError, StorageError
+from easyfl_ext.execution.numerics import warm_up_optimizers
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class TurnTimeout(BaseException):
@@ -25,7 +24,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     if seconds is None:
         yield
         return
-    _warm_up_optimizers()
+    warm_up_optimizers()
     outer_imports = _import_depth(inspect.currentframe())
 
     def interrupt(_: int, frame: FrameType | None) -> None:
@@ -41,12 +40,6 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
-
-
-@cache
-def _warm_up_optimizers() -> None:
-    """A process's first optimiser imports much of torch, for seconds that are no client's fault."""
-    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.0).step()
 
 
 def _import_depth(frame: FrameType | None) -> int:

@@ -52,6 +52,8 @@ class Turn:
             channels_last=site.uses_channels_last(dispatch),
             mixed_precision=site.mixed_precision,
         )
+        # A visit only reads or writes the client's state, and may be on a thread that signals do not reach.
+        self._timeout = None if purpose == "visit" else site.turn_timeout
         self._stage = "__init__"
         self._beside: dict[str, Any] = {}
 
@@ -60,7 +62,7 @@ class Turn:
         """Run a part of the turn, under its scope and its time limit, with errors laid at the client's door."""
         token = current_turn.set(self.scope)
         try:
-            with time_limit(self.site.turn_timeout):
+            with time_limit(self._timeout):
                 yield
         except (Exception, TurnTimeout) as error:
             raise blame(error, f"Client '{self.cid}'", self.dispatch.round_id, self._stage, ClientError) from error

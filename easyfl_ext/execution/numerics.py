@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -61,6 +62,12 @@ def use_device(device: str) -> None:
     if device.startswith("cuda"):
         torch.cuda.init()
         torch.cuda.set_device(torch.device(device).index or 0)
+
+
+@cache
+def warm_up_optimizers() -> None:
+    """Call it before a clock starts: a process's first optimiser spends seconds on importing more of torch."""
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.0).step()
 
 
 def allowed_cores() -> int:

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from easyfl_ext.config.sources import Tree
 from easyfl_ext.coordinator import runs
 from easyfl_ext.errors import EasyFLError
+from easyfl_ext.execution.numerics import warm_up_optimizers
 from easyfl_ext.sweeps.plan import PlannedRun
 
 
@@ -22,8 +21,7 @@ class Attempt(NamedTuple):
 
 
 def attempt(run: PlannedRun) -> Attempt:
-    # A process's first optimiser imports for seconds, which would count as its first run's training time.
-    torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+    warm_up_optimizers()
     with collected_warnings() as warnings:
         try:
             if run.is_started:
