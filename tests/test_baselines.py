@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mas_support import TASKS, register_tasks
 from plain_support import InOrder, batches, fix_cohorts, mean, state, with_state, zeros
 from support import SIZES, Net, assert_close, assert_identical, client_data, differ, register_problem, run, seeded_model
 from torch import nn
@@ -304,6 +305,14 @@ def test_the_global_model_of_ditto_is_that_of_fedavg():
     assert_identical(ditto, fedavg)
     assert [row["train/loss"] for row in ditto.history] == [row["train/loss"] for row in fedavg.history]
     assert any(differ(ditto.client_model(cid), fedavg) for cid in SIZES)
+
+
+def test_ditto_logs_each_tasks_personal_loss_apart():
+    register_tasks()
+    ditto, fedavg = (run(algorithm=name).history[-1] for name in ("ditto", "fedavg"))
+
+    assert [ditto[f"train/loss/{task}"] for task in TASKS] == [fedavg[f"train/loss/{task}"] for task in TASKS]
+    assert sum(ditto[f"train/personal_loss/{task}"] for task in TASKS) == pytest.approx(ditto["train/personal_loss"])
 
 
 def test_centralized_is_sgd_on_the_pooled_data():

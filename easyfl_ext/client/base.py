@@ -56,6 +56,7 @@ class BaseClient:
         self._objective: Objective | None = turn_scope().objective
         self._global_source: Any = None
         self._test_metrics = Metrics()
+        self._loss_tag = "train/loss"
         if hasattr(conf, "optimizer") and schedule.rate_type(conf) == schedule.LR_CUSTOM:
             self._plateau = schedule.PlateauSchedule()
 
@@ -168,7 +169,7 @@ class BaseClient:
             self.loss_fn = self.load_loss_fn(self.conf)
         output = widened(self.model(batch[0]))
         if isinstance(self.loss_fn, Objective) and self.loss_fn.is_multi_task:
-            return self.loss_fn.tracked(output, batch[1], sample_count(batch), turn_scope().metrics)[0]
+            return self.loss_fn.tracked(output, batch[1], sample_count(batch), turn_scope().metrics, self._loss_tag)[0]
         return self.loss_fn(output, batch[1])
 
     def run_epochs(
@@ -176,6 +177,7 @@ class BaseClient:
     ) -> list[float]:
         """Minimise `compute_loss` plus `penalty` over `train_loader`. Returns each epoch's mean, logged as `tag`."""
         conf, metrics, means = self.conf, turn_scope().metrics, []
+        outer_tag, self._loss_tag = self._loss_tag, tag
         add_penalty = penalty.gradient_adder(self.model, self._global_weights()) if penalty else None
         if "lr" not in metrics:
             metrics.add("lr", optimizer.param_groups[0]["lr"])
@@ -203,6 +205,7 @@ class BaseClient:
                 if hasattr(self, "_plateau") and tag == "train/loss":
                     schedule.end_epoch(self._plateau, values, optimizer)
         optimizer.zero_grad()
+        self._loss_tag = outer_tag
         return means
 
     # What a turn offers.

@@ -42,11 +42,13 @@ class Objective:
     def total(self, losses: Mapping[str, Any]) -> Any:
         return sum(loss * self.weights[name] if name in self.weights else loss for name, loss in losses.items())
 
-    def tracked(self, outputs: Any, targets: Any, samples: int, into: Metrics) -> tuple[Tensor, dict[str, Tensor]]:
-        """The total and each task's loss on a training batch, with the latter added to `into`."""
+    def tracked(
+        self, outputs: Any, targets: Any, samples: int, into: Metrics, tag: str = "train/loss"
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The total and each task's loss on a training batch, with the latter added to `into` as `tag`/<task>."""
         losses = self.task_losses(outputs, targets)
         for name, loss in losses.items():
-            into.add(f"train/loss/{name}", loss.detach(), self.count(name, targets, samples))
+            into.add(f"{tag}/{name}", loss.detach(), self.count(name, targets, samples))
         return self.total(losses), losses
 
     def count(self, name: str, targets: Any, samples: int) -> Any:
