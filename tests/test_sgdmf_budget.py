@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from test_sgdmf import register, run
 
 import easyfl_ext
-from easyfl_ext import ConfigError, TrainingError
+from easyfl_ext import ConfigError, DataError, TrainingError
 from easyfl_ext.algorithms.sgdmf import SGDMFClient, SGDMFServer
 from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
 
@@ -164,6 +164,21 @@ def test_a_resume_that_could_spend_more_is_refused(change, monkeypatch):
     register()
     with pytest.raises(ConfigError, match="cannot change when a private run resumes"):
         easyfl_ext.resume(crash(monkeypatch, {}), [change])
+
+
+def test_a_resume_on_a_file_with_one_other_rating_is_refused(monkeypatch):
+    """The same noise on two different gradients would cancel, and show that rating."""
+    rows = [f"u{user},i{item},{1 + (user + item) % 5}" for user in range(60) for item in range(40)]
+    file = Path("ratings.csv")
+    file.write_text("\n".join(["user,item,rating", *rows]))
+    folder = crash(monkeypatch, {"data.root": "ratings.csv"})
+    for place in range(1, 4):
+        edited = [*rows[:place], f"{rows[place][:-1]}0.5", *rows[place + 1 :]]
+        file.write_text("\n".join(["user,item,rating", *edited]))
+        with pytest.raises(DataError, match="not what the run was started on"):
+            easyfl_ext.resume(folder)
+    file.write_text("\n".join(["user,item,rating", *reversed(rows)]).replace(",", ";"))
+    assert easyfl_ext.resume(folder).summary["status"] == "finished"
 
 
 def test_a_run_without_noise_may_be_given_more_rounds():

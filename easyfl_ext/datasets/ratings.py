@@ -85,7 +85,9 @@ def ratings(conf: DictConfig) -> DataBundle:
     if not data.root:
         return divide_ratings(generate_ratings(seed=conf.seed, highest=highest), conf)
     columns = data.user_column, data.item_column, data.rating_column
-    return divide_ratings(read_ratings(data.root, *columns, highest=highest, decimal=data.decimal), conf)
+    source = read_ratings(data.root, *columns, highest=highest, decimal=data.decimal)
+    # A resume replays its noise, which on an edited file would show the edit.
+    return replace(divide_ratings(source, conf), digest=source.digest())
 
 
 def divide_ratings(source: Ratings, conf: DictConfig) -> DataBundle:

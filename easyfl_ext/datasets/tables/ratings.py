@@ -1,5 +1,7 @@
 """Reads who rated what, from MovieLens files or any table."""
 
+import hashlib
+import json
 import logging
 import os
 from dataclasses import dataclass
@@ -39,6 +41,13 @@ class Ratings:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def digest(self) -> str:
+        """Equal for files that hold the same ratings, however they are written."""
+        digest = hashlib.blake2b(json.dumps([self.user_ids, self.item_ids]).encode(), digest_size=8)
+        for column, kind in ((self.users, "<i4"), (self.items, "<i4"), (self.values, "<f4")):
+            digest.update(np.ascontiguousarray(column, kind).data)
+        return digest.hexdigest()
 
 
 def read_ratings(
