@@ -74,6 +74,15 @@ def test_inputs_follow_the_stated_rules():
     assert {cid: len(held) for cid, held in plan.client_test.items()} == {"north": 4, "south": 3, "west": 2}
 
 
+def test_numbered_categories_train_and_predict_as_lettered_ones_do():
+    rows = write(visits())
+    lettered = read(easyfl_ext.predict(train().run_dir, "visits.csv"))
+    write([{**row, "ward": {"a": "007", "b": "12", "c": "9"}[row["ward"]]} for row in rows])
+    numbered = read(easyfl_ext.predict(train({"data.categories": ["Ward"]}).run_dir, "visits.csv"))
+    assert [row["predicted_weight"] for row in numbered] == [row["predicted_weight"] for row in lettered]
+    assert "values" not in load()[0].extra["table"]["features"]["ward"]
+
+
 def test_a_partition_file_decides_which_rows_give_the_scales():
     write(visits())
     first, plan = load(seed=1)
@@ -274,6 +283,8 @@ def test_a_resume_gives_the_unbroken_result_and_notices_a_changed_cell():
         ({"data.features": ["age", "weight"]}, {}, "both data.targets and data.features"),
         ({"data.targets": ["age", "dose", "ward", "weight", "outcome"]}, {}, "no column to predict from"),
         ({"data.target_types": {"age": "regression"}}, {}, "no target"),
+        ({"data.categories": ["wart"]}, {}, "Did you mean 'ward'"),
+        ({"data.categories": ["weight"]}, {}, "'weight', which is no feature.*data.target_types"),
         ({"data.target_types": {"weight": "regresion"}}, {}, "Did you mean 'regression'"),
         ({"data.target_types": {"outcome": "regression"}}, {}, "line 2, column 'outcome'.*not a number"),
         ({}, {"site": lambda place: "" if place == 3 else "a"}, "line 5, column 'site' is empty"),

@@ -50,6 +50,7 @@ class DataConfig:
     client_column: str = ""
     targets: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
+    categories: list[str] = field(default_factory=list)
     target_types: dict[str, str] = field(default_factory=dict)
     decimal: str = option("", choices=("", ".", ","))
 

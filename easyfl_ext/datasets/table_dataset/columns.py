@@ -74,8 +74,9 @@ def read_columns(data: Any) -> Columns:
         choices = listed(source.columns, 40)
         raise ConfigError(f"Name the columns to predict, as in data.targets=[A,B]. {source.path} has {choices}.")
     names = _feature_names(source, data)
+    categories = _stated_categories(source, names, data)
     columns = Columns(
-        {name: _read_feature(source, name, data) for name in names},
+        {name: _read_feature(source, name, source.find(name) in categories, bool(data.features)) for name in names},
         {name: _read_target(source, name, types.get(name, "")) for name in data.targets},
         _read_clients(source, data.client_column),
     )
@@ -124,6 +125,18 @@ def _feature_names(source: Source, data: Any) -> list[str]:
     return sorted(features, key=lambda name: (name_key(name), name))
 
 
+def _stated_categories(source: Source, features: list[str], data: Any) -> set[str]:
+    """The columns that are categories even where they hold numbers. A client's id always is one."""
+    columns = set(map(source.find, features))
+    for name in data.categories:
+        if source.find(name) not in columns:
+            raise ConfigError(
+                f"data.categories names {shown(name)}, which is no feature. List it in data.features too or, "
+                "if it is a target, use data.target_types."
+            )
+    return set(map(source.find, filter(None, [*data.categories, data.client_column])))
+
+
 def _read_clients(source: Source, column: str) -> TextColumn | None:
     if not column:
         return source.file_stems() if source.is_folder else None
@@ -135,15 +148,13 @@ def _read_clients(source: Source, column: str) -> TextColumn | None:
     return clients
 
 
-def _read_feature(source: Source, name: str, data: Any) -> Column:
+def _read_feature(source: Source, name: str, is_category: bool, is_listed: bool) -> Column:
     source.require(name)
-    is_client = bool(data.client_column) and source.find(name) == source.find(data.client_column)
-    if not is_client and source.is_numeric(name):
+    if not is_category and source.is_numeric(name):
         return source.numbers(name)
     column = source.text(name)
-    _check_categories(
-        source, name, column, bool(data.features), "Turn it into numbers, or name the other columns in data.features."
-    )
+    fix = "Turn it into numbers, or name the other columns in data.features."
+    _check_categories(source, name, column, is_category or is_listed, fix)
     return column
 
 
