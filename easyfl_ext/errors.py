@@ -34,6 +34,10 @@ class StateError(TrainingError):
     """An attribute of a client or a server cannot be saved or restored."""
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0]
+
+
 def suggest(word: object, choices: Iterable[object]) -> str:
     """A sentence that offers the choice nearest to `word`, and lists them all."""
     names = sorted(str(choice) for choice in choices)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -153,3 +153,19 @@ def is_built_in(entry: Any) -> bool:
 def overrides(cls: type, base: type, *methods: str) -> list[str]:
     """Those of `methods` that `cls` does not take from `base`."""
     return [name for name in methods if inspect.getattr_static(cls, name) is not inspect.getattr_static(base, name)]
+
+
+def lacks_consent(owner: Any, flag: str, methods: Iterable[str]) -> list[str]:
+    """Those of `methods` that a user wrote without setting `flag`, on that class or on a subclass of it.
+
+    A flag is not inherited, since it vouches only for code that its author has seen.
+    """
+    names = list(methods)
+    lacking = [name for name in names if name in vars(owner)] if not isinstance(owner, type) else []
+    for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        if is_built_in(cls) or cls is object:
+            continue
+        if vars(cls).get(flag) is True:
+            break
+        lacking += [name for name in names if name in vars(cls)]
+    return lacking

@@ -1,10 +1,12 @@
 """The turn in progress, for objects that users build themselves and so cannot be handed it: loaders and trainers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from easyfl_ext.ledger import Ledger
 from easyfl_ext.metrics import Metrics
 
 
@@ -21,6 +23,25 @@ class TurnScope:
     metrics: Metrics = field(default_factory=Metrics)
     warnings: list[str] = field(default_factory=list)
     after_upload: list[Callable[[], None]] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger)
+    #: The worker's `Lane` that the turn runs in, if any.
+    lane: Any = None
+    #: True while built-in code trains, which needs no loss as a number before the ledger is read.
+    may_defer: bool = False
+    #: Gives a `Step` the client's `pre_step` and `post_step`.
+    add_step_hooks: Callable[[Any], None] = lambda _: None
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    @contextmanager
+    def entered(self) -> Iterator["TurnScope"]:
+        token = current_turn.set(self)
+        try:
+            yield self
+        finally:
+            current_turn.reset(token)
 
 
 current_turn: ContextVar[TurnScope | None] = ContextVar("current_turn", default=None)

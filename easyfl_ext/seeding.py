@@ -46,12 +46,13 @@ class RandomState:
 
     def is_current(self) -> bool:
         """Whether nothing has been drawn since the snapshot."""
-        now = RandomState()
+        return self.is_current_on_host() and (self._cuda is None or torch.equal(torch.cuda.get_rng_state(), self._cuda))
+
+    def is_current_on_host(self, with_torch: bool = True) -> bool:
         return (
-            torch.equal(now._torch, self._torch)
-            and (self._cuda is None or now._cuda is None or torch.equal(now._cuda, self._cuda))
-            and pickle.dumps(now._numpy) == pickle.dumps(self._numpy)
-            and now._python == self._python
+            (not with_torch or torch.equal(torch.get_rng_state(), self._torch))
+            and pickle.dumps(np.random.get_state()) == pickle.dumps(self._numpy)
+            and random.getstate() == self._python
         )
 
     def restore(self) -> None:

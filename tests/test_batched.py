@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 import yaml
+from cpu_graphs import paths
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import Net, assert_identical, register_problem, run, seeded_model, without_times
@@ -59,10 +60,11 @@ def test_batched_equals_ordinary(sizes, model, algorithm, momentum, decay, lengt
     conf = {"algorithm": algorithm, "server.clients_per_round": len(sizes), "server.rounds": 2, **length}
     conf |= {"client.optimizer": {"momentum": momentum, "weight_decay": decay, "lr_type": "poly"}}
 
-    stacked = run({**conf, "execution.batched": True, "tracking.log_level": "DEBUG"})
+    stacked = run({**conf, "execution.batched": True})
     ordinary = run({**conf, "execution.batched": False})
 
     assert was_batched(stacked)
+    assert paths(stacked) == {"stacked": paths(ordinary)["ordinary"]}
     assert "A stack of clients failed" not in caplog.text
     for cid in stacked.clients:
         first, second = (result.client_model(cid).state_dict() for result in (stacked, ordinary))
@@ -71,7 +73,7 @@ def test_batched_equals_ordinary(sizes, model, algorithm, momentum, decay, lengt
 
 
 def test_deferred_updates_equal_ordinary_ones(monkeypatch):
-    from easyfl_ext.client.stack import Stack
+    from easyfl_ext.training.stack import Stack
 
     rows, settle = [], Stack.settle
     monkeypatch.setattr(Stack, "settle", lambda self: (rows.extend(len(f[0]) for f in self.deferred[:1]), settle(self)))
@@ -125,7 +127,7 @@ def test_what_is_not_certain_takes_the_ordinary_path_and_says_why(model, client,
     assert reason in caplog.text
 
 
-def test_a_client_that_changes_its_config_in_init_trains_by_itself():
+def test_a_client_that_changes_its_config_in_init_trains_by_itself_and_the_log_says_so(caplog):
     class Slow(BaseClient):
         def __init__(self, *args):
             super().__init__(*args)
@@ -134,6 +136,7 @@ def test_a_client_that_changes_its_config_in_init_trains_by_itself():
     register_problem(sizes={"a": 8, "b": 8})
     easyfl_ext.register_client(Slow)
     torch.testing.assert_close(*(run({"execution.batched": flag}).model.state_dict() for flag in (True, False)))
+    assert caplog.text.count("A stack of clients failed, so they take the ordinary path: a client has its own") == 1
 
 
 def test_a_model_that_a_server_brings_in_is_tried_too(caplog):
@@ -153,6 +156,7 @@ def test_auto_batches_many_small_clients_and_the_stored_config_repeats_it(caplog
     register_problem(sizes={str(client): 6 for client in range(12)})
     result = run({"server.clients_per_round": 12})
     assert was_batched(result)
+    assert paths(result) == {"stacked": 3 * 12 * 2}
     assert "on the batched path" in caplog.text
     assert_identical(easyfl_ext.run(result.run_dir / "config.yaml"), result)
 

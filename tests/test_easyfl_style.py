@@ -17,6 +17,7 @@ from easyfl_ext.algorithms.mas import LR_POLY, Trainer, get_losses
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.distributed.distributed import CPU
 from easyfl_ext.server.base import DATA_SIZE, MODEL, BaseServer
+from easyfl_ext.storage.state_store import Location
 
 logger = logging.getLogger(__name__)
 TASKS = ["segment_semantic", "depth_zbuffer", "normal"]
@@ -134,7 +135,7 @@ def test_after_the_upload_it_holds_no_model_in_memory_or_in_its_saved_state():
     store = result._open().federation.store
     for cid in result.clients:
         saved = store.get(cid)
-        saved = saved if isinstance(saved, bytes) else saved.read(result._open().folder.states)
+        saved = saved.read(result._open().folder.states) if isinstance(saved, Location) else bytes(saved)
         assert b"trainer" in saved
         assert len(saved) < 1000 < sum(parameter.nbytes for parameter in result.model.parameters())
 

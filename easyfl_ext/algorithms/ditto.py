@@ -6,7 +6,7 @@ from typing import Any
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import option
 from easyfl_ext.distributed import CPU
-from easyfl_ext.models.weights import Weights, all_finite, load_weights, snapshot
+from easyfl_ext.models.weights import Weights, changing_names, load_weights, snapshot
 from easyfl_ext.registry import register_algorithm
 
 
@@ -32,10 +32,9 @@ class DittoClient(BaseClient):
         self.personalize()
         epochs = conf.ditto.personal_epoch or conf.local_epoch
         self.run_epochs(self.load_optimizer(conf), epochs, Penalty(proximal=conf.ditto.lam), tag="train/personal_loss")
-        self.personal_weights = snapshot(self.model)
-        # A personal model that has diverged goes up in the other's place, so that the whole turn is dropped.
-        if all_finite(self.parameter_changes().values()):
-            self.model = upload
+        self.personal_weights = snapshot(self.model, changing_names(self.model))
+        self.require_finite(own for own in self.model.parameters() if own.requires_grad)
+        self.model = upload
 
 
 register_algorithm("ditto", client=DittoClient, options=DittoOptions)

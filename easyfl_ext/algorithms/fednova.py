@@ -21,7 +21,8 @@ class FedNovaClient(BaseClient):
         require_steady_sgd(conf, "FedNova")
 
     def post_train(self) -> None:
-        size, steps = self.aggregation_weight, effective_steps(max(self.steps_taken, 1), self.conf.optimizer.momentum)
+        size, optimizer = self.aggregation_weight, self.conf.optimizer
+        steps = effective_steps(max(self.steps_taken, 1), optimizer.momentum, optimizer.nesterov)
         self.aggregation_weight = size / steps
         self.extras.update(size=size, size_times_steps=size * steps, size_over_steps=size / steps)
 

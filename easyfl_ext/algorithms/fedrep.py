@@ -8,11 +8,11 @@ from torch import nn
 
 from easyfl_ext.algorithms.heads import head_keys
 from easyfl_ext.client import BaseClient
-from easyfl_ext.client.schedule import round_factor
 from easyfl_ext.config import option
 from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
+from easyfl_ext.training.schedule import round_factor
 
 
 @dataclass
@@ -34,23 +34,26 @@ class FedRepClient(BaseClient):
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Any) -> None:
-        if conf.optimizer.type != "SGD" or conf.optimizer.lr_type == "custom":
+        if conf.optimizer.type != "SGD" or conf.optimizer.lr_type == "custom" or conf.optimizer.args:
             raise ConfigError(
-                "FedRep takes plain SGD at its own two rates: client.optimizer must be SGD, constant or poly."
+                "FedRep takes plain SGD at its own two rates: client.optimizer must be SGD, without args or the "
+                "custom schedule."
             )
 
     def train(self, conf: Any, device: Any = CPU) -> None:
         options = conf.fedrep
         self.model.train()
         self.train_loader = self.load_loader(conf)
+        if self.loss_fn is None:
+            self.loss_fn = self.load_loss_fn(conf)
         tensors = self.model.state_dict(keep_vars=True)
         in_head = {id(tensors[key]) for key in self.local_keys(self.model, conf)}
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         head = [parameter for parameter in trainable if id(parameter) in in_head]
         body = [parameter for parameter in trainable if id(parameter) not in in_head]
         body_epochs = conf.local_epoch if options.epoch_feature is None else options.epoch_feature
-        self.train_loss = self._fit(head, body, options.epoch_linear, options.lr_linear)
-        self.train_loss += self._fit(body, head, body_epochs, options.lr_feature)
+        losses = self._fit(head, body, options.epoch_linear, options.lr_linear)
+        self.train_loss = losses + self._fit(body, head, body_epochs, options.lr_feature)
 
     def _fit(
         self, moving: list[nn.Parameter], frozen: list[nn.Parameter], epochs: int, rate: float | None

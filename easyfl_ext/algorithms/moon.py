@@ -10,7 +10,7 @@ from torch.nn import functional
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.models.weights import Weights, load_weights, snapshot
+from easyfl_ext.models.weights import Weights, changing_names, load_weights, snapshot
 from easyfl_ext.registry import register_algorithm
 
 
@@ -22,6 +22,7 @@ class MoonOptions:
 
 class MoonClient(BaseClient):
     transient = ("frozen_encoders",)
+    replayable = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,7 +58,8 @@ class MoonClient(BaseClient):
         return loss + self.conf.moon.mu * contrast
 
     def post_train(self) -> None:
-        self.previous_encoder, self.frozen_encoders = snapshot(self.model.encoder), []
+        encoder = self.model.encoder
+        self.previous_encoder, self.frozen_encoders = snapshot(encoder, changing_names(encoder)), []
 
 
 register_algorithm("moon", client=MoonClient, options=MoonOptions)

@@ -38,7 +38,9 @@ class ScaffoldClient(BaseClient):
         self.aggregation_weight = 1.0
         if not self.steps_taken:
             return
-        distance = self.scheduled_rate(self.conf) * effective_steps(self.steps_taken, self.conf.optimizer.momentum)
+        optimizer = self.conf.optimizer
+        steps = effective_steps(self.steps_taken, optimizer.momentum, optimizer.nesterov)
+        distance = self.scheduled_rate(self.conf) * steps
         shared = self.received.get("control", {})
         for name, change in self.parameter_changes().items():
             step = -change / distance - (shared[name].to(self.device) if name in shared else 0)

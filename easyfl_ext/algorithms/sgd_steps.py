@@ -5,14 +5,16 @@ from typing import Any
 from easyfl_ext.errors import ConfigError
 
 
-def effective_steps(steps: int, momentum: float) -> float:
+def effective_steps(steps: int, momentum: float, nesterov: bool = False) -> float:
     """How far SGD moves in `steps` steps of a constant unit gradient at rate 1. Without momentum, `steps`."""
-    return float((steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum))
+    distance = (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+    return float(steps + momentum * distance if nesterov else distance)
 
 
 def require_steady_sgd(conf: Any, algorithm: str) -> None:
-    if conf.optimizer.type != "SGD" or conf.optimizer.lr_type == "custom" or not conf.optimizer.lr:
+    optimizer = conf.optimizer
+    if optimizer.type != "SGD" or optimizer.lr_type == "custom" or not optimizer.lr or optimizer.args:
         raise ConfigError(
             f"{algorithm} is defined for SGD at one positive rate a round. "
-            "Set client.optimizer.type=SGD, and client.optimizer.lr_type to constant or poly."
+            "Set client.optimizer.type=SGD, without args, and an lr_type by round, such as constant or poly."
         )

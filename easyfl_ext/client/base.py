@@ -1,21 +1,30 @@
 """The client: the stages of a turn, each of which a subclass may override."""
 
-from collections.abc import Collection, Iterable
+import inspect
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from easyfl_ext.client import schedule
-from easyfl_ext.client.batches import autocast, evaluate, local_epochs, moved_batches, sample_count, widened
 from easyfl_ext.client.penalty import Penalty
 from easyfl_ext.distributed import CPU
+from easyfl_ext.ledger import Later
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.models.weights import Weights, difference, named_tensors
+from easyfl_ext.registry import is_built_in, lacks_consent
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import CLASSIFICATION, SINGLE, Objective, get_losses
+from easyfl_ext.training import loop, schedule
+from easyfl_ext.training.batches import sample_count, widened
+from easyfl_ext.training.evaluation import evaluate
+from easyfl_ext.training.kept import KeptModel
+from easyfl_ext.training.optimizers import make_optimizer
+from easyfl_ext.training.replay import Program
+from easyfl_ext.training.step import Step, losses_code
 
+STEP_HOOKS = ("pre_step", "post_step")
 #: A zero that can be told by identity from any figure that a `test` sets.
 NOT_MEASURED = float("0")
 
@@ -29,6 +38,8 @@ class BaseClient:
 
     #: Attributes that are not saved between turns.
     transient: ClassVar[Collection[str]] = ()
+    #: Set it on a class whose `compute_loss` and step hooks only compute with tensors, so that a GPU may replay them.
+    replayable: ClassVar[bool] = False
 
     def __init__(
         self, cid: str, conf: Any, train_data: Any, test_data: Any, device: Any, sleep_time: float = 0, **kwargs: Any
@@ -43,7 +54,7 @@ class BaseClient:
         self.train_loader: Any = None
         self.test_loader: Any = None
         self.loss_fn: Any = None
-        self.train_loss: Any = []
+        self.train_loss = []
         self.train_time = 0.0
         self.test_loss = NOT_MEASURED
         self.test_accuracy = NOT_MEASURED
@@ -59,6 +70,22 @@ class BaseClient:
         self._loss_tag = "train/loss"
         if hasattr(conf, "optimizer") and schedule.rate_type(conf) == schedule.LR_CUSTOM:
             self._plateau = schedule.PlateauSchedule()
+
+    @property
+    def train_loss(self) -> Any:
+        """The mean loss of each epoch. Built-in training leaves these on the device until someone asks."""
+        losses = vars(self)["train_loss"]
+        if type(losses) is list:
+            losses[:] = [float(loss) if type(loss) is Later else loss for loss in losses]
+        return losses
+
+    @train_loss.setter
+    def train_loss(self, losses: Any) -> None:
+        vars(self)["train_loss"] = losses
+
+    @train_loss.deleter
+    def train_loss(self) -> None:
+        self.train_loss = []
 
     # What an algorithm declares.
 
@@ -137,7 +164,9 @@ class BaseClient:
 
     def pretrain_setup(self, conf: Any, device: Any) -> tuple[Any, Optimizer]:
         """Put the model in training mode on `device`, and build the loader, the loss and the optimiser."""
-        self.model.train().to(device)
+        kept = self._keeper_of_model()
+        if kept is None or not all(kept.flags()[0]) or str(device) != str(self._global_source.device):
+            self.model.train().to(device)
         if self.train_loader is None:
             self.train_loader = self.load_loader(conf)
         return self.load_loss_fn(conf), self.load_optimizer(conf)
@@ -147,11 +176,10 @@ class BaseClient:
         return self._task_objective(conf)
 
     def load_optimizer(self, conf: Any) -> Optimizer:
-        settings, rate = conf.optimizer, self.scheduled_rate(conf)
-        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        if settings.type == "SGD":
-            return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=settings.weight_decay)
-        return getattr(torch.optim, settings.type)(parameters, rate, weight_decay=settings.weight_decay)
+        kept = self._keeper_of_model()
+        parameters = kept.parameters if kept else self.model.parameters()
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        return make_optimizer(trainable, conf.optimizer, self.scheduled_rate(conf))
 
     def load_loader(self, conf: Any) -> Iterable[Any]:
         return self.train_data.loader(
@@ -162,6 +190,12 @@ class BaseClient:
         """This round's learning rate under `optimizer.lr_type`."""
         kept = self._plateau.rate if hasattr(self, "_plateau") else None
         return float(kept or conf.optimizer.lr * schedule.round_factor(conf))
+
+    def pre_step(self) -> None:
+        """Runs before each optimiser step, when the gradients are accumulated, penalised and clipped."""
+
+    def post_step(self) -> None:
+        """Runs after each optimiser step."""
 
     def compute_loss(self, batch: Any) -> Tensor:
         """The mean loss of a batch (x, y), which is already on the device."""
@@ -176,43 +210,24 @@ class BaseClient:
         self, optimizer: Optimizer, epochs: int, penalty: Penalty | None = None, tag: str = "train/loss"
     ) -> list[float]:
         """Minimise `compute_loss` plus `penalty` over `train_loader`. Returns each epoch's mean, logged as `tag`."""
-        conf, metrics, means = self.conf, turn_scope().metrics, []
+        scope, loss = turn_scope(), self.compute_loss
         outer_tag, self._loss_tag = self._loss_tag, tag
-        add_penalty = penalty.gradient_adder(self.model, self._global_weights()) if penalty else None
-        if "lr" not in metrics:
-            metrics.add("lr", optimizer.param_groups[0]["lr"])
-        for batches in local_epochs(self.train_loader, epochs, conf.local_steps):
-            if schedule.has_run_out(conf, optimizer.param_groups[0]["lr"]):
-                break
-            losses, sizes = [], []
-            for batch in moved_batches(batches, self.model, self.device):
-                optimizer.zero_grad()
-                with autocast(self.device):
-                    loss = self.compute_loss(batch)
-                if loss.requires_grad:
-                    loss.backward()
-                if add_penalty:
-                    add_penalty()
-                if conf.clip_grad:
-                    nn.utils.clip_grad_norm_(self.model.parameters(), conf.clip_grad)
-                optimizer.step()
-                losses.append(loss.detach().reshape(()))
-                sizes.append(sample_count(batch))
-            if losses:
-                # One read an epoch, so that no step waits for the device.
-                values = torch.stack(losses).tolist()
-                means.append(record_epoch(self, values, sizes, metrics, tag))
-                if hasattr(self, "_plateau") and tag == "train/loss":
-                    schedule.end_epoch(self._plateau, values, optimizer)
-        optimizer.zero_grad()
+        if "lr" not in scope.metrics:
+            scope.metrics.add("lr", optimizer.param_groups[0]["lr"])
+        step = Step(self.model, optimizer, lambda batch, *_: loss(batch), self.device, self.conf.clip_grad)
+        step.describe = self._describe_steps
+        self._add_step_hooks(step)
+        if penalty:
+            step.proximal, step.offsets = penalty.proximal, penalty.offsets(self.model, self._global_weights())
+        means: list[Any] = loop.train(step, self._learner(tag, optimizer), self.conf, epochs)
         self._loss_tag = outer_tag
-        return means
+        return means if scope.may_defer else list(map(float, means))
 
     # What a turn offers.
 
     def downloaded_model(self) -> Any:
         """A fresh copy of this round's global model, as it was before training."""
-        return self._global_source.stamp.copy(self.device)
+        return self._global_source.copy_of_model(turn_scope().lane)
 
     def parameter_changes(self) -> Weights:
         """w - w_global for each trainable parameter, in at least float32."""
@@ -221,9 +236,59 @@ class BaseClient:
 
     def track(self, name: str, value: Any) -> None:
         """Log a number under `name`. The round's figure is the mean over the clients that tracked it."""
-        values = torch.as_tensor(value).detach().double()
-        if values.numel():
-            turn_scope().metrics.add(name, values.mean())
+        if type(value) in (int, bool):
+            turn_scope().metrics.add(name, float(value))
+        elif (values := torch.as_tensor(value).detach().double()).numel():
+            turn_scope().metrics.add(name, values.mean() if isinstance(value, Tensor) else values.mean().item())
+
+    def require_finite(self, tensors: Iterable[Tensor]) -> None:
+        """Have the whole turn dropped, as one with a NaN in its upload is, unless these tensors are finite."""
+        turn_scope().ledger.require_finite(tensors)
+
+    def _keeper_of_model(self) -> KeptModel | None:
+        lane = turn_scope().lane
+        return lane.keeper_of(self.model) if lane else None
+
+    def _learner(self, tag: str, optimizer: Optimizer | None = None) -> loop.Learner:
+        scope = turn_scope()
+
+        def after_epoch(epoch: loop.Epoch) -> None:
+            self.steps_taken += epoch.steps
+            if optimizer is not None and hasattr(self, "_plateau") and tag == "train/loss":
+                loop.follow_plateau(self._plateau, epoch, optimizer, scope)
+
+        return loop.Learner(self.train_loader, scope, tag, after_epoch=after_epoch)
+
+    def _add_step_hooks(self, step: Step) -> None:
+        if any(hooks := self._step_hooks()):
+            (step.pre_step, step.post_step), step.describe = hooks, self._describe_steps
+
+    def _step_hooks(self) -> list[Callable[[], None] | None]:
+        """`pre_step` and `post_step`, each where there is one. A method of that name that takes arguments is no hook."""
+        hooks = [getattr(self, name) for name in STEP_HOOKS]
+        return [hook if not is_built_in(hook) and _takes_no_arguments(hook) else None for hook in hooks]
+
+    def _describe_steps(self) -> Program | str:
+        cls, objective = type(self), self._objective
+        if own := lacks_consent(self, "replayable", ("compute_loss", *STEP_HOOKS)):
+            return f"{cls.__name__} has its own {own[0]}, and does not set replayable = True"
+        has_own_loss = getattr(self.compute_loss, "__func__", None) is not BaseClient.compute_loss
+        if is_built_in(cls) or not (has_own_loss or any(self._step_hooks()) or self.loss_fn is not objective):
+            settings = {key: value for key, value in self.conf.items() if key not in ("round_id", "optimizer")}
+            return Program(
+                (self._loss_tag, has_own_loss and repr(settings)), [], losses_code(self._task_objective(self.conf))
+            )
+        unwatched = [
+            self.train_data,
+            self.test_data,
+            self.train_loader,
+            self.test_loader,
+            self._global_source,
+            objective,
+        ]
+        return Program(
+            self._loss_tag, [self, losses_code(self._task_objective(self.conf))], [], unwatched, is_open=True
+        )
 
     def _global_weights(self) -> Weights:
         if self._global_source is None:
@@ -238,12 +303,12 @@ class BaseClient:
         return Objective({SINGLE: CLASSIFICATION})
 
 
-def record_epoch(client: BaseClient, losses: list[float], sizes: list[int], metrics: Metrics, tag: str) -> float:
-    """Count an epoch's steps and log its mean loss over samples, which is returned."""
-    mean = sum(loss * size for loss, size in zip(losses, sizes, strict=True)) / sum(sizes)
-    metrics.add(tag, mean, sum(sizes))
-    client.steps_taken += len(losses)
-    return mean
+def _takes_no_arguments(hook: Any) -> bool:
+    try:
+        inspect.signature(hook).bind()
+    except TypeError:
+        return False
+    return True
 
 
 #: The attributes that each turn sets anew, and that are therefore not saved.

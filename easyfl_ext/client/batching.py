@@ -1,28 +1,31 @@
 """The batched path: when it is certain to apply, and how turns go through it."""
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from easyfl_ext.client import schedule
-from easyfl_ext.client.base import BaseClient, record_epoch
-from easyfl_ext.client.batches import local_epochs, move_batch, sample_count
+from easyfl_ext.client.base import STEP_HOOKS, BaseClient
 from easyfl_ext.client.penalty import Penalty
-from easyfl_ext.client.stack import StepRule
-from easyfl_ext.client.stacked import StackedTrainer, equal_runs, stack_batches, stack_parameters
 from easyfl_ext.client.turn import Turn
+from easyfl_ext.errors import first_line
 from easyfl_ext.models.weights import ModelStamp, floating_type, has_batch_norm
 from easyfl_ext.registry import overrides
 from easyfl_ext.seeding import RandomState, preserved_streams
 from easyfl_ext.tasks import Objective
+from easyfl_ext.training import schedule
+from easyfl_ext.training.batches import move_batch
+from easyfl_ext.training.kept import Blueprint
+from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.loop import run_steps
+from easyfl_ext.training.stack import StepRule
+from easyfl_ext.training.stacked import Bench, StackedTrainer, stack_parameters
 
 #: Whoever overrides one of these may train in a way that the stack would not follow.
 TRAINING_METHODS = (
     *("download", "decompression", "pre_train", "train", "pretrain_setup", "run_epochs", "compute_loss"),
-    *("load_loss_fn", "load_optimizer", "load_loader", "scheduled_rate"),
+    *("load_loss_fn", "load_optimizer", "load_loader", "scheduled_rate", *STEP_HOOKS),
 )
 #: Beyond these, a lone client already keeps a core busy, and stacking only costs memory.
 LARGEST_MODEL, LARGEST_BATCH, SMALLEST_COHORT = 1_000_000, 64, 8
@@ -33,6 +36,10 @@ def config_obstacle(conf: Any) -> str | None:
     """Why a client with this config must take the ordinary path, if it must."""
     if conf["optimizer"]["type"] != "SGD":
         return f"the optimiser is {conf['optimizer']['type']}, not SGD"
+    if conf["optimizer"]["nesterov"] or conf["optimizer"]["args"]:
+        return "the optimiser has nesterov or args"
+    if conf["virtual_batch_multiplier"] > 1:
+        return "client.virtual_batch_multiplier accumulates gradients"
     if conf["optimizer"]["lr_type"] == schedule.LR_CUSTOM:
         return "the custom schedule gives each client its own rate"
     return "client.clip_grad needs whole gradients" if conf["clip_grad"] else None
@@ -58,6 +65,8 @@ def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: s
         return "the model has several tasks"
     if has_batch_norm(model):
         return "the model has BatchNorm"
+    if any(getattr(module, "sparse", False) is True for module in model.modules()):
+        return "the model has sparse gradients"
     if floating_type(model) not in (torch.float32, torch.float64):
         return "the model is in half precision"
     if any(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks for module in model.modules()):
@@ -68,7 +77,7 @@ def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: s
     except Exception as error:
         if "randomness" in str(error):
             return "the model draws random numbers, as dropout does"
-        return f"vmap cannot run the model ({str(error).splitlines()[0][:100] if str(error) else type(error).__name__})"
+        return f"vmap cannot run the model ({first_line(error)[:100]})"
 
 
 def _trial_obstacle(stamp: ModelStamp, objective: Objective, batch: Any, device: str) -> str | None:
@@ -89,7 +98,7 @@ def _trial_obstacle(stamp: ModelStamp, objective: Objective, batch: Any, device:
         return "the model's forward changes its own buffers or attributes"
     trainer = StackedTrainer(stamp.copy(device), stacked, objective, StepRule(TRIAL_RATE))
     for _ in range(TRIAL_STEPS):
-        trainer.step(slice(0, 2), *stack_batches([(x, y), (x, y)]))
+        trainer.take(slice(0, 2), [[(x, y)]] * 2)
     trainer.close()
     for name, expected in alone.named_parameters():
         if name in stacked and not torch.allclose(stacked[name][1], expected, rtol=1e-4, atol=1e-5):
@@ -122,65 +131,28 @@ def _fits_stack(turn: Turn) -> bool:
     )
 
 
-def train_together(turns: Sequence[Turn]) -> None:
-    """Take turns up to the end of their `train` stage. Their models' parameters are views into one stack."""
+def train_together(turns: Sequence[Turn], lane: Lane) -> None:
+    """Take turns, which share a ledger, to the end of their `train` stage. Their models are rows of one stack."""
     site, dispatch = turns[0].site, turns[0].dispatch
     # In order of size, clients with equal batches are neighbours at every step.
     turns = sorted(turns, key=lambda turn: -site.data.train.size(turn.cid))
-    stacked = stack_parameters(dispatch.model, len(turns), site.device)
-    penalties = []
-    for turn, views in zip(turns, zip(*stacked.values(), strict=True), strict=True):
+    bench, penalties = Bench.of(lane, cast(Blueprint, dispatch.blueprint), len(turns)), []
+    for place, turn in enumerate(turns):
         with turn.active():
-            turn.begin(dict(zip(stacked, views, strict=True)))
-            turn.client.model.train()
+            turn.begin(bench.models[place], bench.kept[place] if bench.kept else None)
+            if not (bench.kept and all(bench.kept[place].flags()[0])):
+                turn.client.model.train()
             penalties.append(turn.client.penalty() or Penalty())
     conf, proximal = turns[0].client.conf, penalties[0].proximal
-    if (
-        config_obstacle(conf)
-        or not all(map(_fits_stack, turns))
-        or any(other.proximal != proximal for other in penalties)
-    ):
-        raise NotStackableError("the clients do not all train as the round's config says")
+    if obstacle := config_obstacle(conf):
+        raise NotStackableError(obstacle)
+    if not all(map(_fits_stack, turns)) or any(other.proximal != proximal for other in penalties):
+        raise NotStackableError("a client has its own config, loader, loss or proximal term")
     rate, optimizer = turns[0].client.scheduled_rate(conf), conf.optimizer
-    anchors = {name: dispatch.weights[name].to(site.device) for name in stacked}
-    offsets = [{name: penalty.offset(name, anchor) for name, anchor in anchors.items()} for penalty in penalties]
+    stacked = {name: values[: len(turns)] for name, values in bench.values.items()}
+    offsets = [{name: penalty.offset(name, dispatch.weights[name]) for name in stacked} for penalty in penalties]
     rule = StepRule(rate, optimizer.momentum, optimizer.weight_decay + proximal)
-    trainer = StackedTrainer(
-        dispatch.stamp.copy(site.device), stacked, site.objective, rule, offsets, dispatch.layout.local
-    )
+    trainer = StackedTrainer(bench.template, stacked, site.objective, rule, offsets, dispatch.layout.local, lane)
     del offsets
-    schedules = []
-    for turn in turns:
-        with turn.active():
-            turn.scope.metrics.add("lr", rate)
-            turn.client.train_loader, turn.client.loss_fn = turn.client.load_loader(conf), site.objective
-            epochs = local_epochs(turn.client.train_loader, conf.local_epoch, conf.local_steps)
-            schedules.append(iter(()) if schedule.has_run_out(conf, rate) else epochs)
-    while _train_epoch(trainer, turns, schedules):
-        pass
-    trainer.close()
-
-
-def _train_epoch(trainer: StackedTrainer, turns: Sequence[Turn], schedules: list[Any]) -> bool:
-    """The next epoch of every client that has one left. Returns whether any had."""
-    epochs = []
-    for turn, own in zip(turns, schedules, strict=True):
-        with turn.active():
-            epochs.append(next(own, ()))
-    steps: list[tuple[slice, torch.Tensor, int]] = []
-    for batches in itertools.zip_longest(*epochs):
-        lengths = [sample_count(batch) if batch else 0 for batch in batches]
-        for clients in equal_runs(lengths):
-            x, y = stack_batches([batch[:2] for batch in batches[clients]])
-            steps.append((clients, trainer.step(clients, x, y), lengths[clients.start]))
-    records: list[tuple[list[float], list[int]]] = [([], []) for _ in turns]
-    for clients, losses, length in steps:
-        for (own_losses, sizes), loss in zip(records[clients], losses.tolist(), strict=True):
-            own_losses.append(loss)
-            sizes.append(length)
-    for turn, (own_losses, sizes) in zip(turns, records, strict=True):
-        if sizes:
-            turn.client.train_loss.append(
-                record_epoch(turn.client, own_losses, sizes, turn.scope.metrics, "train/loss")
-            )
-    return bool(steps)
+    trainer.replay_on(bench, turns[0].scope)
+    run_steps(trainer, [turn.join_stack(rate) for turn in turns], conf, conf.local_epoch)

@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.compression import Codec
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.models.weights import Layout, ModelStamp, Weights, has_batch_norm, named_tensors, own_classes
+from easyfl_ext.models.weights import Layout, ModelStamp, Weights, has_batch_norm, named_tensors, own_classes, sum_type
+from easyfl_ext.registry import is_built_in
 from easyfl_ext.tasks import Objective
+from easyfl_ext.training.cuda import Stream
+from easyfl_ext.training.kept import Blueprint, KeptModel
+from easyfl_ext.training.lanes import Engine, Lane
 
 
 @dataclass
@@ -39,6 +43,19 @@ class Site:
     keeps_train_record: bool = False
     #: True in a worker that can reach `state_folder`. It writes large states there, and does not send them back.
     writes_states: bool = False
+    #: What lanes are made of, where the device has them, how many there are, and whether they replay their steps.
+    streams: type[Stream] | None = None
+    lanes: int = 1
+    graphs: bool = False
+
+    @cached_property
+    def engine(self) -> Engine:
+        """What this process keeps between turns."""
+        return Engine(self.device, self.streams, self.lanes, self.graphs, not is_built_in(self.client_class))
+
+    def release(self) -> None:
+        """Give back the memory that only training needs."""
+        vars(self).pop("engine", None)
 
     @cached_property
     def device_data(self) -> DataBundle:
@@ -52,7 +69,7 @@ class Site:
         return self.channels_last_classes is not None and dispatch.own_classes <= self.channels_last_classes
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "device_data"}
+        return {name: value for name, value in vars(self).items() if name not in ("device_data", "engine")}
 
 
 @dataclass
@@ -64,6 +81,45 @@ class Dispatch:
     layout: Layout
     conf: dict[str, Any]
     broadcast: dict[str, Any] = field(default_factory=dict)
+    device: str = "cpu"
+    blueprint: Blueprint | None = None
+
+    def at(self, site: Site) -> "Dispatch":
+        """The same with the model on the site's device, and ready to fill the engine's models."""
+        placed: Dispatch | None = vars(self).get("placed")
+        if placed is None:
+            placed = vars(self)["placed"] = replace(self, device=site.device)
+            device = torch.empty(0, device=site.device).device
+            if any(tensor.device != device for tensor in (*self.model.parameters(), *self.model.buffers())):
+                placed.model = ModelStamp(self.model).copy(device)
+            # Tensors that all lanes use are made before any of them starts.
+            _ = placed.starts, site.device_data
+        placed.blueprint = site.engine.blueprint(placed.stamp)
+        return placed
+
+    def copy_of_model(self, lane: Lane | None) -> nn.Module:
+        """A model for a turn to do with as it likes: the lane's own, refilled, or else a new one."""
+        return lane.lend(self.blueprint) if lane and self.blueprint else self.stamp.copy(self.device)
+
+    @torch.no_grad()
+    def update_of(self, kept: KeptModel) -> Weights:
+        """`layout.update` of a model that is known to have the global one's tensors, in two calls."""
+        if any(self.weights[name].dtype is torch.bool for name in self.layout.buffers):
+            return self.layout.update(kept.model, self.weights)
+        update: Weights = {}
+        for names, starts in zip((self.layout.parameters, self.layout.buffers), self.starts, strict=True):
+            if names:
+                update.update(zip(names, torch._foreach_sub([kept.named[name] for name in names], starts), strict=True))
+        return update
+
+    @cached_property
+    def starts(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters and the buffers that are sent, in the types in which their changes are summed."""
+        parameters, buffers = (
+            [self.weights[name] for name in names] for names in (self.layout.parameters, self.layout.buffers)
+        )
+        widened = [tensor.to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in buffers]
+        return [tensor.to(sum_type(tensor.dtype)) for tensor in parameters], widened
 
     @cached_property
     def stamp(self) -> ModelStamp:
@@ -98,4 +154,4 @@ class Dispatch:
         return sum(self.weights[name].nbytes for name in self.layout.sent)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("stamp", "weights")}
+        return {name: value for name, value in vars(self).items() if name not in ("stamp", "weights", "placed")}

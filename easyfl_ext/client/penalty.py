@@ -1,6 +1,6 @@
 """Terms that an algorithm adds to the local loss, declared once for the ordinary and the batched path."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -21,20 +21,11 @@ class Penalty:
             return None if linear is None else linear.to(anchor)
         return anchor * -self.proximal if linear is None else torch.add(linear.to(anchor), anchor, alpha=-self.proximal)
 
-    def gradient_adder(self, model: nn.Module, anchors: Mapping[str, Tensor]) -> Callable[[], None]:
-        """A function that adds this term's gradient to those of the parameters that the loss has used."""
-        terms = [
-            (parameter, self.offset(name, anchors[name].to(parameter.device)))
+    def offsets(self, model: nn.Module, anchors: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+        """The `offset` of each trainable parameter that has one."""
+        offsets = {
+            parameter: self.offset(name, anchors[name].to(parameter.device))
             for name, parameter in model.named_parameters()
             if parameter.requires_grad and name in anchors
-        ]
-
-        @torch.no_grad()
-        def add() -> None:
-            for parameter, offset in terms:
-                if parameter.grad is not None and offset is not None:
-                    if self.proximal:
-                        parameter.grad.add_(parameter, alpha=self.proximal)
-                    parameter.grad.add_(offset)
-
-        return add
+        }
+        return {parameter: offset.detach() for parameter, offset in offsets.items() if offset is not None}

@@ -1,6 +1,7 @@
 """A client's turn as a function: (global weights, saved state, data, seed) -> (upload, new state, metrics)."""
 
 import copy
+import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,19 +11,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from easyfl_ext.client import schedule
 from easyfl_ext.client.base import MANAGED_ATTRIBUTES, NOT_MEASURED, BaseClient
 from easyfl_ext.client.context import Dispatch, Site
 from easyfl_ext.client.guard import TurnTimeout, blame, time_limit
 from easyfl_ext.client.upload import Upload, capture_upload, decoder_shares
 from easyfl_ext.config.settings import as_settings
-from easyfl_ext.errors import ClientError
+from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.errors import ClientError, StateError
+from easyfl_ext.ledger import Later
 from easyfl_ext.metrics import Metrics, prefixed
-from easyfl_ext.models.weights import Weights, all_finite, load_weights, snapshot
+from easyfl_ext.models.weights import Weights, load_weights, named_tensors, snapshot
+from easyfl_ext.registry import is_built_in
 from easyfl_ext.scope import TurnScope, current_turn
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.state_store import Location, SavedState
+from easyfl_ext.training import schedule
+from easyfl_ext.training.kept import KeptModel
+from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.loop import Learner
 
 TRAIN_RECORD = ("train_loss", "train_time")
 
@@ -43,7 +50,9 @@ class Turn:
 
     client: BaseClient
 
-    def __init__(self, site: Site, dispatch: Dispatch, cid: str, state: SavedState | None, purpose: str) -> None:
+    def __init__(
+        self, site: Site, dispatch: Dispatch, cid: str, state: SavedState | None, purpose: str, lane: Lane | None = None
+    ) -> None:
         self.site, self.dispatch, self.cid, self._state = site, dispatch, cid, state
         self.scope = TurnScope(
             (site.seed, dispatch.round_id, cid, purpose),
@@ -51,11 +60,13 @@ class Turn:
             avoid_lone_samples=purpose == "train" and dispatch.has_batch_norm,
             channels_last=site.uses_channels_last(dispatch),
             mixed_precision=site.mixed_precision,
+            lane=lane,
         )
         # A visit only reads or writes the client's state, and may be on a thread that signals do not reach.
         self._timeout = None if purpose == "visit" else site.turn_timeout
         self._stage = "__init__"
         self._beside: dict[str, Any] = {}
+        self._kept: KeptModel | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -69,7 +80,7 @@ class Turn:
         finally:
             current_turn.reset(token)
 
-    def wake(self, split: str = "client_test", storage: Weights | None = None) -> nn.Module:
+    def wake(self, split: str = "client_test", model: nn.Module | None = None) -> nn.Module:
         """Build the client and restore what it saved. Returns its copy of the global model, with its local parts."""
         site, data = self.site, self.site.device_data
         # No round in the address: what __init__ draws is the same at every turn.
@@ -79,23 +90,28 @@ class Turn:
         self.client = client = site.client_class(self.cid, conf, data.train, test_data, site.device)
         if "_global_source" not in vars(client):
             raise TypeError("Its __init__ must call super().__init__(cid, conf, train_data, test_data, device).")
+        self.scope.add_step_hooks = client._add_step_hooks
         references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": site.objective}
         self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references)
-        model = self.dispatch.stamp.copy(site.device, storage)
+        if model is None:
+            lane = self.scope.lane
+            model = self.dispatch.copy_of_model(lane)
+            self._kept = lane.lent[0] if lane and lane.lent else None
         self._stage = "restore"
         if self._state is not None:
             blob = self._state.read(site.state_folder) if isinstance(self._state, Location) else self._state
             self._beside = self._keeper.restore(blob, model, site.device, site.may_unpickle)
             local = self._beside.get("local", {})
             if local:
-                load_weights(model, {name: local[name] for name in self.dispatch.layout.local if name in local})
+                _load_local(model, {name: local[name] for name in self.dispatch.layout.local if name in local})
         client._global_source = self.dispatch
         client.received = copy.deepcopy(self.dispatch.broadcast)
         return model
 
-    def begin(self, storage: Weights | None = None) -> None:
-        """The stages before `train`. `storage` holds copies of parameters, for the client's model to live in."""
-        self._download(self.wake(storage=storage))
+    def begin(self, model: nn.Module | None = None, kept: KeptModel | None = None) -> None:
+        """The stages before `train`. A stack brings the client's copy of the global `model`, and what keeps it."""
+        self._kept = kept
+        self._download(self.wake(model=model))
         self._size = self.site.data.train.size(self.cid)
         self._base_weight = 1.0 if self.site.weighs_equally else float(self._size)
         self.client.aggregation_weight = self._base_weight
@@ -104,10 +120,27 @@ class Turn:
         self._stage, self._started = "train", time.perf_counter()
 
     def train(self) -> None:
-        self._call("train", self.client.conf, self.client.device)
+        client = self.client
+        self.scope.may_defer = is_built_in(client.train) and is_built_in(client.run_epochs)
+        self._call("train", client.conf, client.device)
+        self.scope.may_defer = False
 
-    def finish(self, sends_model: bool) -> Outcome:
-        """The stages after `train`. With `sends_model` the upload is a whole module, and else its difference."""
+    def join_stack(self, rate: float) -> Learner:
+        """In place of `train`: the client's part in a stack's loop."""
+        client = self.client
+        with self.active():
+            self.scope.metrics.add("lr", rate)
+            client.train_loader, client.loss_fn = client.load_loader(client.conf), self.site.objective
+            learner = client._learner("train/loss")
+        learner.active, client.train_loss = self.active, learner.means
+        return learner
+
+    def finish(self, sends_model: bool, checks_upload: bool) -> Outcome:
+        """The stages after `train`. With `sends_model` the upload is a whole module, and else its difference.
+
+        The outcome is complete once the ledger has been read, and counts only if that found everything finite.
+        Without `checks_upload`, the caller checks the sum that the upload goes into.
+        """
         client, layout = self.client, self.dispatch.layout
         client.train_time = time.perf_counter() - self._started
         # A fresh address, so that these stages draw the same whichever path did the training.
@@ -125,17 +158,19 @@ class Turn:
         self._call("compression")
         self._call("encryption")
         self._stage = "upload"
-        upload = capture_upload(client, self.site, self.dispatch, self._beside, sends_model)
+        upload = capture_upload(client, self.site, self.dispatch, self._beside, sends_model, self._kept)
         for release in self.scope.after_upload:
             release()
         self._call("post_upload")
-        if upload is None or not all_finite(self._beside.get("local", {}).values()):
+        if upload is None:
             return Outcome(self.cid, None)
+        sent = [*upload.update.values(), *list_tensors(upload.extras)] if checks_upload else []
+        self.scope.ledger.require_finite([*sent, *self._beside.get("local", {}).values()])
         upload.size, upload.buffer_weight = self._size, self._base_weight
         upload.shares = decoder_shares(self.site, self.dispatch, self.cid)
-        return Outcome(self.cid, upload, self.save(trained), self.scope.metrics.settled(), self.scope.warnings)
+        return Outcome(self.cid, upload, self.save(trained), self.scope.metrics, self.scope.warnings)
 
-    def save(self, model: nn.Module | None) -> bytes | None:
+    def save(self, model: nn.Module | None) -> SavedState | None:
         self._stage = "save"
         return self._keeper.save(model, self._beside)
 
@@ -173,12 +208,15 @@ class Turn:
     def _record_training(self) -> None:
         """Fill in what a `train` of the user's own has not logged."""
         client, metrics = self.client, self.scope.metrics
-        reported = client.train_loss if isinstance(client.train_loss, list | tuple) else [client.train_loss]
+        # Not through the property, which would read the ledger.
+        reported = vars(client)["train_loss"]
         losses = [
-            float(torch.as_tensor(loss, dtype=torch.float64).detach().mean()) for loss in reported if loss is not None
+            _as_number(loss)
+            for loss in (reported if isinstance(reported, list | tuple) else [reported])
+            if loss is not None
         ]
-        if losses and "train/loss" not in metrics:
-            metrics.add("train/loss", sum(losses) / len(losses), self._size)
+        if losses:
+            self.scope.ledger.then(functools.partial(_log_unless_logged, metrics, losses, self._size))
         if "lr" not in metrics:
             metrics.add("lr", client.conf.optimizer.lr * schedule.round_factor(client.conf))
         if self.site.keeps_train_record:
@@ -193,3 +231,23 @@ class Turn:
                 metrics.discard(tag)
                 metrics.add(tag, float(value), size)
         return metrics
+
+
+def _as_number(loss: Any) -> float | Later:
+    return loss if type(loss) in (float, Later) else float(torch.as_tensor(loss, dtype=torch.float64).detach().mean())
+
+
+def _log_unless_logged(metrics: Metrics, losses: list[float | Later], size: int) -> None:
+    if "train/loss" not in metrics:
+        metrics.add("train/loss", sum(map(float, losses)) / len(losses), size)
+
+
+def _load_local(model: nn.Module, local: Weights) -> None:
+    tensors = named_tensors(model)
+    for name, saved in local.items():
+        if saved.shape != tensors[name].shape:
+            raise StateError(
+                f"'{name}' is in local_keys with shape {tuple(saved.shape)}, but the global model's has "
+                f"{tuple(tensors[name].shape)}. Keep a part of another shape on the client, as in self.head."
+            )
+    load_weights(model, local)

@@ -14,6 +14,7 @@ from easyfl_ext.compression.link import transmit
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.models.weights import ModelStamp, Weights, all_finite, distinct, load_weights, moved, named_tensors
+from easyfl_ext.training.kept import KeptModel
 
 
 @dataclass
@@ -32,16 +33,24 @@ class Upload:
 
 
 def capture_upload(
-    client: BaseClient, site: Site, dispatch: Dispatch, kept: dict[str, Any], sends_model: bool
+    client: BaseClient, site: Site, dispatch: Dispatch, kept: dict[str, Any], sends_model: bool, own: KeptModel | None
 ) -> Upload | None:
-    """The upload, or None if it is not finite. What a codec loses is noted in `kept`, the client's saved state."""
+    """The upload, or None if it cannot be sent. What a codec loses is noted in `kept`, the client's saved state.
+
+    `own` keeps the model that the client was given.
+    """
     model = client.compressed_model if client.compressed_model is not None else client.model
     if not isinstance(model, nn.Module):
         raise TrainingError(f"compressed_model must be an nn.Module at the upload, not {type(model).__name__}.")
     layout, extras = dispatch.layout, _as_tensors(client.extras)
-    update = layout.update(model, dispatch.weights) if site.codec or not sends_model else {}
+    if sends_model and not site.codec:
+        update = {}
+    elif own is not None and own.model is model and own.is_intact():
+        update = dispatch.update_of(own)
+    else:
+        update = layout.update(model, dispatch.weights)
     weight = float(client.aggregation_weight)
-    if not (math.isfinite(weight) and all_finite([*update.values(), *list_tensors(extras)])):
+    if not math.isfinite(weight) or (site.codec and not all_finite(update.values())):
         return None
     size = dispatch.model_bytes
     if not sends_model and type(client).compression is not BaseClient.compression:
@@ -93,7 +102,7 @@ def _as_tensors(extras: Any) -> Any:
     if isinstance(extras, dict):
         return {name: _as_tensors(value) for name, value in extras.items()}
     if isinstance(extras, Tensor):
-        return extras.detach().to("cpu", copy=True)
+        return extras.detach().clone()
     try:
         return torch.as_tensor(copy.copy(extras), dtype=torch.float64)
     except (TypeError, ValueError):

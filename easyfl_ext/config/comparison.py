@@ -14,6 +14,7 @@ Flat = dict[str, Any]
 INCIDENTAL_KEYS = (
     *("task_id", "tracking.", "checkpoint.", "server.save_model_every", "client.num_workers"),
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
+    *("execution.graphs", "execution.lanes"),
 )
 
 

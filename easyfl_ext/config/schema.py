@@ -5,6 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import optim
+
+OPTIMIZERS = tuple(name for name, cls in vars(optim).items() if optim.Optimizer in getattr(cls, "__mro__", ())[1:])
+
 
 def option(
     default: Any,
@@ -76,11 +80,15 @@ class ServerConfig:
 
 @dataclass
 class OptimizerConfig:
-    type: str = option("SGD", choices=("SGD", "Adam", "AdamW"))
+    type: str = option("SGD", choices=OPTIMIZERS)
     lr: float = option(0.01, at_least=0)
-    lr_type: str = option("constant", choices=("constant", "poly", "custom"))
+    lr_type: str = option("constant", choices=("constant", "poly", "cosine", "step", "exponential", "custom"))
+    lr_gamma: float | None = option(None, above=0, at_most=1)
+    lr_step_size: int = option(10, at_least=1)
     momentum: float = option(0.9, at_least=0, below=1)
+    nesterov: bool = False
     weight_decay: float = option(0.0, at_least=0)
+    args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -90,6 +98,7 @@ class ClientConfig:
     test_batch_size: int = option(128, at_least=1)
     local_epoch: int = option(1, at_least=1)
     local_steps: int | None = option(None, at_least=0)
+    virtual_batch_multiplier: int = option(1, at_least=1)
     drop_last: bool = False
     clip_grad: float | None = option(None, at_least=0, aliases={False: None})
     local_test: bool = False
@@ -108,6 +117,8 @@ class ExecutionConfig:
     workers: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
     threads: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
     batched: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
+    graphs: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
+    lanes: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
     address: str = option("", aliases={None: ""})
     mixed_precision: bool = False
     state_memory_mb: float = option(512.0, at_least=0)

@@ -14,7 +14,6 @@ from torch import nn
 
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator import preflight, targets
@@ -32,6 +31,7 @@ from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.tasks import Objective
+from easyfl_ext.training.batches import move_batch
 
 logger = logging.getLogger(__name__)
 

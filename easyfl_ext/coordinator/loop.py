@@ -43,6 +43,7 @@ class RoundLoop:
                     self._checkpoint()
         finally:
             progress.close()
+            self._session.federation.end_training()
         board.ended_under = budgets(conf)
         self._checkpoint()
 
@@ -51,8 +52,8 @@ class RoundLoop:
         server._current_round = board.rounds
         row = server.round_metrics = {"round": board.rounds}
         # A user's own test leaves the model in evaluation mode, which a round without one, or a resume, would not.
-        # It may also leave it on a GPU, where the uploads' mean is not.
-        server._model.cpu().train()
+        # It may also leave it on a device where the uploads' mean is not.
+        server._model.to(self._session.federation.server_device).train()
         self._stage("pre_train")
         started = time.perf_counter()
         self._train()

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.session import Session
@@ -18,6 +17,7 @@ from easyfl_ext.storage.files import write_atomically
 from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.tracking import pictures
 from easyfl_ext.tracking.journal import Journal
+from easyfl_ext.training.batches import move_batch
 from easyfl_ext.version import __version__
 
 #: Drawing takes about a second, so a run draws its predictions this rarely, and at its end.

@@ -1,14 +1,18 @@
 """Resolves `execution.*`, and builds the site that turns run on and the back end that runs them."""
 
+import inspect
 import logging
 import signal
 import threading
 
 import torch
+from omegaconf import DictConfig
 
 from easyfl_ext.client import batching
 from easyfl_ext.client.context import Site
 from easyfl_ext.compression.codecs import make_codec
+from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.auto import AutoBackend
@@ -16,11 +20,15 @@ from easyfl_ext.execution.backend import Backend, InlineBackend
 from easyfl_ext.execution.cluster import RayBackend, import_ray
 from easyfl_ext.execution.numerics import allowed_cores, resolve_device
 from easyfl_ext.execution.process import ProcessBackend
-from easyfl_ext.models.weights import own_classes
-from easyfl_ext.registry import is_built_in
+from easyfl_ext.models.weights import ModelStamp, own_classes
+from easyfl_ext.registry import is_built_in, lacks_consent
+from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.training import cuda
+from easyfl_ext.training.optimizers import check_optimizer
 
 logger = logging.getLogger(__name__)
+LANES = 8
 
 
 def resolve_execution(assembly: Assembly) -> None:
@@ -38,6 +46,8 @@ def resolve_execution(assembly: Assembly) -> None:
     else:
         logger.info("Clients train together, on the batched path: they use plain SGD on a model that can be stacked.")
     execution.batched = obstacle is None
+    check_optimizer(ModelStamp(assembly.model).copy(), as_settings(as_tree(conf.client.optimizer)))
+    _announce_replay(conf)
     if execution.backend == "ray":
         import_ray(execution.address)
     elif execution.address:
@@ -67,7 +77,24 @@ def build_site(assembly: Assembly, folder: RunFolder) -> Site:
         mixed_precision=conf.execution.mixed_precision,
         may_unpickle=assembly.has_own_classes,
         keeps_train_record=not is_built_in(assembly.server_class),
+        streams=cuda.stream_class(conf.device),
+        lanes=conf.execution.lanes or LANES,
+        graphs=_replay_obstacle(conf) is None,
     )
+
+
+def server_device(server_class: type, device: str) -> str:
+    """Where the global model stays. A user's hooks find it on the CPU, unless their class sets `on_device`."""
+    if device == "cpu" or not torch.cuda.is_available():
+        return "cpu"
+    hooks = [name for name, value in vars(BaseServer).items() if inspect.isfunction(value)]
+    if own := lacks_consent(server_class, "on_device", hooks):
+        logger.info(
+            "The global model stays on the CPU between rounds: %s has its own %s, and does not set on_device = True.",
+            *(server_class.__name__, own[0]),
+        )
+        return "cpu"
+    return device
 
 
 def build_backend(assembly: Assembly, site: Site) -> Backend:
@@ -87,6 +114,24 @@ def build_backend(assembly: Assembly, site: Site) -> Backend:
 
 def _cohort(assembly: Assembly) -> int:
     return min(assembly.conf.server.clients_per_round, len(assembly.data.train.users))
+
+
+def _replay_obstacle(conf: DictConfig) -> str | None:
+    if conf.execution.graphs is False:
+        return "execution.graphs is off"
+    if cuda.stream_class(conf.device) is None:
+        return "graphs need a CUDA device"
+    return None if conf.server.turn_timeout is None else "server.turn_timeout could interrupt a capture"
+
+
+def _announce_replay(conf: DictConfig) -> None:
+    obstacle, lanes = _replay_obstacle(conf), conf.execution.lanes or LANES
+    if obstacle is None:
+        logger.info("Steps are replayed as graphs (execution.graphs), on up to %d lanes (execution.lanes).", lanes)
+    elif conf.execution.graphs is True:
+        logger.warning("execution.graphs is on, but steps are not replayed: %s.", obstacle)
+    elif cuda.stream_class(conf.device):
+        logger.info("Steps are not replayed: %s. Up to %d lanes are used (execution.lanes).", obstacle, lanes)
 
 
 def _batching_obstacle(assembly: Assembly) -> str | None:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.client.batches import move_batch, widened
 from easyfl_ext.coordinator.targets import first_batch, label_range
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.samples import list_tensors
@@ -17,6 +16,7 @@ from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
 from easyfl_ext.server.aggregation import ROBUST_STRATEGIES
 from easyfl_ext.storage.values import is_storable
 from easyfl_ext.tasks import SINGLE, Objective
+from easyfl_ext.training.batches import move_batch, widened
 
 #: The label that `cross_entropy` passes over.
 IGNORED_LABEL = -100

@@ -16,6 +16,7 @@ from easyfl_ext.storage.run_folder import RunFolder
 FREE_KEYS = (
     *("server.rounds", "server.test_every", "server.save_model_every", "server.on_client_error", "server.turn_timeout"),
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
+    *("execution.graphs", "execution.lanes"),
     *("checkpoint.", "stop.", "tracking.log_level", "data.root", "client.num_workers"),
 )
 #: Keys that change rounding alone.

@@ -7,13 +7,14 @@ from dataclasses import asdict
 from typing import Any
 
 from omegaconf import OmegaConf
-from torch import nn
+from torch import Tensor, nn
 
 from easyfl_ext.client.context import Site
 from easyfl_ext.client.guard import blame
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.placement import server_device
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, EasyFLError, StateError, TrainingError
 from easyfl_ext.execution.backend import InlineBackend
@@ -46,6 +47,7 @@ class Session:
             raise ConfigError(
                 f"{type(server).__name__}.__init__ must call super().__init__(conf, test_data, val_data)."
             )
+        federation.server_device = server_device(type(server), site.device)
         references = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
         references |= {"clients": federation.clients, "objective": assembly.objective}
         self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references)
@@ -81,7 +83,7 @@ class Session:
         facts = {
             "scoreboard": asdict(self.scoreboard),
             "summary": json_ready(server.summary),
-            "server": self._keeper.save(model, {}),
+            "server": bytes(self._keeper.save(model, {}) or b""),
             "selected": list(map(cid_of, server.selected_clients)),
             "client_figures": server._client_figures,
         }
@@ -113,6 +115,8 @@ class Session:
         load_exactly(server._model, checkpoint.weights)
         self._refer_to(server._model)
         self._keeper.restore(facts["server"], server._model, self.federation.site.device, may_unpickle=is_own)
+        if self.federation.server_device != "cpu":
+            self._move_server_state(self.federation.server_device)
         for key, value in facts.get("config_changes", {}).items():
             OmegaConf.update(server.conf, key, value)
         server._current_round, server._client_figures = checkpoint.rounds - 1, facts["client_figures"]
@@ -121,6 +125,12 @@ class Session:
             self.federation.clients[:] = facts["listed_clients"]
         if "server_clients" in facts:
             server._clients = [ClientHandle(self.federation, cid) for cid in facts["server_clients"]]
+
+    def _move_server_state(self, device: str) -> None:
+        """A checkpoint may come from a run whose server computed on the CPU."""
+        for name, value in vars(self.server).items():
+            if name not in MANAGED_ATTRIBUTES:
+                _move_entries(value, device)
 
     def _refer_to(self, model: nn.Module) -> None:
         """An attribute that is the global model, or a part of it, is so again after a resume, and not a copy."""
@@ -148,6 +158,14 @@ def _build_server(assembly: Assembly) -> BaseServer:
             ) from None
         return cls(conf, data.test, data.val)
     return cls(conf, test_data=data.test, val_data=data.val)
+
+
+def _move_entries(value: Any, device: str) -> None:
+    for key, entry in value.items() if isinstance(value, dict) else ():
+        if type(entry) is Tensor:
+            value[key] = entry.to(device)
+        else:
+            _move_entries(entry, device)
 
 
 def load_exactly(model: nn.Module, weights: Weights) -> None:

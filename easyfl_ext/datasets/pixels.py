@@ -36,9 +36,9 @@ class CropAndFlip:
         padded = self.fill.to(x).expand(count, channels, height + 2 * pad, width + 2 * pad).contiguous()
         padded[:, :, pad : pad + height, pad : pad + width] = x
         # Drawn on the CPU, so that every device sees the same crops.
-        top, left = torch.randint(2 * pad + 1, (2, count)).to(x.device)
+        top, left = torch.randint(2 * pad + 1, (2, count)).to(x.device, non_blocking=True)
         windows = padded.unfold(2, height, 1).unfold(3, width, 1)
         x = windows[torch.arange(count, device=x.device), :, top, left]
         if self.flip:
-            x = torch.where(torch.rand(count, 1, 1, 1).to(x.device) < 0.5, x.flip(3), x)
+            x = torch.where(torch.rand(count, 1, 1, 1).to(x.device, non_blocking=True) < 0.5, x.flip(3), x)
         return x, y

@@ -78,7 +78,7 @@ class TensorSamples(Samples):
         return len(self.x)
 
     def fetch(self, rows: Tensor) -> Batch:
-        rows = rows.to(self.x.device)
+        rows = rows.to(self.x.device, non_blocking=rows.is_cpu)
         x, y = self.x.index_select(0, rows), map_tensors(lambda target: target.index_select(0, rows), self.y)
         return self.decode(x, y) if self.decode else (x, y)
 

@@ -25,7 +25,7 @@ SAMPLE_SECONDS = 0.25
 
 class AutoBackend(Backend):
     def __init__(self, site: Any, workers: int) -> None:
-        self._site, self._workers = site, workers
+        self._site, self.workers = site, workers
         self._inline = InlineBackend(site)
         self._pool: ProcessBackend | None = None
         self._may_start = workers > 1
@@ -63,11 +63,11 @@ class AutoBackend(Backend):
         self._may_start = False
         try:
             pack_shared(shared)
-            self._pool = ProcessBackend(self._site, self._workers)
+            self._pool = ProcessBackend(self._site, self.workers)
         except (ConfigError, OSError) as error:
             logger.info("Staying in one process: %s", error)
         else:
-            logger.info("Starting %d workers, which take over when they are ready.", self._workers)
+            logger.info("Starting %d workers, which take over when they are ready.", self.workers)
 
     def _ready_pool(self) -> ProcessBackend | None:
         readiness = self._pool.readiness() if self._pool else None

@@ -27,6 +27,8 @@ class Job(Protocol):
 
 
 class Backend(ABC):
+    workers = 1
+
     @abstractmethod
     def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
         """Each job's result, in the jobs' order.
@@ -56,8 +58,6 @@ class WorkerLostError(Exception):
 
 class PoolBackend(Backend):
     """Orders and balances the jobs of a pool of workers, and runs a lost worker's jobs again."""
-
-    workers: int
 
     @abstractmethod
     def _publish(self, shared: Any) -> Any:

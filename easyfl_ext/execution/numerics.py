@@ -48,6 +48,8 @@ def repeatable(threads: int, device: str) -> Iterator[None]:
     wanted = replace(before, threads=threads, cudnn_deterministic=True, cudnn_benchmark=False)
     if device.startswith("cuda") and not before.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # Lanes that share one of the card's queues cannot overlap.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         wanted = replace(wanted, deterministic=True, warns_only=True)
     wanted.apply()
     try:

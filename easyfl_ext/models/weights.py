@@ -1,18 +1,19 @@
 """A model's tensors by name: which of them travel, and quick independent copies."""
 
-import cmath
 import copy
 import io
 import pickle
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from easyfl_ext.errors import TrainingError
+from easyfl_ext.ledger import all_finite as all_finite
 
 Weights = dict[str, Tensor]
 
@@ -26,6 +27,12 @@ def distinct(tensors: Mapping[str, Tensor]) -> Weights:
     """Each tensor once, under its first name."""
     first_names: dict[int, str] = {}
     return {name: tensor for name, tensor in tensors.items() if first_names.setdefault(id(tensor), name) == name}
+
+
+def changing_names(model: nn.Module) -> list[str]:
+    """The names of the tensors that training may change: all but frozen parameters."""
+    tensors = named_tensors(model).items()
+    return [name for name, tensor in tensors if tensor.requires_grad or not isinstance(tensor, nn.Parameter)]
 
 
 def snapshot(model: nn.Module, names: Collection[str] | None = None) -> Weights:
@@ -52,11 +59,6 @@ def moved(start: Mapping[str, Tensor], update: Mapping[str, Tensor]) -> Weights:
         else:
             weights[name] = (old.long() + change.round().long()).to(old.dtype)
     return weights
-
-
-def all_finite(tensors: Iterable[Tensor]) -> bool:
-    # A sum is not finite if any term is not, and costs far less than a test of each.
-    return all(cmath.isfinite(tensor.sum(dtype=sum_type(tensor.dtype)).item()) for tensor in tensors)
 
 
 def structure(model: nn.Module) -> list[Any]:
@@ -133,12 +135,11 @@ class Layout:
         tensors = named_tensors(model)
         local_ids = {id(tensors[name]) for name in local_keys}
         parameters, buffers, local = [], [], []
+        # A buffer that holds infinities is a constant, such as an attention mask.
+        constants = _not_finite({name: value for name, value in tensors.items() if not isinstance(value, nn.Parameter)})
         for name, tensor in distinct(tensors).items():
             is_parameter = isinstance(tensor, nn.Parameter)
-            if is_parameter and not tensor.requires_grad:
-                continue
-            # A buffer that holds infinities is a constant, such as an attention mask.
-            if not is_parameter and not torch.isfinite(tensor).all():
+            if name in constants or (is_parameter and not tensor.requires_grad):
                 continue
             if id(tensor) in local_ids:
                 local.append(name)
@@ -147,6 +148,12 @@ class Layout:
             elif with_buffers:
                 buffers.append(name)
         return cls(tuple(parameters), tuple(buffers), tuple(local))
+
+
+def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    if all_finite(tensors.values()):
+        return []
+    return [name for name, tensor in tensors.items() if not torch.isfinite(tensor).all()]
 
 
 def is_plain_tensor(value: Any) -> bool:
@@ -162,33 +169,51 @@ def is_plain_tensor(value: Any) -> bool:
 class ModelStamp:
     """Makes independent copies of a model several times faster than `copy.deepcopy`.
 
-    The structure is pickled once, without tensors and code. A copy unpickles it around clones of the tensors.
+    The structure is pickled once, without `tensors` and `code`. A copy unpickles it around clones of the tensors.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._parameters = model, dict(model.named_parameters())
+        self.model, self._parameters = model, dict(model.named_parameters())
         file = io.BytesIO()
         pickler = _HoldingPickler(file)
         try:
             pickler.dump(model)
             self._structure: bytes | None = file.getvalue()
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        except (pickle.PickleError, TypeError, AttributeError, RuntimeError):
             self._structure = None
         self._held, self._holds_every_tensor = pickler.held, pickler.holds_every_tensor
+        self.tensors: list[Tensor] = [value for value in self._held if isinstance(value, Tensor)]
+        self.code = tuple(value for value in self._held if not isinstance(value, Tensor))
+
+    @cached_property
+    def signature(self) -> Hashable | None:
+        """Equal for models that differ only in their tensors' values, and None for one that `build` cannot make."""
+        if self._structure is None or not self._holds_every_tensor:
+            return None
+        traits = [(type(own), own.shape, own.dtype, own.requires_grad and own.is_leaf) for own in self.tensors]
+        return self._structure, repr(traits), self.code
+
+    def place_of(self, parameter: str) -> int:
+        return next(place for place, tensor in enumerate(self.tensors) if tensor is self._parameters[parameter])
+
+    def build(self, device: torch.device | str, homes: Mapping[int, Tensor]) -> tuple[nn.Module, list[Tensor]]:
+        """A copy, and its counterparts of `tensors`. `homes` has memory for some of them to live in, by place."""
+        own = [
+            _like(tensor, homes[place] if place in homes else _clone(tensor, device))
+            for place, tensor in enumerate(self.tensors)
+        ]
+        unpickler, tensors = _HeldUnpickler(io.BytesIO(self._structure or b"")), iter(own)
+        unpickler.held = [next(tensors) if isinstance(value, Tensor) else value for value in self._held]
+        return unpickler.load(), own
 
     def copy(self, device: torch.device | str = "cpu", storage: Mapping[str, Tensor] | None = None) -> nn.Module:
         """`storage` has tensors for some parameters to live in, by name, which already hold their values."""
-        given = {id(self._parameters[name]): nn.Parameter(tensor) for name, tensor in (storage or {}).items()}
-        if self._structure is None:
-            return copy.deepcopy(self._model, given).to(device)
-        unpickler = _HeldUnpickler(io.BytesIO(self._structure))
-        unpickler.held = [given[id(value)] if id(value) in given else _clone(value, device) for value in self._held]
-        model: nn.Module = unpickler.load()
-        if not self._holds_every_tensor:
+        model = copy.deepcopy(self.model) if self._structure is None else self.build(device, {})[0]
+        if self.signature is None:
             # Tensors that are not plain, such as a parameter with an attribute, were pickled where they lay.
-            parameters = dict(model.to(device).named_parameters())
-            for name, tensor in (storage or {}).items():
-                parameters[name].data = tensor
+            model.to(device)
+        for name, tensor in (storage or {}).items():
+            model.get_parameter(name).data = tensor
         return model
 
 
@@ -216,8 +241,9 @@ class _HeldUnpickler(pickle.Unpickler):
         return self.held[place]
 
 
-def _clone(tensor: Any, device: torch.device | str) -> Any:
-    if not isinstance(tensor, Tensor):
-        return tensor
-    clone = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    return nn.Parameter(clone, tensor.requires_grad) if type(tensor) is nn.Parameter else clone
+def _clone(tensor: Tensor, device: torch.device | str) -> Tensor:
+    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _like(original: Tensor, values: Tensor) -> Tensor:
+    return nn.Parameter(values, original.requires_grad) if type(original) is nn.Parameter else values

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.client.upload import Upload
+from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.models.weights import Layout, Weights
 
 ROBUST_STRATEGIES = ("median", "trimmed_mean")
@@ -32,6 +33,8 @@ class Aggregate:
 
     layout: Layout
     rule: Rule
+    #: Where the sums are kept. Without one, they stay where the updates were made.
+    device: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)
     _sums: Weights = field(default_factory=dict)
     _weights: dict[str, float] = field(default_factory=dict)
@@ -40,34 +43,46 @@ class Aggregate:
     def add(self, upload: Upload) -> None:
         """Take in one client's upload, whose tensors become this object's to change."""
         update, buffers = upload.update, set(self.layout.buffers)
-        _add_extras(self.extras, upload.extras)
+        _add_extras(self.extras, upload.extras, self.device)
         if self.rule.clip_norm is not None:
             _clip([change for name, change in update.items() if name not in buffers], self.rule.clip_norm)
+        alike: dict[tuple[float, torch.dtype], Weights] = {}
         for name, change in update.items():
             weight = (upload.buffer_weight if name in buffers else upload.weight) * upload.shares.get(name, 1.0)
             if weight and self.rule.strategy in ROBUST_STRATEGIES:
                 self._held.setdefault(name, []).append(change.cpu())
             else:
-                self._accumulate(name, change, weight, weight)
+                self._weights[name] = self._weights.get(name, 0.0) + weight
+                alike.setdefault((weight, change.dtype), {})[name] = change
+        for (weight, _), changes in alike.items():
+            self._accumulate(changes, weight)
 
     def merge(self, other: "Aggregate") -> None:
-        _add_extras(self.extras, other.extras)
+        _add_extras(self.extras, other.extras, self.device)
         for name, changes in other._held.items():
             self._held.setdefault(name, []).extend(changes)
-        for name, total in other._sums.items():
-            self._accumulate(name, total.cpu(), 1.0, other._weights[name])
+        for name, weight in other._weights.items():
+            self._weights[name] = self._weights.get(name, 0.0) + weight
+        self._accumulate(other._sums, 1.0)
+
+    def tensors(self) -> list[Tensor]:
+        """If these are finite, so was every upload."""
+        return list_tensors([self._sums, self._held, self.extras])
 
     def result(self) -> Weights:
         """The combined update. It is zero for a tensor that no upload had a weight for."""
         means = {name: total / (self._weights[name] or 1.0) for name, total in self._sums.items()}
-        return means | {name: self._middle(torch.stack(changes)) for name, changes in self._held.items()}
+        return means | {
+            name: self._middle(torch.stack(changes)).to(self.device) for name, changes in self._held.items()
+        }
 
-    def _accumulate(self, name: str, change: Tensor, factor: float, weight: float) -> None:
-        self._weights[name] = self._weights.get(name, 0.0) + weight
-        if name in self._sums:
-            self._sums[name].add_(change, alpha=factor)
-        else:
-            self._sums[name] = change * factor
+    def _accumulate(self, changes: Weights, factor: float) -> None:
+        if self.device is not None:
+            changes = {name: change.to(self.device) for name, change in changes.items()}
+        if old := [name for name in changes if name in self._sums]:
+            torch._foreach_add_([self._sums[name] for name in old], [changes[name] for name in old], alpha=factor)
+        if new := [name for name in changes if name not in self._sums]:
+            self._sums.update(zip(new, torch._foreach_mul([changes[name] for name in new], factor), strict=True))
 
     def _middle(self, stacked: Tensor) -> Tensor:
         """The coordinate-wise trimmed mean (Yin et al., 2018). A median is one that trims all it can."""
@@ -81,18 +96,17 @@ class Aggregate:
 
 
 def _clip(changes: list[Tensor], limit: float) -> None:
-    norm = math.sqrt(sum(float(torch.linalg.vector_norm(change, dtype=torch.float64)) ** 2 for change in changes))
-    if norm > limit:
-        for change in changes:
-            change.mul_(limit / norm)
+    if changes:
+        norms = torch.stack([torch.linalg.vector_norm(change, dtype=torch.float64) for change in changes])
+        torch._foreach_mul_(changes, (limit / torch.linalg.vector_norm(norms)).clamp(max=1))
 
 
-def _add_extras(totals: dict[str, Any], extras: dict[str, Any]) -> None:
+def _add_extras(totals: dict[str, Any], extras: dict[str, Any], device: str | None) -> None:
     for name, value in extras.items():
         if isinstance(value, dict):
-            _add_extras(totals.setdefault(name, {}), value)
+            _add_extras(totals.setdefault(name, {}), value, device)
         elif name in totals:
-            totals[name] = totals[name] + value
+            totals[name] = totals[name] + value.to(totals[name].device)
         else:
             wide = torch.promote_types(value.dtype, torch.float32 if value.is_floating_point() else torch.int64)
-            totals[name] = value.to(wide, copy=True)
+            totals[name] = value.to(device, wide, copy=True)

@@ -38,6 +38,8 @@ class BaseServer:
     transient: ClassVar[Collection[str]] = ()
     #: Set it to read every uploaded model in a hook. Overriding `aggregation` or `aggregate` implies it.
     keep_uploads: ClassVar[bool] = False
+    #: Set it on a class whose hooks work with `_model`, `mean` and `extras` on a GPU. Else they find them on the CPU.
+    on_device: ClassVar[bool] = False
     _federation: Federation
 
     def __init__(
@@ -135,13 +137,20 @@ class BaseServer:
             mean = {name: combined[name].detach() for name in self._layout(self._model).sent}
         else:
             mean = moved(gathered.start, gathered.aggregate.result())
-        with torch.no_grad():
-            self.apply_update(mean, gathered.aggregate.extras)
+        try:
+            with torch.no_grad():
+                self.apply_update(mean, gathered.aggregate.extras)
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+            raise TrainingError(
+                "apply_update runs under torch.no_grad(). To train a model there, do so `with torch.enable_grad():`."
+            ) from error
 
     def aggregate(self, models: Sequence[nn.Module], weights: Sequence[float]) -> nn.Module:
         """A new model that combines `models` by `server.aggregation_strategy`."""
         dispatch, rule = self._dispatch(), Rule.of(self.conf.server)
-        aggregate = Aggregate(dispatch.layout, rule)
+        aggregate = Aggregate(dispatch.layout, rule, self._federation.server_device)
         for model, weight in zip(models, weights, strict=True):
             # An upload at its own weight counts as it does when streamed, where buffers and decoders may weigh apart.
             upload = self._gathered.uploads.get(id(model)) if self._gathered else None
@@ -149,7 +158,7 @@ class BaseServer:
                 share = 1.0 if rule.strategy == "equal" else float(weight)
                 upload = Upload({}, weight=share, buffer_weight=share)
             aggregate.add(replace(upload, update=dispatch.layout.update(model, dispatch.weights)))
-        combined = ModelStamp(self._model).copy()
+        combined = ModelStamp(self._model).copy(self._federation.server_device)
         load_weights(combined, moved(dispatch.weights, aggregate.result()))
         return combined
 

@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,7 +15,7 @@ from easyfl_ext.client.batching import model_obstacle
 from easyfl_ext.client.context import Dispatch, Site
 from easyfl_ext.client.turn import TRAIN_RECORD, Turn
 from easyfl_ext.errors import StateError
-from easyfl_ext.execution.backend import Backend
+from easyfl_ext.execution.backend import Backend, Job
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.models.weights import structure
 from easyfl_ext.seeding import preserved_streams
@@ -26,8 +28,11 @@ logger = logging.getLogger(__name__)
 
 # Chunks follow from the cohort and the model alone, never from the workers, since they fix the order of the sums.
 LARGEST_CHUNK, FEWEST_CHUNKS = 8, 16
-LARGEST_STACK, STACK_BYTES = 25, 32 * 2**20
-SLICE_SAMPLES = 1024
+LARGEST_STACK, STACK_BYTES, SLICE_SAMPLES = 25, 32 * 2**20, 1024
+#: On a GPU, stacks and slices are this many times as large.
+GPU_SCALE = 8
+#: Where there are lanes, a job has several chunks, up to this many clients. That changes no sum.
+LARGEST_JOB, JOB_BYTES = 64, 1024 * 2**20
 #: Results that wait for an earlier job's may take about this much memory.
 WINDOW_BYTES, LARGEST_WINDOW = 128 * 2**20, 32
 
@@ -42,12 +47,22 @@ class Federation:
         self.current_dispatch: Callable[[], Dispatch]
         #: Gives the run's secret key.
         self.secret: Callable[[], bytes]
+        #: Where the global model and the server's mathematics are.
+        self.server_device = "cpu"
+        #: How many steps took each path in this process and its workers.
+        self.counts: Counter[str] = Counter()
         self._warned: set[str] = set()
+        self._scale = GPU_SCALE if site.device.startswith("cuda") else 1
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message)
+
+    def end_training(self) -> None:
+        self.site.release()
+        if counts := {path: count for path, count in sorted(self.counts.items()) if count}:
+            logger.info("Steps by path: %s.", ", ".join(f"{count:,} {path}" for path, count in counts.items()))
 
     def train(
         self, dispatch: Dispatch, cids: Sequence[str], rule: Rule, sends_models: bool, repeats: float
@@ -56,26 +71,31 @@ class Federation:
         batched = self._can_stack(dispatch.model)
         if batched:
             model_bytes = sum(weight.nbytes for weight in dispatch.weights.values())
-            largest = max(2, min(LARGEST_STACK, STACK_BYTES // max(model_bytes, 1)))
+            largest = max(2, min(LARGEST_STACK, STACK_BYTES // max(model_bytes, 1)) * self._scale)
             # An even number of stacks suits the usual numbers of cores.
-            size = math.ceil(len(cids) / (2 * math.ceil(len(cids) / (2 * largest)))) if len(cids) > 3 else len(cids)
+            fewest = 2 if self._scale == 1 else 1
+            stacks = fewest * math.ceil(len(cids) / (fewest * largest))
+            chunk = size = math.ceil(len(cids) / stacks) if len(cids) > 3 else len(cids)
         else:
-            size = _chunk_size(len(cids))
-        jobs = [TrainJob(*chunk, rule, batched, sends_models) for chunk in self._chunks(cids, size, "train")]
-        results_each = size if sends_models else 1
-        return self.backend.map(dispatch, jobs, _window(dispatch.model_bytes * results_each), repeats)
+            chunk = _chunk_size(len(cids))
+            size = chunk * self._chunks_a_job(len(cids), chunk, dispatch.model_bytes * (chunk if sends_models else 1))
+        jobs = [TrainJob(*part, rule, batched, sends_models, chunk) for part in self._chunks(cids, size, "train")]
+        results_each = size if sends_models else size // max(chunk, 1)
+        for results in self._map(dispatch, jobs, _window(dispatch.model_bytes * results_each), repeats):
+            yield from results
 
     def test_clients(
         self, dispatch: Dispatch, cids: Sequence[str], split: str, personal: bool, repeats: float
     ) -> Iterator[Tested]:
         jobs = [TestJob(*chunk, split, personal) for chunk in self._chunks(cids, _chunk_size(len(cids)), split)]
-        return self.backend.map(dispatch, jobs, LARGEST_WINDOW, repeats)
+        return self._map(dispatch, jobs, LARGEST_WINDOW, repeats)
 
     def test_global(self, dispatch: Dispatch, split: str, batch_size: int, repeats: float) -> Metrics:
-        count, step = getattr(self.site.data, split).size(None), max(1, SLICE_SAMPLES // batch_size) * batch_size
+        count = getattr(self.site.data, split).size(None)
+        step = max(1, SLICE_SAMPLES * self._scale // batch_size) * batch_size
         jobs = [SliceJob(split, start, min(start + step, count), batch_size) for start in range(0, count, step)]
         metrics = Metrics()
-        for part in self.backend.map(dispatch, jobs, LARGEST_WINDOW, repeats):
+        for part in self._map(dispatch, jobs, LARGEST_WINDOW, repeats):
             metrics.merge(part)
         return metrics
 
@@ -103,6 +123,19 @@ class Federation:
                 setattr(turn.client, name, value)
             self.store.put(cid, turn.save(model))
 
+    def _map(self, dispatch: Dispatch, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+        for report in self.backend.map(dispatch, jobs, window, repeats):
+            self.counts.update(report.counts)
+            for warning in report.warnings:
+                self.warn_once(warning)
+            yield report.result
+
+    def _chunks_a_job(self, cohort: int, chunk: int, result_bytes: int) -> int:
+        if self.site.streams is None:
+            return 1
+        clients = min(LARGEST_JOB, math.ceil(cohort / self.backend.workers))
+        return max(1, min(math.ceil(clients / chunk), JOB_BYTES // max(result_bytes, 1)))
+
     def _can_stack(self, model: nn.Module) -> bool:
         """A server may have changed the model since the run began, so each new structure is tried."""
         if self._trial_batch is None:
@@ -116,7 +149,9 @@ class Federation:
 
     @contextmanager
     def _visit(self, cid: str) -> Iterator[Turn]:
-        turn = Turn(self.site, self.current_dispatch(), cid, self.store.get(cid), "visit")
+        turn = Turn(
+            self.site, replace(self.current_dispatch(), device=self.site.device), cid, self.store.get(cid), "visit"
+        )
         with preserved_streams(), turn.active():
             yield turn
 

@@ -50,7 +50,9 @@ class Gathering:
     ) -> None:
         self._federation, self._dispatch, self._conf = federation, dispatch, server_conf
         self._decompress, self._keeps_models = decompress, keeps_models
-        self._gathered = Gathered(dispatch.weights, Aggregate(dispatch.layout, Rule.of(server_conf)))
+        self._gathered = Gathered(
+            dispatch.weights, Aggregate(dispatch.layout, Rule.of(server_conf), federation.server_device)
+        )
 
     def run(self, cids: Sequence[str]) -> Gathered:
         dispatch, gathered = self._dispatch, self._gathered
@@ -112,6 +114,8 @@ class Gathering:
 
     def _take_model(self, cid: str, model: nn.Module, upload: Upload) -> bool:
         dispatch = self._dispatch
+        if self._federation.server_device != "cpu":
+            model.to(self._federation.server_device)
         if self._decompress is not None:
             with seeded(self._federation.site.seed, dispatch.round_id, cid, "decompression"):
                 restored = self._decompress(model)

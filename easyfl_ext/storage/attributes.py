@@ -57,7 +57,7 @@ class AttributeKeeper:
         self._optimizers: list[Optimizer] = []
         self._bound_parameters: dict[str, Tensor] = {}
 
-    def save(self, model: nn.Module | None, beside: Mapping[str, Any]) -> bytes | None:
+    def save(self, model: nn.Module | None, beside: Mapping[str, Any]) -> values.Held | None:
         """The attributes and the plain values `beside` as one blob, or None if there is nothing to keep.
 
         Optimisers over `model` are saved with their parameters' names.
@@ -83,9 +83,11 @@ class AttributeKeeper:
                 opaque[name] = value
         if opaque:
             tree["pickled"] = values.encode(self._pickle_all(opaque, model), tensors)
-        return values.join(tree, tensors) if tree else None
+        return values.Held(tree, tensors) if tree else None
 
-    def restore(self, blob: bytes, model: nn.Module | None, device: str, may_unpickle: bool) -> dict[str, Any]:
+    def restore(
+        self, blob: bytes | values.Held, model: nn.Module | None, device: str, may_unpickle: bool
+    ) -> dict[str, Any]:
         """Set the saved attributes, with kept optimisers bound to `model`. Returns what was saved beside them."""
         tree, tensors = values.split(blob)
         saved = {name: values.decode(item, tensors, device) for name, item in tree.get("plain", {}).items()}

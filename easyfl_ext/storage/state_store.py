@@ -1,4 +1,4 @@
-"""Clients' saved states: in memory up to a budget, and in files beyond it."""
+"""Clients' saved states: in memory, the device's if they were made there, up to a budget, and in files beyond it."""
 
 import os
 import uuid
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from easyfl_ext.errors import StorageError
 from easyfl_ext.storage.files import sync_folder, writing
+from easyfl_ext.storage.values import Held
 
 #: A state of this size gets a file of its own, which can go as soon as the state is replaced. Smaller ones share one.
 LARGE_STATE = 256 * 1024
@@ -34,14 +35,15 @@ class Location(NamedTuple):
             ) from None
 
 
-SavedState = bytes | Location
+SavedState = bytes | Held | Location
 
 
-def write_states(folder: Path, blobs: Mapping[str, bytes]) -> dict[str, Location]:
+def write_states(folder: Path, states: Mapping[str, bytes | Held]) -> dict[str, Location]:
     """Put states into one new file."""
     name, locations, offset = f"{uuid.uuid4().hex}.state", {}, 0
     with writing(folder / name), open(folder / name, "wb") as file:
-        for cid, blob in blobs.items():
+        for cid, state in states.items():
+            blob = bytes(state)
             file.write(blob)
             locations[cid] = Location(name, offset, len(blob))
             offset += len(blob)
@@ -53,7 +55,7 @@ class StateStore:
 
     def __init__(self, folder: Path, memory_budget: int, index: Mapping[str, Location] | None = None) -> None:
         self.folder, self._budget = folder, memory_budget
-        self._in_memory: dict[str, bytes] = {}
+        self._in_memory: dict[str, bytes | Held] = {}
         self._memory_used = 0
         self._on_disk: dict[str, Location] = {}
         self._live_bytes: Counter[str] = Counter()
@@ -67,7 +69,7 @@ class StateStore:
     def put(self, cid: str, state: SavedState | None) -> None:
         self._memory_used -= len(self._in_memory.pop(cid, b""))
         self._point(cid, state if isinstance(state, Location) else None)
-        if isinstance(state, bytes):
+        if isinstance(state, bytes | Held):
             self._in_memory[cid] = state
             self._memory_used += len(state)
             if self._memory_used > self._budget:
@@ -79,8 +81,7 @@ class StateStore:
         self._write_changed(self._stragglers())
         unsynced = {cid: location for cid, location in self._on_disk.items() if location.checksum is None}
         for cid, location in unsynced.items():
-            blob = self._in_memory.get(cid) or location.read(self.folder)
-            self._on_disk[cid] = location._replace(checksum=zlib.crc32(blob))
+            self._on_disk[cid] = location._replace(checksum=zlib.crc32(location.read(self.folder)))
         for name in {location.file for location in unsynced.values()}:
             with writing(self.folder / name), open(self.folder / name, "r+b") as file:
                 os.fsync(file.fileno())

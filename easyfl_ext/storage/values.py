@@ -11,9 +11,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from easyfl_ext.ledger import Later
+
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
 _LENGTH = struct.Struct("<Q")
+#: About what a tensor takes beside its values.
+_OVERHEAD = 512
 
 
 class NotPlainError(Exception):
@@ -39,7 +43,7 @@ def _holds_type(dtype: torch.dtype) -> bool:
 def encode(value: Any, tensors: list[Tensor]) -> Any:
     """`value` as a JSON tree. Its tensors are appended to `tensors`, and the tree holds their places."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if value is None or kind in (bool, int, float, str, Later):
         return value
     if kind is list:
         return [encode(item, tensors) for item in value]
@@ -48,7 +52,7 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
     if kind in _MAPPINGS.values():
         return {kind.__name__: [[encode(key, tensors), encode(item, tensors)] for key, item in value.items()]}
     if kind is Tensor and is_storable(value) and not (value.requires_grad and value.is_leaf):
-        tag, tensor = "tensor" if value.is_cpu else "device_tensor", value.detach().cpu().resolve_conj()
+        tag, tensor = "tensor" if value.is_cpu else "device_tensor", value.detach().resolve_conj()
     elif kind is bytes:
         tag, tensor = "bytes", torch.from_numpy(np.frombuffer(value, np.uint8).copy())
     elif (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.char in "?bBhilqefd":
@@ -64,7 +68,7 @@ def decode(tree: Any, tensors: list[Tensor], device: str = "cpu") -> Any:
     if isinstance(tree, list):
         return [decode(item, tensors, device) for item in tree]
     if not isinstance(tree, dict):
-        return tree
+        return float(tree) if type(tree) is Later else tree
     ((tag, content),) = tree.items()
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](decode(content, tensors, device))
@@ -79,11 +83,47 @@ def decode(tree: Any, tensors: list[Tensor], device: str = "cpu") -> Any:
 
 def join(tree: Any, tensors: list[Tensor]) -> bytes:
     """One blob: the JSON's length, the JSON, and a safetensors file if there are tensors."""
-    text = json.dumps(tree).encode()
+    text = json.dumps(tree, default=float).encode()
     return b"".join((_LENGTH.pack(len(text)), text, _tensor_bytes(tensors) if tensors else b""))
 
 
-def split(blob: bytes) -> tuple[Any, list[Tensor]]:
+class Held:
+    """What `join` would give, with copies of the tensors left on their device until the bytes are needed."""
+
+    def __init__(self, tree: Any, tensors: list[Tensor]) -> None:
+        self._tree, self._tensors = tree, _copies(tensors)
+        self._size = sum(tensor.nbytes + _OVERHEAD for tensor in tensors)
+
+    def settle(self) -> None:
+        """Write out the tree, once the ledger of any `Later` in it has been read."""
+        if not isinstance(self._tree, str):
+            self._tree = json.dumps(self._tree, default=float)
+            self._size += len(self._tree)
+
+    def parts(self) -> tuple[Any, list[Tensor]]:
+        self.settle()
+        return json.loads(self._tree), _copies(self._tensors)
+
+    def __len__(self) -> int:
+        """About the memory that it takes."""
+        self.settle()
+        return self._size
+
+    def __bytes__(self) -> bytes:
+        self.settle()
+        return join(json.loads(self._tree), self._tensors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def split(blob: bytes | Held) -> tuple[Any, list[Tensor]]:
+    if isinstance(blob, Held):
+        return blob.parts()
     end = _LENGTH.size + _LENGTH.unpack_from(blob)[0]
     by_place = safetensors.torch.load(blob[end:]) if len(blob) > end else {}
     return json.loads(blob[_LENGTH.size : end]), [by_place[str(place)] for place in range(len(by_place))]
@@ -91,7 +131,7 @@ def split(blob: bytes) -> tuple[Any, list[Tensor]]:
 
 def _tensor_bytes(tensors: list[Tensor]) -> bytes:
     by_place, storages = {}, set()
-    for place, tensor in enumerate(tensors):
+    for place, tensor in enumerate(map(Tensor.cpu, tensors)):
         storage = tensor.untyped_storage()
         # safetensors refuses views and tensors that share memory.
         is_whole = storage.data_ptr() not in storages and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()

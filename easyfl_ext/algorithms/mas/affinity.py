@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from easyfl_ext.seeding import RandomState, preserved_streams
+from easyfl_ext.training.tracing import Draws
 
 
 class Lookahead:
@@ -20,14 +20,14 @@ class Lookahead:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        self._streams = RandomState()
+        self._draws = Draws()
 
     def measure(
         self,
         x: Any,
         losses: Mapping[str, Tensor],
         task_losses: Callable[[Any], Mapping[str, Tensor]],
-        rate: float,
+        rate: float | Tensor,
         weight_decay: float,
     ) -> Tensor:
         """(1 - L_target(stepped) / L_target) / rate, by source and then target in the order of `losses`."""
@@ -38,20 +38,20 @@ class Lookahead:
             if id(parameter) in in_encoder and parameter.requires_grad
         }
         before, after = torch.stack(list(losses.values())).detach().double(), []
-        with preserved_streams():
-            for loss in losses.values():
-                stepped = _stepped(encoder, loss, rate, weight_decay)
-                buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
-                # The same streams give the same dropout mask as the training pass had.
-                self._streams.restore()
-                with torch.no_grad():
-                    ahead = task_losses(functional_call(self._model, {**stepped, **buffers}, (x,)))
-                after.append(torch.stack([ahead[target] for target in losses]))
+        for loss in losses.values():
+            stepped = _stepped(encoder, loss, rate, weight_decay)
+            buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
+            # The same draws give the same dropout mask as the training pass had.
+            with self._draws.again(), torch.no_grad():
+                ahead = task_losses(functional_call(self._model, {**stepped, **buffers}, (x,)))
+            after.append(torch.stack([ahead[target] for target in losses]))
         # A loss of zero cannot fall by any share of itself.
         return torch.where(before == 0, 0.0, (1 - torch.stack(after).double() / before) / rate)
 
 
-def _stepped(encoder: Mapping[str, Tensor], loss: Tensor, rate: float, weight_decay: float) -> dict[str, Tensor]:
+def _stepped(
+    encoder: Mapping[str, Tensor], loss: Tensor, rate: float | Tensor, weight_decay: float
+) -> dict[str, Tensor]:
     if not encoder or not loss.requires_grad:
         return {}
     gradients = torch.autograd.grad(loss, list(encoder.values()), retain_graph=True, allow_unused=True)

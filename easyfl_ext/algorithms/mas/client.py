@@ -1,5 +1,6 @@
 """The MAS client."""
 
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
 from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.scope import turn_scope
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +21,6 @@ logger = logging.getLogger(__name__)
 class MASClientOptions:
     lookahead: str = option("n", choices=("y", "n"), aliases={True: "y", False: "n", "true": "y", "false": "n"})
     lookahead_step: int = option(10, at_least=1)
-    virtual_batch_multiplier: int = option(1, at_least=1)
 
 
 class MASClient(BaseClient):
@@ -43,14 +44,17 @@ class MASClient(BaseClient):
         transference = self.trainer.train()
         self.train_loss = self.trainer.epoch_losses
         if conf.lookahead == "y":
-            shown = {
-                source: {target: float(f"{score:.4g}") for target, score in row.items()}
-                for source, row in transference.items()
-            }
-            logger.info("Round %d - Client %s transference: %s", conf.round_id, self.cid, shown)
+            turn_scope().ledger.then(functools.partial(_log_transference, conf.round_id, self.cid, transference))
 
     def post_upload(self) -> None:
         self.model = self.compressed_model = None
+
+
+def _log_transference(round_id: int, cid: str, transference: dict[str, dict[str, float]]) -> None:
+    shown = {
+        source: {target: float(f"{score:.4g}") for target, score in row.items()} for source, row in transference.items()
+    }
+    logger.info("Round %d - Client %s transference: %s", round_id, cid, shown)
 
 
 def require_multi_task(model: nn.Module) -> None:

@@ -1,21 +1,26 @@
 """A client's multi-task training loop."""
 
+import functools
 import itertools
-import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from easyfl_ext.algorithms.mas.affinity import Lookahead, transference_tag
 from easyfl_ext.algorithms.mas.groups import parts_of
-from easyfl_ext.client import schedule
-from easyfl_ext.client.batches import autocast, local_epochs, moved_batches, sample_count, widened
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.ledger import Later
 from easyfl_ext.metrics import Metrics
-from easyfl_ext.scope import current_turn, turn_scope
+from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
+from easyfl_ext.training import loop, schedule
+from easyfl_ext.training.batches import sample_count, widened
+from easyfl_ext.training.replay import Program
+from easyfl_ext.training.step import Step, Tape, losses_code
+
+Table = dict[str, dict[str, float]]
 
 
 class Trainer:
@@ -43,22 +48,30 @@ class Trainer:
         if optimizer is not None:
             self.lr = optimizer.param_groups[0]["lr"]
 
-    def train(self) -> dict[str, dict[str, float]]:
+    def train(self) -> Table:
         """Run the local epochs. Returns the mean transference, source -> target -> score; without lookahead, {}."""
         if self.model is None or self.optimizer is None:
             raise ConfigError("Call trainer.update(model, optimizer, device) before trainer.train().")
-        if turn := current_turn.get():
-            turn.after_upload.append(lambda: self.update(None, None, self.device))
-        parts, transference = parts_of(self.model.train()), Metrics()
-        rates = self._starting_rates(len(parts))
-        turn_scope().metrics.add("lr", max(rates))
-        by_part = [self._train_part(part, place, rates[place], transference) for place, part in enumerate(parts)]
+        # Outside a run there is no turn, and this call has a scope of its own.
+        with turn_scope().entered() as scope:
+            scope.after_upload.append(lambda: self.update(None, None, self.device))
+            parts, measured, table = parts_of(self.model.train()), Metrics(), Table()
+            rates = self._starting_rates(len(parts))
+            scope.metrics.add("lr", max(rates))
+            by_part = [self._train_part(part, place, rates[place], measured) for place, part in enumerate(parts)]
         self.lr = max(kept.rate or rate for kept, rate in zip(self._schedules, rates, strict=True))
-        self.epoch_losses = [sum(means) for means in itertools.zip_longest(*by_part, fillvalue=0.0)]
-        if self.epoch_losses:
-            samples = len(getattr(self.train_loader, "dataset", ())) or 1
-            turn_scope().metrics.add("train/loss", sum(self.epoch_losses) / len(self.epoch_losses), samples)
-        return self._report(transference.means())
+        epochs = itertools.zip_longest(*by_part, fillvalue=0.0)
+        losses = [Later(scope.ledger, functools.partial(_total, means)) for means in epochs]
+        samples = len(getattr(self.train_loader, "dataset", ())) or 1
+        scope.ledger.then(functools.partial(_report, scope.metrics, losses, samples, measured, self.criteria, table))
+        # The built-in client leaves the figures on the device, and the table fills when the ledger is read.
+        self.epoch_losses = cast(list[float], list(losses))
+        if scope.may_defer and not scope.lane.runs_own_code:
+            scope.ledger.then(lambda: _as_floats(self.epoch_losses))
+        else:
+            scope.ledger.read()
+            _as_floats(self.epoch_losses)
+        return table
 
     def state_dict(self) -> dict[str, Any]:
         return {"lr": self.lr, "schedules": [kept.state_dict() for kept in self._schedules]}
@@ -74,71 +87,66 @@ class Trainer:
         rate, highest = self.optimizer.param_groups[0]["lr"], max(kept.rate or 0 for kept in self._schedules)
         return [rate * kept.rate / highest if kept.rate else rate for kept in self._schedules]
 
-    def _train_part(self, model: nn.Module, place: int, rate: float, transference: Metrics) -> list[float]:
-        conf, optimizer, means = self.conf, self.optimizer, []
+    def _train_part(self, model: nn.Module, place: int, rate: float, measured: Metrics) -> list[Later]:
+        conf, optimizer, scope, metrics = self.conf, self.optimizer, turn_scope(), turn_scope().metrics
         schedule.set_rate(optimizer, rate)
-        multiplier = getattr(conf, "virtual_batch_multiplier", 1)
         looks_ahead = getattr(conf, "lookahead", "n") in ("y", True)
         every, numbers = getattr(conf, "lookahead_step", 10), itertools.count()
-        steps = getattr(conf, "local_steps", None)
-        for batches in local_epochs(self.train_loader, conf.local_epoch, steps and steps * multiplier):
-            if schedule.has_run_out(conf, optimizer.param_groups[0]["lr"]):
-                break
-            losses, sizes = [], []
-            for virtual_batch in _in_groups(moved_batches(batches, model, self.device), multiplier):
-                optimizer.zero_grad()
-                samples = sum(map(sample_count, virtual_batch))
-                for batch in virtual_batch:
-                    measures = looks_ahead and next(numbers) % every == 0
-                    loss = self._forward(model, batch, transference if measures else None)
-                    (loss if len(virtual_batch) == 1 else loss * (sample_count(batch) / samples)).backward()
-                    losses.append(loss.detach())
-                    sizes.append(sample_count(batch))
-                if getattr(conf, "clip_grad", None):
-                    nn.utils.clip_grad_norm_(model.parameters(), conf.clip_grad)
-                optimizer.step()
-            if losses:
-                values = torch.stack(losses).tolist()
-                means.append(sum(value * size for value, size in zip(values, sizes, strict=True)) / sum(sizes))
-                if schedule.rate_type(conf) == schedule.LR_CUSTOM:
-                    schedule.end_epoch(self._schedules[place], values, optimizer)
-        optimizer.zero_grad()
-        return means
 
-    def _forward(self, model: nn.Module, batch: Any, transference: Metrics | None) -> Tensor:
-        """A batch's weighted loss. With `transference`, the batch is also measured into it."""
-        x, y, group = batch[0], batch[1], self.optimizer.param_groups[0]
-        lookahead = Lookahead(model) if transference is not None and group["lr"] > 0 else None
-        with autocast(self.device):
-            total, losses = self.criteria.tracked(widened(model(x)), y, sample_count(batch), turn_scope().metrics)
-            if lookahead is None or transference is None:
-                return total
-            scores = lookahead.measure(
-                x,
-                losses,
-                lambda output: self.criteria.task_losses(widened(output), y),
-                group["lr"],
-                group["weight_decay"],
-            )
-        # A pair counts only on batches that have targets for both of its tasks.
-        is_present = [float(self.criteria.count(task, y, 1)) > 0 for task in losses]
-        for (source, has_source), row in zip(zip(losses, is_present, strict=True), scores.tolist(), strict=True):
-            for target, has_target, score in zip(losses, is_present, row, strict=True):
-                if has_source and has_target and math.isfinite(score):
-                    transference.add(transference_tag(source, target), score)
+        def is_measured() -> bool:
+            return looks_ahead and next(numbers) % every == 0 and optimizer.param_groups[0]["lr"] > 0
+
+        def log(tag: str, value: float, weight: float) -> None:
+            (measured if tag.startswith("transference/") else metrics).add(tag, value, weight)
+
+        def after_epoch(epoch: loop.Epoch) -> None:
+            if schedule.rate_type(conf) == schedule.LR_CUSTOM:
+                loop.follow_plateau(self._schedules[place], epoch, optimizer, scope)
+
+        step = Step(
+            model, optimizer, functools.partial(self._loss, model), self.device, getattr(conf, "clip_grad", None)
+        )
+        step.variant, step.describe = is_measured, self._describe_steps
+        scope.add_step_hooks(step)
+        return loop.train(step, loop.Learner(self.train_loader, scope, None, log, after_epoch), conf, conf.local_epoch)
+
+    def _describe_steps(self) -> Program | str:
+        if type(self) is not Trainer:
+            return f"{type(self).__name__} is a trainer of the user's own"
+        return Program("tasks", [], losses_code(self.criteria), is_open=self.criteria is not turn_scope().objective)
+
+    def _loss(self, model: nn.Module, batch: Any, is_measured: bool, rate: float | Tensor) -> Tensor:
+        """A batch's weighted loss. A measured batch also logs its transference."""
+        x, y, tape = batch[0], batch[1], turn_scope().metrics
+        lookahead = Lookahead(model) if is_measured else None
+        total, losses = self.criteria.tracked(widened(model(x)), y, sample_count(batch), tape)
+        if lookahead is not None:
+            decay = self.optimizer.param_groups[0].get("weight_decay", 0.0)
+            scores = lookahead.measure(x, losses, lambda out: self.criteria.task_losses(widened(out), y), rate, decay)
+            # A pair counts only on batches that have targets for both of its tasks.
+            is_present = torch.stack([scores.new_ones(()) * self.criteria.count(task, y, 1) for task in losses]) > 0
+            counts = is_present[:, None] & is_present & scores.isfinite()
+            tags = [transference_tag(source, target) for source in losses for target in losses]
+            cast(Tape, tape).add_each(tags, torch.where(counts, scores, 0.0), counts)
         return total
 
-    def _report(self, means: dict[str, float]) -> dict[str, dict[str, float]]:
-        table: dict[str, dict[str, float]] = {}
-        for source, target in itertools.product(self.criteria.tasks, repeat=2) if means else ():
-            tag = transference_tag(source, target)
-            table.setdefault(source, {})[target] = means.get(tag, 0.0)
-            if tag in means:
-                turn_scope().metrics.add(tag, means[tag])
-        return table
+
+def _as_floats(losses: list[Any]) -> None:
+    losses[:] = map(float, list(losses))
 
 
-def _in_groups(batches: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(batches)
-    while group := list(itertools.islice(iterator, size)):
-        yield group
+def _total(means: Sequence[Any]) -> float:
+    return sum(map(float, means))
+
+
+def _report(
+    metrics: Metrics, losses: list[Later], samples: int, measured: Metrics, criteria: Objective, table: Table
+) -> None:
+    if losses:
+        metrics.add("train/loss", _total(losses) / len(losses), samples)
+    means = measured.means()
+    for source, target in itertools.product(criteria.tasks, repeat=2) if means else ():
+        tag = transference_tag(source, target)
+        table.setdefault(source, {})[target] = means.get(tag, 0.0)
+        if tag in means:
+            metrics.add(tag, means[tag])

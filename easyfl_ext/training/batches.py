@@ -1,7 +1,8 @@
-"""Getting batches to a model, and evaluating one."""
+"""Getting batches to a model."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,10 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.datasets.samples import list_tensors, map_tensors
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.models.weights import floating_type
 from easyfl_ext.scope import turn_scope
-from easyfl_ext.tasks import Objective
 
 
 def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool = False) -> Any:
@@ -23,13 +22,14 @@ def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool 
 
     def move_input(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
-            return tensor.to(device)
+            return tensor.to(device, non_blocking=tensor.is_cpu)
         # Convolutions follow their input's layout, so the weights, which users' hooks may view, keep theirs.
         layout = torch.channels_last if channels_last and tensor.ndim == 4 else torch.preserve_format
-        return tensor.to(device, dtype, memory_format=layout)
+        return tensor.to(device, dtype, non_blocking=tensor.is_cpu, memory_format=layout)
 
     def move_target(tensor: Tensor) -> Tensor:
-        return tensor.to(device, torch.promote_types(dtype, torch.float32) if tensor.is_floating_point() else None)
+        wide = torch.promote_types(dtype, torch.float32) if tensor.is_floating_point() else None
+        return tensor.to(device, wide, non_blocking=tensor.is_cpu)
 
     if type(batch) is not tuple and isinstance(batch, Tensor | Mapping):
         return map_tensors(move_input, batch)
@@ -37,9 +37,9 @@ def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool 
     return batch._make(parts) if hasattr(batch, "_make") else parts
 
 
-def moved_batches(batches: Iterable[Any], model: nn.Module, device: Any) -> Iterator[Any]:
-    dtype, channels_last = floating_type(model), turn_scope().channels_last
-    return (move_batch(batch, device, dtype, channels_last) for batch in batches)
+def batch_mover(model: nn.Module, device: Any) -> Callable[[Any], Any]:
+    channels_last = turn_scope().channels_last
+    return functools.partial(move_batch, device=device, dtype=floating_type(model), channels_last=channels_last)
 
 
 def sample_count(batch: Any) -> int:
@@ -75,18 +75,3 @@ def autocast(device: Any) -> AbstractContextManager[Any]:
 def widened(output: Any) -> Any:
     """A model's output in at least float32, in which losses are taken."""
     return map_tensors(lambda part: part.float() if part.dtype in (torch.float16, torch.bfloat16) else part, output)
-
-
-@torch.no_grad()
-def evaluate(
-    model: nn.Module, batches: Iterable[Any], objective: Objective, device: Any, loss_fn: Any = None
-) -> Metrics:
-    """The model's losses and metrics over samples, with dropout off and statistics at rest."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    metrics = Metrics()
-    for batch in moved_batches(batches, model, device):
-        objective.measure(widened(model(batch[0])), batch[1], sample_count(batch), metrics, loss_fn)
-    for module, was_training in modes:
-        module.training = was_training
-    return metrics.settled()

@@ -23,14 +23,18 @@ class Stack:
     small ones. `values` is out of date until `settle`.
     """
 
-    def __init__(self, values: Tensor, offset: Tensor | None, rule: StepRule, starts_equal: bool) -> None:
-        self.values, self.offset, self.rule = values, offset, rule
+    def __init__(
+        self, values: Tensor, offset: Tensor | None, rule: StepRule, starts_equal: bool, rate: Tensor | None = None
+    ) -> None:
+        """With the `rate` as a tensor, every step makes the same operations at any rate, as a graph needs."""
+        self.values, self.offset, self.rule, self.rate = values, offset, rule, rate
         self.velocity = torch.zeros_like(values) if rule.momentum else None
         #: This step's (output gradient, input) pairs.
         self.products: list[tuple[Tensor, Tensor]] = []
         #: (steps, inputs), such that the weight is values + steps^T inputs.
         self.deferred: tuple[Tensor, ...] = ()
-        self.defers = starts_equal and values.ndim == 3 and offset is None and not rule.momentum and not rule.decay
+        is_plain = offset is None and not rule.momentum and not rule.decay
+        self.defers = starts_equal and values.ndim == 3 and is_plain and rate is None
 
     def step(self, clients: slice, gradient: Tensor | None) -> None:
         """Apply `products` and the ordinary `gradient`. A parameter that the loss never used stays put."""
@@ -41,10 +45,13 @@ class Stack:
             return
         self.settle()
         rule, values = self.rule, self.values[clients]
-        if self.velocity is None:
+        if self.velocity is not None:
+            target, keep, scale = self.velocity[clients], rule.momentum, 1.0
+        elif self.rate is None:
             target, keep, scale = values, 1 - rule.rate * rule.decay, -rule.rate
         else:
-            target, keep, scale = self.velocity[clients], rule.momentum, 1.0
+            self._step_by_tensor(values, gradient, None if self.offset is None else self.offset[clients], self.rate)
+            return
         for output_gradient, inputs in self.products:
             target.baddbmm_(output_gradient.mT, inputs, beta=keep, alpha=scale)
             keep = 1.0
@@ -58,13 +65,26 @@ class Stack:
         if self.velocity is not None:
             if rule.decay:
                 target.add_(values, alpha=rule.decay)
-            values.add_(target, alpha=-rule.rate)
+            if self.rate is None:
+                values.add_(target, alpha=-rule.rate)
+            else:
+                values.addcmul_(target, self.rate, value=-1)
 
     def settle(self) -> None:
         """Bring `values` up to date, for good."""
         if self.deferred:
             self.values.baddbmm_(self.deferred[0].mT, self.deferred[1])
         self.deferred, self.defers = (), False
+
+    def _step_by_tensor(self, values: Tensor, gradient: Tensor | None, offset: Tensor | None, rate: Tensor) -> None:
+        if self.rule.decay:
+            values.mul_(1 - rate * self.rule.decay)
+        for output_gradient, inputs in self.products:
+            values.baddbmm_((output_gradient * rate).mT, inputs, alpha=-1)
+        self.products.clear()
+        for term in (gradient, offset):
+            if term is not None:
+                values.addcmul_(term, rate, value=-1)
 
     def _defer(self) -> None:
         pairs = [(gradient * -self.rule.rate, inputs) for gradient, inputs in self.products]

@@ -5,17 +5,21 @@ backward pass gives each layer's output gradient, and one in-place `baddbmm_` ap
 """
 
 import functools
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.client.batches import move_batch
-from easyfl_ext.client.stack import Stack, StepRule
 from easyfl_ext.models.weights import Weights, floating_type
+from easyfl_ext.scope import TurnScope
 from easyfl_ext.tasks import Objective
+from easyfl_ext.training.batches import move_batch, sample_count
+from easyfl_ext.training.kept import Blueprint, KeptModel, keep_models
+from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.replay import Program, Replay, not_replayed
+from easyfl_ext.training.stack import Stack, StepRule
+from easyfl_ext.training.step import LOSS, Figures, Tape, losses_code
 
 
 def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
@@ -28,6 +32,35 @@ def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
         for name, parameter in model.named_parameters()
         if parameter.requires_grad
     }
+
+
+class Bench:
+    """The stacked parameters of some clients, a model for each that lives in its row, and a spare `template`."""
+
+    def __init__(self, blueprint: Blueprint, clients: int) -> None:
+        stamp, device = blueprint.stamp, blueprint.device
+        self.signature, self.values = stamp.signature, stack_parameters(stamp.model, clients, device)
+        rows = [dict(zip(self.values, row, strict=True)) for row in zip(*self.values.values(), strict=True)]
+        self.kept: list[KeptModel] = keep_models(blueprint, [*rows, None]) if self.signature else []
+        if any(kept.blind_spot for kept in self.kept):
+            self.kept = []
+        models = [kept.model for kept in self.kept] or [stamp.copy(device, row) for row in [*rows, None]]
+        *self.models, self.template = models
+
+    @classmethod
+    def of(cls, lane: Lane, blueprint: Blueprint, clients: int) -> "Bench":
+        """The lane's own, refilled, if it has one that fits."""
+        bench: Bench | None = lane.bench
+        if bench is not None and bench.signature == blueprint.stamp.signature and len(bench.kept) > clients:
+            used = [*bench.kept[:clients], bench.kept[-1]]
+            if all(kept.refill(blueprint, lane.runs_own_code) for kept in used):
+                return bench
+        lane.bench = bench = used = None  # type: ignore[assignment]
+        lane.forget()
+        lane.bench = bench = cls(blueprint, clients)
+        for kept in bench.kept:
+            kept.note_holders()
+        return bench
 
 
 class StackedTrainer:
@@ -45,11 +78,16 @@ class StackedTrainer:
         rule: StepRule,
         offsets: Sequence[Mapping[str, Tensor | None]] = (),
         local: Collection[str] = (),
+        lane: Lane | None = None,
     ) -> None:
         self._template, self._objective = template.train(), objective
         self._dtype, self._device = floating_type(template), next(template.parameters()).device
+        self._rule, self._lane, self._replay = rule, lane, cast(Replay | None, None)
+        rate = torch.full((), rule.rate, dtype=self._dtype, device=self._device) if lane and lane.stream else None
         self._stacks = {
-            name: Stack(values, _stack_offsets([own.get(name) for own in offsets], values), rule, name not in local)
+            name: Stack(
+                values, _stack_offsets([own.get(name) for own in offsets], values), rule, name not in local, rate
+            )
             for name, values in stacked.items()
         }
         # Adding it makes a layer's output part of the graph, even where nothing before that needs a gradient.
@@ -63,11 +101,62 @@ class StackedTrainer:
             self._slots += [(module._parameters, key, name) for key, name in own.items()]
             if type(module) is nn.Linear and "weight" in own and "forward" not in vars(module):
                 vars(module)["forward"] = functools.partial(self._linear, module, self._stacks[own["weight"]])
+        self._originals = [slots[key] for slots, key, _ in self._slots]
         self._losses = torch.func.vmap(self._client_loss)
 
-    def step(self, clients: slice, x: Tensor, y: Any) -> Tensor:
-        """One step of some clients, on batches stacked along the first axis. Returns each one's loss."""
-        x, y = move_batch((x, y), self._device, self._dtype)
+    def replay_on(self, bench: Bench, scope: TurnScope) -> None:
+        """Replay the steps, if the lane can. Whatever they use beside the bench moves into the lane's buffers."""
+        lane = self._lane
+        if lane is None or lane.replayer is None:
+            return
+        if not bench.kept:
+            scope.warn(not_replayed("the model is not one that a worker can keep between turns"))
+            return
+        slots = [
+            (name, field)
+            for name, stack in self._stacks.items()
+            for field in ("rate", "offset", "velocity")
+            if getattr(stack, field) is not None
+        ]
+        template, clients = bench.kept[-1], len(next(iter(self._stacks.values())).values)
+        key: Hashable = ("stack", clients, *slots)
+        tensors = [getattr(self._stacks[name], field) for name, field in slots]
+        zero, *tensors = lane.staged(key, [self._zero.detach(), *tensors])
+        self._zero = zero.detach().requires_grad_()
+        for (name, field), tensor in zip(slots, tensors, strict=True):
+            setattr(self._stacks[name], field, tensor)
+        key = (
+            key,
+            lane.generation,
+            template.serial,
+            template.shared_addresses(),
+            self._rule.momentum,
+            self._rule.decay,
+        )
+        self._replay = lane.replayer.start(
+            Program(key, [], [*template.code, *losses_code(self._objective)]), scope.warn
+        )
+
+    def rate(self) -> float:
+        return self._rule.rate
+
+    def next_epoch(self) -> None:
+        """Nothing changes between epochs."""
+
+    def take(self, who: slice, groups: Sequence[Sequence[Any]]) -> Figures:
+        """One step of some clients, each on its group's one batch."""
+        batch = move_batch(stack_batches([group[0][:2] for group in groups]), self._device, self._dtype)
+        if self._lane:
+            self._lane.counts["stacked"] += len(groups)
+        if self._replay:
+            losses = self._replay.run(lambda static: self._step(who, *static), batch, (who.start, who.stop))
+        else:
+            losses = self._step(who, *batch)
+        tape = Tape()
+        tape.add_each([LOSS] * len(groups), losses, sample_count(groups[0][0]))
+        return tape.figures()
+
+    def _step(self, clients: slice, x: Tensor, y: Any) -> Tensor:
         for stack in self._stacks.values():
             if len(x) < len(stack.values):
                 stack.settle()
@@ -91,6 +180,8 @@ class StackedTrainer:
             stack.settle()
         for module in self._template.modules():
             vars(module).pop("forward", None)
+        for (slots, key, _), original in zip(self._slots, self._originals, strict=True):
+            slots[key] = original
         vars(self).clear()
 
     def _client_loss(self, x: Tensor, y: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -128,16 +219,6 @@ def _stack_offsets(offsets: list[Tensor | None], like: Tensor) -> Tensor | None:
     if all(offset is None for offset in offsets):
         return None
     return torch.stack([torch.zeros_like(like[0]) if offset is None else offset for offset in offsets])
-
-
-def equal_runs(lengths: Sequence[int]) -> Iterator[slice]:
-    """The stretches of neighbours with batches of one length. Stepping those together needs no padding."""
-    start = 0
-    for length, group in itertools.groupby(lengths):
-        end = start + len(list(group))
-        if length:
-            yield slice(start, end)
-        start = end
 
 
 def stack_batches(batches: Sequence[Any]) -> Any:

@@ -1,0 +1,1 @@
+"""The one step loop, and its three forms: ordinary steps, stacked clients and replayed graphs."""

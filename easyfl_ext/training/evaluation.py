@@ -1,0 +1,95 @@
+"""Evaluates a model. On a GPU its forward pass is replayed, and many batches are measured at once."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.registry import is_built_in
+from easyfl_ext.scope import turn_scope
+from easyfl_ext.tasks import Objective
+from easyfl_ext.training.batches import batch_mover, sample_count, widened
+from easyfl_ext.training.replay import Program, not_replayed, own_copy
+from easyfl_ext.training.step import model_obstacle, models_code, models_key
+
+#: Outputs and targets that wait to be measured together take about this much memory.
+JOINED_BYTES = 32 * 2**20
+Answer = tuple[Any, Any, int]
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module, batches: Iterable[Any], objective: Objective, device: Any, loss_fn: Any = None
+) -> Metrics:
+    """The model's losses and metrics over samples, with dropout off and statistics at rest."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    metrics, forward, lane = Metrics(), _forward_of(model), turn_scope().lane
+    answers: Iterable[Answer] = (
+        (forward(batch[0]), batch[1], sample_count(batch)) for batch in map(batch_mover(model, device), batches)
+    )
+    # A user's loss may depend on what is in a batch.
+    if (
+        lane
+        and lane.stream
+        and loss_fn in (None, objective)
+        and all(is_built_in(t.loss) for t in objective.tasks.values())
+    ):
+        answers = _joined(answers)
+    for output, target, count in answers:
+        objective.measure(output, target, count, metrics, loss_fn)
+    for module, was_training in modes:
+        module.training = was_training
+    return metrics.settled()
+
+
+def _forward_of(model: nn.Module) -> Callable[[Any], Any]:
+    def forward(x: Any) -> Any:
+        return widened(model(x))
+
+    scope = turn_scope()
+    lane = scope.lane
+    if lane is None or lane.stream is None:
+        return forward
+    obstacle = model_obstacle(model, lane)
+    if lane.replayer is None or obstacle:
+        if lane.replayer and obstacle:
+            scope.warn(not_replayed(obstacle))
+        return lambda x: forward(own_copy(x))
+    program = Program(
+        ("evaluation", models_key(model, lane)), [model], models_code(lane.lent), counted_as="evaluation "
+    )
+    replay = lane.replayer.start(program, scope.warn)
+    return lambda x: replay.run(forward, x)
+
+
+def _joined(answers: Iterable[Answer]) -> Iterator[Answer]:
+    for outline, alike in itertools.groupby(answers, _outline):
+        for first in alike:
+            size = sum(tensor.nbytes for tensor in list_tensors(first[:2]))
+            group = [first, *itertools.islice(alike, JOINED_BYTES // max(size, 1) if outline else 0)]  # noqa: B031
+            outputs, targets, counts = zip(*group, strict=True)
+            yield (_join(outputs), _join(targets), sum(counts)) if len(group) > 1 else first
+
+
+def _outline(answer: Answer) -> Any:
+    """Equal for answers that can be joined along their first axis, and None for any that cannot."""
+    outline = []
+    for side in answer[:2]:
+        for name, part in side.items() if isinstance(side, dict) else [("", side)]:
+            if not isinstance(part, Tensor) or part.shape[:1] != (answer[2],):
+                return None
+            outline.append((name, part.shape[1:], part.dtype))
+    return outline
+
+
+def _join(parts: tuple[Any, ...]) -> Any:
+    return (
+        torch.cat(parts)
+        if isinstance(parts[0], Tensor)
+        else {key: torch.cat([own[key] for own in parts]) for key in parts[0]}
+    )

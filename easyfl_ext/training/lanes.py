@@ -1,0 +1,166 @@
+"""What a worker keeps between turns. A lane holds models, optimiser state and graphs, and on a GPU a stream.
+
+The host queues one whole turn on a lane and goes on to the next lane without waiting, so the card works on several
+clients at once. Nothing is read back until all of a job's turns are queued.
+"""
+
+import contextlib
+import gc
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from easyfl_ext.models.weights import ModelStamp
+from easyfl_ext.training.cuda import Stream
+from easyfl_ext.training.kept import Blueprint, KeptModel, keep_models
+from easyfl_ext.training.optimizers import Buffers, KeptUpdater, Updater
+from easyfl_ext.training.replay import Replayer
+
+#: A turn that asks for more models or optimisers than this gets new ones.
+MOST_LENT = 4
+#: A server may send out one architecture to train and another to test.
+MOST_BLUEPRINTS = 2
+MOST_BUFFERS = 16
+
+
+class Lane:
+    def __init__(self, engine: "Engine") -> None:
+        self.counts, self.runs_own_code = engine.counts, engine.runs_own_code
+        self._device_type = torch.device(engine.device).type
+        self.stream = engine.streams(engine.device) if engine.streams else None
+        self.replayer = Replayer(self.stream, engine.device, self.counts) if self.stream and engine.graphs else None
+        #: The kept models that the turn in progress has been given.
+        self.lent: list[KeptModel] = []
+        #: Part of every graph's key, so that none outlives the buffers that it uses.
+        self.generation = 0
+        #: What the stacked path keeps.
+        self.bench: Any = None
+        self._models: dict[Hashable, list[KeptModel]] = {}
+        self._buffers: dict[Hashable, Any] = {}
+        self._updaters: list[KeptUpdater] = []
+
+    @contextlib.contextmanager
+    def occupied(self) -> Iterator["Lane"]:
+        """One turn's use of the lane."""
+        if len(self._buffers) > MOST_BUFFERS:
+            self.forget()
+        try:
+            with self.stream.entered() if self.stream else contextlib.nullcontext():
+                yield self
+        finally:
+            self.lent, self._updaters = [], []
+
+    def lend(self, blueprint: Blueprint) -> nn.Module:
+        """A copy of the blueprint's model, which is the turn's own to change."""
+        signature, place = blueprint.stamp.signature, len(self.lent)
+        if signature is None or place == MOST_LENT:
+            return blueprint.stamp.copy(blueprint.device)
+        models = self._models.setdefault(signature, [])
+        if place < len(models) and not models[place].refill(blueprint, self.runs_own_code):
+            self.forget()
+            del models[place:]
+        if place == len(models):
+            models += keep_models(blueprint, [None])
+            models[place].note_holders()
+        if models[place].blind_spot:
+            return blueprint.stamp.copy(blueprint.device)
+        self.lent.append(models[place])
+        return models[place].model
+
+    def keeper_of(self, model: nn.Module) -> KeptModel | None:
+        """What keeps `model`, if it is lent to this turn and nothing but its values and flags has changed."""
+        return next((kept for kept in self.lent if kept.model is model and kept.is_intact()), None)
+
+    def updater(self, optimizer: Optimizer) -> tuple[Updater, Hashable | None]:
+        """What steps the optimiser, and the key of its buffers if they outlast the turn."""
+        fused = self.stream is not None
+        if not KeptUpdater.suits(optimizer, fused):
+            return Updater(optimizer), None
+        used = [updater.optimizer for updater in self._updaters]
+        place = next((place for place, other in enumerate(used) if other is optimizer), len(used))
+        lent = {id(parameter) for kept in self.lent for parameter in kept.parameters}
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if place == MOST_LENT or not lent.issuperset(map(id, parameters)):
+            is_on_device = all(parameter.device.type == self._device_type for parameter in parameters)
+            return (KeptUpdater(optimizer, Buffers(), fused) if is_on_device else Updater(optimizer)), None
+        key = place, KeptUpdater.key(optimizer)
+        updater = KeptUpdater(optimizer, self._kept(key, Buffers), fused)
+        self._updaters[place : place + 1] = [updater]
+        return updater, key
+
+    def staged(self, key: Hashable, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The values of `tensors`, in buffers whose addresses last as long as this lane's graphs do."""
+        buffers = self._kept(key, lambda: [torch.empty_like(tensor) for tensor in tensors])
+        torch._foreach_copy_(buffers, list(tensors))
+        return list(buffers)
+
+    def forget(self) -> None:
+        """Drop the graphs and what they used, because a model that they were made for is gone."""
+        self._buffers.clear()
+        self.generation += 1
+        if self.replayer:
+            self.replayer.forget()
+
+    def keep_only(self, signatures: Sequence[Hashable]) -> None:
+        if any(signature not in signatures for signature in self._models):
+            self._models = {signature: kept for signature, kept in self._models.items() if signature in signatures}
+            self.forget()
+
+    def _kept(self, key: Hashable, make: Any) -> Any:
+        if key not in self._buffers:
+            self._buffers[key] = make()
+        return self._buffers[key]
+
+
+class Engine:
+    """A worker's lanes. `runs_own_code` says that a user's client might hold on to a model after its turn."""
+
+    def __init__(
+        self, device: str, streams: type[Stream] | None, lanes: int, graphs: bool, runs_own_code: bool
+    ) -> None:
+        self.device, self.streams = device, streams
+        self.width, self.graphs, self.runs_own_code = lanes if streams else 1, graphs, runs_own_code
+        #: How many steps took each path, and what to tell the user, since the last job ended.
+        self.counts: Counter[str] = Counter()
+        self.warnings: list[str] = []
+        self._lanes: list[Lane] = []
+        self._blueprints: dict[Hashable, Blueprint] = {}
+
+    def lane(self, number: int) -> Lane:
+        """The lane for a job's turn of that number."""
+        while len(self._lanes) <= number % self.width:
+            self._lanes.append(Lane(self))
+        return self._lanes[number % self.width]
+
+    def blueprint(self, stamp: ModelStamp) -> Blueprint:
+        """What this pass's models are filled from. Call it outside any lane."""
+        if stamp.signature is None:
+            return Blueprint(stamp, self.device)
+        earlier = self._blueprints.pop(stamp.signature, None)
+        blueprint = earlier if earlier and earlier.stamp is stamp else Blueprint(stamp, self.device, earlier)
+        self._blueprints = dict([*self._blueprints.items(), (stamp.signature, blueprint)][-MOST_BLUEPRINTS:])
+        for lane in self._lanes:
+            lane.keep_only(list(self._blueprints))
+        return blueprint
+
+    def rejoin(self) -> None:
+        """Have whatever follows wait for all lanes."""
+        for lane in self._lanes:
+            if lane.stream:
+                lane.stream.rejoin()
+
+    def can_shrink(self) -> bool:
+        return self.streams is not None and (self.width > 1 or self.graphs)
+
+    def shrink(self) -> None:
+        """Go on with less memory: half the lanes, or on the last lane no graphs."""
+        self.rejoin()
+        self.width, self.graphs = max(1, min(self.width, len(self._lanes)) // 2), self.graphs and self.width > 1
+        self._lanes.clear()
+        gc.collect()
+        how = f"{self.width} lane{'s' * (self.width > 1)}{'' if self.graphs else ' and ordinary steps'}"
+        self.warnings.append(f"Memory ran short, so the run goes on with {how}. The result is the same.")

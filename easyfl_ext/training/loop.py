@@ -1,0 +1,140 @@
+"""The step loop: local epochs of one client, or of several that are stacked. It reads nothing from the device."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+
+from easyfl_ext.ledger import Later
+from easyfl_ext.scope import TurnScope
+from easyfl_ext.training import schedule
+from easyfl_ext.training.batches import local_epochs, sample_count
+from easyfl_ext.training.step import LOSS, Figures, Step, Stepper
+
+
+class Steps(Protocol):
+    """A form of the step: `Stepper` for one client, `StackedTrainer` for several."""
+
+    def rate(self) -> float: ...
+
+    def next_epoch(self) -> None: ...
+
+    def take(self, who: slice, groups: Sequence[Sequence[Any]]) -> Figures: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Epoch:
+    """One client's batch losses and sizes, which fill as the ledger is read."""
+
+    steps: int = 0
+    losses: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+
+    def mean(self) -> float:
+        return sum(loss * size for loss, size in zip(self.losses, self.sizes, strict=True)) / sum(self.sizes)
+
+
+@dataclass
+class Learner:
+    """A client's part in the loop. Its epochs' mean losses end up in `means`, and are logged under `tag`.
+
+    `log` gets whatever else a step logged. `active` is entered around the start of an epoch, where a loader shuffles.
+    """
+
+    loader: Iterable[Any]
+    scope: TurnScope
+    tag: str | None
+    log: Callable[[str, float, float], None] | None = None
+    after_epoch: Callable[[Epoch], None] = lambda _: None
+    active: Callable[[], AbstractContextManager[Any]] = nullcontext
+    means: list[Later] = field(default_factory=list)
+
+
+def train(step: Step, learner: Learner, conf: Any, epochs: int) -> list[Later]:
+    """Train one client. Returns each epoch's mean loss."""
+    run_steps(Stepper(step, learner.scope), [learner], conf, epochs)
+    return learner.means
+
+
+def follow_plateau(plateau: schedule.PlateauSchedule, epoch: Epoch, optimizer: Optimizer, scope: TurnScope) -> None:
+    """The one schedule that needs the losses at once."""
+    scope.ledger.read()
+    schedule.set_rate(optimizer, plateau.observe(epoch.losses, optimizer.param_groups[0]["lr"]))
+
+
+def run_steps(steps: Steps, learners: Sequence[Learner], conf: Any, epochs: int) -> None:
+    """Learners that train together share one ledger."""
+    accumulated, limit = getattr(conf, "virtual_batch_multiplier", 1), getattr(conf, "local_steps", None)
+    schedules = [local_epochs(learner.loader, epochs, limit and limit * accumulated) for learner in learners]
+    while any(passes := list(map(_next_pass, learners, schedules))):
+        if schedule.has_run_out(conf, steps.rate()):
+            learners[0].scope.warn(schedule.run_out_warning(conf))
+            break
+        steps.next_epoch()
+        records = [Epoch() for _ in learners]
+        for groups in itertools.zip_longest(*(_in_groups(batches or (), accumulated) for batches in passes)):
+            for who in _equal_runs(groups):
+                vector, entries = steps.take(who, groups[who])
+                log = learners[who.start].log or learners[who.start].scope.metrics.add
+                learners[0].scope.ledger.add(vector, functools.partial(_deliver, entries, records[who], log))
+                for record in records[who]:
+                    record.steps += 1
+        for learner, record in zip(learners, records, strict=True):
+            if record.steps:
+                _end_epoch(learner, record)
+    steps.close()
+
+
+def _next_pass(learner: Learner, epochs: Iterator[Iterator[Any]]) -> tuple[Iterator[Any]] | None:
+    """In a tuple, since an iterator's truth may be its length."""
+    with learner.active():
+        batches = next(epochs, None)
+    return None if batches is None else (batches,)
+
+
+def _in_groups(batches: Sequence[Iterator[Any]], size: int) -> Iterator[list[Any]]:
+    while batches and (group := list(itertools.islice(batches[0], size))):
+        yield group
+
+
+def _equal_runs(groups: Sequence[list[Any] | None]) -> Iterator[slice]:
+    """The stretches of neighbours with batches of one length. Stepping those together needs no padding."""
+    if len(groups) == 1:
+        yield slice(0, 1)
+        return
+    start = 0
+    for length, alike in itertools.groupby(sample_count(group[0]) if group else 0 for group in groups):
+        end = start + len(list(alike))
+        if length:
+            yield slice(start, end)
+        start = end
+
+
+def _deliver(
+    entries: Any, records: list[Epoch], log: Callable[[str, float, float], None], numbers: list[float]
+) -> None:
+    owners = itertools.cycle(records)
+    for tag, value, weight in entries:
+        value = numbers[value[0]] if type(value) is list else value
+        weight = numbers[weight[0]] if type(weight) is list else weight
+        if tag == LOSS:
+            record = next(owners)
+            record.losses.append(value)
+            record.sizes.append(weight)
+        else:
+            log(tag, value, weight)
+
+
+def _end_epoch(learner: Learner, record: Epoch) -> None:
+    # What waits in the ledger must not refer to the client, or its model could not be used again.
+    ledger, metrics, tag = learner.scope.ledger, learner.scope.metrics, learner.tag
+    learner.means.append(Later(ledger, record.mean))
+    if tag:
+        ledger.then(lambda: metrics.add(tag, record.mean(), sum(record.sizes)))
+    learner.after_epoch(record)

@@ -1,0 +1,233 @@
+"""Replays a step as a graph, once it is established that this changes nothing.
+
+Each kind of step is first taken in the ordinary way, and watched. The second one is captured, and the graph is kept
+only if its replay leaves the very bytes that the ordinary step does. Only ordinary steps count until then.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from easyfl_ext.datasets.samples import list_tensors, map_tensors
+from easyfl_ext.errors import first_line
+from easyfl_ext.seeding import RandomState
+from easyfl_ext.training.cuda import Graph, Stream
+from easyfl_ext.training.tracing import NotReplayableError, Trace, rewinding_by
+from easyfl_ext.training.watch import Watch
+
+#: From a step's inputs to its results: tensors and plain values, in lists, tuples and dicts.
+StepFunction = Callable[[Any], Any]
+#: A lane tries this many kinds of step. Rarer ones, such as the last batches of unequal clients, stay ordinary.
+MOST_KINDS = 48
+#: A capture costs about ten ordinary steps. A lane gives up on steps whose graphs keep going out of date sooner.
+CAPTURE_COST, FREE_CAPTURES = 10, 2 * MOST_KINDS
+
+
+@dataclass
+class Program:
+    """What a series of steps runs. Steps with equal keys, variants and shapes of input are of one kind.
+
+    `state` is what a step must leave as it found it, beside all that the users' `code` reaches. A program that
+    `is_open` may use more than its key tells, so each epoch's first step is compared with the graph.
+    """
+
+    key: Hashable
+    state: Sequence[Any]
+    code: Sequence[Any]
+    #: Large objects within `state` that are no concern of a step, such as the data.
+    unwatched: Sequence[Any] = ()
+    is_open: bool = False
+    #: What precedes "replayed" and "ordinary" in the lane's counts.
+    counted_as: str = ""
+
+
+@dataclass
+class _Kind:
+    operations: list[Any] | None = None
+    graph: Graph | None = None
+    inputs: list[Tensor] = field(default_factory=list)
+    results: Any = None
+    obstacle: str | None = None
+    checked_in: object = None
+
+
+class Replayer:
+    """One lane's graphs. `counts` has the number of steps that were replayed, captured and ordinary."""
+
+    def __init__(self, stream: Stream, device: str, counts: Counter[str]) -> None:
+        self.stream, self.device, self.counts = stream, device, counts
+        self.captures = self.replays = 0
+        self._programs: dict[Hashable, tuple[Watch, dict[Hashable, _Kind]]] = {}
+
+    def forget(self) -> None:
+        for _, kinds in self._programs.values():
+            kinds.clear()
+
+    def has_room(self) -> bool:
+        return sum(len(kinds) for _, kinds in self._programs.values()) < MOST_KINDS
+
+    def start(self, program: Program, warn: Callable[[str], None]) -> "Replay":
+        known = self._programs.get(program.key)
+        if known is None or known[0].has_changed():
+            self._programs = {key: other for key, other in self._programs.items() if other[1]}
+            known = self._programs[program.key] = Watch(program.code, follows_code=True), {}
+        return Replay(self, program, known[1], warn)
+
+
+class Replay:
+    """A series of steps of one program."""
+
+    def __init__(
+        self, replayer: Replayer, program: Program, kinds: dict[Hashable, _Kind], warn: Callable[[str], None]
+    ) -> None:
+        self._replayer, self._program, self._kinds, self._warn = replayer, program, kinds, warn
+        self._epoch = object() if program.is_open else None
+
+    def next_epoch(self) -> None:
+        self._epoch = object() if self._program.is_open else None
+
+    def run(self, function: StepFunction, inputs: Any, variant: Hashable = None) -> Any:
+        replayer, key = self._replayer, (variant, _outline(inputs))
+        kind = self._kinds.get(key)
+        if kind is None and replayer.has_room():
+            kind = self._kinds[key] = _Kind()
+        if kind is not None and kind.graph is not None and kind.checked_in is self._epoch:
+            for static, tensor in zip(kind.inputs, list_tensors(inputs), strict=True):
+                static.copy_(tensor)
+            kind.graph.replay()
+            replayer.replays += 1
+            replayer.counts[f"{self._program.counted_as}replayed"] += 1
+            return map_tensors(Tensor.clone, kind.results)
+        replayer.counts[f"{self._program.counted_as}ordinary"] += 1
+        if kind is None or kind.obstacle:
+            results = function(own_copy(inputs))
+        elif kind.operations is None or kind.checked_in is not self._epoch:
+            results = self._rehearse(kind, function, inputs)
+        else:
+            results = self._capture(kind, function, inputs)
+        if kind is not None and kind.obstacle:
+            self._warn(not_replayed(kind.obstacle))
+        return results
+
+    def _rehearse(self, kind: _Kind, function: StepFunction, inputs: Any) -> Any:
+        """Take the step. Only if it left Python's state alone can it run again, as a dry run, without harm."""
+        program, stream = self._program, self._replayer.stream
+        watch, streams = Watch([*program.state, *program.code], True, program.unwatched), RandomState()
+        results = function(own_copy(inputs))
+        if watch.has_changed():
+            kind.obstacle = "the step changes Python's state, as counting its calls does"
+        elif not streams.is_current_on_host(with_torch=stream.has_own_generator):
+            kind.obstacle = "the step draws from a generator on the CPU, such as random's"
+        elif watch.blind_spot:
+            kind.obstacle = f"the step can reach a {watch.blind_spot}, whose state cannot be checked"
+        else:
+            with self._giving_up(kind):
+                operations = self._trace(kind, function, inputs)[0].operations
+                if operations != kind.operations:
+                    kind.operations, kind.graph, kind.results = operations, None, None
+                kind.checked_in = self._epoch
+        return results
+
+    def _capture(self, kind: _Kind, function: StepFunction, inputs: Any) -> Any:
+        replayer, stream, replayed = self._replayer, self._replayer.stream, None
+        with self._giving_up(kind):
+            if (replayer.captures - FREE_CAPTURES) * CAPTURE_COST > replayer.replays:
+                raise NotReplayableError("the step changes so often that its graphs do not repay their capture")
+            trace, static = self._trace(kind, function, inputs)
+            if trace.operations != kind.operations:
+                raise NotReplayableError("the step's operations differ from one batch to the next")
+            replayer.captures += 1
+            rewind = stream.rewound if trace.draws else contextlib.nullcontext
+            try:
+                with stream.forbidding_reads(), rewinding_by(contextlib.nullcontext):
+                    function(static)
+                trace.undo()
+                with rewinding_by(rewind):
+                    try:
+                        graph, results = stream.capture(lambda: function(static), trace.rewinds * trace.draws)
+                    except BaseException:
+                        # The lane now has another random state, which its graphs do not know.
+                        self._forget_graphs(kind)
+                        raise
+                trace.undo()
+                graph.replay()
+                replayed = _bytes_of([*trace.memory(), *list_tensors(results)]), RandomState()
+            finally:
+                trace.undo()
+        if replayed is None:
+            return function(own_copy(inputs))
+        expected = function(static)
+        is_same = _are_equal(replayed[0], _bytes_of([*trace.memory(), *list_tensors(expected)]))
+        if is_same and replayed[1].is_current() and _outline(results) == _outline(expected):
+            kind.graph, kind.results = graph, results
+            replayer.counts["captured"] += 1
+        else:
+            kind.obstacle = "a replay differs from the ordinary step, as it does where a kernel is not repeatable"
+        return map_tensors(Tensor.clone, expected)
+
+    def _trace(self, kind: _Kind, function: StepFunction, inputs: Any) -> tuple[Trace, Any]:
+        """A dry run on the kind's own input buffers. Returns its trace, and those buffers in the inputs' form."""
+        if _has_objects(inputs):
+            raise NotReplayableError("a batch holds something other than tensors")
+        kind.inputs = kind.inputs or list_tensors(own_copy(inputs))
+        buffers = iter(kind.inputs)
+        static = map_tensors(lambda tensor: next(buffers).copy_(tensor), inputs)
+        trace = Trace(self._replayer.device)
+        if _has_objects(trace.run(lambda: function(static)), (str, int, float, type(None))):
+            raise NotReplayableError("the model's output holds something other than tensors")
+        return trace, static
+
+    def _forget_graphs(self, failed: _Kind) -> None:
+        kept = {key: kind for key, kind in self._kinds.items() if kind.obstacle or kind is failed}
+        self._replayer.forget()
+        self._kinds.update(kept)
+
+    @contextlib.contextmanager
+    def _giving_up(self, kind: _Kind) -> Any:
+        """Whatever goes wrong with a graph costs only speed. A lack of memory is the engine's to mend."""
+        try:
+            yield
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except NotReplayableError as error:
+            kind.obstacle = str(error)
+        except Exception as error:
+            kind.obstacle = f"the capture failed ({first_line(error)[:200]})"
+        if kind.obstacle:
+            kind.operations, kind.graph, kind.inputs, kind.results = None, None, [], None
+
+
+def not_replayed(obstacle: str) -> str:
+    return f"Some steps are not replayed: {obstacle}. The result is the same; execution.graphs=false skips the try."
+
+
+def own_copy(inputs: Any) -> Any:
+    """A graph's inputs start at an aligned address, and a GPU may choose other kernels for views that do not."""
+    return map_tensors(Tensor.clone, inputs)
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, dict):
+        return tuple(value), _outline(tuple(value.values()))
+    return tuple(map(_outline, value)) if isinstance(value, list | tuple) else None
+
+
+def _has_objects(value: Any, allowed: tuple[type, ...] = ()) -> bool:
+    if type(value) in (list, tuple, dict):
+        return any(_has_objects(part, allowed) for part in (value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, (Tensor, *allowed))
+
+
+def _bytes_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().reshape(-1).clone().view(torch.uint8) for tensor in tensors]
+
+
+def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(torch.equal, first, second))

@@ -1,0 +1,130 @@
+"""A counterpart of `training/cuda.py` for the CPU, so that lanes, replay, its checks and its fallbacks run anywhere.
+
+A graph is the list of a step's operations. A replay runs them again on the same memory, with no Python of the
+model's. As on a GPU, numbers are frozen into it, and it keeps alive none of the tensors that it found.
+"""
+
+import re
+from contextlib import contextmanager
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from easyfl_ext.training import cuda
+
+
+class Place:
+    """Where a tensor lies: in the result of an earlier operation, or in memory from before the capture."""
+
+    def __init__(self, tensor, made):
+        storage = tensor.untyped_storage()
+        self.made = made.get(storage._cdata)
+        self.layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        if self.made is None:
+            self.address = torch._C._data_address(tensor)
+            # Shared frozen weights and constants are values that the graph can rely on.
+            self.shared = tensor.detach() if torch._C._is_cow_tensor(tensor) else None
+            self.found = StorageWeakRef(storage)
+
+    def tensor(self, memory):
+        if self.made is not None:
+            storage = memory[self.made]
+        elif self.shared is not None:
+            return self.shared
+        else:
+            storage = torch.UntypedStorage._new_with_weak_ptr(self.found.cdata)
+            assert storage is not None, "a graph used memory that has been freed"
+        dtype, *layout = self.layout
+        return torch.empty(0, dtype=dtype).set_(storage, *layout)
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.made, self.results = [], {}, []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operation.namespace == "profiler":
+            return operation(*args, **kwargs)
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if operation is torch.ops.aten.lift_fresh.default:
+            recorded = torch.clone, (args[0].clone(),), {}
+            given = set()
+        else:
+            recorded = operation, *tree_map(self.place_of, (args, kwargs))
+            given = {leaf.untyped_storage()._cdata for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
+        result = operation(*args, **kwargs)
+        new = []
+        for number, leaf in enumerate(tree_leaves(result)):
+            if torch.is_tensor(leaf) and leaf.untyped_storage()._cdata not in given:
+                self.made[leaf.untyped_storage()._cdata] = len(self.steps), number
+                new.append(number)
+        if new or not operation.is_view:
+            self.steps.append((*recorded, new))
+        return result
+
+    def place_of(self, value):
+        return Place(value, self.made) if torch.is_tensor(value) else value
+
+    @torch.no_grad()
+    def replay(self):
+        memory, random = {}, {"start": torch.get_rng_state()}
+        for number, step in enumerate(self.steps):
+            if step == "rewind":
+                random["before"] = torch.get_rng_state()
+                torch.set_rng_state(random["start"])
+            elif step == "resume":
+                torch.set_rng_state(random["before"])
+            else:
+                operation, args, kwargs, new = step
+                args, kwargs = tree_map(lambda x: x.tensor(memory) if isinstance(x, Place) else x, (args, kwargs))
+                leaves = tree_leaves(operation(*args, **kwargs))
+                memory.update({(number, place): leaves[place].untyped_storage() for place in new})
+        for tensor, place in self.results:
+            tensor.copy_(place.tensor(memory))
+
+
+class Stream:
+    has_own_generator = False
+
+    def __init__(self, device):
+        self.capturing = None
+
+    @contextmanager
+    def entered(self):
+        yield
+
+    forbidding_reads = entered
+
+    def rejoin(self):
+        pass
+
+    def capture(self, function, rewinds):
+        self.capturing = graph = Graph()
+        with graph:
+            result = function()
+        graph.results = [(leaf, graph.place_of(leaf)) for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        assert graph.steps.count("rewind") == rewinds
+        return graph, result
+
+    @contextmanager
+    def rewound(self):
+        self.capturing.steps.append("rewind")
+        yield
+        self.capturing.steps.append("resume")
+
+
+def use_streams(monkeypatch, stream=Stream):
+    """Have runs on the CPU use lanes and graphs. A real GPU keeps its own."""
+    real = cuda.stream_class
+    monkeypatch.setattr(cuda, "stream_class", lambda device: real(device) or stream)
+
+
+def paths(result):
+    """How many steps took each path, from the run's log."""
+    line = re.findall(r"Steps by path: (.*)\.", (result.run_dir / "run.log").read_text())[-1]
+    return {path: int(count.replace(",", "")) for count, path in (part.split(" ", 1) for part in line.split(", "))}
