@@ -112,7 +112,7 @@ class Operations(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.counts[operation.overloadpacket.__name__] += 1
+        self.counts[operation.overloadpacket.__name__] += not operation.is_view
         return operation(*args, **(kwargs or {}))
 
 

@@ -1,4 +1,4 @@
-"""Prints the speed table. Run it on a quiet machine: python -m benchmarks.speed"""
+"""Prints the speed table. Run it on a quiet machine: python -m benchmarks.speed [--device cuda]"""
 
 import argparse
 import itertools
@@ -12,13 +12,20 @@ import venv
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.processes import on_loopback, watch
-from benchmarks.speed.workloads import RESULT_MARK
+from benchmarks.speed.workloads import RESULT_MARK, WORKLOADS, is_real
 from easyfl_ext.execution.numerics import allowed_cores
 from easyfl_ext.tracking.text import table
 
 PEERS = {"pfl": "pfl==0.6.*", "flower": "flwr[simulation]==1.42.*"}
-ROUNDS = {"many": 60, "few": 4}
+#: By device: the default workloads with their rounds, and the default contenders.
+ROUNDS = {
+    "cpu": {"many": 60, "few": 4, "norms": 12},
+    "cuda": {"many": 30, "few": 6, "skewed": 4, "dropout": 12, "resnet": 8},
+}
+GPU_CONTENDERS = ("plain", "easyfl_ext", "pfl")
 #: Contenders that take seconds a round on `many` run a tenth of the rounds there, which leaves their median as it is.
 SLOW_ON_MANY = ("flower",)
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -51,6 +58,9 @@ def measure(contender: str, workload: str, rounds: int, algorithm: str) -> dict[
     if workload == "many" and contender in SLOW_ON_MANY:
         rounds = max(3, rounds // 10)
     command = [*launcher(contender), workload, str(rounds), algorithm]
+    if (contender, workload) == ("easyfl_ext", "norms"):
+        # This one is about the cost of a turn, which workers would hide.
+        command.append("execution.backend=inline")
     watched = watch(command, {**os.environ, **QUIET, "GLOO_SOCKET_IFNAME": "lo"}, every=2.0)
     result = json.loads(watched.output.rpartition(RESULT_MARK)[2].splitlines()[0])
     seconds = [end - start for start, end in itertools.pairwise(result["marks"])]
@@ -60,40 +70,55 @@ def measure(contender: str, workload: str, rounds: int, algorithm: str) -> dict[
     return {"median": median, "rest": [rounds, result["accuracy"], start_up, round(watched.total_mb)]}
 
 
+def choose_device(asked: str) -> None:
+    """The contenders read it from the environment."""
+    device = asked if torch.cuda.is_available() else "cpu"
+    os.environ.update(SPEED_DEVICE=device, PFL_PYTORCH_DEVICE=device)
+    if device != asked:
+        os.environ["SPEED_SHRUNK"] = "1"
+        print("There is no GPU. The workloads run on the CPU at a tiny size, which tests them and measures nothing.\n")
+
+
+def available(contenders: list[str]) -> list[str]:
+    def is_available(name: str) -> bool:
+        try:
+            return bool(launcher(name))
+        except subprocess.CalledProcessError:
+            print(f"{name} could not be installed, and is left out.\n")
+            return False
+
+    return list(filter(is_available, contenders))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=list(ROUNDS), choices=list(ROUNDS))
-    parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    parser.add_argument("--device", default="cpu", choices=list(ROUNDS))
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument(
         "--algorithm", default="fedavg", choices=["fedavg", "feddyn", "moon"], help="peers run fedavg alone"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
+    choose_device(options.device)
+    contenders = options.contenders or (CONTENDERS if options.device == "cpu" else GPU_CONTENDERS)
     others = [
-        name
-        for name in options.contenders
-        if name != "plain" and (options.algorithm == "fedavg" or name == "easyfl_ext")
+        name for name in contenders if name != "plain" and (options.algorithm == "fedavg" or name == "easyfl_ext")
     ]
-    for workload in options.workloads:
+    others, is_trial = available(others), "SPEED_SHRUNK" in os.environ
+    for workload in options.workloads or ROUNDS[options.device]:
+        rounds = options.rounds or (3 if is_trial else ROUNDS[options.device].get(workload, 3))
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in ("plain", *others)}
         # In turns, so that a slow spell of the machine falls on all alike.
-        for _, name in itertools.product(range(options.repeats), runs):
-            runs[name].append(measure(name, workload, options.rounds or ROUNDS[workload], options.algorithm))
+        for _, name in itertools.product(range(1 if is_trial else options.repeats), runs):
+            runs[name].append(measure(name, workload, rounds, options.algorithm))
             print(f"{workload}, {name}: {runs[name][-1]['median']:.3f} s", file=sys.stderr)
-        best = {name: min(results, key=lambda result: result["median"]) for name, results in runs.items()}
-        rows = [
-            [name, run["median"], best["plain"]["median"] / run["median"], *run["rest"]] for name, run in best.items()
-        ]
-        header = [
-            f"{workload}, {options.algorithm}",
-            "s a round",
-            "times plain",
-            "rounds",
-            "accuracy",
-            "start-up s",
-            "peak MB",
-        ]
+        middle = {name: sorted(own, key=lambda run: run["median"])[len(own) // 2] for name, own in runs.items()}
+        baseline = middle["plain"]["median"]
+        rows = [[name, run["median"], baseline / run["median"], *run["rest"]] for name, run in middle.items()]
+        title = f"{workload}, {options.algorithm}, {'real' if is_real(WORKLOADS[workload].shape) else 'generated'} data"
+        header = [title, "s a round", "times plain", "rounds", "accuracy", "start-up s", "peak MB"]
         print(table(header, rows), end="\n\n", flush=True)
 
 

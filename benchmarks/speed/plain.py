@@ -1,4 +1,4 @@
-"""The baseline: a plain PyTorch loop on all cores, with one reused model and tensor slices."""
+"""The baseline: a plain PyTorch loop on all cores, with one reused model, and the data on the device."""
 
 import copy
 import random
@@ -43,37 +43,32 @@ def train_moon(workload: Workload, model: Any, client: int, shared: Any, kept: d
 def main() -> None:
     workload, rounds, algorithm = arguments()
     model, stopwatch, sampler = workload.model(), Stopwatch(), random.Random(0)
-    weights = [parameter.detach().clone() for parameter in model.parameters()]
+    own = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+    weights = [tensor.clone() for tensor in own]
     correction, kept = [torch.zeros_like(weight) for weight in weights], dict[int, Any]()
     workload.client_data(0)
     stopwatch.mark()
     for _ in range(rounds):
-        sums = [torch.zeros_like(weight) for weight in weights]
+        means = [torch.zeros_like(weight) for weight in weights]
         shared = copy.deepcopy(model.encoder) if algorithm == "moon" else None
-        for client in sampler.sample(range(workload.clients), workload.cohort):
-            load(model, weights)
+        cohort = sampler.sample(range(workload.clients), workload.cohort)
+        samples = sum(workload.sizes[client] for client in cohort)
+        for client in cohort:
+            torch._foreach_copy_(own, weights)
             if algorithm == "feddyn":
                 train_feddyn(workload, model, client, weights, kept)
             elif algorithm == "moon":
                 train_moon(workload, model, client, shared, kept)
             else:
                 workload.train(model, client)
-            for total, parameter in zip(sums, model.parameters(), strict=True):
-                total.add_(parameter.detach())
-        means = [total / workload.cohort for total in sums]
+            torch._foreach_add_(means, own, alpha=workload.sizes[client] / samples)
         if algorithm == "feddyn":
-            for own, mean, weight in zip(correction, means, weights, strict=True):
-                mean.add_(own.add_(mean - weight, alpha=workload.cohort / workload.clients))
+            for term, mean, weight in zip(correction, means, weights, strict=True):
+                mean.add_(term.add_(mean - weight, alpha=workload.cohort / workload.clients))
         weights = means
-        load(model, weights)
+        torch._foreach_copy_(own, weights)
         stopwatch.mark()
     stopwatch.report(model)
-
-
-@torch.no_grad()
-def load(model: Any, weights: list[Tensor]) -> None:
-    for parameter, weight in zip(model.parameters(), weights, strict=True):
-        parameter.copy_(weight)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def main() -> None:
 
     def client_dataset(client: int) -> Dataset:
         x, y = workload.client_data(client)
-        order = torch.randperm(len(x))
+        order = torch.randperm(len(x), device=x.device)
         return Dataset((x[order], y[order]), user_id=str(client))
 
     data = FederatedDataset(client_dataset, get_user_sampler("minimize_reuse", list(range(workload.clients))))

@@ -83,6 +83,10 @@ class Turn:
     def wake(self, split: str = "client_test", model: nn.Module | None = None) -> nn.Module:
         """Build the client and restore what it saved. Returns its copy of the global model, with its local parts."""
         site, data = self.site, self.site.device_data
+        if model is None:
+            lane = self.scope.lane
+            model = self.dispatch.copy_of_model(lane)
+            self._kept = lane.lent[0] if lane and lane.lent else None
         # No round in the address: what __init__ draws is the same at every turn.
         seed_globals(site.seed, self.cid, "init")
         conf = as_settings(self.dispatch.conf)
@@ -93,10 +97,6 @@ class Turn:
         self.scope.add_step_hooks = client._add_step_hooks
         references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": site.objective}
         self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references)
-        if model is None:
-            lane = self.scope.lane
-            model = self.dispatch.copy_of_model(lane)
-            self._kept = lane.lent[0] if lane and lane.lent else None
         self._stage = "restore"
         if self._state is not None:
             blob = self._state.read(site.state_folder) if isinstance(self._state, Location) else self._state

@@ -85,7 +85,7 @@ class KeptModel:
 
     def is_intact(self) -> bool:
         """Whether nothing but values and flags has changed since `refill`."""
-        return not self._watch.has_changed() and self._has_its_tensors()
+        return not self._watch.has_changed() and self.has_its_tensors()
 
     def refill(self, blueprint: Blueprint, may_have_escaped: bool) -> bool:
         """Make it a copy of the blueprint's model. Returns False if it must be given up for a new one."""
@@ -93,7 +93,7 @@ class KeptModel:
             return False
         if self._watch.has_changed():
             self._watch.restore()
-        if not self._has_its_tensors() or (may_have_escaped and not self._is_unheld(None)):
+        if not self.has_its_tensors() or (may_have_escaped and not self._is_unheld(None)):
             return False
         if not self._share_frozen(blueprint):
             return False
@@ -124,7 +124,7 @@ class KeptModel:
         self._storage_ids = [storage._cdata for storage in self._storages]
         self._parts = [*self.modules, *self._tensors]
 
-    def _has_its_tensors(self) -> bool:
+    def has_its_tensors(self) -> bool:
         return (
             list(map(address_of, self._own)) == self._addresses
             and list(map(_TRAITS, self._tensors)) == self._traits

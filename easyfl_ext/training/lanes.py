@@ -82,7 +82,7 @@ class Lane:
             return Updater(optimizer), None
         used = [updater.optimizer for updater in self._updaters]
         place = next((place for place, other in enumerate(used) if other is optimizer), len(used))
-        lent = {id(parameter) for kept in self.lent for parameter in kept.parameters}
+        lent = {id(parameter) for kept in self.lent if kept.has_its_tensors() for parameter in kept.parameters}
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if place == MOST_LENT or not lent.issuperset(map(id, parameters)):
             is_on_device = all(parameter.device.type == self._device_type for parameter in parameters)
