@@ -17,7 +17,8 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm
 
-CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config))
+#: Clients get every other top-level key. That includes `metrics`, which a user's own class may read.
+CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config)) - {"metrics"}
 
 
 def load_config(file: Source = None, overrides: Source = None) -> DictConfig:

@@ -52,6 +52,7 @@ class DataConfig:
     features: list[str] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
     target_types: dict[str, str] = field(default_factory=dict)
+    ignored_label: int | None = None
     decimal: str = option("", choices=("", ".", ","))
 
 
@@ -99,6 +100,7 @@ class ClientConfig:
     tasks: list[str] = field(default_factory=list)
     task_str: str = ""
     task_weights: Any = None
+    output_item: Any = None
     rotate_loss: bool = False
 
 
@@ -151,6 +153,7 @@ class Config:
     device: str = "auto"
     test_mode: str = option("test_in_server", choices=("test_in_server", "test_in_client"))
     test_method: str = option("weighted", choices=("weighted", "average"))
+    metrics: Any = option([])
     data: DataConfig = field(default_factory=DataConfig)
     server: ServerConfig = field(default_factory=ServerConfig)
     client: ClientConfig = field(default_factory=ClientConfig)

@@ -17,6 +17,7 @@ FREE_KEYS = (
     *("server.rounds", "server.test_every", "server.save_model_every", "server.on_client_error", "server.turn_timeout"),
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("checkpoint.", "stop.", "tracking.log_level", "data.root", "client.num_workers"),
+    *("metrics", "metrics."),
 )
 #: Keys that change rounding alone.
 ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
