@@ -51,6 +51,14 @@ class Algorithm:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class WithTarget:
+    """Registered data, and the index or key of the target in its samples."""
+
+    data: Any
+    target: int | str
+
+
 algorithms: Registry[Algorithm] = Registry("algorithm")
 clients: Registry[type] = Registry("client")
 servers: Registry[type] = Registry("server")
@@ -91,20 +99,28 @@ def register_model(model: Any = None, name: str | None = None) -> Any:
 
 
 def register_dataset(
-    train_data: Any = None, test_data: Any = None, val_data: Any = None, name: str | None = None, **splits: Any
+    train_data: Any = None,
+    test_data: Any = None,
+    val_data: Any = None,
+    name: str | None = None,
+    *,
+    target: int | str | None = None,
+    **splits: Any,
 ) -> Any:
     """Register data, unnamed or by name. The splits may also be given as `train=`, `test=` and `val=`.
 
+    `target` is the index or key of y in a torch `Dataset`'s samples, where they are not (x, y).
     As a decorator it registers a function from the config to a `DataBundle`, or to (train, test).
     """
     given = splits.pop("train", train_data), splits.pop("test", test_data), splits.pop("val", val_data)
     if splits:
-        raise ConfigError(f"register_dataset takes train, test, val and name, not {', '.join(splits)}.")
+        raise ConfigError(f"register_dataset takes train, test, val, name and target, not {', '.join(splits)}.")
     train = given[0]
     if train is None:
-        return lambda builder: register_dataset(builder, name=name)
+        return lambda builder: register_dataset(builder, name=name, target=target)
     is_builder = callable(train) and not hasattr(train, "__getitem__")
-    datasets.add(train if is_builder else lambda conf: given, name)
+    build = train if is_builder else lambda conf: given
+    datasets.add(build if target is None else lambda conf: WithTarget(build(conf), target), name)
     return train
 
 
