@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 
 def _is_root_mean_square(tag: str) -> bool:
     # After a figure's name comes a task's, and a table's column may be called rmse.
@@ -12,32 +15,58 @@ def _is_root_mean_square(tag: str) -> bool:
 
 
 class Metrics:
-    """Weighted means by tag. A tag named `rmse` is pooled in squares, which keeps it exact."""
+    """Weighted means by tag. A tag named `rmse` is pooled in squares, which keeps it exact.
+
+    A figure that is no mean, such as F1 or AUC, is computed at the end from `tallies` or from what was `kept`.
+    """
 
     def __init__(self) -> None:
         self._sums: dict[str, tuple[Any, Any]] = {}
+        self.tallies: dict[str, Tensor] = {}
+        self.kept: dict[str, list[Any]] = {}
+        #: The figures that have been computed from those two as they now stand, and why any has no value.
+        self.computed: dict[str, float] = {}
+        self.undefined: dict[str, str] = {}
 
     def add(self, tag: str, value: Any, weight: Any = 1.0) -> None:
         """Add the mean of `weight` samples. Tensors stay on their device until `means` or `settled`."""
         self._accumulate(tag, (value * value if _is_root_mean_square(tag) else value) * weight, weight)
 
+    def tally(self, key: str, counts: Tensor) -> None:
+        """Add to counts that sum over batches."""
+        self.tallies[key] = self.tallies.get(key, 0) + counts
+        self.computed, self.undefined = {}, {}
+
+    def keep(self, key: str, batch: Any) -> None:
+        """Keep a batch's tensors. They are copied, as they may lie in a reused buffer or in a worker's mapped file."""
+        self.kept.setdefault(key, []).append(tree_map_only(Tensor, lambda part: part.detach().clone(), batch))
+        self.computed, self.undefined = {}, {}
+
     def merge(self, other: "Metrics") -> None:
         for tag, (total, weight) in other._sums.items():
             self._accumulate(tag, total, weight)
+        for key, counts in other.tallies.items():
+            self.tally(key, counts)
+        for key, batches in other.kept.items():
+            for batch in batches:
+                self.keep(key, batch)
 
     def discard(self, tag: str) -> None:
         self._sums.pop(tag, None)
 
     def settled(self) -> "Metrics":
-        """Turn tensors into plain numbers, in place."""
-        self._sums = {tag: (float(total), float(weight)) for tag, (total, weight) in self._sums.items()}
+        """Turn sums into plain numbers, and bring the rest to the CPU, in place."""
+        self._sums = self.sums()
+        if self.tallies or self.kept:
+            self.tallies, self.kept = tree_map_only(Tensor, Tensor.cpu, (self.tallies, self.kept))
         return self
 
     def sums(self) -> dict[str, tuple[float, float]]:
-        return dict(self.settled()._sums)
+        self._sums = {tag: (float(total), float(weight)) for tag, (total, weight) in self._sums.items()}
+        return dict(self._sums)
 
     def means(self) -> dict[str, float]:
-        means = {tag: total / weight for tag, (total, weight) in self.settled()._sums.items() if weight > 0}
+        means = {tag: total / weight for tag, (total, weight) in self.sums().items() if weight > 0}
         return {tag: math.sqrt(mean) if _is_root_mean_square(tag) else mean for tag, mean in means.items()}
 
     def __contains__(self, tag: str) -> bool:

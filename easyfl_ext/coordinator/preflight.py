@@ -1,5 +1,6 @@
 """Tries the model on the data before training starts."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,19 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.client.batches import move_batch, widened
-from easyfl_ext.coordinator.targets import first_batch, label_range
+from easyfl_ext.client.batches import evaluate, move_batch, widened
+from easyfl_ext.coordinator.targets import PROBE_SAMPLES, first_batch, kind_setting, label_extremes, label_range
 from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.datasets.finite import first_non_finite, memory_holds_non_finite
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
 from easyfl_ext.server.aggregation import ROBUST_STRATEGIES
 from easyfl_ext.storage.values import is_storable
-from easyfl_ext.tasks import SINGLE, Objective
+from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task
+from easyfl_ext.tasks.labels import class_axis
+from easyfl_ext.tasks.measuring import RAISES, needs_outputs
+from easyfl_ext.tasks.scores import Score
+from easyfl_ext.tasks.task import KINDS
 
-#: The label that `cross_entropy` passes over.
-IGNORED_LABEL = -100
+logger = logging.getLogger(__name__)
+#: Outputs that are kept for whole-set metrics get a warning above this size.
+MUCH_MEMORY = 2**30
+_BATCH_SIZE = 64
 _SPLIT_NAMES = {"train": "training", "test": "test", "client_test": "test", "val": "validation"}
 
 
@@ -77,14 +86,22 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
                 f"The model cannot take the {name} inputs, each of shape {_shapes(x)}: {_first_line(error)}."
                 f"{_expected_input(model)} Reshape the data, or change the model."
             ) from error
+        output = objective.answer(output)
         _check_structure(output, y, objective, name)
         if takes_loss:
             if not has_checked_labels:
                 _check_labels(output, y, labels_to_check, objective)
                 has_checked_labels = True
             _check_loss(output, y, objective)
+        elif key != "train" and not has_checked_labels:
+            try:
+                _check_labels(output, y, labels_to_check, objective)
+            except DataError as error:
+                logger.warning("Labels that are not your loss's ignore_index may count as wrong answers. %s", error)
         if key != "train":
-            _check_metrics(output, y, objective)
+            _check_metrics(trial, split, output, y, objective)
+        if takes_loss and memory_holds_non_finite(split, objective.tasks_with_gaps):
+            _check_values(trial, split, name, objective)
 
 
 def _check_structure(output: Any, y: Any, objective: Objective, split: str) -> None:
@@ -105,24 +122,59 @@ def _check_structure(output: Any, y: Any, objective: Objective, split: str) -> N
 def _check_labels(output: Any, y: Any, data: DataBundle, objective: Objective) -> None:
     for name, task in objective.tasks.items():
         scores, labels = (output, y) if name == SINGLE else (output[name], y[name])
-        if not task.classifies or not isinstance(scores, Tensor) or scores.ndim < 2:
+        is_yes_or_no = getattr(task.loss, "loss", task.loss) is BINARY.loss
+        if not isinstance(scores, Tensor) or not (is_yes_or_no or (task.classifies and scores.ndim > 1)):
             continue
-        if name != SINGLE and name in data.outputs:
-            low, high = 0, data.outputs[name][0] - 1
-        else:
-            declared = data.outputs[name][0] - 1 if name in data.outputs else int(labels.max())
-            low, high = label_range(data, name, reads_all=False) or (int(labels.min()), declared)
-        if high >= scores.shape[1] or (low < 0 and low != IGNORED_LABEL):
-            raise DataError(
-                f"The labels{f' of {name!r}' if name else ''} run from {low} to {high}, but the model has "
-                f"{scores.shape[1]} classes (0 to {scores.shape[1] - 1}). "
-                "Widen its last layer, or number the labels from 0."
-            )
+        declared = [0, data.outputs[name][0] - 1] if name in data.outputs and not is_yes_or_no else []
+        found = None if name != SINGLE and declared else label_range(data, name, False, task.ignored)
+        extremes = found or [*label_extremes(labels, task.ignored), *declared] or [0]
+        low, high = min(extremes), max(extremes)
+        classes = 2 if is_yes_or_no else scores.shape[-1 if task.kind == "tokens" else 1]
+        if low >= 0 and high < classes:
+            continue
+        limit = (
+            f"the model has {classes} classes (0 to {classes - 1}). Widen its last layer, or number the labels from 0"
+        )
+        if is_yes_or_no:
+            limit = f"a {task.kind} task takes 0 and 1"
+        elif (classes, low, high) == (1, 0, 1):
+            limit = f"the model gives one score. If that is a logit for yes or no, set {kind_setting(name, 'binary')}"
+        stray = low if low < 0 else high
+        raise DataError(
+            f"The labels{f' of {name!r}' if name else ''} run from {low} to {high}, but {limit}."
+            + f" If {stray} marks what has no label, set data.ignored_label={stray}." * (classes > 1)
+        )
+
+
+def _check_values(trial: nn.Module, data: FederatedDataset, split: str, objective: Objective) -> None:
+    """Name the samples whose NaN or infinity reaches the loss. A model or a loss may be made to pass over them."""
+    owners: list[Any] = [cid for cid in data.users if data.size(cid)] or [None]
+    faults = []
+    for cid in owners:
+        samples = data.samples(cid)
+        found = first_non_finite(samples, objective.tasks_with_gaps)
+        if found is None:
+            continue
+        # Beside it, some others: a loss that masks it would be a mean over nothing.
+        rows = (found[0] + torch.arange(PROBE_SAMPLES)) % len(samples)
+        x, y = move_batch(samples.fetch(rows), "cpu", floating_type(trial))[:2]
+        if not objective(widened(trial(x)), y).isfinite():
+            faults.append(found[1] if cid is None else f"client '{cid}' has {found[1]}")
+    if not faults:
+        return
+    more = f", and {len(faults) - 3:,} more clients" if len(faults) > 3 else ""
+    cause = f"The {split} data gives no finite loss: {'; '.join(faults[:3])}{more}. Fill in or remove such samples."
+    if split != "training":
+        logger.warning("%s Until then, its figures have no value.", cause)
+    elif len(faults) < len(owners):
+        logger.warning("%s Until then, these clients' uploads are dropped.", cause)
+    else:
+        raise DataError(cause)
 
 
 def _check_loss(output: Any, y: Any, objective: Objective) -> None:
     try:
-        loss = objective(output, y)
+        loss = replace(objective, items={})(output, y)
     except Exception as error:
         raise DataError(
             f"The loss cannot compare the model's output, of shape {_shapes(output)}, with targets of shape "
@@ -132,25 +184,66 @@ def _check_loss(output: Any, y: Any, objective: Objective) -> None:
         raise ConfigError("A task's loss must return one number, as a tensor: the mean over the batch.")
 
 
-def _check_metrics(output: Any, y: Any, objective: Objective) -> None:
+def _check_metrics(trial: nn.Module, data: FederatedDataset, output: Any, y: Any, objective: Objective) -> None:
     for name, task in objective.tasks.items():
-        for metric, function in task.metrics.items():
+        scores, labels = (output, y) if name == SINGLE else (output[name], y[name])
+        for metric in task.metrics:
             try:
-                float(function(output, y) if name == SINGLE else function(output[name], y[name]))
+                _try_metric(trial, data, scores, labels, name, metric, objective)
             except Exception as error:
                 raise DataError(
                     f"The metric '{metric}' gives no number for the model's output, of shape {_shapes(output)}, and "
                     f"targets of shape {_shapes(y)}: {_first_line(error)}. {_advice(output, objective)}"
                 ) from error
+        kept = [metric for metric in task.metrics if _keeps_outputs(task, metric)]
+        size = sum(tensor.nbytes for tensor in list_tensors((scores, labels))) / PROBE_SAMPLES * data.size(None)
+        if kept and size > MUCH_MEMORY:
+            objective.warn_once(
+                f"For {', '.join(kept)}, an evaluation keeps all outputs: {size / 2**30:.1f} GiB, and some times that "
+                "while it computes. A metric of your own that is a mean over samples needs none, once it is named in "
+                "register_task(..., batch_means=[...])."
+            )
+
+
+def _keeps_outputs(task: Task, metric: str) -> bool:
+    return needs_outputs(task, metric) or getattr(task.metrics[metric], "evidence", "") == "rows"
+
+
+def _no_loss(*_: Any) -> Tensor:
+    return torch.zeros(())
+
+
+def _try_metric(
+    trial: nn.Module, data: FederatedDataset, scores: Any, labels: Any, name: str, metric: str, objective: Objective
+) -> None:
+    function = objective.tasks[name].metrics[metric]
+    task = replace(objective.tasks[name], loss=_no_loss, metrics={metric: function}, masked=False)
+    if isinstance(function, Score) and task.kind == "classification" and class_axis(scores, labels) != 1:
+        raise ValueError("it needs a score for each class. One logit is a task of the kind binary or multilabel")
+    alone, measured = Objective({SINGLE: task}), Metrics()
+    alone.measure(scores, labels, PROBE_SAMPLES, measured)
+    if isinstance(function, Score):
+        return
+    alone.figures(measured)
+    if not measured.undefined.get(metric, "").startswith(RAISES):
+        return
+    # A few samples may be too few for it, as for an AUC where they have one class. The whole set must not be.
+    samples, whole = data.samples(), Objective({name: task}, items=objective.items)
+    measured = evaluate(trial, map(samples.fetch, torch.arange(len(samples)).split(_BATCH_SIZE)), whole, "cpu")
+    whole.figures(measured)
+    for reason in measured.undefined.values():
+        if reason.startswith(RAISES):
+            raise ValueError(reason)
 
 
 def _advice(output: Any, objective: Objective) -> str:
     own_task = "register_task a loss and metrics of your own, and name that task in client.tasks"
     if objective.is_multi_task or isinstance(output, Tensor):
-        return f"Change the last layer, or {own_task}."
+        kind = kind_setting("TASK" if objective.is_multi_task else SINGLE, "KIND")
+        return f"Change the last layer; or set {kind}, where KIND is one of {', '.join(KINDS)}; or {own_task}."
     return (
         f"The model returns a {type(output).__name__}, where built-in training and evaluation expect one tensor. "
-        f"To read it, {own_task}."
+        f"Set client.output_item to that tensor's index or key, or {own_task}."
     )
 
 

@@ -1,13 +1,15 @@
 """A run's last and best evaluation, and the budgets under `stop` that end it early."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from easyfl_ext.directions import STANDARD, Directions, direction
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.server.evaluation import lower_is_better
 
+logger = logging.getLogger(__name__)
 EVALUATION_PREFIXES = ("test/", "val/", "personal/")
 #: The best round is chosen by the first of these that a run has: on validation data wherever there is any.
 DECIDING_TAGS = tuple(
@@ -15,6 +17,7 @@ DECIDING_TAGS = tuple(
     for prefix in ("val/personal", "val", "personal", "test")
     for metric in ("accuracy", "rmse", "loss")
 )
+_SPLIT_WORDS = ("train", "test", "val", "personal", "local")
 
 
 @dataclass
@@ -37,11 +40,11 @@ class Scoreboard:
         tag = next((tag for tag in DECIDING_TAGS if tag in row), None)
         if tag is None or not math.isfinite(row[tag]):
             return
-        if self.best is None or _gain(row[tag], self.best["value"], lower_is_better(tag)) > 0:
+        if self.best is None or _gain(row[tag], self.best["value"], direction(tag) == "min") > 0:
             split = "val" if tag.startswith("val/") else "test"
             self.best = {"round": row["round"], "split": split, "metric": tag, "value": row[tag], "metrics": self.last}
 
-    def spent_budget(self, row: Mapping[str, float], stop: Any, evaluated: bool) -> str:
+    def spent_budget(self, row: Mapping[str, float], stop: Any, evaluated: bool, directions: Directions) -> str:
         """The key under `stop` that ends the run after this round, if any."""
         if stop.seconds is not None and self.seconds >= stop.seconds:
             return "stop.seconds"
@@ -52,7 +55,7 @@ class Scoreboard:
             if evaluated and self.watched_best is None:
                 raise ConfigError(f"stop.metric '{tag}' is not among this run's figures. {suggest(tag, row)}")
             return ""
-        minimises = lower_is_better(tag) if stop.mode == "auto" else stop.mode == "min"
+        minimises = (direction(tag, directions) if stop.mode == "auto" else stop.mode) == "min"
         if math.isfinite(row[tag]) and (self.watched_best is None or _gain(row[tag], self.watched_best, minimises) > 0):
             self.watched_best, self.rounds_at_last_gain = row[tag], self.rounds
         if stop.target is not None and _gain(row[tag], stop.target, minimises) >= 0:
@@ -67,6 +70,28 @@ def check_budgets(stop: Any, has_validation: bool) -> None:
             "Stopping on validation figures needs validation data. Set data.validation_split, "
             "or name another figure in stop.metric."
         )
+
+
+def check_direction(stop: Any, directions: Directions, stored: Mapping[str, Any] | None = None) -> None:
+    """Ask which way the watched figure is better, unless that is declared. `stored` is a resumed run's old `stop`."""
+    if not _lacks_direction(stop, directions):
+        return
+    if stored and stored["metric"] == stop.metric and _lacks_direction(stored, directions):
+        # Only the first release could start such a run. It went by the name, and the run must end as it began.
+        name = next((part for part in stop.metric.lower().split("/") if part not in _SPLIT_WORDS), "")
+        stop.mode = "min" if any(word in name for word in ("loss", "mse", "mae", "error")) else "max"
+        logger.warning("The run took stop.mode=%s from the name '%s'. Set it if that is wrong.", stop.mode, stop.metric)
+        return
+    known = [f"{split}/{name}" for split in ("val", "test") for name in (*STANDARD, *directions)]
+    raise ConfigError(
+        f"stop.metric '{stop.metric}' is not among the figures with a declared direction. Say which way it is better: "
+        f"stop.mode=min or stop.mode=max. If it is misspelt: {suggest(stop.metric, known)}"
+    )
+
+
+def _lacks_direction(stop: Mapping[str, Any], directions: Directions) -> bool:
+    is_watched = stop["metric"] and (stop["target"] is not None or stop["patience"] is not None)
+    return bool(is_watched) and stop["mode"] == "auto" and direction(stop["metric"], directions) is None
 
 
 def _gain(new: float, old: float, minimises: bool) -> float:

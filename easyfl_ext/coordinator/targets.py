@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,13 @@ from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch, list_tensors
+from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, DataError, suggest
-from easyfl_ext.tasks import CLASSIFICATION, MASK, REGRESSION, SINGLE, Objective, Task
+from easyfl_ext.tasks import MASK, SINGLE, Objective, Task, fitting
+from easyfl_ext.tasks.labels import IGNORED, with_ignored_as
+from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.objective import read_weights
+from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.tasks.taskonomy import task_names, taskonomy_tasks
 
 logger = logging.getLogger(__name__)
@@ -52,36 +57,126 @@ def build_objective(data: DataBundle, y: Any, names: list[str], conf: DictConfig
                 f"The config names the tasks {names}, but the data has one target. "
                 "Use data whose y is a dict, task -> target, such as data.dataset=rooms."
             )
-        return Objective({SINGLE: registry.tasks[names[0]] if names else _find_task(SINGLE, y, data, conf)})
+        task = registry.tasks[names[0]] if names else _find_task(SINGLE, y, data, conf)
+        return Objective({SINGLE: _fit_to_targets(SINGLE, task, y, data, conf)})
     present = [name for name in y if name != MASK or name in names or name in data.tasks]
     for name in names:
         if name not in present:
             raise ConfigError(f"The data has no target '{name}'. {suggest(name, present)}")
     names = names or present
     weights = read_weights(as_tree(conf.client)["task_weights"], names)
-    return Objective({name: _find_task(name, y[name], data, conf) for name in names}, weights)
+    tasks = {name: _fit_to_targets(name, _find_task(name, y[name], data, conf), y[name], data, conf) for name in names}
+    return Objective(tasks, weights)
+
+
+def kind_setting(name: str, kind: str) -> str:
+    """The setting that makes a task one of that kind."""
+    return f"data.target_types.{name}={kind}" if name else f"client.tasks=[{kind}]"
 
 
 def _find_task(name: str, target: Any, data: DataBundle, conf: DictConfig) -> Task:
+    return _declared_task(name, data, conf) or KINDS[_kind_by_type(target)]
+
+
+def _declared_task(name: str, data: DataBundle, conf: DictConfig) -> Task | None:
     registered = registry.tasks.named.get(name)
-    if registered is not None and not registry.is_built_in(registered.loss):
+    if registered is not None and registered is not KINDS.get(name) and not registry.is_built_in(registered.loss):
         return registered
-    known = {**registry.tasks.named, **taskonomy_tasks(conf.client.rotate_loss), **data.tasks}
-    if name in known:
-        return known[name]
-    kind, task = (
-        ("regression", REGRESSION)
-        if list_tensors(target)[0].is_floating_point()
-        else ("classification", CLASSIFICATION)
+    if name in conf.data.target_types and name not in data.tasks:
+        return registry.tasks[conf.data.target_types[name]]
+    # A target that happens to be called `binary` has declared nothing.
+    if registered is KINDS.get(name) and name not in ("classification", "regression"):
+        registered = None
+    return {**taskonomy_tasks(conf.client.rotate_loss), **data.tasks}.get(name, registered)
+
+
+def _kind_by_type(target: Any) -> str:
+    return "regression" if list_tensors(target)[0].is_floating_point() else "classification"
+
+
+def _fit_to_targets(name: str, task: Task, target: Any, data: DataBundle, conf: DictConfig) -> Task:
+    task = fitting.with_known_kind(task, target)
+    if not isinstance(target, Tensor) or (task.kind or _kind_by_type(target)) == "regression":
+        return task
+    # Data that is registered as it is comes from a function of this package too, but declares no outputs.
+    is_built_in_data = registry.is_built_in(registry.datasets.named.get(conf.data.dataset)) and name in data.outputs
+    # A built-in set that brings its tasks has numbered the classes itself.
+    if conf.data.ignored_label is not None and not (is_built_in_data and name in data.tasks):
+        return fitting.passing_over(task, (conf.data.ignored_label,))
+    if task.kind in ("binary", "multilabel"):
+        return task
+    # The usual case keeps the bare loss, and so the cheapest step.
+    is_bare = target.numel() == len(target) and getattr(task.loss, "ignore_index", IGNORED) == IGNORED
+    if is_bare and (is_built_in_data or (name == SINGLE and _is_fully_labelled(data.train))):
+        return task
+    return fitting.passing_over(task, ())
+
+
+def _is_fully_labelled(data: FederatedDataset) -> bool:
+    samples = data.samples()
+    labels = samples.labels() if samples.labels_are_cheap() else None
+    return labels is not None and not (labels == IGNORED).any()
+
+
+def complete_objective(
+    objective: Objective, data: DataBundle, spec: DataSpec, y: Any, conf: DictConfig, has_own_classes: bool
+) -> None:
+    """Say which tasks were inferred, and give them the config's `metrics`."""
+    targets = {name: y[name] if name else y for name in objective.tasks}
+    for name, target in targets.items():
+        if _declared_task(name, data, conf) is None and (name or not listed_tasks(conf)):
+            _announce_inferred(name, target, spec)
+    label = conf.data.ignored_label
+    if label not in (None, IGNORED) and not any(label in task.ignored for task in objective.tasks.values()):
+        raise ConfigError(f"data.ignored_label is {label}, but no task of this run has class labels of your own.")
+    try:
+        _add_metrics(objective, targets, fitting.listed_metrics(as_tree(conf).get("metrics")))
+    except ConfigError as error:
+        if not has_own_classes and "metrics" not in registry.algorithms:
+            raise
+        logger.warning("The key metrics is only passed on, as your own class may read it. %s", error)
+    tags = [tag_of(metric, name) for name, task in objective.tasks.items() for metric in task.metrics]
+    if unknown := [tag for tag in tags if direction(tag, objective.directions) is None]:
+        logger.info(
+            "No direction is declared for %s, so there is no worst10, only lowest10 and highest10. "
+            "register_task(..., directions={name: 'min' or 'max'}) declares it.",
+            ", ".join(unknown),
+        )
+
+
+def _announce_inferred(name: str, target: Any, spec: DataSpec) -> None:
+    kind = _kind_by_type(target)
+    if kind == "regression":
+        found = "regression on the squared error, as its targets are floats"
+    else:
+        classes = spec.outputs[name][0]
+        found = f"classification{f' into {classes:,} classes' if classes else ''}, as its targets are integers"
+    logger.info(
+        "%s is taken as %s. %s overrules this, where KIND is one of %s.",
+        *(f"Task '{name}'" if name else "The task", found, kind_setting(name, "KIND"), ", ".join(KINDS)),
     )
-    if name:
-        logger.info("Task '%s' has no registered loss, and is taken as %s by its targets' type.", name, kind)
-    return task
 
 
-def label_range(data: DataBundle, name: str, reads_all: bool) -> tuple[int, int] | None:
-    """The least and greatest class of a task over all splits. Without `reads_all`, None where that would be slow."""
-    extremes: list[Tensor] = []
+def _add_metrics(objective: Objective, targets: Mapping[str, Any], tags: list[str]) -> None:
+    guessed = {
+        name: replace(task, kind=_kind_by_type(targets[name]))
+        for name, task in objective.tasks.items()
+        if not task.kind and not task.masked and isinstance(targets[name], Tensor)
+    }
+    for name, task in fitting.with_metrics(objective.tasks | guessed, tags).items():
+        if task.metrics.keys() != objective.tasks[name].metrics.keys():
+            objective.tasks[name] = task
+            if name in guessed:
+                logger.info(
+                    "For the config's metrics, %s is read as %s, by its targets' type. "
+                    "register_task(..., kind=...) overrules this.",
+                    *(f"task '{name}'" if name else "the registered task", task.kind),
+                )
+
+
+def label_range(data: DataBundle, name: str, reads_all: bool, ignored: Sequence[int] = ()) -> tuple[int, int] | None:
+    """The least and greatest label that counts, over all splits. Without `reads_all`, None where that would be slow."""
+    extremes: list[int] = []
     for split in {id(split): split for split in (data.train, data.test, data.val, data.client_test) if split}.values():
         samples = split.samples()
         if not (reads_all or samples.labels_are_cheap()):
@@ -89,8 +184,14 @@ def label_range(data: DataBundle, name: str, reads_all: bool) -> tuple[int, int]
         labels = samples.labels() if name == SINGLE else None
         batches = (samples.fetch(rows)[1] for rows in torch.arange(len(samples)).split(512))
         for part in [labels] if labels is not None else (y if name == SINGLE else y[name] for y in batches):
-            extremes += part.aminmax() if part.numel() else ()
-    return (int(min(extremes)), int(max(extremes))) if extremes else None
+            extremes += label_extremes(part, ignored)
+    return (min(extremes), max(extremes)) if extremes else None
+
+
+def label_extremes(target: Tensor, ignored: Sequence[int]) -> list[int]:
+    labels = with_ignored_as(target, ignored)
+    counted = labels[(labels != IGNORED) & labels.isfinite()]
+    return [int(extreme) for extreme in counted.aminmax()] if counted.numel() else []
 
 
 def describe_data(data: DataBundle, batch: Batch, objective: Objective, reads_all: bool) -> DataSpec:
@@ -101,7 +202,7 @@ def describe_data(data: DataBundle, batch: Batch, objective: Objective, reads_al
         if name in data.outputs:
             outputs[name] = tuple(data.outputs[name])
         elif task.classifies:
-            classes = (label_range(data, name, reads_all) or (0, -1))[1] + 1
+            classes = (label_range(data, name, reads_all, task.ignored) or (0, -1))[1] + 1
             outputs[name] = (classes, *(shape[1:] if shape[:1] == (1,) else shape))
         else:
             outputs[name] = shape or (1,)

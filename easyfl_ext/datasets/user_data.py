@@ -1,5 +1,6 @@
 """A user's own data, in the classes that EasyFL has for it."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.conversion import Process, join_samples, to_samples
@@ -15,7 +16,10 @@ from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, cons
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, apportion, client_id, partition
 from easyfl_ext.datasets.samples import Samples, TorchSamples, TransformedSamples
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.seeding import numpy_generator
+from easyfl_ext.registry import WithTarget
+from easyfl_ext.seeding import numpy_generator, preserved_streams
+
+logger = logging.getLogger(__name__)
 
 
 class FederatedTensorDataset(IndexedDataset):
@@ -82,13 +86,13 @@ class FederatedTensorDataset(IndexedDataset):
 class FederatedTorchDataset(IndexedDataset):
     """Torch `Dataset`s of (x, y) pairs, read lazily: a dict of them by client, or one with no clients.
 
-    `users` picks the clients and their order.
+    `users` picks the clients and their order. `target` is the index or key of y in samples that are no such pair.
     """
 
-    def __init__(self, data: Any, users: Iterable[Any] | None = None) -> None:
-        self.data = data
+    def __init__(self, data: Any, users: Iterable[Any] | None = None, target: int | str | None = None) -> None:
+        self.data, self.target = data, target
         if not isinstance(data, Mapping):
-            super().__init__(_torch_samples(data))
+            super().__init__(_torch_samples(data, target))
             return
         keys = {str(cid): cid for cid in data}
         chosen = list(data) if users is None else [cid if cid in data else keys.get(str(cid), cid) for cid in users]
@@ -97,13 +101,44 @@ class FederatedTorchDataset(IndexedDataset):
         for cid in chosen:
             if cid not in data:
                 raise DataError(f"users names {cid!r}, which has no data. The clients begin with {list(keys)[:5]}.")
-        parts = {cid: _torch_samples(data[cid]).dataset for cid in chosen}
+        parts = {cid: _torch_samples(data[cid], target).dataset for cid in chosen}
         rows = consecutive_rows({cid: len(part) for cid, part in parts.items()})
         super().__init__(TorchSamples(ConcatDataset(parts.values())), rows)
 
 
+class _TargetSecond(Dataset[Any]):
+    """Samples as (x, y, ...), with y taken from the index or key `target`."""
+
+    def __init__(self, samples: Any, target: int | str) -> None:
+        self._samples, self._target = samples, target
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, row: int) -> tuple[Any, ...]:
+        sample, key = self._samples[row], self._target
+        if isinstance(sample, tuple | list):
+            key = key + len(sample) if isinstance(key, int) and key < 0 else key
+            items = dict(enumerate(sample))
+        else:
+            items = dict(sample) if isinstance(sample, Mapping) else {}
+        if key not in items or len(items) < 2:
+            raise DataError(
+                f"target is {self._target!r}, but a sample is a {type(sample).__name__} with the items {list(items)}. "
+                "It must hold the target and an input."
+            )
+        y = items.pop(key)
+        if isinstance(sample, Mapping) and len(items) > 1:
+            return items, y
+        x, *rest = items.values()
+        return x, y, *rest
+
+
 def as_bundle(value: Any) -> DataBundle:
     """What a user registered, a `DataBundle` or (train, test[, val]), as a bundle of federated data sets."""
+    target = None
+    if isinstance(value, WithTarget):
+        value, target = value.data, value.target
     if not isinstance(value, DataBundle):
         if not isinstance(value, tuple | list) or not 1 <= len(value) <= 3:
             raise DataError(
@@ -114,16 +149,43 @@ def as_bundle(value: Any) -> DataBundle:
     if value.train is None:
         raise DataError("The data set has no training data. Give it first: (train, test).")
     given = {name: getattr(value, name) for name in ("train", "test", "val", "client_test")}
-    raw = {name: data for name, data in given.items() if data is not None and not isinstance(data, FederatedDataset)}
-    converted: dict[str, Any] = {name: _as_federated(data, name) for name, data in raw.items()}
-    return replace(value, **converted) if converted else value
+    splits: dict[str, Any] = {
+        name: _as_federated(data, name, target) for name, data in given.items() if data is not None
+    }
+    if target is not None and not any(isinstance(data, FederatedTorchDataset) for data in splits.values()):
+        raise DataError(
+            "target picks y out of a torch Dataset's samples, and this data has its y already. Leave it out."
+        )
+    if isinstance(train := splits["train"], FederatedTorchDataset) and train.target is None and len(train.pool):
+        _check_first_sample(train.pool)
+    return value if all(data is given[name] for name, data in splits.items()) else replace(value, **splits)
 
 
-def _as_federated(data: Any, name: str) -> FederatedDataset:
+def _check_first_sample(pool: Any) -> None:
+    with preserved_streams():
+        sample = pool.dataset[0]
+    if isinstance(sample, Mapping):
+        raise DataError(
+            f"A sample is a dict with the keys {list(sample)[:8]}, and no pair (x, y). "
+            "Name the target's key: register_dataset(..., target=KEY)."
+        )
+    if isinstance(sample, tuple | list) and len(sample) > 2:
+        logger.warning(
+            "A sample has %d items. Item 0 is taken as the input and item 1 as the target; only your own code sees the "
+            "rest. register_dataset(..., target=INDEX) states which is the target.",
+            len(sample),
+        )
+
+
+def _as_federated(data: Any, name: str, target: int | str | None) -> FederatedDataset:
+    if isinstance(data, FederatedTorchDataset) and target is not None:
+        return FederatedTorchDataset(data.data, data.users, target)
+    if isinstance(data, FederatedDataset):
+        return data
     if not isinstance(data, Mapping):
-        return FederatedTorchDataset(data)
+        return FederatedTorchDataset(data, target=target)
     if data and not {"x", "y"} & set(data) and all(_is_dataset(part) for part in data.values()):
-        return FederatedTorchDataset(data)
+        return FederatedTorchDataset(data, target=target)
     try:
         return FederatedTensorDataset(data, do_simulate=False)
     except DataError as error:
@@ -132,7 +194,7 @@ def _as_federated(data: Any, name: str) -> FederatedDataset:
 
 def _is_dataset(data: Any) -> bool:
     if isinstance(data, list | tuple):
-        return all(isinstance(item, tuple) for item in data[:1])
+        return all(isinstance(item, tuple | Mapping) for item in data[:1])
     return hasattr(data, "__getitem__") and not isinstance(data, Mapping | str) and not hasattr(data, "__array__")
 
 
@@ -143,7 +205,9 @@ def _is_by_client(data: Mapping[Any, Any]) -> bool:
     return any(isinstance(part, Mapping) and (key != "y" or "x" in part) for key, part in data.items())
 
 
-def _torch_samples(data: Any) -> TorchSamples:
+def _torch_samples(data: Any, target: int | str | None) -> TorchSamples:
+    if isinstance(data, IterableDataset) and type(data).__getitem__ is Dataset.__getitem__:
+        raise DataError("An IterableDataset cannot be indexed. Give a Dataset with __getitem__, or list(dataset).")
     if isinstance(data, DataLoader):
         raise DataError("A run makes its own loaders. Give the Dataset, loader.dataset, in place of the DataLoader.")
     is_pair_of_arrays = isinstance(data, tuple) and all(hasattr(part, "__array__") for part in data)
@@ -152,7 +216,8 @@ def _torch_samples(data: Any) -> TorchSamples:
             f'A {type(data).__name__} is not a Dataset of (x, y) pairs. Give arrays as {{"x": inputs, "y": targets}}, '
             "to FederatedTensorDataset or to register_dataset."
         )
-    return TorchSamples(data)
+    samples = TorchSamples(data)
+    return samples if target is None else TorchSamples(_TargetSecond(data, target))
 
 
 def _simulate(

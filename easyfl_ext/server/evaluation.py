@@ -6,19 +6,12 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from easyfl_ext.directions import direction
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.server.jobs import Tested
 from easyfl_ext.tasks import Objective
 
 logger = logging.getLogger(__name__)
-_LOWER_IS_BETTER = ("loss", "rmse", "mae", "mse", "error")
-_SPLITS = ("train", "test", "val", "personal", "local")
-
-
-def lower_is_better(tag: str) -> bool:
-    """Judged by the metric's name, which follows the split's and precedes any task's."""
-    metric = next((part for part in tag.lower().split("/") if part not in _SPLITS), "")
-    return any(word in metric for word in _LOWER_IS_BETTER)
 
 
 @dataclass
@@ -40,21 +33,34 @@ def combine(results: Iterable[Tested], objective: Objective, method: str) -> Cli
         for cid, metrics in tested.by_client.items():
             pooled.merge(metrics)
             by_client[cid] = objective.figures(metrics)
-    overall = objective.figures(pooled)
+    overall = whole_figures(pooled, objective)
     for tag in list(overall):
         values = [figures[tag] for figures in by_client.values() if tag in figures]
+        if math.isfinite(overall[tag]) and any(map(math.isnan, values)):
+            objective.warn_once(
+                f"Some clients' own test data gives '{tag}' no value, as with one class alone. They count in the "
+                "figure of the whole set, but not in its mean and spread over clients."
+            )
+            values = [value for value in values if not math.isnan(value)]
         if method == "average":
-            overall[tag] = statistics.fmean(values)
-        if "/" not in tag and all(map(math.isfinite, values)):
-            overall.update(_spread(tag, values))
+            overall[tag] = statistics.fmean(values or [math.nan])
+        if "/" not in tag and values and all(map(math.isfinite, values)):
+            overall.update(_spread(tag, values, direction(tag, objective.directions)))
     return ClientFigures(overall, by_client, tracked.means())
 
 
-def _spread(tag: str, values: list[float]) -> dict[str, float]:
-    worst_tenth = sorted(values, reverse=lower_is_better(tag))[: math.ceil(len(values) / 10)]
-    mean = statistics.fmean(values)
-    return {
-        f"{tag}_mean": mean,
-        f"{tag}_std": math.sqrt(statistics.fmean((value - mean) ** 2 for value in values)),
-        f"{tag}_worst10": statistics.fmean(worst_tenth),
-    }
+def whole_figures(metrics: Metrics, objective: Objective) -> dict[str, float]:
+    """The figures of all the evaluated samples, with a warning for each that has no value."""
+    figures = objective.figures(metrics)
+    for tag, reason in metrics.undefined.items():
+        objective.warn_once(f"The metric '{tag}' has no value on the evaluated set: {reason}.")
+    return figures
+
+
+def _spread(tag: str, values: list[float], way: str | None) -> dict[str, float]:
+    """Without a direction there is no worst tenth, and both ends are given."""
+    ordered, tenth, mean = sorted(values), math.ceil(len(values) / 10), statistics.fmean(values)
+    lowest, highest = statistics.fmean(ordered[:tenth]), statistics.fmean(ordered[-tenth:])
+    ends = {"worst10": lowest if way == "max" else highest} if way else {"lowest10": lowest, "highest10": highest}
+    figures = {"mean": mean, "std": math.sqrt(statistics.fmean((value - mean) ** 2 for value in values)), **ends}
+    return {f"{tag}_{name}": value for name, value in figures.items()}

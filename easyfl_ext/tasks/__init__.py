@@ -1,6 +1,18 @@
 """Losses and metrics, by task."""
 
 from easyfl_ext.tasks.objective import SINGLE, Objective, get_losses
-from easyfl_ext.tasks.task import CLASSIFICATION, MASK, REGRESSION, Task, register_task
+from easyfl_ext.tasks.task import BINARY, CLASSIFICATION, MASK, MULTILABEL, REGRESSION, TOKENS, Task, register_task
 
-__all__ = ["CLASSIFICATION", "MASK", "REGRESSION", "SINGLE", "Objective", "Task", "get_losses", "register_task"]
+__all__ = [
+    "BINARY",
+    "CLASSIFICATION",
+    "MASK",
+    "MULTILABEL",
+    "REGRESSION",
+    "SINGLE",
+    "TOKENS",
+    "Objective",
+    "Task",
+    "get_losses",
+    "register_task",
+]

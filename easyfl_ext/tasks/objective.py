@@ -1,5 +1,7 @@
 """The loss of a whole model, over one task or several, and the figures of an evaluation."""
 
+import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +10,12 @@ from torch import Tensor
 
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.metrics import Metrics
+from easyfl_ext.tasks import measuring
+from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.task import MASK, Task
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names, taskonomy_tasks
 
+logger = logging.getLogger(__name__)
 #: The name of the only task of a model whose output and target are plain tensors.
 SINGLE = ""
 
@@ -21,22 +26,45 @@ class Objective:
 
     tasks: dict[str, Task]
     weights: dict[str, float] = field(default_factory=dict)
+    #: Where a model returns more than its answer: the answer's index or key in the whole output, under `SINGLE`,
+    #: or in a task's output.
+    items: dict[str, int | str] = field(default_factory=dict)
+    _told: set[str] = field(default_factory=set, compare=False, repr=False)
 
     @property
     def is_multi_task(self) -> bool:
         return SINGLE not in self.tasks
 
+    @property
+    def directions(self) -> dict[str, str]:
+        """What the tasks declare for their metrics, by tag."""
+        return {tag_of(key, name): way for name, task in self.tasks.items() for key, way in task.directions.items()}
+
+    @property
+    def tasks_with_gaps(self) -> list[str]:
+        return [name for name, task in self.tasks.items() if task.optional]
+
     def __call__(self, output: Any, target: Any) -> Tensor:
         if not self.is_multi_task:
-            return self.tasks[SINGLE].loss(output, target)
+            return self.tasks[SINGLE].loss(self.answer(output), target)
         return self.total(self.task_losses(output, target))
+
+    def answer(self, output: Any, name: str = SINGLE) -> Any:
+        """The whole output, or a task's, without its extra items."""
+        item = self.items.get(name)
+        if item is None or isinstance(output, Tensor) or (isinstance(output, Mapping) and item not in output):
+            return output
+        return output[item]
 
     def task_losses(self, outputs: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The unweighted loss of each task that the model answered for."""
+        answers = self.answer(outputs)
         return {
-            name: task.loss(outputs[name], targets[name], *([targets.get(MASK)] if task.masked else []))
+            name: task.loss(
+                self.answer(answers[name], name), targets[name], *([targets.get(MASK)] if task.masked else [])
+            )
             for name, task in self.tasks.items()
-            if name in outputs
+            if name in answers
         }
 
     def total(self, losses: Mapping[str, Any]) -> Any:
@@ -57,24 +85,36 @@ class Objective:
         return samples if count is None else count(targets[name] if self.is_multi_task else targets)
 
     def measure(self, output: Any, target: Any, samples: int, into: Metrics, loss_fn: Any = None) -> None:
-        """Add a batch's losses and metrics. `loss_fn` replaces the loss of a single task."""
+        """Add a batch's losses, and what its metrics need. `loss_fn` replaces the loss of a single task."""
+        answer = self.answer(output)
         if not self.is_multi_task:
-            count = self.count(SINGLE, target, samples)
-            into.add("loss", float((loss_fn or self)(output, target)), count)
-            for metric, function in self.tasks[SINGLE].metrics.items():
-                into.add(metric, float(function(output, target)), count)
+            task = self.tasks[SINGLE]
+            is_own = loss_fn is not None and not isinstance(loss_fn, Objective)
+            loss = (loss_fn or self)(output, target)
+            measuring.add_batch(SINGLE, task, answer, target, samples, loss, loss_fn if is_own else task.loss, into)
             return
         for name, loss in self.task_losses(output, target).items():
-            count = self.count(name, target, samples)
-            into.add(f"loss/{name}", float(loss), count)
-            for metric, function in self.tasks[name].metrics.items():
-                into.add(f"{metric}/{name}", float(function(output[name], target[name])), count)
+            task, own = self.tasks[name], self.answer(answer[name], name)
+            measuring.add_batch(name, task, own, target[name], samples, loss, task.loss, into)
 
     def figures(self, metrics: Metrics) -> dict[str, float]:
-        """The means of an evaluation, with `loss` as the weighted sum where there are several tasks."""
-        means = metrics.means()
-        losses = {name: means[f"loss/{name}"] for name in self.tasks if f"loss/{name}" in means}
-        return {"loss": self.total(losses), **means} if losses else means
+        """The figures of an evaluation, with `loss` as the weighted sum where there are several tasks.
+
+        One that has no value on this set, as AUC has none on a single class, is NaN.
+        """
+        figures = metrics.means()
+        if not metrics.computed:
+            for name, task in self.tasks.items():
+                measuring.compute(name, task, metrics, self.warn_once)
+        # A mean under the same tag is what a client's own `test` has set.
+        figures |= {tag: value for tag, value in metrics.computed.items() if math.isnan(figures.get(tag, math.nan))}
+        losses = {name: figures[f"loss/{name}"] for name in self.tasks if f"loss/{name}" in figures}
+        return {"loss": self.total(losses), **figures} if losses else figures
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            logger.warning(message)
 
 
 def get_losses(task_str: str, rotate_loss: bool = False, task_weights: Any = None) -> Objective:

@@ -1,6 +1,6 @@
 """A task: a loss and metrics for one target."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from easyfl_ext import registry
-from easyfl_ext.errors import ConfigError
+from easyfl_ext.directions import STANDARD
+from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.tasks.labels import IGNORED, count_labelled, with_ignored_as
 
 #: The key in a multi-task `y` of the pixels that count, shaped (batch, 1, height, width).
 MASK = "mask"
@@ -17,7 +19,7 @@ MASK = "mask"
 
 @dataclass(frozen=True)
 class Task:
-    """`loss` and each of `metrics` map (output, target) to the mean over a batch.
+    """`loss` maps (output, target) to the mean over a batch, and each of `metrics` those of a whole set to a number.
 
     A `masked` loss takes the batch's mask, or None, as a third argument. `count` gives the number of values that a
     batch's mean is over, where that is not its number of samples. `classifies` marks targets that are class indices.
@@ -26,20 +28,55 @@ class Task:
     """
 
     loss: Callable[..., Tensor]
-    metrics: Mapping[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
     masked: bool = False
     count: Callable[[Tensor], Tensor] | None = None
     classifies: bool = False
     optional: bool = False
+    #: One of `KINDS`. It tells the built-in metrics how to read the output.
+    kind: str = ""
+    #: The labels, beside -100, that count in no figure.
+    ignored: tuple[int, ...] = ()
+    #: "min" or "max", by metric.
+    directions: Mapping[str, str] = field(default_factory=dict)
+    #: Those of `metrics` that are means over samples, and so are taken a batch at a time.
+    batch_means: Collection[str] = ()
 
 
 def register_task(
-    name: str, loss: Callable[[Any, Any], Tensor], metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None
+    name: str,
+    loss: Callable[[Any, Any], Tensor],
+    metrics: Mapping[str, Any] | None = None,
+    *,
+    kind: str = "",
+    directions: Mapping[str, str] | None = None,
+    batch_means: Collection[str] = (),
 ) -> None:
-    """Give the target `name` a loss, and metrics by name. Each maps (output, target) to the mean over a batch."""
+    """Give the target `name` a loss, which maps (output, target) to the mean over a batch, and metrics by name.
+
+    A metric is a `torchmetrics.Metric` or a function of (output, target), and is given the whole evaluated set.
+    Those named in `batch_means` are means over samples: they get a batch at a time, and no output is kept for them.
+    `directions` has "min" or "max" by metric. `kind` is the built-in task that reads its output as this one does.
+    """
     if not callable(loss) or not isinstance(metrics or {}, Mapping):
         raise ConfigError(f"Task '{name}' needs a function loss(output, target), and its metrics as a dict of such.")
-    registry.tasks.add(Task(loss, dict(metrics or {})), name)
+    if kind and kind not in KINDS:
+        raise ConfigError(f"The kind of task '{name}' cannot be '{kind}'. {suggest(kind, KINDS)}")
+    metrics = dict(metrics or {})
+    for metric in (*(directions or {}), *batch_means):
+        if metric not in metrics:
+            raise ConfigError(f"Task '{name}' has no metric '{metric}'. {suggest(metric, metrics)}")
+    declared = {
+        metric: "max" if higher else "min"
+        for metric, function in metrics.items()
+        if isinstance(higher := getattr(function, "higher_is_better", None), bool)
+    }
+    for metric, way in (directions or {}).items():
+        allowed = [STANDARD[metric]] if metric in STANDARD else ["min", "max"]
+        if way not in allowed:
+            raise ConfigError(f"The direction of the metric '{metric}' must be {' or '.join(allowed)}, not {way!r}.")
+        declared[metric] = way
+    registry.tasks.add(Task(loss, metrics, kind=kind, directions=declared, batch_means=tuple(batch_means)), name)
 
 
 def _as_indices(output: Tensor, target: Tensor) -> Tensor:
@@ -51,7 +88,32 @@ def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:
 
 
 def _accuracy(output: Tensor, target: Tensor) -> Tensor:
-    return (output.argmax(1) == _as_indices(output, target)).double().mean() * 100
+    return _share(output.argmax(1) == _as_indices(output, target), target) * 100
+
+
+def _share(values: Tensor, target: Tensor) -> Tensor:
+    """The mean, over the labelled places, of values that are zero at the others."""
+    return values.sum() / count_labelled(target).clamp(min=1)
+
+
+def _token_cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    return functional.cross_entropy(output.flatten(0, -2), target.flatten().long())
+
+
+def _token_accuracy(output: Tensor, target: Tensor) -> Tensor:
+    return _accuracy(output.flatten(0, -2), target.flatten())
+
+
+def _binary_cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    labels = target.reshape(output.shape).to(output.dtype)
+    is_labelled = labels != IGNORED
+    by_label = functional.binary_cross_entropy_with_logits(output, labels * is_labelled, reduction="none")
+    return _share(by_label * is_labelled, labels).to(output.dtype)
+
+
+def _binary_accuracy(output: Tensor, target: Tensor) -> Tensor:
+    labels = with_ignored_as(target.reshape(output.shape))
+    return _share(((output > 0) == (labels > 0.5)) & (labels != IGNORED), labels) * 100
 
 
 def _squared_error(output: Tensor, target: Tensor) -> Tensor:
@@ -67,7 +129,11 @@ def _absolute_error(output: Tensor, target: Tensor) -> Tensor:
     return functional.l1_loss(output, target.reshape(output.shape).to(output.dtype))
 
 
-CLASSIFICATION = Task(_cross_entropy, {"accuracy": _accuracy}, classifies=True)
-REGRESSION = Task(_squared_error, {"rmse": _root_squared_error, "mae": _absolute_error})
-registry.tasks.add(CLASSIFICATION, "classification")
-registry.tasks.add(REGRESSION, "regression")
+CLASSIFICATION = Task(_cross_entropy, {"accuracy": _accuracy}, classifies=True, kind="classification")
+TOKENS = Task(_token_cross_entropy, {"accuracy": _token_accuracy}, classifies=True, kind="tokens")
+BINARY = Task(_binary_cross_entropy, {"accuracy": _binary_accuracy}, count=count_labelled, kind="binary")
+MULTILABEL = Task(_binary_cross_entropy, {"accuracy": _binary_accuracy}, count=count_labelled, kind="multilabel")
+REGRESSION = Task(_squared_error, {"rmse": _root_squared_error, "mae": _absolute_error}, kind="regression")
+KINDS = {task.kind: task for task in (CLASSIFICATION, TOKENS, BINARY, MULTILABEL, REGRESSION)}
+for _kind, _task in KINDS.items():
+    registry.tasks.add(_task, _kind)

@@ -92,7 +92,9 @@ def taskonomy_tasks(rotate_loss: bool = False) -> dict[str, Task]:
     plain, masked = Task(l1_loss), Task(masked_l1_loss, masked=True)
     geometric = Task(shifted_l1_loss, masked=True) if rotate_loss else masked
     return {
-        "segment_semantic": Task(segmentation_loss, count=count_labelled_pixels, classifies=True),
+        "segment_semantic": Task(
+            segmentation_loss, count=count_labelled_pixels, classifies=True, ignored=(IGNORED_CLASS,)
+        ),
         "depth_zbuffer": geometric,
         "normal": geometric,
         "keypoints2d": plain,

@@ -1,0 +1,49 @@
+"""Labels that count in no loss and no figure. Nothing here reads a tensor's value, so a captured step can run it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: The label that torch's losses pass over.
+IGNORED = -100
+
+
+def with_ignored_as(target: Tensor, ignored: Collection[int] = (), mark: int = IGNORED) -> Tensor:
+    """`target` with `mark` in place of each label in `ignored`."""
+    # Among bytes, -100 would be 156.
+    labels = target if target.is_floating_point() else target.long()
+    for label in ignored:
+        labels = labels.masked_fill(labels == label, mark)
+    return labels
+
+
+def count_labelled(target: Tensor, ignored: Collection[int] = ()) -> Tensor:
+    return (with_ignored_as(target, ignored) != IGNORED).sum(dtype=torch.float64)
+
+
+def class_axis(output: Any, target: Any) -> int | None:
+    """The axis of `output`, 1 or -1, that holds a score for each class, if `target` has the shape of its labels."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or output.ndim < 2:
+        return None
+    rest = output.shape[2:]
+    if output.shape[1] > 1 and target.shape[1:] in (rest, (1, *rest)):
+        return 1
+    return -1 if output.shape[-1] > 1 and target.shape == output.shape[:-1] else None
+
+
+@dataclass(frozen=True)
+class PassingOver:
+    """A loss that passes over the `ignored` labels as it does over its own `mark`, and is zero where none is left."""
+
+    loss: Callable[[Any, Any], Tensor]
+    ignored: tuple[int, ...]
+    mark: int = IGNORED
+
+    def __call__(self, output: Any, target: Tensor) -> Tensor:
+        labels = with_ignored_as(target, self.ignored, self.mark)
+        has_labels = (labels != self.mark).any()
+        # A mean over nothing is NaN, and under vmap so is its gradient. Such a batch gets a stand-in label instead.
+        return self.loss(output, torch.where(has_labels, labels, int(self.mark == 0))) * has_labels

@@ -1,0 +1,194 @@
+"""One task's figures over a whole set: what each batch adds, and what is computed once they are all in."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.registry import is_built_in
+from easyfl_ext.tasks.labels import IGNORED, PassingOver, class_axis, count_labelled, with_ignored_as
+from easyfl_ext.tasks.scores import Rows, Score
+from easyfl_ext.tasks.task import Task
+
+#: The key under which outputs and targets are kept for a user's own metrics.
+OUTPUTS = "outputs"
+#: How the reason begins where a metric has refused a set.
+RAISES = "its function raises"
+#: A batch as it is kept: the output, the target, the number of samples and the labels that are ignored.
+Kept = tuple[Any, Any, int, tuple[int, ...]]
+
+
+def tag_of(figure: str, task_name: str) -> str:
+    return f"{figure}/{task_name}" if task_name else figure
+
+
+def is_own(function: Any) -> bool:
+    """Whether a loss or a metric is a user's, also behind a `partial`."""
+    return not is_built_in(getattr(function, "func", function))
+
+
+def needs_outputs(task: Task, metric: str) -> bool:
+    return metric not in task.batch_means and is_own(task.metrics[metric])
+
+
+def add_batch(
+    name: str, task: Task, output: Any, target: Any, samples: int, loss: Any, loss_fn: Any, into: Metrics
+) -> None:
+    """Add the `loss` that `loss_fn` gave, and what the task's metrics need. No tensor is read."""
+    loss_fn = loss_fn.loss if isinstance(loss_fn, PassingOver) else loss_fn
+    ignored, labels, count = task.ignored, target, samples
+    is_torch_class_loss = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
+    if is_torch_class_loss and loss_fn.ignore_index != IGNORED:
+        ignored = (*ignored, loss_fn.ignore_index)
+    if task.kind in ("binary", "multilabel") or _holds_classes(task, output, target):
+        labels = with_ignored_as(target, ignored)
+        count = count_labelled(labels)
+    elif task.kind == "regression" and not is_own(loss_fn):
+        count = target.numel()
+    if task.count is not None and ignored == task.ignored:
+        count = _number(task.count(target))
+
+    value, weight = _number(loss), count
+    if getattr(loss_fn, "reduction", None) == "sum":
+        value = value / count
+    elif is_torch_class_loss and loss_fn.weight is not None:
+        weight = (loss_fn.weight.double()[labels.clamp(min=0)] * (labels != IGNORED)).sum()
+    _add_mean(into, tag_of("loss", name), value, weight)
+
+    scores = {}
+    for metric, function in task.metrics.items():
+        if isinstance(function, Score):
+            scores[function.evidence] = function
+        elif not needs_outputs(task, metric):
+            value = _call(function, output, target) if is_own(function) else function(output, labels)
+            _add_mean(into, tag_of(metric, name), _number(value), count)
+    if scores:
+        rows = Rows.of(task.kind, output, labels, ignored)
+        for key, score in scores.items():
+            gathered = score.gather(rows)
+            if isinstance(gathered, Tensor):
+                into.tally(tag_of(key, name), gathered)
+            else:
+                into.keep(tag_of(key, name), gathered)
+    if any(needs_outputs(task, metric) for metric in task.metrics):
+        into.keep(tag_of(OUTPUTS, name), (output, target, samples, ignored))
+
+
+def _holds_classes(task: Task, output: Any, target: Any) -> bool:
+    return task.classifies or (class_axis(output, target) is not None and not target.is_floating_point())
+
+
+def _number(value: Any) -> Any:
+    return value.detach().double().reshape(()) if isinstance(value, Tensor) else float(value)
+
+
+def _add_mean(into: Metrics, tag: str, value: Any, weight: Any) -> None:
+    # A mean over nothing may be NaN, which a weight of zero would not remove.
+    into.add(tag, torch.where(weight > 0, value, weight) if isinstance(weight, Tensor) else value, weight)
+
+
+@torch.no_grad()
+def compute(name: str, task: Task, metrics: Metrics, warn: Callable[[str], None]) -> None:
+    """Fill in `metrics.computed` for those of the task's metrics that are no means over batches."""
+    if not metrics.sums().get(tag_of("loss", name), (0, 0))[1]:
+        return
+    for metric, function in task.metrics.items():
+        tag, value, reason = tag_of(metric, name), math.nan, "its function gives NaN"
+        if isinstance(function, Score):
+            key, reason = tag_of(function.evidence, name), f"it needs {function.needs}"
+            if key in metrics.tallies:
+                value = float(function.compute(metrics.tallies[key].cpu()))
+            elif key in metrics.kept:
+                value = float(function.compute(*(torch.cat(parts) for parts in zip(*metrics.kept[key], strict=True))))
+            else:
+                continue
+        elif needs_outputs(task, metric) and tag_of(OUTPUTS, name) in metrics.kept:
+            try:
+                value = _own_figure(metric, task, metrics.kept[tag_of(OUTPUTS, name)], warn)
+            except (ValueError, ZeroDivisionError) as error:
+                # This is how metrics say that a set, such as a client's with one class, gives them no value.
+                reason = f"{RAISES} {type(error).__name__}: {error}"
+        else:
+            continue
+        metrics.computed[tag] = value
+        if math.isnan(value):
+            metrics.undefined[tag] = reason
+
+
+def _own_figure(metric: str, task: Task, batches: Sequence[Kept], warn: Callable[[str], None]) -> float:
+    function = task.metrics[metric]
+    whole = _joined(_labelled_parts(task, batches))
+    if whole is not None:
+        return float(_call(function, *whole))
+    warn(
+        f"The metric '{metric}' is a mean over batches, as the outputs or targets of different batches cannot be "
+        f"joined along their first axis. Give them one shape, or say that it is a mean: batch_means=['{metric}']."
+    )
+    values = [float(_call(function, output, target)) * samples for output, target, samples, _ in batches]
+    return sum(values) / sum(batch[2] for batch in batches)
+
+
+def _call(function: Any, output: Any, target: Any) -> Any:
+    if not all(hasattr(function, method) for method in ("reset", "update", "compute")):
+        return function(output, target)
+    # One update on a fresh copy: many of torchmetrics' states cannot be merged, and it guesses anew at each update
+    # whether it was given logits or probabilities.
+    metric = copy.deepcopy(function)
+    metric.reset()
+    if isinstance(metric, nn.Module):
+        metric.to(next((leaf.device for leaf in tree_flatten(output)[0] if isinstance(leaf, Tensor)), "cpu"))
+    metric.update(output, target)
+    return metric.compute()
+
+
+def _labelled_parts(task: Task, batches: Sequence[Kept]) -> list[tuple[Any, Any, int]]:
+    """Each batch's output, target and number of samples, without what is ignored."""
+    parts = [batch[:3] for batch in batches]
+    has_labels = task.kind in ("binary", "multilabel")
+    if not (has_labels or all(_holds_classes(task, output, target) for output, target, _ in parts)):
+        return parts
+    masks = [with_ignored_as(target, ignored) != IGNORED for _, target, _, ignored in batches]
+    if all(mask.all() and mask.shape[1:] == masks[0].shape[1:] for mask in masks):
+        return parts
+    by_place = task.kind != "tokens" and all(class_axis(output, target) == 1 for output, target, _ in parts)
+    labelled = []
+    for (output, target, _), mask in zip(parts, masks, strict=True):
+        if by_place:
+            # Each labelled pixel or step becomes a sample of its own, with as many axes as before.
+            scores = output.movedim(1, -1).flatten(0, -2)[mask.flatten()]
+            output = scores.view(*scores.shape, *[1] * (output.ndim - 2))
+            target = target[mask].view(-1, *[1] * (target.ndim - 1))
+        else:
+            rows = mask.reshape(len(mask), -1).any(1)
+            output, target = output[rows], target[rows]
+        labelled.append((output, target, len(target)))
+    return labelled
+
+
+def _joined(parts: Sequence[tuple[Any, Any, int]]) -> tuple[Any, Any] | None:
+    """The batches as one (output, target), or None where they do not line up."""
+    flat = [tree_flatten(part[:2]) for part in parts]
+    sizes, structure, joined = [part[2] for part in parts], flat[0][1], []
+    if any(other != structure for _, other in flat):
+        return None
+    for leaves in zip(*(leaves for leaves, _ in flat), strict=True):
+        first = leaves[0]
+        if all(leaf is None for leaf in leaves):
+            joined.append(None)
+        elif not all(isinstance(leaf, Tensor) and leaf.shape[1:] == first.shape[1:] for leaf in leaves):
+            return parts[0][:2] if len(parts) == 1 else None
+        elif all(leaf.shape[:1] == (size,) for leaf, size in zip(leaves, sizes, strict=True)):
+            joined.append(torch.cat(leaves))
+        elif all(leaf.numel() == size for leaf, size in zip(leaves, sizes, strict=True)):
+            # A model's `squeeze()` leaves a batch of one sample without its axis.
+            joined.append(torch.cat([leaf.reshape(-1) for leaf in leaves]))
+        elif all(leaf.ndim == 0 for leaf in leaves):
+            joined.append(sum(leaf * size for leaf, size in zip(leaves, sizes, strict=True)) / sum(sizes))
+        else:
+            return parts[0][:2] if len(parts) == 1 else None
+    return tree_unflatten(joined, structure)

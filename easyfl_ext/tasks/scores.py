@@ -1,0 +1,241 @@
+"""The metrics that the config's `metrics` can name. Each gathers what it needs from a batch, and computes at the end.
+
+Gathering is plain torch and stays on the device. torchmetrics takes seconds to import, so only computing does so.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from easyfl_ext.tasks.labels import IGNORED
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch as a table of `values`, with a column a class, label or output.
+
+    `truth` has a class for each row, or the shape of `values`. It is -100 where a label is `ignored`.
+    """
+
+    values: Tensor
+    truth: Tensor
+    ignored: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, kind: str, output: Tensor, target: Tensor, ignored: tuple[int, ...]) -> "Rows":
+        if kind == "tokens":
+            return cls(output.flatten(0, -2), target.flatten().long(), ignored)
+        if kind == "classification":
+            return cls(_by_channel(output), target.flatten().long(), ignored)
+        target = target.reshape(output.shape)
+        if kind == "regression":
+            return cls(_by_channel(output), _by_channel(target))
+        labels = torch.where(target == IGNORED, IGNORED, (target > 0.5).long())
+        if kind == "multilabel":
+            return cls(_by_channel(output), _by_channel(labels))
+        # One logit is the two classes' scores 0 and itself.
+        return cls(functional.pad(output.reshape(-1, 1), (1, 0)), labels.flatten())
+
+
+def _by_channel(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, -1).flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(-1, 1)
+
+
+@dataclass(frozen=True)
+class Score:
+    """`gather` gives a tensor, which is summed over batches, or a tuple of them, which are joined along their rows.
+
+    Scores with the same `evidence` share it. `compute` is NaN where the set gives the score no value, as `needs` says.
+    """
+
+    evidence: str
+    gather: Callable[[Rows], Tensor | tuple[Tensor, ...]]
+    compute: Callable[..., Any]
+    kinds: tuple[str, ...]
+    direction: str = "max"
+    needs: str = "a labelled sample"
+
+
+def _outcomes(rows: Rows) -> Tensor:
+    """For each class, its true positives, false positives and false negatives."""
+    is_labelled = rows.truth != IGNORED
+    if rows.truth.ndim > 1:
+        said, true = (rows.values > 0) & is_labelled, rows.truth == 1
+        return torch.stack([said & true, said & ~true, ~said & true]).sum(1)
+    said, true = rows.values.argmax(1), rows.truth.clamp(0, rows.values.shape[1] - 1)
+    is_wrong = is_labelled & (said != rows.truth)
+    counts = torch.zeros(3, rows.values.shape[1], dtype=torch.long, device=said.device)
+    counts.scatter_add_(
+        1, torch.stack([said, said, true]), torch.stack([said == rows.truth, is_wrong, is_wrong]).long()
+    )
+    for label in rows.ignored:
+        if 0 <= label < counts.shape[1]:
+            counts[:, label] = 0
+    return counts
+
+
+def _by_class(metric_name: str, outcomes: Tensor) -> Tensor:
+    """A class against the rest is one label of a multi-label metric, whose counts need no table of all pairs."""
+    from torchmetrics import classification
+
+    metric = getattr(classification, metric_name)(
+        outcomes.shape[1], average="none", validate_args=False, sync_on_compute=False
+    )
+    tp, fp, fn = outcomes
+    # No score here reads the true negatives.
+    state = {"tp": tp, "fp": fp, "fn": fn, "tn": torch.zeros_like(tp)}
+    if "confmat" in metric.metric_state:
+        state = {"confmat": torch.stack([state["tn"], fp, fn, tp], dim=1).view(-1, 2, 2)}
+    # One more true negative marks the metric as updated, which `compute` asks for.
+    metric.update(*torch.zeros(2, 1, outcomes.shape[1], dtype=torch.long))
+    metric.merge_state(state)
+    return metric.compute().double().reshape(-1)
+
+
+def _macro(metric_name: str, outcomes: Tensor) -> Tensor:
+    """The mean over the classes that occur or are predicted."""
+    return _by_class(metric_name, outcomes)[outcomes.sum(0) > 0].mean()
+
+
+def _balanced_accuracy(outcomes: Tensor) -> Tensor:
+    return _by_class("MultilabelRecall", outcomes)[outcomes[0] + outcomes[2] > 0].mean() * 100
+
+
+def _sum_and_count(values: Tensor, rows: Rows) -> Tensor:
+    is_labelled = rows.truth != IGNORED
+    return torch.stack([torch.where(is_labelled, values.double(), 0).sum(), is_labelled.sum(dtype=torch.float64)])
+
+
+def _hits(rows: Rows) -> Tensor:
+    said = (rows.values > 0).long() if rows.truth.ndim > 1 else rows.values.argmax(1)
+    return _sum_and_count(said == rows.truth, rows)
+
+
+def _hits_among(best: int, rows: Rows) -> Tensor:
+    """Of equal scores the later class comes first, as in scikit-learn. NaN is no hit."""
+    classes = torch.arange(rows.values.shape[1], device=rows.values.device)
+    true = rows.truth.unsqueeze(1)
+    own = rows.values.gather(1, true.clamp(0, len(classes) - 1))
+    ahead = torch.where(classes > true, rows.values >= own, rows.values > own).sum(1)
+    return _sum_and_count((ahead < best) & ~own.isnan().squeeze(1) & (rows.truth < len(classes)), rows)
+
+
+def _percentage(tally: Tensor) -> Tensor:
+    return tally[0] / tally[1] * 100
+
+
+def _surprise(rows: Rows) -> Tensor:
+    return _sum_and_count(functional.cross_entropy(rows.values, rows.truth, reduction="none"), rows)
+
+
+def _perplexity(tally: Tensor) -> Tensor:
+    return (tally[0] / tally[1]).exp()
+
+
+def _all_rows(rows: Rows) -> tuple[Tensor, ...]:
+    return rows.values, rows.truth
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """They order samples as the softmax does, but do not round a confident model's answers to a tie at 1."""
+    scores = logits.double()
+    best = scores.argmax(1, keepdim=True)
+    logs = scores.log_softmax(1)
+    of_best = scores.gather(1, best) - scores.scatter(1, best, -math.inf).logsumexp(1, keepdim=True)
+    return (logs - (-logs.exp()).log1p()).scatter(1, best, of_best).to(logits.dtype)
+
+
+def _ranking(function_name: str, needs_negatives: bool, values: Tensor, truth: Tensor) -> float:
+    """The mean over the classes that have a value, each against the rest. Of two classes, the second's."""
+    from torchmetrics.functional import classification
+
+    figures, is_multilabel = [], truth.ndim > 1
+    scores = values if is_multilabel else _log_odds(values)
+    for column in [1] if values.shape[1] == 2 and not is_multilabel else range(values.shape[1]):
+        labels = truth[:, column] if is_multilabel else truth
+        is_labelled = labels != IGNORED
+        is_positive = labels[is_labelled] == (1 if is_multilabel else column)
+        if not is_positive.any() or (needs_negatives and is_positive.all()):
+            continue
+        odds = scores[is_labelled, column].double().clamp(-1e12, 1e12)
+        if odds.isnan().any():
+            return math.nan
+        # Into 0 to 1 in the same order. Outside it, torchmetrics would apply a sigmoid, which makes ties.
+        squeezed = (odds / (1 + odds.abs()) + 1) / 2
+        figures.append(float(getattr(classification, function_name)(squeezed, is_positive, validate_args=False)))
+    return math.fsum(figures) / len(figures) if figures else math.nan
+
+
+def _moments(rows: Rows) -> tuple[Tensor, ...]:
+    """One row: each output's count, mean, squares about that mean, squared error and absolute error."""
+    is_present, truth = ~rows.truth.isnan(), rows.truth.double()
+    count = is_present.sum(0, dtype=torch.float64)
+    mean = truth.nansum(0) / count.clamp(min=1)
+    spread, errors = (torch.where(is_present, truth - other, 0) for other in (mean, rows.values))
+    sums = count, mean, spread.square().sum(0), errors.square().sum(0), errors.abs().sum(0)
+    return tuple(part.unsqueeze(0) for part in sums)
+
+
+def _r2(counts: Tensor, means: Tensor, spreads: Tensor, squared: Tensor, absolute: Tensor) -> Tensor:
+    # Not torchmetrics' own, which calls any fit perfect whose squared errors sum to less than 0.0001.
+    mean = (counts * means).sum(0) / counts.sum(0)
+    total = (spreads + counts * (means - mean).square()).sum(0)
+    varies = total > counts.sum(0) * (mean * 1e-14).square()
+    return (1 - squared.sum(0) / total)[varies].mean()
+
+
+def _rmse(counts: Tensor, means: Tensor, spreads: Tensor, squared: Tensor, absolute: Tensor) -> Tensor:
+    return (squared.sum() / counts.sum()).sqrt()
+
+
+def _mae(counts: Tensor, means: Tensor, spreads: Tensor, squared: Tensor, absolute: Tensor) -> Tensor:
+    return absolute.sum() / counts.sum()
+
+
+_MANY_CLASSES = ("classification", "tokens")
+_ONE_ANSWER = (*_MANY_CLASSES, "binary")
+_LABELS = (*_ONE_ANSWER, "multilabel")
+SCORES = {
+    "accuracy": Score("hits", _hits, _percentage, _LABELS),
+    "precision": Score("outcomes", _outcomes, partial(_macro, "MultilabelPrecision"), _LABELS),
+    "recall": Score("outcomes", _outcomes, partial(_macro, "MultilabelRecall"), _LABELS),
+    "f1": Score("outcomes", _outcomes, partial(_macro, "MultilabelF1Score"), _LABELS),
+    "miou": Score("outcomes", _outcomes, partial(_macro, "MultilabelJaccardIndex"), _LABELS),
+    "balanced_accuracy": Score("outcomes", _outcomes, _balanced_accuracy, _ONE_ANSWER),
+    "auc": Score(
+        "rows", _all_rows, partial(_ranking, "binary_auroc", True), _LABELS, needs="two classes, and finite outputs"
+    ),
+    "average_precision": Score(
+        "rows",
+        _all_rows,
+        partial(_ranking, "binary_average_precision", False),
+        _LABELS,
+        needs="a positive sample, and finite outputs",
+    ),
+    "top5": Score("top5", partial(_hits_among, 5), _percentage, _MANY_CLASSES),
+    "perplexity": Score("surprise", _surprise, _perplexity, _MANY_CLASSES, "min", "finite outputs"),
+    "r2": Score("moments", _moments, _r2, ("regression",), needs="targets that differ, and finite outputs"),
+    "rmse": Score("moments", _moments, _rmse, ("regression",), "min", "finite outputs"),
+    "mae": Score("moments", _moments, _mae, ("regression",), "min", "finite outputs"),
+}
+_SPELLINGS = {name.replace("_", ""): name for name in SCORES} | {
+    "meaniou": "miou",
+    "auroc": "auc",
+    "rocauc": "auc",
+    "ap": "average_precision",
+}
+
+
+def find_score(name: str) -> Score | None:
+    """The score of that name, in any case and with or without separators. `top3` is as good as `top5`."""
+    bare = re.sub(r"[-_ ]", "", name.lower())
+    if match := re.fullmatch(r"top([2-9]|[1-9]\d+)(accuracy)?", bare):
+        return Score(f"top{match[1]}", partial(_hits_among, int(match[1])), _percentage, _MANY_CLASSES)
+    return SCORES.get(_SPELLINGS.get(bare, ""))
