@@ -18,6 +18,7 @@ from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator import preflight, targets
+from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
@@ -91,6 +92,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
         if objective.is_multi_task and not conf.client.task_str:
             conf.client.tasks = list(objective.tasks)
         assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch)
+        targets.complete_objective(objective, data, spec, batch[1], conf, assembly.has_own_classes)
         _check(assembly)
     return assembly
 
@@ -157,6 +159,7 @@ def _check(assembly: Assembly) -> None:
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
     if unknown:
         raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")
+    locate_answers(assembly.model, assembly.batch, assembly.objective, conf.client.output_item)
     preflight.check_fit(assembly.model, assembly.data, assembly.objective, _splits_to_check(assembly))
     if overrides(server_class, BaseServer, "check_batch"):
         x = move_batch(assembly.batch, "cpu", floating_type(assembly.model))[0]

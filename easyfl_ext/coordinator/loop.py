@@ -89,7 +89,8 @@ class RoundLoop:
         self._board.record(self._server.round_metrics)
 
     def _reason_to_stop(self, evaluated: bool) -> str:
-        spent = self._board.spent_budget(self._server.round_metrics, self._conf.stop, evaluated)
+        directions = self._session.assembly.objective.directions
+        spent = self._board.spent_budget(self._server.round_metrics, self._conf.stop, evaluated, directions)
         wants_to_stop = self._stage("should_stop") or self._server._is_stop
         if self._board.rounds >= self._conf.server.rounds:
             return spent or "server.rounds"

@@ -67,6 +67,7 @@ class Outputs:
             "seconds": board.seconds,
             "versions": {**versions, "python": platform.python_version()},
             **({"baselines": baselines} if (baselines := self._session.assembly.data.baselines) else {}),
+            **({"directions": ways} if (ways := self._session.assembly.objective.directions) else {}),
             **({"error": error} if error else {}),
         }
         added = {key: value for key, value in self._session.server.summary.items() if key not in summary}

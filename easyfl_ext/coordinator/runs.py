@@ -22,7 +22,7 @@ from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.result import RunResult
-from easyfl_ext.coordinator.scoreboard import check_budgets
+from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets import overview
 from easyfl_ext.errors import ConfigError, StorageError
@@ -127,6 +127,7 @@ def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
         assembly = assemble(conf, folder.partition if folder and folder.partition.exists() else None)
         announce(assembly)
         check_budgets(conf.stop, assembly.data.val is not None)
+        check_direction(conf.stop, assembly.objective.directions, folder.read_config().get("stop") if folder else None)
         placement.resolve_execution(assembly)
     return assembly
 
