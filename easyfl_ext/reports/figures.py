@@ -14,10 +14,9 @@ from easyfl_ext.reports.canvas import Style, as_picture, shorten
 from easyfl_ext.reports.curves import BYTES, ROUNDS, SECONDS, curve_of
 from easyfl_ext.reports.document import Picture, printable
 from easyfl_ext.reports.grouping import Study
-from easyfl_ext.reports.scores import Row, baseline_rows, method_rows
+from easyfl_ext.reports.scores import Row, baseline_rows, method_rows, shared_direction
 from easyfl_ext.reports.stored import SCOPES, StoredRun
 from easyfl_ext.reports.tables import EPSILON, cost_scores
-from easyfl_ext.server.evaluation import lower_is_better
 from easyfl_ext.tracking import pictures
 
 _MOST_TASKS = 12
@@ -64,7 +63,8 @@ class _Results:
             used.update(self._draw_curves(panel, scope, metric, axis), self._draw_baselines(panel, metric))
             panel.set(xlabel=axis, ylabel=shorten(metric, 34), title=f"{scope} models")
         for metric in {plot[1] for plot in plots}:
-            _give_one_scale([panel for panel, plot in zip(axes, plots, strict=True) if plot[1] == metric], metric)
+            own = [panel for panel, plot in zip(axes, plots, strict=True) if plot[1] == metric]
+            _give_one_scale(own, shared_direction(self._study.groups, metric) == "min")
         canvas.add_legend(figure, {label: style for label, style in self._styles.items() if label in used})
         yield as_picture(figure, name, title, caption)
 
@@ -150,14 +150,14 @@ def _sets_noise(key: str) -> bool:
     return any(word in key.rpartition(".")[2] for word in ("epsilon", "noise"))
 
 
-def _give_one_scale(axes: Sequence[Axes], metric: str) -> None:
+def _give_one_scale(axes: Sequence[Axes], falls: bool) -> None:
     """By the lines alone, since one wide band early on would flatten them all."""
     values = np.concatenate([[], *(np.asarray(line.get_ydata(), float) for panel in axes for line in panel.lines)])
     values = values[np.isfinite(values)]
     if not len(values):
         return
     low, high = values.min(), values.max()
-    if lower_is_better(metric) and high > _WIDE_RANGE * low > 0:
+    if falls and high > _WIDE_RANGE * low > 0:
         for panel in axes:
             canvas.make_logarithmic(panel, "y")
         limits = low / 1.3, high * 1.3

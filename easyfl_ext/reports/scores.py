@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from easyfl_ext.config.comparison import Flat
+from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.reports.grouping import Group, Study
 from easyfl_ext.reports.stored import SCOPES, StoredRun
-from easyfl_ext.server.evaluation import lower_is_better
 
-_SPREAD_SUFFIXES = ("_mean", "_std", "_worst10")
+_SPREAD_SUFFIXES = ("_mean", "_std", "_worst10", "_lowest10", "_highest10")
 _PREFERRED = ("accuracy", "rmse")
 
 
@@ -46,9 +46,9 @@ class Row:
 
     def unbeaten(self, metric: str) -> list[str]:
         """The baselines that are at least as good as this row, on its own seeds."""
-        if self.group is None or metric not in self.scores:
+        if self.group is None or metric not in self.scores or not (way := shared_direction([self.group], metric)):
             return []
-        sign = -1 if lower_is_better(metric) else 1
+        sign = -1 if way == "min" else 1
         return [
             name
             for name, scores in _baselines(self.group.runs).items()
@@ -56,6 +56,12 @@ class Row:
             and math.isfinite(scores[metric].mean)
             and not sign * self.scores[metric].mean > sign * scores[metric].mean
         ]
+
+
+def shared_direction(groups: Iterable[Group], metric: str) -> str | None:
+    """Which way the metric is better, unless no run declares that, or they disagree."""
+    ways = {direction(metric, run.summary.get("directions")) for group in groups for run in group.runs} - {None}
+    return ways.pop() if len(ways) == 1 else None
 
 
 def method_rows(study: Study, moment: str) -> list[Row]:

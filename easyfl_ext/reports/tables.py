@@ -7,8 +7,7 @@ from typing import Any
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.reports.document import Cell, Number, Table
 from easyfl_ext.reports.grouping import Group, Study
-from easyfl_ext.reports.scores import Row, Score, baseline_rows, method_rows
-from easyfl_ext.server.evaluation import lower_is_better
+from easyfl_ext.reports.scores import Row, Score, baseline_rows, method_rows, shared_direction
 from easyfl_ext.tracking.text import number
 
 EPSILON = "epsilon spent"
@@ -51,7 +50,9 @@ def cost_scores(group: Group) -> dict[str, Score]:
 def _results(study: Study, metrics: list[str], moment: str) -> Table:
     methods = [row for row in method_rows(study, moment) if not row.scores.keys().isdisjoint(metrics)]
     rows = [*methods, *(baseline_rows(study) if methods else [])]
-    arrows = [f"{metric} {'↓' if lower_is_better(metric) else '↑'}" for metric in metrics]
+    arrows = [
+        metric + {"min": " ↓", "max": " ↑", None: ""}[shared_direction(study.groups, metric)] for metric in metrics
+    ]
     table = Table(f"Test figures at the {moment} round", [*study.keys.values(), "models", "seeds", *arrows], [])
     columns = [_column([row.scores.get(metric) for row in rows]) for metric in metrics]
     for place, row in enumerate(rows):
