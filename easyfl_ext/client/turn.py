@@ -117,7 +117,10 @@ class Turn:
         if client.conf.local_test:
             self._call("test_local")
             size = client.test_data.size(self.cid) if client.test_data and client.test_data.has_client(self.cid) else 1
-            for tag, value in prefixed("local", self.site.objective.figures(self._test_metrics(size))).items():
+            measured = self._test_metrics(size)
+            figures = self.site.objective.figures(measured)
+            defined = {tag: value for tag, value in figures.items() if tag not in measured.undefined}
+            for tag, value in prefixed("local", defined).items():
                 self.scope.metrics.add(tag, value, size)
         trained = client.model
         if layout.local:

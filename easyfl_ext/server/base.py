@@ -296,7 +296,7 @@ class BaseServer:
         if getattr(federation.site.data, split) is None:
             return {}
         metrics = federation.test_global(self._dispatch(), split, self.conf.server.batch_size, self._tests_left())
-        return federation.site.objective.figures(metrics)
+        return evaluation.whole_figures(metrics, federation.site.objective)
 
     def _tests_left(self) -> float:
         return max(1.0, (self.conf.server.rounds - self._current_round) / self.conf.server.test_every)
