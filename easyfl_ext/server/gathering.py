@@ -10,6 +10,7 @@ from torch import nn
 from easyfl_ext.client.context import Dispatch
 from easyfl_ext.client.turn import Outcome
 from easyfl_ext.client.upload import Upload, payload_bytes
+from easyfl_ext.datasets.finite import first_non_finite
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.models.weights import Weights, all_finite, named_tensors
@@ -51,6 +52,7 @@ class Gathering:
         self._federation, self._dispatch, self._conf = federation, dispatch, server_conf
         self._decompress, self._keeps_models = decompress, keeps_models
         self._gathered = Gathered(dispatch.weights, Aggregate(dispatch.layout, Rule.of(server_conf)))
+        self._bad_data: list[str] = []
 
     def run(self, cids: Sequence[str]) -> Gathered:
         dispatch, gathered = self._dispatch, self._gathered
@@ -69,6 +71,11 @@ class Gathering:
         if cohort and not gathered.sizes:
             if len(failures) == len(cohort):
                 raise TrainingError(f"Every client of round {dispatch.round_id} failed. The first: {failures[0]}")
+            if self._bad_data:
+                raise TrainingError(
+                    f"No client of round {dispatch.round_id} returned finite weights, and {self._bad_data[0]}. "
+                    "Fill in or remove such samples."
+                )
             raise TrainingError(
                 f"No client of round {dispatch.round_id} returned finite weights: training has diverged. "
                 "Try a lower learning rate (client.optimizer.lr), or client.clip_grad."
@@ -102,6 +109,10 @@ class Gathering:
                 "Client '%s' returned NaN or infinity in round %d. Its upload and its new state are dropped.",
                 *(cid, self._dispatch.round_id),
             )
+            site = self._federation.site
+            if found := first_non_finite(site.data.train.samples(cid), site.objective.tasks_with_gaps):
+                self._bad_data.append(f"the data of client '{cid}' holds {found[1]}")
+                self._federation.warn_once(f"The likely cause: {self._bad_data[-1]}.")
             return
         self._federation.store.put(cid, outcome.state)
         gathered.sizes[cid], gathered.weights[cid] = upload.size, upload.weight
