@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
+from easyfl_ext.datasets.collation import collate
 from easyfl_ext.errors import DataError
 
 Batch = tuple[Any, Any]
@@ -108,7 +109,7 @@ class TorchSamples(Samples):
         return len(self.dataset)
 
     def fetch(self, rows: Tensor) -> Batch:
-        batch = default_collate([self.dataset[row] for row in rows.tolist()])
+        batch = collate([self.dataset[row] for row in rows.tolist()])
         if not isinstance(batch, list | tuple) or len(batch) < 2:
             raise DataError("Each item of a data set must be a pair (x, y). For several tasks y is a dict.")
         return tuple(batch)
