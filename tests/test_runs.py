@@ -242,7 +242,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    heavy = ["tensorflow", "torchvision", "matplotlib", "ray", "opacus", "pyarrow", "scipy"]
+    heavy = ["tensorflow", "torchvision", "matplotlib", "ray", "opacus", "pyarrow", "scipy", "torchmetrics"]
     code = f"import sys, easyfl_ext.cli; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "[]"
 
