@@ -4,6 +4,7 @@ import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -85,10 +86,15 @@ class IndexedDataset(FederatedDataset):
         if not self.rows:
             return self.pool
         if cid is None:
-            return SubsetSamples(self.pool, torch.cat(list(self.rows.values())))
+            return SubsetSamples(self.pool, self._all_rows)
         if str(cid) not in self.rows:
             raise DataError(f"The data has no client {cid!r}. Its clients begin with {self._users[:5]}.")
         return SubsetSamples(self.pool, self.rows[str(cid)])
+
+    @cached_property
+    def _all_rows(self) -> Tensor:
+        # An evaluation asks once for each slice of the set.
+        return torch.cat(list(self.rows.values()))
 
     def move_to(self, device: torch.device) -> FederatedDataset:
         pool = self.pool.move_to(device)
