@@ -27,11 +27,11 @@ def measure(samples: int, classes: int, test_mode: str) -> None:
             self.summary.update(cpu_seconds=time.process_time() - started, mib=_peak_mib() - memory)
 
     torch.manual_seed(0)
-    x = torch.randn(samples, FEATURES)
-    y = (x @ torch.randn(FEATURES, classes) + 2 * torch.randn(samples, classes)).argmax(1)
+    model, x = torch.nn.Linear(FEATURES, classes), torch.randn(samples, FEATURES)
+    y = (5 * model(x) + 2 * torch.randn(samples, classes)).argmax(1)
     test = {str(cid): {"x": x[cid::100], "y": y[cid::100]} for cid in range(100)}
     easyfl_ext.register_dataset({cid: {"x": own["x"][:50], "y": own["y"][:50]} for cid, own in test.items()}, test)
-    easyfl_ext.register_model(torch.nn.Linear(FEATURES, classes))
+    easyfl_ext.register_model(model)
     easyfl_ext.register_server(Timed)
     with tempfile.TemporaryDirectory() as folder:
         result = easyfl_ext.run(

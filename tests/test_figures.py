@@ -177,6 +177,21 @@ def test_ignored_labels_train_and_measure_as_if_they_were_not_there(how):
     assert result.metrics == pytest.approx(expected.metrics, rel=1e-4)
 
 
+def test_labels_that_only_a_users_loss_passes_over_do_not_count_in_silence(caplog):
+    def loss(output, y):
+        return functional.cross_entropy(output, y, ignore_index=255)
+
+    use(with_targets(lambda y: torch.where(y == 2, 255, y)), Net)
+    register_task("own", loss)
+    with pytest.raises(DataError, match=r"set data\.ignored_label=255"):
+        run({"client.tasks": ["own"], "metrics": ["f1"]})
+    easyfl_ext.register_client(type("Own", (BaseClient,), {"load_loss_fn": lambda self, conf: loss}))
+    run({**ONE_ROUND, **AT_CLIENTS, "data.ignored_label": 255})
+    assert "wrong answers" not in caplog.text
+    run({**ONE_ROUND, **AT_CLIENTS})
+    assert "wrong answers" in caplog.text
+
+
 def test_an_ignored_label_is_no_class_of_the_default_model():
     use(with_targets(lambda y: torch.where(y == 2, 255, y)))
     assert run({**ONE_ROUND, "data.ignored_label": 255}).model(torch.zeros(1, 4)).shape == (1, 2)

@@ -21,7 +21,7 @@ from easyfl_ext.server.aggregation import ROBUST_STRATEGIES
 from easyfl_ext.storage.values import is_storable
 from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task
 from easyfl_ext.tasks.labels import class_axis
-from easyfl_ext.tasks.measuring import RAISES, needs_outputs
+from easyfl_ext.tasks.measuring import RAISES, is_own, needs_outputs
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import KINDS
 
@@ -71,6 +71,11 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
 
     `splits` names those that built-in code will give to the model, each with whether it also takes the tasks' losses.
     """
+    has_scores = any(isinstance(one, Score) for task in objective.tasks.values() for one in task.metrics.values())
+    if has_scores and data.test is not None and splits.keys().isdisjoint({"test", "client_test"}):
+        logger.warning(
+            "Your own class does the testing. The config's metrics are measured only where it calls super()."
+        )
     trial = ModelStamp(model).copy().eval()
     judged: dict[str, Any] = {key: getattr(data, key) if splits.get(key) else None for key in _SPLIT_NAMES}
     labels_to_check, has_checked_labels = replace(data, **judged), False
@@ -93,11 +98,6 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
                 _check_labels(output, y, labels_to_check, objective)
                 has_checked_labels = True
             _check_loss(output, y, objective)
-        elif key != "train" and not has_checked_labels:
-            try:
-                _check_labels(output, y, labels_to_check, objective)
-            except DataError as error:
-                logger.warning("Labels that are not your loss's ignore_index may count as wrong answers. %s", error)
         if key != "train":
             _check_metrics(trial, split, output, y, objective)
         if takes_loss and memory_holds_non_finite(split, objective.tasks_with_gaps):
@@ -138,7 +138,8 @@ def _check_labels(output: Any, y: Any, data: DataBundle, objective: Objective) -
         if is_yes_or_no:
             limit = f"a {task.kind} task takes 0 and 1"
         elif (classes, low, high) == (1, 0, 1):
-            limit = f"the model gives one score. If that is a logit for yes or no, set {kind_setting(name, 'binary')}"
+            setting = kind_setting(name, "binary") if not is_own(task.loss) else "kind='binary'"
+            limit = f"the model gives one score. If that is a logit for yes or no, set {setting}"
         stray = low if low < 0 else high
         raise DataError(
             f"The labels{f' of {name!r}' if name else ''} run from {low} to {high}, but {limit}."

@@ -159,7 +159,7 @@ def _announce_inferred(name: str, target: Any, spec: DataSpec) -> None:
 
 def _add_metrics(objective: Objective, targets: Mapping[str, Any], tags: list[str]) -> None:
     guessed = {
-        name: replace(task, kind=_kind_by_type(targets[name]))
+        name: fitting.with_known_kind(replace(task, kind=_kind_by_type(targets[name])), targets[name])
         for name, task in objective.tasks.items()
         if not task.kind and not task.masked and isinstance(targets[name], Tensor)
     }

@@ -10,6 +10,7 @@ from easyfl_ext.directions import direction
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.server.jobs import Tested
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.measuring import STRAYS, tag_of
 
 logger = logging.getLogger(__name__)
 
@@ -50,10 +51,16 @@ def combine(results: Iterable[Tested], objective: Objective, method: str) -> Cli
 
 
 def whole_figures(metrics: Metrics, objective: Objective) -> dict[str, float]:
-    """The figures of all the evaluated samples, with a warning for each that has no value."""
+    """The figures of all the evaluated samples, with a warning for each that has no value or may mislead."""
     figures = objective.figures(metrics)
     for tag, reason in metrics.undefined.items():
         objective.warn_once(f"The metric '{tag}' has no value on the evaluated set: {reason}.")
+    for name, task in objective.tasks.items():
+        if task.metrics and metrics.tallies.get(tag_of(STRAYS, name)):
+            objective.warn_once(
+                "Some evaluated labels are none of the model's classes, and count as wrong answers. If your loss "
+                "passes over them, set data.ignored_label. If the model gives one logit, the task's kind is binary."
+            )
     return figures
 
 

@@ -93,7 +93,9 @@ def with_metrics(tasks: Mapping[str, Task], tags: list[str]) -> dict[str, Task]:
                 f"The metric '{tag}' is for {' or '.join(score.kinds)} tasks, and this run's are {kinds}. If that is "
                 "wrong, name the kind in client.tasks, in data.target_types, or as register_task(..., kind=...)."
             )
-        for name in fitting if score else ():
+        if score is None:
+            continue
+        for name in fitting:
             task = fitted[name]
             directions = {**task.directions, metric: score.direction}
             fitted[name] = replace(task, metrics={**task.metrics, metric: score}, directions=directions)

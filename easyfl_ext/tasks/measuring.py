@@ -17,6 +17,8 @@ from easyfl_ext.tasks.task import Task
 
 #: The key under which outputs and targets are kept for a user's own metrics.
 OUTPUTS = "outputs"
+#: The key under which labels outside the model's classes are counted.
+STRAYS = "strays"
 #: How the reason begins where a metric has refused a set.
 RAISES = "its function raises"
 #: A batch as it is kept: the output, the target, the number of samples and the labels that are ignored.
@@ -39,15 +41,16 @@ def needs_outputs(task: Task, metric: str) -> bool:
 def add_batch(
     name: str, task: Task, output: Any, target: Any, samples: int, loss: Any, loss_fn: Any, into: Metrics
 ) -> None:
-    """Add the `loss` that `loss_fn` gave, and what the task's metrics need. No tensor is read."""
+    """Add the `loss` that `loss_fn` gave, and what the task's metrics need. Nothing is read from an accelerator."""
     loss_fn = loss_fn.loss if isinstance(loss_fn, PassingOver) else loss_fn
-    ignored, labels, count = task.ignored, target, samples
+    ignored, labels = task.ignored, target
+    count: Any = samples
     is_torch_class_loss = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
     if is_torch_class_loss and loss_fn.ignore_index != IGNORED:
         ignored = (*ignored, loss_fn.ignore_index)
     if task.kind in ("binary", "multilabel") or _holds_classes(task, output, target):
         labels = with_ignored_as(target, ignored)
-        count = count_labelled(labels)
+        count = _number(count_labelled(labels))
     elif task.kind == "regression" and not is_own(loss_fn):
         count = target.numel()
     if task.count is not None and ignored == task.ignored:
@@ -55,10 +58,15 @@ def add_batch(
 
     value, weight = _number(loss), count
     if getattr(loss_fn, "reduction", None) == "sum":
-        value = value / count
+        value = value / (count if isinstance(count, Tensor) else max(count, 1))
     elif is_torch_class_loss and loss_fn.weight is not None:
-        weight = (loss_fn.weight.double()[labels.clamp(min=0)] * (labels != IGNORED)).sum()
+        weight = _number((loss_fn.weight.double()[labels.clamp(min=0)] * (labels != IGNORED)).sum())
     _add_mean(into, tag_of("loss", name), value, weight)
+
+    if task.classifies and is_own(loss_fn) and isinstance(output, Tensor) and output.ndim > 1:
+        # A built-in loss refuses such labels, but a user's may pass over them in a way that cannot be seen.
+        classes = output.shape[-1 if task.kind == "tokens" else 1]
+        into.tally(tag_of(STRAYS, name), ((labels != IGNORED) & ((labels < 0) | (labels >= classes))).sum())
 
     scores = {}
     for metric, function in task.metrics.items():
@@ -84,12 +92,16 @@ def _holds_classes(task: Task, output: Any, target: Any) -> bool:
 
 
 def _number(value: Any) -> Any:
-    return value.detach().double().reshape(()) if isinstance(value, Tensor) else float(value)
+    """A float where that waits for no device, as its arithmetic is quicker than a tensor's."""
+    return value.detach().double().reshape(()) if isinstance(value, Tensor) and not value.is_cpu else float(value)
 
 
 def _add_mean(into: Metrics, tag: str, value: Any, weight: Any) -> None:
     # A mean over nothing may be NaN, which a weight of zero would not remove.
-    into.add(tag, torch.where(weight > 0, value, weight) if isinstance(weight, Tensor) else value, weight)
+    if isinstance(weight, Tensor):
+        into.add(tag, torch.where(weight > 0, value, weight), weight)
+    else:
+        into.add(tag, value if weight else 0.0, weight)
 
 
 @torch.no_grad()
@@ -173,7 +185,8 @@ def _labelled_parts(task: Task, batches: Sequence[Kept]) -> list[tuple[Any, Any,
 def _joined(parts: Sequence[tuple[Any, Any, int]]) -> tuple[Any, Any] | None:
     """The batches as one (output, target), or None where they do not line up."""
     flat = [tree_flatten(part[:2]) for part in parts]
-    sizes, structure, joined = [part[2] for part in parts], flat[0][1], []
+    sizes, structure = [part[2] for part in parts], flat[0][1]
+    joined: list[Any] = []
     if any(other != structure for _, other in flat):
         return None
     for leaves in zip(*(leaves for leaves, _ in flat), strict=True):

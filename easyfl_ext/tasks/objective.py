@@ -31,6 +31,10 @@ class Objective:
     items: dict[str, int | str] = field(default_factory=dict)
     _told: set[str] = field(default_factory=set, compare=False, repr=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # One that a client kept in an older run lacks the newer fields.
+        vars(self).update({"items": {}, "_told": set(), **state})
+
     @property
     def is_multi_task(self) -> bool:
         return SINGLE not in self.tasks

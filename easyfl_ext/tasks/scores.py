@@ -16,6 +16,8 @@ from torch.nn import functional
 
 from easyfl_ext.tasks.labels import IGNORED
 
+_ROWS_AT_ONCE = 4096
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -157,7 +159,7 @@ def _ranking(function_name: str, needs_negatives: bool, values: Tensor, truth: T
     from torchmetrics.functional import classification
 
     figures, is_multilabel = [], truth.ndim > 1
-    scores = values if is_multilabel else _log_odds(values)
+    scores = values if is_multilabel else torch.cat([_log_odds(part) for part in values.split(_ROWS_AT_ONCE)])
     for column in [1] if values.shape[1] == 2 and not is_multilabel else range(values.shape[1]):
         labels = truth[:, column] if is_multilabel else truth
         is_labelled = labels != IGNORED

@@ -42,6 +42,10 @@ class Task:
     #: Those of `metrics` that are means over samples, and so are taken a batch at a time.
     batch_means: Collection[str] = ()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # One that a client kept in an older run lacks this field, and the class has no default for it.
+        vars(self).update({"directions": {}, **state})
+
 
 def register_task(
     name: str,
