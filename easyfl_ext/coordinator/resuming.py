@@ -18,6 +18,7 @@ FREE_KEYS = (
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("execution.graphs", "execution.lanes"),
     *("checkpoint.", "stop.", "tracking.log_level", "data.root", "client.num_workers"),
+    *("metrics", "metrics."),
 )
 #: Keys that change rounding alone.
 ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
