@@ -1,6 +1,6 @@
 """Turns one view's PNG files into an input and its targets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +47,7 @@ class TaskonomyImages(Dataset[tuple[Tensor, dict[str, Tensor]]]):
     def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         building, view = self.buildings[self._owners[index]], self._views[index].decode()
         needs_mask = not MASKED_TASKS.isdisjoint(self.tasks)
-        sources = [RGB, *self.tasks, *([DEPTH] if needs_mask and DEPTH in building.folders else [])]
-        stored = {task: _read_task(task, building.file(task, view)) for task in dict.fromkeys(sources)}
+        stored = {task: _read_task(task, building.file(task, view)) for task in self._sources(building)}
         rgb = normalise(RGB, _average(stored[RGB], self.size))
         valid = _valid_pixels(stored, building.mask_files(view)) if needs_mask else torch.ones(1, 1, 1)
         mask = _average(valid, self.size) > 0.5
@@ -61,6 +60,17 @@ class TaskonomyImages(Dataset[tuple[Tensor, dict[str, Tensor]]]):
             else:
                 y[task] = rgb if task == RGB else normalise(task, _average(stored[task], self.size))
         return to_input(rgb), {**y, MASK: mask} if needs_mask else y
+
+    def files(self) -> Iterator[Path]:
+        """Every file that a sample reads."""
+        for owner, name in zip(self._owners, self._views, strict=True):
+            building, view = self.buildings[owner], name.decode()
+            yield from (building.file(task, view) for task in self._sources(building))
+            yield from () if MASKED_TASKS.isdisjoint(self.tasks) else building.mask_files(view)
+
+    def _sources(self, building: Building) -> list[str]:
+        needs_depth = not MASKED_TASKS.isdisjoint(self.tasks) and DEPTH in building.folders
+        return list(dict.fromkeys([RGB, *self.tasks, *([DEPTH] if needs_depth else [])]))
 
 
 def _read(path: Path) -> tuple[Tensor, str]:
