@@ -2,6 +2,7 @@
 
 import functools
 import io
+import logging
 import pickle
 import types
 from collections import OrderedDict, defaultdict
@@ -18,11 +19,16 @@ from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.samples import Samples
 from easyfl_ext.errors import StateError
-from easyfl_ext.storage import values
+from easyfl_ext.registry import is_built_in
+from easyfl_ext.scope import current_turn
+from easyfl_ext.storage import functions, sharing, values
 from easyfl_ext.storage.optimizers import named_trainables, own_attributes, swap_parameters
 from easyfl_ext.storage.pickling import ObjectPickler
 from easyfl_ext.tasks import Objective
 
+logger = logging.getLogger(__name__)
+#: Before a name, it marks the state of what `__init__` put there, once the object goes by another name alone.
+_FORMER = "former "
 #: Kinds that hold no progress, so one that `__init__` rebuilds needs no saving.
 _REBUILT_KINDS = (
     *(FederatedDataset, Dataset, Samples, Loader, DataLoader, Settings, Objective, torch.device, type),
@@ -42,11 +48,12 @@ class AttributeKeeper:
         self._skipped = {*managed, *transient}
         self._fresh = {name: value for name, value in vars(owner).items() if name not in self._skipped}
         self.references = {"self": owner, **references}
+        #: What is restored in place, each with the names by which a pickle may refer to it or to a part of it.
+        self._refilled = {name: _named_parts(name, value) for name, value in self._held_in_place().items()}
         for name, value in self._fresh.items():
-            if isinstance(value, _REBUILT_KINDS) or _has_state_dict(value):
+            if isinstance(value, _REBUILT_KINDS):
                 self.references[f"self.{name}"] = value
-            if isinstance(value, nn.Module):
-                self.references.update({f"self.{name}.{key}": tensor for key, tensor in value.named_parameters()})
+            self.references.update(self._refilled.get(name, ()))
         # A DataLoader is rebuilt, but a generator of its own must go on, or every turn would shuffle alike.
         self._loader_generators = {
             name: value.generator
@@ -56,6 +63,7 @@ class AttributeKeeper:
         self.references.update({f"self.{name}.generator": own for name, own in self._loader_generators.items()})
         self._optimizers: list[Optimizer] = []
         self._bound_parameters: dict[str, Tensor] = {}
+        self._warned: set[str] = set()
 
     def save(self, model: nn.Module | None, beside: Mapping[str, Any]) -> bytes | None:
         """The attributes and the plain values `beside` as one blob, or None if there is nothing to keep.
@@ -67,22 +75,19 @@ class AttributeKeeper:
         if self._loader_generators:
             states = {name: generator.get_state() for name, generator in self._loader_generators.items()}
             tree["generators"] = values.encode(states, tensors)
-        opaque: dict[str, Any] = {}
+        kept: dict[str, Any] = {}
         for name, value in vars(self._owner).items():
             is_fresh = name in self._fresh and value is self._fresh[name]
             if name in self._skipped or (is_fresh and isinstance(value, _REBUILT_KINDS)):
                 continue
-            if is_fresh and _has_state_dict(value):
+            if is_fresh and name in self._refilled:
                 tree.setdefault("by_state_dict", []).append(name)
-                value = value.state_dict()
-            mark = len(tensors)
-            try:
-                tree.setdefault("plain", {})[name] = values.encode(value, tensors)
-            except (values.NotPlainError, RecursionError):
-                del tensors[mark:]
-                opaque[name] = value
-        if opaque:
-            tree["pickled"] = values.encode(self._pickle_all(opaque, model), tensors)
+                value = sharing.state_of(value)
+            elif name in self._refilled:
+                tree.setdefault("replaced", []).append(name)
+            kept[name] = value
+        if kept:
+            self._write(kept, tree, tensors, model)
         return values.join(tree, tensors) if tree else None
 
     def restore(self, blob: bytes, model: nn.Module | None, device: str, may_unpickle: bool) -> dict[str, Any]:
@@ -101,11 +106,11 @@ class AttributeKeeper:
                 self._loader_generators[name].set_state(state)
         for name, value in saved.items():
             if name not in tree.get("by_state_dict", ()):
-                self._set(name, value)
-            elif self._fresh.get(name) is None:
+                self._set(name, value, name in tree.get("replaced", ()))
+            elif (fresh := self._fresh.get(name.removeprefix(_FORMER))) is None:
                 raise StateError(f"{self._label} saved '{name}', which its __init__ no longer builds.")
             else:
-                self._fresh[name].load_state_dict(value)
+                sharing.refill(fresh, value)
         return values.decode(tree["beside"], tensors, device) if "beside" in tree else {}
 
     def rebind(self, model: Any) -> None:
@@ -115,10 +120,71 @@ class AttributeKeeper:
             swap_parameters(self._optimizers, self._bound_parameters, new)
             self._bound_parameters.update(new)
 
-    def _set(self, name: str, value: Any) -> None:
+    def _held_in_place(self) -> dict[str, Any]:
+        """What `__init__` has built that has a state, and that other objects from `__init__` may hold too."""
+        found = {name: value for name, value in self._fresh.items() if _has_state_dict(value) or _is_trainable(value)}
+        mutable = {name: value for name, value in self._fresh.items() if sharing.can_refill(value)}
+        if mutable and not is_built_in(type(self._owner)):
+            given = set(map(id, self.references.values()))
+            holders = [
+                value
+                for name, value in self._fresh.items()
+                if id(value) not in given and (name in found or isinstance(value, _REBUILT_KINDS))
+            ]
+            held = {id(item) for holder in holders for item in sharing.held_directly(holder)}
+            found |= {name: value for name, value in mutable.items() if id(value) in held}
+        return found
+
+    def _write(
+        self, kept: dict[str, Any], tree: dict[str, Any], tensors: list[Tensor], model: nn.Module | None
+    ) -> None:
+        """Plain values as they are, and in one pickle the rest, with whatever shares an object with another name."""
+        plain, mark = {}, len(tensors)
+        for name, value in kept.items():
+            start = len(tensors)
+            try:
+                plain[name] = values.encode(value, tensors)
+            except (values.NotPlainError, RecursionError):
+                del tensors[start:]
+        # Built-in classes share nothing that matters, and their states must load without a pickle.
+        holders = {} if is_built_in(type(self._owner)) else sharing.holders_by_id({name: kept[name] for name in plain})
+        referred = set(map(id, self.references.values())) if holders else ()
+        shared = {name for key, names in holders.items() if len(names) > 1 or key in referred for name in names}
+        opaque = {name: value for name, value in kept.items() if name not in plain or name in shared}
+        while opaque:
+            pickled, met = self._pickle_all(opaque, model)
+            linked = {name: kept[name] for key in holders.keys() & met for name in holders[key]}
+            linked |= self._former_states(met, opaque)
+            if linked.keys() <= opaque.keys():
+                break
+            opaque |= dict(sorted(linked.items()))
+        if not opaque.keys().isdisjoint(plain):
+            del tensors[mark:]
+            plain = {name: values.encode(kept[name], tensors) for name in plain if name not in opaque}
+        tree["plain"] = plain
+        if former := [name for name in opaque if name not in kept]:
+            tree.setdefault("by_state_dict", []).extend(former)
+        if opaque:
+            tree["pickled"] = values.encode(pickled, tensors)
+
+    def _former_states(self, met: set[int], known: Collection[str]) -> dict[str, Any]:
+        """The states of objects from `__init__` that have lost their first name, and that a pickle still refers to."""
+        return {
+            _FORMER + name: sharing.state_of(self._fresh[name])
+            for name, parts in self._refilled.items()
+            if vars(self._owner).get(name) is not self._fresh[name]
+            and _FORMER + name not in known
+            and not met.isdisjoint(map(id, parts.values()))
+        }
+
+    def _set(self, name: str, value: Any, is_replaced: bool) -> None:
         """Restore an attribute such that optimisers, from `__init__` or restored, still update what it holds."""
         fresh = self._fresh.get(name)
-        if all(isinstance(side, Tensor) and side.requires_grad for side in (fresh, value)):
+        if any(value is self._fresh[other] for other in self._refilled):
+            # It was only renamed, and whatever holds it should go on doing so.
+            setattr(self._owner, name, value)
+            return
+        if not is_replaced and all(isinstance(side, Tensor) and side.requires_grad for side in (fresh, value)):
             # Any object from __init__ may hold this very tensor.
             self._fresh[name].data = value.data
             swap_parameters(self._optimizers, {name: value}, {name: self._fresh[name]})
@@ -127,12 +193,16 @@ class AttributeKeeper:
         if built := [other for other in self._fresh.values() if isinstance(other, Optimizer)]:
             swap_parameters(built, named_trainables(fresh), named_trainables(value))
 
-    def _pickle_all(self, opaque: dict[str, Any], model: nn.Module | None) -> bytes:
-        """One pickle for all, so that a scheduler and its optimiser stay linked."""
+    def _pickle_all(self, opaque: dict[str, Any], model: nn.Module | None) -> tuple[bytes, set[int]]:
+        """One pickle for all, so that a scheduler and its optimiser stay linked, and the ids of what it has met."""
         try:
-            return self._pickle(opaque, model)
+            pickler = self._pickle(opaque, model)
         except Exception as whole_error:
             culprit, error = ", ".join(opaque), whole_error
+        else:
+            if pickler.frozen_globals:
+                self._warn_of_frozen_globals(opaque, model)
+            return pickler.file.getvalue(), pickler.met
         for name, value in opaque.items():
             try:
                 self._pickle(value, model)
@@ -144,10 +214,21 @@ class AttributeKeeper:
             f"If it need not last, list it in the class: transient = ('{culprit}',)."
         )
 
-    def _pickle(self, value: Any, model: nn.Module | None) -> bytes:
-        file = io.BytesIO()
-        _StatePickler(file, self.references, model).dump(value)
-        return file.getvalue()
+    def _pickle(self, value: Any, model: nn.Module | None) -> "_StatePickler":
+        pickler = _StatePickler(self.references, model)
+        pickler.dump(value)
+        return pickler
+
+    def _warn_of_frozen_globals(self, opaque: dict[str, Any], model: nn.Module | None) -> None:
+        for name, value in opaque.items():
+            if name not in self._warned and (frozen := self._pickle(value, model).frozen_globals):
+                self._warned.add(name)
+                scope, cls = current_turn.get(), type(self._owner).__name__
+                # A turn's warnings are logged once a run.
+                (logger.warning if scope is None else scope.warnings.append)(
+                    f"The function in {cls}.{name} is saved with a copy of the global {', '.join(sorted(frozen))}, "
+                    f"so once restored it sees no later change. Define it in the file of {cls}, or in a module."
+                )
 
     def _unpickle(self, data: bytes, model: nn.Module | None, device: str) -> dict[str, Any]:
         unpickler = _StateUnpickler(data, self.references, model, device)
@@ -169,6 +250,17 @@ def _has_state_dict(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def _is_trainable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+
+
+def _named_parts(name: str, value: Any) -> dict[str, Any]:
+    prefix = f"self.{name}"
+    if not isinstance(value, nn.Module):
+        return {prefix: value}
+    return dict([*value.named_modules(prefix=prefix), *value.named_parameters(prefix), *value.named_buffers(prefix)])
+
+
 def _parts_of(model: nn.Module | None) -> dict[str, dict[str, Any]]:
     if model is None:
         return {"parameter": {}, "module": {}}
@@ -183,8 +275,12 @@ class _Placeholder:
 
 
 class _StatePickler(ObjectPickler):
-    def __init__(self, file: io.BytesIO, references: Mapping[str, Any], model: nn.Module | None) -> None:
-        super().__init__(file)
+    def __init__(self, references: Mapping[str, Any], model: nn.Module | None) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.met: set[int] = set()
+        self.frozen_globals: set[str] = set()
+        self._owner = references["self"]
         self._names = {id(value): name for name, value in references.items() if value is not None}
         self._parts = {
             id(part): (kind, name) for kind, parts in _parts_of(model).items() for name, part in parts.items()
@@ -194,12 +290,19 @@ class _StatePickler(ObjectPickler):
     def persistent_id(self, value: Any) -> Any:
         if type(value) is _Placeholder:
             return value.address
+        self.met.add(id(value))
         return ("reference", self._names[id(value)]) if id(value) in self._names else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Optimizer):
             return self._reduce_optimizer(value)
+        if isinstance(value, types.CellType):
+            return functions.reduce_cell(value)
         reduced = super().reducer_override(value)
+        if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
+            if live := functions.reduce_function(value, self._owner):
+                return live
+            self.frozen_globals.update(functions.variables_read(value))
         if isinstance(value, Tensor) and not value.is_cpu and reduced is not NotImplemented:
             return to_device, (*reduced, _Placeholder("device"))
         return reduced
