@@ -148,7 +148,8 @@ def test_pickles_are_not_read_without_the_users_classes(tmp_path):
     # A folder that claims to be a built-in algorithm's.
     (folder / "config.yaml").write_text((folder / "config.yaml").read_text().replace("stateful", "fedavg"))
     manifest = json.loads((folder / "run.json").read_text())
-    (folder / "run.json").write_text(json.dumps({**manifest, "own_classes": {}}))
+    configs = [*manifest["configs"], (folder / "config.yaml").read_text()]
+    (folder / "run.json").write_text(json.dumps({**manifest, "own_classes": {}, "configs": configs}))
     with pytest.raises(StateError, match="read only when that class is registered"):
         easyfl_ext.resume(folder, ["server.rounds=9"])
 

@@ -2,8 +2,6 @@
 
 import inspect
 import logging
-import math
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +15,12 @@ from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
-from easyfl_ext.coordinator import preflight, targets
+from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.choices import choose_classes, choose_named
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.partition_file import Partition
-from easyfl_ext.datasets.samples import Batch, list_tensors
+from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.datasets.user_data import as_bundle
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.models.factory import build_model, default_model_name
@@ -47,6 +45,7 @@ class Assembly:
     spec: DataSpec
     model: nn.Module
     batch: Batch
+    source: fingerprint.Source
 
     @property
     def has_own_classes(self) -> bool:
@@ -60,13 +59,13 @@ class Assembly:
             # Built-in classes go unnamed, so that renaming one breaks no stored run.
             "own_classes": {kind: cls.__name__ for kind, cls in classes.items() if not is_built_in(cls)},
             "spec": asdict(self.spec),
-            "data": _fingerprint(self.data),
+            "data": fingerprint.of_run(self.source, self.data),
         }
 
 
 def load_data(conf: DictConfig, needs_client_test: bool = False) -> tuple[DataBundle, Partition | None]:
     """The config's data, divided among its clients."""
-    return _divide(_build_data(conf), conf, needs_client_test, None)
+    return _divide(_build_data(conf)[0], conf, needs_client_test, None)
 
 
 def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
@@ -77,7 +76,10 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
     names = targets.listed_tasks(conf)
     is_personal = bool(overrides(client_class, BaseClient, "local_keys", "personalize"))
     needs_client_test = is_personal or conf.test_mode == "test_in_client" or conf.client.local_test
-    data, partition = _divide(_build_data(conf), conf, needs_client_test, partition_file)
+    data, follows_seed = _build_data(conf)
+    is_generated = follows_seed and not conf.data.root and is_built_in(registry.datasets.named.get(conf.data.dataset))
+    source = fingerprint.of_source(data, follows_seed, is_generated)
+    data, partition = _divide(data, conf, needs_client_test, partition_file)
     with seeded(conf.seed, "setup"):
         data = server_class.arrange_data(data, conf)
         batch = targets.first_batch(data.train)
@@ -90,7 +92,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
             )
         if objective.is_multi_task and not conf.client.task_str:
             conf.client.tasks = list(objective.tasks)
-        assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch)
+        assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch, source)
         _check(assembly)
     return assembly
 
@@ -112,14 +114,16 @@ def announce(assembly: Assembly) -> None:
         logger.warning("There is no test data, so nothing is evaluated. data.train_test_split would hold some out.")
 
 
-def _build_data(conf: DictConfig) -> DataBundle:
+def _build_data(conf: DictConfig) -> tuple[DataBundle, bool]:
+    """The data as its builder gives it, and whether another seed may give other data."""
     fallback = "rooms" if conf.client.task_str else "synthetic"
     builder, conf.data.dataset = choose_named(registry.datasets, "data.dataset", conf, fallback)
     for key in ("root", "partition_file"):
         if conf.data[key]:
             conf.data[key] = str(Path(conf.data[key]).expanduser().absolute())
     with seeded(conf.seed, "data"):
-        return as_bundle(builder(conf))
+        built, follows_seed = fingerprint.watching_seed(builder, conf)
+        return as_bundle(built), follows_seed
 
 
 def _divide(
@@ -197,26 +201,3 @@ def uses_channels_last(assembly: Assembly) -> bool:
         return False
     with seeded(assembly.conf.seed, "setup"):
         return preflight.takes_channels_last(assembly.model, assembly.batch, assembly.objective)
-
-
-def _fingerprint(data: DataBundle) -> dict[str, Any]:
-    samples = data.train.samples()
-    count = min(len(samples), 8 if samples.draws_random else 512)
-    with seeded("fingerprint"):
-        batch = samples.fetch(torch.arange(count) * (len(samples) // count))
-    ramp = torch.linspace(1, 2, count, dtype=torch.float64)
-    means = [
-        float(tensor.double().nan_to_num().abs().reshape(count, -1).mean(1) @ ramp) for tensor in list_tensors(batch)
-    ]
-    sizes = [len(data.train.users), len(samples), data.test.size(None) if data.test else 0]
-    return {"sizes": sizes, "means": means, **({"digest": data.digest} if data.digest else {})}
-
-
-def is_same_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Compare fingerprints, allowing for another machine's rounding in generated data."""
-    return (
-        stored["sizes"] == now["sizes"]
-        and stored.get("digest") == now.get("digest")
-        and len(stored["means"]) == len(now["means"])
-        and all(math.isclose(a or 0, b, rel_tol=1e-5) for a, b in zip(stored["means"], now["means"], strict=True))
-    )

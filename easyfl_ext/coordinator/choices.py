@@ -32,10 +32,26 @@ def choose_classes(conf: DictConfig) -> tuple[type[BaseClient], type[BaseServer]
     )
 
 
+def displacing_classes(conf: DictConfig) -> dict[str, str]:
+    """By kind, the named classes that take the place of the algorithm's own without building on it."""
+    algorithm = registry.find_algorithm(conf.algorithm)
+    return {
+        entries.kind: entries[name].__name__
+        for entries, own in ((registry.clients, algorithm.client), (registry.servers, algorithm.server))
+        if (name := conf[entries.kind].name) and own is not None and not issubclass(entries[name], own)
+    }
+
+
 def _choose_class(entries: Registry[type], name: str, default: type | None, base: type, algorithm: str) -> Any:
     chosen, unnamed = registry.pick_class(entries, name, default) or base, entries.unnamed
     if not issubclass(chosen, base):
         raise ConfigError(f"The {entries.kind} {chosen.__name__} must subclass easyfl_ext.{base.__name__}.")
+    if default is not None and not issubclass(chosen, default):
+        logger.warning(
+            "%s.name is '%s', so %s takes the place of %s, and that half of '%s' does not run. "
+            "To keep it, subclass %s.",
+            *(entries.kind, name, chosen.__name__, default.__name__, algorithm, default.__name__),
+        )
     if unnamed is not None and unnamed is not chosen:
         reason = (
             f"{entries.kind}.name is '{name}'"

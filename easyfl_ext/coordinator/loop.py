@@ -33,6 +33,8 @@ class RoundLoop:
             self._stage("pre_run")
         board.stopped_by = "server.rounds" if board.rounds >= conf.server.rounds else ""
         board.ended_under = None
+        if board.stopped_by and not self._session.is_evaluated:
+            self._evaluate_last_round()
         progress = Progress(board.rounds, conf.server.rounds)
         try:
             while not board.stopped_by:
@@ -63,6 +65,7 @@ class RoundLoop:
             # A mean of equal rates should read as that rate.
             row["lr"] = float(f"{row['lr']:.12g}")
         board.rounds += 1
+        self._session.is_evaluated = False
         evaluated = board.rounds % server.conf.server.test_every == 0
         if evaluated:
             self._evaluate()
@@ -87,6 +90,17 @@ class RoundLoop:
     def _evaluate(self) -> None:
         self._session.run_evaluation()
         self._board.record(self._server.round_metrics)
+        self._session.is_evaluated = True
+
+    def _evaluate_last_round(self) -> None:
+        """For a resume that ends at its checkpoint, whose round was not the last when it ran."""
+        number = self._board.rounds - 1
+        logged = next((row for row in self._session.folder.read_history() if row["round"] == number), {})
+        # The server's hooks find the round's other figures, as they would have.
+        row = self._server.round_metrics = {tag: value for tag, value in logged.items() if value is not None}
+        row["round"] = number
+        self._evaluate()
+        self._outputs.amend_last_round(row)
 
     def _reason_to_stop(self, evaluated: bool) -> str:
         spent = self._board.spent_budget(self._server.round_metrics, self._conf.stop, evaluated)

@@ -10,6 +10,7 @@ import torch
 from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
+from easyfl_ext.coordinator.choices import displacing_classes
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
 from easyfl_ext.registry import is_built_in
@@ -28,15 +29,22 @@ PICTURE_SAMPLES = 3
 class Outputs:
     def __init__(self, session: Session, log_sizes: dict[str, int]) -> None:
         self._session, self._folder = session, session.folder
-        self.journal = Journal(self._folder.metrics, log_sizes)
+        self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes)
         self._last_picture = time.monotonic()
         if not log_sizes:
             settings = flatten(as_tree(session.assembly.conf))
             self.journal.add_settings({key: value for key, value in settings.items() if key != "task_id"})
 
     def add_round(self, row: dict[str, Any], is_last: bool) -> None:
-        server = self._session.server
         self.journal.add_round(row)
+        self._show_round(row, is_last)
+
+    def amend_last_round(self, row: dict[str, Any]) -> None:
+        self.journal.amend_round(row)
+        self._show_round(row, is_last=True)
+
+    def _show_round(self, row: dict[str, Any], is_last: bool) -> None:
+        server = self._session.server
         for name, table in server._heat_maps.items():
             self.journal.add_picture(name, pictures.as_png(pictures.heat_map(table, name)), row["round"])
         server._heat_maps.clear()
@@ -50,6 +58,7 @@ class Outputs:
         self._write_model()
         if self._session.server._client_figures:
             self._folder.write_json(self._folder.client_figures, self._session.server._client_figures)
+        self.journal.forget_repeated(self._session.scoreboard.rounds)
         self.write_summary("finished")
         self._folder.erase_secret()
 
@@ -60,6 +69,7 @@ class Outputs:
             "format": FORMAT,
             "status": status,
             "algorithm": conf.algorithm,
+            **({"displaced_by": displaced} if (displaced := displacing_classes(conf)) else {}),
             "rounds": board.rounds,
             "stopped_by": board.stopped_by or None,
             "metrics": board.last,

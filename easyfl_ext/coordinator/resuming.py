@@ -1,5 +1,8 @@
 """What a resumed run may change, and what it must find as it was."""
 
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from omegaconf import DictConfig
@@ -7,11 +10,15 @@ from omegaconf import DictConfig
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator.assembly import Assembly, is_same_data
-from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.config.sources import Source, Tree, read_source
+from easyfl_ext.coordinator import fingerprint
+from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.scoreboard import Scoreboard
+from easyfl_ext.errors import ConfigError, DataError, StorageError
+from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
 #: Keys, and whole sections, that do not affect the weights of the rounds still to come.
 FREE_KEYS = (
     *("server.rounds", "server.test_every", "server.save_model_every", "server.on_client_error", "server.turn_timeout"),
@@ -23,14 +30,12 @@ ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
 
 
 def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, DictConfig, list[str]]:
-    """The run's config as stored, the same with `overrides`, and the warnings to log."""
-    stored = {**folder.read_config(), "task_id": folder.path.name}
-    before, _ = resolve(stored)
-    after, warnings = resolve(stored, overrides)
+    """The run's config as it wrote it, the same with any edits to config.yaml and `overrides`, and warnings to log."""
+    written, place = folder.read_config(), {"task_id": folder.path.name}
+    before, _ = resolve(written, place)
+    after, warnings = resolve(_with_edits(folder, written), place, overrides)
     old, new = flatten(as_tree(before)), flatten(as_tree(after))
-    for key in {**old, **new}:
-        if old.get(key) == new.get(key) or key in FREE_KEYS or f"{key.partition('.')[0]}." in FREE_KEYS:
-            continue
+    for key in _changed_keys(old, new):
         if key not in ROUNDING_KEYS:
             raise ConfigError(
                 f"{key} cannot change on resume ({old.get(key)!r} to {new.get(key)!r}): the rounds so far would not "
@@ -38,6 +43,86 @@ def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, Dic
             )
         warnings.append(f"With another {key} the run goes on correctly, but not bit for bit as an unbroken one would.")
     return before, after, warnings
+
+
+def _with_edits(folder: RunFolder, written: Tree) -> Tree:
+    """An edit to config.yaml counts as an override. A file that has lost a part is not believed at all."""
+    if not folder.config_was_touched():
+        return written
+    try:
+        found = read_source(folder.config)
+    except ConfigError:
+        found = {}
+    old, new = flatten(written), flatten(found)
+    if lost := [key for key in old if key not in new]:
+        logger.warning(
+            "%s is damaged: it lacks %s. The run's own copy in %s is used instead.",
+            *(folder.config, lost[0], folder.manifest.name),
+        )
+        return written
+    for key in _changed_keys(old, new):
+        if key not in (*ROUNDING_KEYS, "tracking.log_dir"):
+            raise ConfigError(
+                f"{folder.config} has been edited: the run was made with {key}={old.get(key)!r}, and the file says "
+                f"{new.get(key)!r}. Undo the edit, or start a new run from the file: easyfl-ext run {folder.config}"
+            )
+    return found | {"tracking": found["tracking"] | {"log_dir": written["tracking"]["log_dir"]}}
+
+
+def _changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The keys that differ and are not free to."""
+    return [
+        key
+        for key in {**old, **new}
+        if old.get(key) != new.get(key) and key not in FREE_KEYS and f"{key.partition('.')[0]}." not in FREE_KEYS
+    ]
+
+
+def checkpoint_to_resume(folder: RunFolder, conf: DictConfig) -> Checkpoint | None:
+    """The newest checkpoint that is whole, unless going on from it would throw a finished run's result away."""
+    checkpoint, summary = CheckpointShelf(folder).latest(), folder.read_summary()
+    done = checkpoint.rounds if checkpoint else 0
+    if summary["status"] == "finished":
+        if checkpoint is None:
+            raise StorageError(
+                f"The run has finished, and {folder.checkpoints} holds no checkpoint to go on from. Restore it from "
+                f"a copy, or start a new run: easyfl-ext run {folder.config} server.rounds={conf.server.rounds}"
+            )
+        done = max(done, summary["rounds"])
+    if conf.server.rounds < done:
+        raise ConfigError(f"The run has done {done} rounds, so server.rounds cannot be {conf.server.rounds}.")
+    return checkpoint
+
+
+def restart_patience(board: Scoreboard, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """Forget the best value so far, unless `stop` watched the same figure in the same way `before`."""
+
+    def watched(stop: Mapping[str, Any]) -> tuple[str, str] | None:
+        tag = stop["metric"] or (board.best or {}).get("metric", "")
+        return None if stop["target"] is None and stop["patience"] is None else (tag, stop["mode"])
+
+    if watched(before) != watched(after):
+        board.watched_best, board.rounds_at_last_gain = None, board.rounds
+        if after["patience"] is not None:
+            logger.info("stop.patience counts from round %d, as it watches another figure than before.", board.rounds)
+
+
+def mend_finished(folder: RunFolder) -> None:
+    """Do what a kill at the very end left undone, and restore a lost model from the last checkpoint."""
+    if folder.has_secret():
+        with folder.locked():
+            folder.erase_secret()
+    with suppress(StorageError):
+        folder.read_model()
+        return
+    try:
+        checkpoint = CheckpointShelf(folder).final()
+        with folder.locked():
+            folder.write_model(checkpoint.weights, checkpoint.facts["summary"])
+    except StorageError as error:
+        logger.warning("%s is missing or damaged, and cannot be restored. %s", folder.model, error)
+    else:
+        logger.warning("%s was missing or damaged, and has been restored from the last checkpoint.", folder.model)
 
 
 def check_registrations(conf: DictConfig, manifest: dict[str, Any]) -> None:
@@ -62,8 +147,15 @@ def check_registrations(conf: DictConfig, manifest: dict[str, Any]) -> None:
 
 def check_same_run(assembly: Assembly, manifest: dict[str, Any]) -> None:
     now = assembly.manifest()
-    if not is_same_data(manifest["data"], now["data"]):
-        raise DataError("The data is not what the run was started on. Restore it, or point data.root at it.")
+    if difference := fingerprint.difference(manifest["data"], now["data"]):
+        raise DataError(
+            f"The data is not what the run was started on: {difference}. Restore it, or point data.root at it."
+        )
+    if fingerprint.differs_in_rounding(manifest["data"], now["data"]):
+        logger.warning(
+            "The data differs from what the run was started on, by as little as another machine's rounding does. "
+            "The run goes on, but not bit for bit as an unbroken one would."
+        )
     stored_model = manifest["own_classes"].get("model")
     if stored_model != now["own_classes"].get("model"):
         raise _unregistered(f"the model {stored_model or assembly.conf.model}")

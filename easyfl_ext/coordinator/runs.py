@@ -77,25 +77,28 @@ def run(conf: Source = None) -> RunResult:
 def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResult:
     """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
 
-    A finished run is returned as it is, unless `overrides` give it more rounds or other budgets.
+    A finished run is returned as it is, unless `overrides` give it more rounds or other budgets. If it has lost its
+    model file, that is restored.
     """
     folder = RunFolder.existing(run_dir)
     summary = folder.read_summary()
-    if summary["status"] == "finished" and not overrides:
-        return open_run(run_dir)
+    if summary["status"] == "finished":
+        resuming.mend_finished(folder)
+        if not overrides and not folder.config_was_touched():
+            return open_run(run_dir)
     before, conf, warnings = resuming.stored_config(folder, overrides)
     if summary["status"] == "finished" and budgets(conf) == budgets(before):
         return open_run(run_dir)
     with _logging(conf, warnings) as log, folder.locked():
         assembly = _prepare_again(folder, conf)
         assembly.server_class.check_resume(before, conf)
-        checkpoint = CheckpointShelf(folder).latest()
-        done = checkpoint.rounds if checkpoint else 0
-        if conf.server.rounds < done:
-            raise ConfigError(f"The run has done {done} rounds, so server.rounds cannot be {conf.server.rounds}.")
-        logger.info("Resuming from round %d.", done)
+        checkpoint = resuming.checkpoint_to_resume(folder, conf)
+        logger.info("Resuming from round %d.", checkpoint.rounds if checkpoint else 0)
         with _numerics(conf):
             session = Session(assembly, placement.build_site(assembly, folder), folder, checkpoint)
+            if checkpoint is not None:
+                stop = checkpoint.facts.get("stop", as_tree(before.stop))
+                resuming.restart_patience(session.scoreboard, stop, as_tree(conf.stop))
             return _carry_out(session, checkpoint, log, is_resumed=True)
 
 

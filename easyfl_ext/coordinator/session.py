@@ -4,6 +4,7 @@ import inspect
 import io
 import pickle
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -28,7 +29,7 @@ from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.checkpoints import Checkpoint
 from easyfl_ext.storage.files import json_ready
 from easyfl_ext.storage.pickling import ObjectPickler
-from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.run_folder import RunFolder, config_digest
 from easyfl_ext.storage.state_store import StateStore
 
 
@@ -36,6 +37,8 @@ class Session:
     def __init__(self, assembly: Assembly, site: Site, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         self.assembly, self.folder, self.scoreboard = assembly, folder, Scoreboard()
         conf, data = assembly.conf, assembly.data
+        #: Whether the scoreboard's last figures are those of the model as it is now.
+        self.is_evaluated = False
         budget = int(conf.execution.state_memory_mb * 2**20)
         store = StateStore(folder.states, budget, checkpoint.states if checkpoint else None)
         trial_batch = assembly.batch if conf.execution.batched else None
@@ -79,7 +82,9 @@ class Session:
         server, model = self.server, self.server._model
         self._refer_to(model)
         facts = {
+            **self._made_under,
             "scoreboard": asdict(self.scoreboard),
+            "is_evaluated": self.is_evaluated,
             "summary": json_ready(server.summary),
             "server": self._keeper.save(model, {}),
             "selected": list(map(cid_of, server.selected_clients)),
@@ -101,9 +106,14 @@ class Session:
                 facts["pickled_model"] = file.getvalue()
         return Checkpoint(self.scoreboard.rounds, named_tensors(model), facts, log_sizes)
 
+    @cached_property
+    def _made_under(self) -> dict[str, Any]:
+        return {"config": config_digest(self.folder.written_configs()[-1]), "stop": as_tree(self.assembly.conf.stop)}
+
     def _restore(self, checkpoint: Checkpoint) -> None:
         server, facts, is_own = self.server, checkpoint.facts, not is_built_in(type(self.server))
         self.scoreboard = Scoreboard(**facts["scoreboard"])
+        self.is_evaluated = facts.get("is_evaluated", self.scoreboard.ended_under is not None)
         if "pickled_model" in facts:
             if not is_own:
                 raise StateError("This run's model was changed by a server of the user's own. Register it first.")
@@ -128,7 +138,7 @@ class Session:
         for name in [name for name in references if name.startswith("model.")]:
             del references[name]
         parts = [*model.named_modules(prefix="model"), *model.named_parameters(prefix="model")]
-        references.update(parts)
+        references.update([*parts, *model.named_buffers(prefix="model")])
 
 
 def _build_server(assembly: Assembly) -> BaseServer:

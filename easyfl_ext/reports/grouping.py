@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
+from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.reports.stored import StoredRun
 
 #: Keys that change rounding alone. A run chooses them by the machine.
@@ -13,6 +15,8 @@ _BY_MACHINE = ("device", "execution.threads")
 #: Keys beside the `data` section that change what the test figures are figures of.
 _PROBLEM_KEYS = ("client.tasks", "client.task_str", "client.task_weights", "client.rotate_loss", "test_method")
 _CLASS_KINDS = ("client", "server", "model")
+#: The column that tells apart data which the config does not.
+DATA = "data version"
 
 
 @dataclass(eq=False)
@@ -27,7 +31,7 @@ class Group:
     @property
     def problem(self) -> Flat:
         """The varied keys that decide the data and the targets, and so the baselines."""
-        return {key: value for key, value in self.values.items() if key.startswith(("data.", *_PROBLEM_KEYS))}
+        return {key: value for key, value in self.values.items() if _decides_problem(key)}
 
 
 @dataclass
@@ -49,13 +53,19 @@ def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
     names = {run.algorithm for run in runs}
     settings = {run: _settings(run, names) for run in runs}
     keys = ["algorithm", *_varied_keys(settings)]
+    # An unnamed registration takes the place of the default data set, though the config asks for none.
+    if _differ_under_equal_keys(settings, keys, lambda run: run.used.get("data.dataset")):
+        keys.append("data.dataset")
     kinds = [kind for kind in _CLASS_KINDS if _tells_runs_apart(kind, settings, keys)]
-    study = Study(short_names([*keys, *(f"{kind} class" for kind in kinds)]), [], list(left_out))
+    versions = _data_versions(settings, keys)
+    columns = [*keys, *(f"{kind} class" for kind in kinds), *([DATA] if versions else [])]
+    study = Study(short_names(columns), [], list(left_out))
     groups: dict[str, Group] = {}
     # Where a seed was run twice, the later run counts.
     for run in sorted(runs, key=lambda run: -run.folder.summary.stat().st_mtime_ns):
         values = {key: settings[run][key] for key in keys if key in settings[run]}
         values |= {f"{kind} class": run.own_classes[kind] for kind in kinds if kind in run.own_classes}
+        values |= {DATA: versions[run]} if run in versions else {}
         group = groups.setdefault(repr(values), Group(values, settings[run], study.label(values)))
         if twin := next((other for other in group.runs if other.seed == run.seed), None):
             study.left_out.append((run.name, f"it repeats the setting and the seed of {twin.name}"))
@@ -93,11 +103,45 @@ def _varied_keys(settings: dict[StoredRun, Flat]) -> list[str]:
 
 
 def _tells_runs_apart(kind: str, settings: dict[StoredRun, Flat], keys: list[str]) -> bool:
-    """Whether runs with equal keys used different classes, as unnamed registrations let them."""
-    classes: dict[str, set[str | None]] = {}
+    """Whether a class displaced an algorithm's own, or runs with equal keys used different ones, as unnamed can."""
+    if any(kind in run.summary.get("displaced_by", {}) for run in settings):
+        return True
+    return _differ_under_equal_keys(settings, keys, lambda run: run.own_classes.get(kind))
+
+
+def _differ_under_equal_keys(
+    settings: dict[StoredRun, Flat], keys: list[str], trait: Callable[[StoredRun], Any]
+) -> bool:
+    traits: dict[str, set[Any]] = {}
     for run, flat in settings.items():
-        classes.setdefault(repr([flat.get(key) for key in keys]), set()).add(run.own_classes.get(kind))
-    return any(len(names) > 1 for names in classes.values())
+        traits.setdefault(repr([flat.get(key) for key in keys]), set()).add(trait(run))
+    return any(len(found) > 1 for found in traits.values())
+
+
+def _decides_problem(key: str) -> bool:
+    return key == DATA or key.startswith(("data.", *_PROBLEM_KEYS))
+
+
+def _data_versions(settings: dict[StoredRun, Flat], keys: list[str]) -> dict[StoredRun, int]:
+    """A number for each run's data, where runs that ask for the same data have had different data."""
+    problems: dict[str, list[StoredRun]] = {}
+    for run, flat in settings.items():
+        asked = [flat.get(key) for key in flat if _decides_problem(key) and (key in keys or key == "data.dataset")]
+        problems.setdefault(repr(asked), []).append(run)
+    versions = {}
+    for runs in problems.values():
+        sources: list[fingerprint.Fingerprint] = []
+        numbers = {}
+        for run in runs:
+            if fingerprint.names_its_source(data := run.fingerprint):
+                known = (place for place, other in enumerate(sources) if fingerprint.is_same_source(other, data))
+                numbers[run] = next(known, len(sources)) + 1
+                if numbers[run] > len(sources):
+                    sources.append(data)
+        # Data that follows the seed is not that of a run whose data does not. An older run does not say which it is.
+        if len(sources) + any(run.fingerprint.get("follows_seed", False) for run in runs if run not in numbers) > 1:
+            versions |= numbers
+    return versions
 
 
 def _order(value: Any) -> tuple[float, str]:

@@ -1,5 +1,6 @@
 """Finds runs and reads what they stored as text. No data set, model or checkpoint is opened."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.storage.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
 #: The prefix of each kind of model's test figures.
 SCOPES = {"global": "test/", "personal": "personal/"}
 
@@ -29,6 +31,7 @@ class StoredRun:
     history: list[dict[str, Any]]
     by_client: dict[str, dict[str, dict[str, float | None]]]
     outline: dict[str, Any]
+    fingerprint: dict[str, Any]
 
     @property
     def algorithm(self) -> str:
@@ -77,8 +80,8 @@ def _run_folders(top: Path) -> Iterator[Path]:
         children.sort()
         if (place := os.path.realpath(parent)) in seen:
             children.clear()
-        elif "config.yaml" in files and not {"run.json", "summary.json"}.isdisjoint(files):
-            children.clear()
+        elif len({"config.yaml", "run.json", "summary.json"}.intersection(files)) > 1:
+            # A run's folder may hold further runs, as when a sweep has its task_id.
             yield Path(parent)
         seen.add(place)
 
@@ -95,9 +98,11 @@ def _read(name: str, folder: RunFolder, summary: dict[str, Any]) -> StoredRun:
         folder.read_json(file) if file.exists() else {} for file in (folder.client_figures, folder.outline)
     )
     asked = used | manifest.get("filled_in", {})
-    return StoredRun(
-        name, folder, used, asked, manifest["own_classes"], summary, folder.read_history(), by_client, outline
-    )
+    if folder.config_was_touched():
+        logger.warning("%s is not as the run wrote it. The report shows what the run was made with.", folder.config)
+    classes = manifest["own_classes"] | summary.get("displaced_by", {})
+    history, fingerprint = folder.read_history(), manifest.get("data", {})
+    return StoredRun(name, folder, used, asked, classes, summary, history, by_client, outline, fingerprint)
 
 
 def _why_unfinished(summary: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.reports.document import Cell, Number, Table
-from easyfl_ext.reports.grouping import Group, Study
+from easyfl_ext.reports.grouping import DATA, Group, Study
 from easyfl_ext.reports.scores import Row, Score, baseline_rows, method_rows
 from easyfl_ext.server.evaluation import lower_is_better
 from easyfl_ext.tracking.text import number
@@ -20,6 +20,7 @@ def build_tables(study: Study, metrics: list[str]) -> list[Table]:
         _results(study, metrics, "last"),
         _results(study, metrics, "best"),
         Table("Runs left out", ["run", "reason"], [list(entry) for entry in study.left_out]),
+        _data_versions(study),
         _costs(study),
         _task_groups(study),
         _other_differences(study),
@@ -114,6 +115,14 @@ def _listed(names: Sequence[str], word: str = "and") -> str:
     if len(names) > _NAMED_METHODS:
         names = [*names[: _NAMED_METHODS - 1], f"{len(names) - _NAMED_METHODS + 1} more"]
     return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _data_versions(study: Study) -> Table:
+    rows: list[list[Cell]] = [
+        [group.label, _listed([run.name for run in group.runs])] for group in study.groups if DATA in group.values
+    ]
+    note = "These runs' configs name the same data, but its content differed. Versions are never averaged together."
+    return Table("Runs on different data", ["setting", "runs"], rows, [note])
 
 
 def _costs(study: Study) -> Table:

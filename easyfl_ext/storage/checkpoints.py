@@ -13,7 +13,7 @@ from easyfl_ext.errors import StorageError
 from easyfl_ext.models.weights import Weights
 from easyfl_ext.storage import values
 from easyfl_ext.storage.files import PARTIAL_SUFFIX, write_atomically
-from easyfl_ext.storage.run_folder import FORMAT, RunFolder, check_format
+from easyfl_ext.storage.run_folder import FORMAT, RunFolder, check_format, config_digest
 from easyfl_ext.storage.state_store import Location, StateStore
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class CheckpointShelf:
         tree = {
             "format": FORMAT,
             "rounds": checkpoint.rounds,
-            "weights": values.encode({name: value.detach() for name, value in checkpoint.weights.items()}, tensors),
+            "weights": _encode_weights(checkpoint.weights, tensors),
             "facts": values.encode(checkpoint.facts, tensors),
             "log_sizes": checkpoint.log_sizes,
             "states": states,
@@ -68,6 +68,7 @@ class CheckpointShelf:
             try:
                 checkpoint = _read(path)
                 _verify_states(checkpoint, self._folder.states)
+                self._check_origin(checkpoint, path)
                 return checkpoint
             except _DamagedError as error:
                 logger.warning("The checkpoint %s is damaged (%s). Going back to the one before.", path, error)
@@ -101,6 +102,14 @@ class CheckpointShelf:
         self._state_files = {path: self._files_of(path) for path in self._paths()}
         store.keep_only(set().union(*self._state_files.values()))
 
+    def _check_origin(self, checkpoint: Checkpoint, path: Path) -> None:
+        made_under = checkpoint.facts.get("config")
+        if made_under is not None and made_under not in map(config_digest, self._folder.written_configs()):
+            raise StorageError(
+                f"{path} was made under another config than {self._folder.config.name} and "
+                f"{self._folder.manifest.name} hold. Restore the files that belong to one run."
+            )
+
     def _files_of(self, path: Path) -> set[str]:
         if path in self._state_files:
             return self._state_files[path]
@@ -111,6 +120,18 @@ class CheckpointShelf:
 
     def _paths(self) -> list[Path]:
         return sorted(self._folder.checkpoints.glob(f"round-{'[0-9]' * 8}.ckpt"))
+
+
+def _encode_weights(weights: Weights, tensors: list[Tensor]) -> Any:
+    """What `values.encode` gives, but with all the names of a tied tensor at one place."""
+    places: dict[Any, Any] = {}
+    entries = []
+    for name, value in weights.items():
+        memory = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+        if memory not in places:
+            places[memory] = values.encode(value.detach(), tensors)
+        entries.append([name, places[memory]])
+    return {"dict": entries}
 
 
 def _read(path: Path) -> Checkpoint:

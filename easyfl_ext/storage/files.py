@@ -1,6 +1,9 @@
 """Writing files so that a crash leaves the old content or the new, never a mixture."""
 
+import errno
+import functools
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -10,7 +13,10 @@ from typing import Any
 
 from easyfl_ext.errors import StorageError
 
+logger = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".partial"
+#: The errors by which a sync says that something was not written. Any other says that the mount has no such call.
+_WRITE_FAILURES = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOENT)
 
 
 @contextmanager
@@ -41,12 +47,23 @@ def write_atomically(path: Path, *parts: bytes, mode: int = 0o666) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Make the folder's list of names durable. Windows has no such call, and needs none."""
-    if os.name == "posix":
+    if os.name != "posix":
+        return
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno in _WRITE_FAILURES:
+            raise
+        _tell_once_of_unsynced(error.strerror)
+
+
+@functools.cache
+def _tell_once_of_unsynced(reason: str | None) -> None:
+    logger.info("This file system cannot sync a folder (%s), so a power cut may lose the newest files.", reason)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -1,5 +1,6 @@
 """The files of a run. docs/storage.md describes their format."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -13,13 +14,14 @@ import filelock
 import safetensors
 import safetensors.torch
 import torch
+import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import Tree, read_source
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.models.weights import Weights
-from easyfl_ext.storage.files import to_json, write_atomically, writing
+from easyfl_ext.storage.files import sync_folder, to_json, write_atomically, writing
 
 FORMAT = 1
 
@@ -31,6 +33,10 @@ def check_format(version: Any, source: Path) -> None:
         )
 
 
+def config_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 class RunFolder:
     """Nothing in it names its own place, so it can be moved."""
 
@@ -40,7 +46,7 @@ class RunFolder:
         self.summary, self.metrics = self.path / "summary.json", self.path / "metrics.jsonl"
         self.model, self.partition = self.path / "model.safetensors", self.path / "partition.json"
         self.client_figures, self.log = self.path / "clients.json", self.path / "run.log"
-        self.outline = self.path / "data.json"
+        self.outline, self.undone = self.path / "data.json", self.path / "metrics.undone.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.states, self._secret = self.checkpoints / "clients", self.checkpoints / "secret"
 
@@ -93,11 +99,31 @@ class RunFolder:
             lock.release()
 
     def write_config(self, conf: DictConfig) -> None:
+        """Write config.yaml, and before it the copy in run.json, by which an edit to it shows."""
         tree = {key: value for key, value in as_tree(conf).items() if key != "task_id"}
-        write_atomically(self.config, OmegaConf.to_yaml(tree).encode())
+        text, manifest = OmegaConf.to_yaml(tree), self.read_json(self.manifest)
+        earlier = self.written_configs() if self.config.exists() else []
+        configs = [*(other for other in earlier if other != text), text]
+        if configs != manifest.get("configs"):
+            self.write_json(self.manifest, manifest | {"configs": configs})
+        write_atomically(self.config, text.encode())
+
+    def written_configs(self) -> list[str]:
+        """Each text that the run gave config.yaml, the latest last. Without a record, the file has to be trusted."""
+        return self.read_json(self.manifest).get("configs") or [self._config_as_found()]
+
+    def config_was_touched(self) -> bool:
+        return self._config_as_found() not in self.written_configs()
 
     def read_config(self) -> Tree:
-        return read_source(self.config)
+        """The config as the run wrote it, whatever has become of config.yaml since."""
+        return read_source(yaml.safe_load(self.written_configs()[-1]) if self.config_was_touched() else self.config)
+
+    def _config_as_found(self) -> str:
+        try:
+            return self.config.read_text(encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise StorageError(f"{self.config} cannot be read: {error.strerror}.") from None
 
     def write_json(self, path: Path, content: Any) -> None:
         write_atomically(path, f"{to_json(content, indent=2)}\n".encode())
@@ -115,12 +141,11 @@ class RunFolder:
         return self.read_json(self.summary) if self.summary.exists() else {"format": FORMAT, "status": "running"}
 
     def read_history(self) -> list[dict[str, Any]]:
-        """A dict a round. A last line that a kill cut short is left out."""
-        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise StorageError(f"{self.metrics} is damaged ({error}). Restore it from a copy.") from None
+        """A dict a round. Until the run finishes, that includes the rounds which a resume has yet to repeat."""
+        rows = _read_rows(self.metrics)
+        if self.undone.exists() and self.read_summary()["status"] != "finished":
+            rows += [row for row in _read_rows(self.undone) if not rows or row["round"] > rows[-1]["round"]]
+        return rows
 
     def write_model(self, weights: Weights, summary: Mapping[str, Any]) -> None:
         """`summary` is the server's, from which it can repeat a change of architecture."""
@@ -132,6 +157,8 @@ class RunFolder:
 
     def read_model(self) -> tuple[Weights, dict[str, Any]]:
         if not self.model.exists():
+            if self.read_summary()["status"] == "finished":
+                raise StorageError(f"{self.model} is missing. To restore it: easyfl-ext resume {self.path}")
             raise StorageError(f"{self.path} has no model yet. Finish the run first: easyfl-ext resume {self.path}")
         try:
             with safetensors.safe_open(self.model, "pt") as file:
@@ -139,12 +166,14 @@ class RunFolder:
                 weights = {name: file.get_tensor(name).clone() for name in names}
                 return weights, json.loads((file.metadata() or {}).get("summary", "{}"))
         except (safetensors.SafetensorError, OSError, ValueError) as error:
-            raise StorageError(f"{self.model} is damaged ({error}). Restore it from a copy.") from None
+            raise StorageError(
+                f"{self.model} is damaged ({error}). To restore it: easyfl-ext resume {self.path}"
+            ) from None
 
     def secret(self) -> bytes:
         """The run's key. It is durable before its first use, so a resume replays what a kill has lost."""
         if not self._secret.exists():
-            if self.metrics.exists() and self.metrics.stat().st_size:
+            if any(log.exists() and log.stat().st_size for log in (self.metrics, self.undone)):
                 raise StorageError(
                     f"{self._secret} is gone, so this run's secret draws cannot be replayed. Start a new run."
                 )
@@ -152,4 +181,19 @@ class RunFolder:
         return self._secret.read_bytes()
 
     def erase_secret(self) -> None:
-        self._secret.unlink(missing_ok=True)
+        if self.has_secret():
+            with writing(self._secret):
+                self._secret.unlink()
+                sync_folder(self.checkpoints)
+
+    def has_secret(self) -> bool:
+        return self._secret.exists()
+
+
+def _read_rows(path: Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise StorageError(f"{path} is damaged ({error}). Restore it from a copy.") from None

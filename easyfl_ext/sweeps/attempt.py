@@ -13,6 +13,7 @@ from easyfl_ext.coordinator import runs
 from easyfl_ext.errors import EasyFLError
 from easyfl_ext.execution.numerics import warm_up_optimizers
 from easyfl_ext.sweeps.plan import PlannedRun
+from easyfl_ext.tracking.console import is_for_console
 
 
 class Attempt(NamedTuple):
@@ -44,6 +45,7 @@ def _present_root(tree: Tree) -> Tree:
 class _Collector(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
+        self.addFilter(is_for_console)
         self.messages: list[str] = []
         # A run takes this for the console's handler, and adds none of its own.
         self.stream = sys.stderr

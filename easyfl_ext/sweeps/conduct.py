@@ -8,6 +8,7 @@ from typing import Any
 
 from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.config.sources import Source
+from easyfl_ext.coordinator.resuming import mend_finished
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.numerics import allowed_cores, resolve_device
 from easyfl_ext.sweeps.attempt import attempt, collected_warnings
@@ -54,6 +55,9 @@ def sweep(conf: Source, grid: Grid, jobs: int | None = None) -> SweepResult:
     console.inform(f"Checking {_count(len(planned), 'run')}.")
     with collected_warnings() as warnings:
         check_runs(planned)
+        for run in planned:
+            if run.is_finished:
+                mend_finished(run.folder)
     console.warn([*(warning for run in planned for warning in run.warnings), *warnings])
 
     pending = [run for run in planned if not run.is_finished]

@@ -1,5 +1,7 @@
 """The log and the progress bar."""
 
+import functools
+import importlib.util
 import logging
 import sys
 import time
@@ -10,12 +12,42 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from easyfl_ext import registry
+
 logger = logging.getLogger(__name__)
+#: For lines that are too many or too long for the console. They go to run.log alone.
+details = logging.getLogger("easyfl_ext.details")
 HEADLINE_TAGS = ("personal/accuracy", "test/accuracy", "test/rmse", "personal/loss", "test/loss", "train/loss")
 
 
 class _Bar(tqdm):
     monitor_interval = 0  # no thread that outlives the run
+
+
+def is_for_console(record: logging.LogRecord) -> bool:
+    """Details, and what other libraries say short of an error, show on the console only at the level DEBUG."""
+    if record.levelno >= logging.ERROR or logger.isEnabledFor(logging.DEBUG):
+        return True
+    package = record.name.partition(".")[0]
+    if package == "easyfl_ext":
+        return record.name != details.name
+    return not _is_installed(package) or package in _registering_packages()
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return False
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(spec.origin or "" if spec else "").parts)
+
+
+def _registering_packages() -> set[str]:
+    """An installed plug-in is the user's own code, and no other library."""
+    own = [entry for entries in registry.ALL for entry in (entries.unnamed, *entries.named.values())]
+    own += [cls for algorithm in registry.algorithms.named.values() for cls in (algorithm.client, algorithm.server)]
+    return {str(getattr(entry, "__module__", "")).partition(".")[0] for entry in own} - {"torch", "torchvision"}
 
 
 class _ConsoleHandler(logging.Handler):
@@ -61,8 +93,17 @@ def run_logging(level: str) -> Iterator[RunLog]:
     root, own, run_log = logging.getLogger(), logging.getLogger("easyfl_ext"), RunLog()
     levels = root.level, own.level
     handlers: list[logging.Handler] = [run_log]
-    if not any(getattr(handler, "stream", None) in (sys.stderr, sys.stdout) for handler in root.handlers):
+    consoles = [handler for handler in root.handlers if getattr(handler, "stream", None) in (sys.stderr, sys.stdout)]
+    if not consoles:
         handlers.append(_ConsoleHandler())
+        handlers[-1].addFilter(is_for_console)
+
+    def was_asked_for(record: logging.LogRecord) -> bool:
+        """A console that the program has set up still gets all that its own level lets through."""
+        return record.levelno >= levels[0] or is_for_console(record)
+
+    for handler in consoles:
+        handler.addFilter(was_asked_for)
     own.setLevel(level)
     # Other libraries' debug lines would drown the run's.
     root.setLevel(min(root.level, max(own.level, logging.INFO)))
@@ -74,6 +115,8 @@ def run_logging(level: str) -> Iterator[RunLog]:
         for handler in handlers:
             root.removeHandler(handler)
             handler.close()
+        for handler in consoles:
+            handler.removeFilter(was_asked_for)
         root.setLevel(levels[0])
         own.setLevel(levels[1])
 

@@ -1,9 +1,11 @@
-"""metrics.jsonl and TensorBoard's events. Both only grow, so a checkpoint need only note their lengths."""
+"""metrics.jsonl and TensorBoard's events. A resume cuts both back to its checkpoint."""
 
 import io
+import json
 import logging
 import os
 import struct
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,29 +16,51 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from easyfl_ext.storage.files import to_json, writing
+from easyfl_ext.storage.files import to_json, write_atomically, writing
+from easyfl_ext.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 EVENTS_PREFIX = "events.out.tfevents."
+_LOST = "%s has lost rounds that the checkpoint had seen. They stay missing from it."
 
 
 class Journal:
-    """Opens the logs of a run, cut back to `sizes`, the lengths that the checkpoint to go on from has noted."""
+    """Opens the logs of a run, cut back to the checkpoint to go on from: its `rounds`, and the `sizes` it noted."""
 
-    def __init__(self, metrics_path: Path, sizes: Mapping[str, int]) -> None:
-        self._folder = metrics_path.parent
+    def __init__(self, folder: RunFolder, rounds: int, sizes: Mapping[str, int]) -> None:
+        self._folder, self._undone = folder.path, folder.undone
         with writing(self._folder):
-            self._closed_sizes = _cut_back([metrics_path, *self._folder.glob(f"{EVENTS_PREFIX}*.easyfl_ext")], sizes)
-            self._metrics: BinaryIO = open(metrics_path, "ab", buffering=0)  # noqa: SIM115 (see close)
+            _set_aside_from(rounds, folder)
+            self._closed_sizes = _cut_back(list(self._folder.glob(f"{EVENTS_PREFIX}*.easyfl_ext")), sizes)
+            self._metrics: BinaryIO = open(folder.metrics, "ab", buffering=0)  # noqa: SIM115 (see close)
             # A new file, as a TensorBoard that is watching has read past the cut. It reads files in order of name.
-            name = f"{EVENTS_PREFIX}{int(time.time())}.{len(self._closed_sizes):04d}.easyfl_ext"
+            name = f"{EVENTS_PREFIX}{int(time.time())}.{len(sizes):04d}.easyfl_ext"
             self._events: BinaryIO = open(self._folder / name, "ab", buffering=0)  # noqa: SIM115 (see close)
         self._write_event(file_version="brain.Event:2")
 
     def add_round(self, row: Mapping[str, float]) -> None:
         _append(self._metrics, f"{to_json(row)}\n".encode())
-        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in row.items() if tag != "round"]
-        self._write_event(step=int(row["round"]), summary=Summary(value=scalars))
+        self._add_scalars(row)
+
+    def amend_round(self, row: Mapping[str, float]) -> None:
+        """Add figures to the last round that was logged."""
+        path = Path(self._metrics.name)
+        with writing(path):
+            self._metrics.close()
+            lines = _lines_by_round(path)
+            logged = json.loads(lines.get(int(row["round"]), "{}"))
+            lines[int(row["round"])] = f"{to_json({**logged, **row})}\n".encode()
+            write_atomically(path, *lines.values())
+            self._metrics = open(path, "ab", buffering=0)  # noqa: SIM115 (see close)
+        self._add_scalars({tag: value for tag, value in row.items() if tag == "round" or tag not in logged})
+
+    def forget_repeated(self, rounds: int) -> None:
+        """Of the lines that were set aside, keep those alone that the run, now at its end, has not logged again."""
+        with writing(self._undone):
+            if left := [line for number, line in _lines_by_round(self._undone).items() if number >= rounds]:
+                write_atomically(self._undone, *left)
+            else:
+                self._undone.unlink(missing_ok=True)
 
     def add_picture(self, tag: str, png: bytes, step: int) -> None:
         width, height = struct.unpack(">II", png[16:24])
@@ -47,7 +71,13 @@ class Journal:
         """The run's config by dotted key, for the HParams tab."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        shown = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}
+        shown: dict[str, Any] = {}
+        # A key without a number is left out: as text it would turn the column to text, and hide runs that have one.
+        for key, value in settings.items():
+            if not isinstance(value, int | float | None):
+                shown[key] = str(value)
+            elif value is not None and abs(value) <= sys.float_info.max:
+                shown[key] = value
         self._write_event(summary=hparams_pb(shown, trial_id=self._folder.name))
 
     def make_durable(self) -> dict[str, int]:
@@ -64,6 +94,10 @@ class Journal:
             with suppress(OSError):
                 file.close()
 
+    def _add_scalars(self, row: Mapping[str, float]) -> None:
+        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in row.items() if tag != "round"]
+        self._write_event(step=int(row["round"]), summary=Summary(value=scalars))
+
     def _write_event(self, **fields: Any) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
@@ -76,16 +110,37 @@ def _append(file: BinaryIO, content: bytes) -> None:
             content = content[file.write(content) :]
 
 
+def _lines_by_round(path: Path) -> dict[int, bytes]:
+    """The lines that are whole."""
+    lines = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):
+            lines[int(json.loads(line)["round"])] = line + b"\n"
+    return lines
+
+
+def _set_aside_from(rounds: int, folder: RunFolder) -> None:
+    """Move the lines after the checkpoint to a file of their own, as the resume may never get that far again."""
+    lines = _lines_by_round(folder.metrics)
+    if later := {number: line for number, line in lines.items() if number >= rounds}:
+        undone = _lines_by_round(folder.undone) | later
+        write_atomically(folder.undone, *(undone[number] for number in sorted(undone)))
+        logger.info("Rounds logged after the checkpoint: %d. %s keeps them meanwhile.", len(later), folder.undone.name)
+    kept = [line for number, line in lines.items() if number < rounds]
+    if len(kept) < rounds:
+        logger.warning(_LOST, folder.metrics)
+    if folder.metrics.exists() and folder.metrics.read_bytes() != b"".join(kept):
+        write_atomically(folder.metrics, *kept)
+
+
 def _cut_back(paths: list[Path], sizes: Mapping[str, int]) -> dict[str, int]:
     kept = {}
     for path in paths:
         if path.name not in sizes:
             path.unlink(missing_ok=True)
-        elif not path.exists() or path.stat().st_size < sizes[path.name]:
-            logger.warning("%s has lost rounds that the checkpoint had seen. They stay missing from it.", path)
-            if path.suffix == ".jsonl" and path.exists():
-                os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
-        else:
-            os.truncate(path, sizes[path.name])
-            kept[path.name] = sizes[path.name]
+            continue
+        kept[path.name] = min(path.stat().st_size, sizes[path.name])
+        if kept[path.name] < sizes[path.name]:
+            logger.warning(_LOST, path)
+        os.truncate(path, kept[path.name])
     return kept
