@@ -1,6 +1,5 @@
 """The MAS client."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,7 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
 from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import ConfigError
-
-logger = logging.getLogger(__name__)
+from easyfl_ext.tracking.console import details
 
 
 @dataclass
@@ -47,7 +45,7 @@ class MASClient(BaseClient):
                 source: {target: float(f"{score:.4g}") for target, score in row.items()}
                 for source, row in transference.items()
             }
-            logger.info("Round %d - Client %s transference: %s", conf.round_id, self.cid, shown)
+            details.info("Round %d - Client %s transference: %s", conf.round_id, self.cid, shown)
 
     def post_upload(self) -> None:
         self.model = self.compressed_model = None
