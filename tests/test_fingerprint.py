@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import client_data, register_problem, run
+from test_taskonomy_data import load, write_numbered
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 import easyfl_ext
@@ -208,3 +209,14 @@ def test_a_report_keeps_registered_data_apart_from_the_default():
     easyfl_ext.register_dataset(lambda conf: [client_data(seed=conf.seed)] * 2)
     run(settings, seed=1)
     assert [seeds for _, seeds in report_rows()] == ["1", "1"]
+
+
+def test_every_file_of_taskonomy_counts(tmp_path):
+    write_numbered(tmp_path, points=12, views=1)
+    before = contents_of(load(tmp_path, "d"))
+    for file in tmp_path.rglob("*.png"):
+        content = file.read_bytes()
+        file.write_bytes(content + b"\0")
+        assert contents_of(load(tmp_path, "d")) != before
+        file.write_bytes(content)
+    assert contents_of(load(tmp_path, "d")) == before

@@ -64,6 +64,13 @@ def test_an_edit_to_a_free_key_is_an_override_and_a_report_is_not_misled():
     assert "moon" not in easyfl_ext.report("runs", figures=False).text
 
 
+def test_a_report_gives_no_costs_from_a_log_that_is_cut_short(caplog):
+    log = run().run_dir / "metrics.jsonl"
+    log.write_bytes(log.read_bytes()[:-5])
+    assert "fedavg 3 nan nan nan" in " ".join(easyfl_ext.report("runs").text.split())
+    assert "metrics.jsonl has lost rounds" in caplog.text
+
+
 def test_a_checkpoint_of_another_run_is_refused():
     other, folder = run(SETTINGS, seed=1).run_dir, broken_run()
     shutil.copytree(other / "checkpoints", folder / "checkpoints", dirs_exist_ok=True)

@@ -128,7 +128,7 @@ def _data_versions(settings: dict[StoredRun, Flat], keys: list[str]) -> dict[Sto
     for run, flat in settings.items():
         asked = [flat.get(key) for key in flat if _decides_problem(key) and (key in keys or key == "data.dataset")]
         problems.setdefault(repr(asked), []).append(run)
-    versions = {}
+    versions: dict[StoredRun, int] = {}
     for runs in problems.values():
         sources: list[fingerprint.Fingerprint] = []
         numbers = {}

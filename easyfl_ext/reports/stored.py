@@ -1,6 +1,7 @@
 """Finds runs and reads what they stored as text. No data set, model or checkpoint is opened."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,9 @@ class StoredRun:
     @cached_property
     def totals(self) -> dict[str, float]:
         tags = ("round_seconds", "bytes/up", "bytes/down")
+        if self.history and len(self.history) < self.summary["rounds"]:
+            logger.warning("%s has lost rounds, so the run's costs are unknown.", self.folder.metrics)
+            return dict.fromkeys(tags, math.nan)
         return {tag: sum(row.get(tag) or 0 for row in self.history) for tag in tags}
 
     def figures(self, scope: str, moment: str) -> dict[str, float | None]:
