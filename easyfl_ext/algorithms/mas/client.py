@@ -1,7 +1,6 @@
 """The MAS client."""
 
 import functools
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,7 @@ from easyfl_ext.config import option
 from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.scope import turn_scope
-
-logger = logging.getLogger(__name__)
+from easyfl_ext.tracking.console import details
 
 
 @dataclass
@@ -54,7 +52,7 @@ def _log_transference(round_id: int, cid: str, transference: dict[str, dict[str,
     shown = {
         source: {target: float(f"{score:.4g}") for target, score in row.items()} for source, row in transference.items()
     }
-    logger.info("Round %d - Client %s transference: %s", round_id, cid, shown)
+    details.info("Round %d - Client %s transference: %s", round_id, cid, shown)
 
 
 def require_multi_task(model: nn.Module) -> None:
