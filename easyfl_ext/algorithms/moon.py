@@ -1,5 +1,6 @@
 """MOON (Li et al., 2021, arXiv 2103.16257): features are pulled to the global model's, and from the client's last."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,8 @@ class MoonClient(BaseClient):
                     f"MOON compares features, but the model has no `{part}`. "
                     "Give it submodules `encoder` and `head`, with forward(x) = head(encoder(x))."
                 )
+        if isinstance(model.encoder, torch.jit.ScriptModule):
+            raise ConfigError("MOON reads the encoder's output by a hook, which TorchScript lacks. Do not script it.")
 
     def pre_train(self) -> None:
         if self.previous_encoder:
@@ -48,7 +51,10 @@ class MoonClient(BaseClient):
             return super().compute_loss(batch)
         # The model's own forward runs, whatever it does around its encoder, and the hook sees what that is given.
         seen: list[Any] = []
-        with self.model.encoder.register_forward_hook(lambda _, inputs, output: seen.extend((inputs, output))):
+        hook = self.model.encoder.register_forward_hook(lambda _, inputs, output: seen.extend((inputs, output)))
+        # Compiled code would not notice the hook.
+        is_compiled = hasattr(self.model, "_orig_mod") or self.model._compiled_call_impl is not None
+        with hook, torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
             loss = super().compute_loss(batch)
         inputs, features = seen[:2]
         with torch.no_grad():

@@ -217,6 +217,8 @@ class BaseClient:
         step = Step(self.model, optimizer, lambda batch, *_: loss(batch), self.device, self.conf.clip_grad)
         step.describe = self._describe_steps
         self._add_step_hooks(step)
+        if self.loss_fn is self._objective and self.loss_fn is not None and (count := self.loss_fn.single_count):
+            step.count = lambda batch: count(batch[1])
         if penalty:
             step.proximal, step.offsets = penalty.proximal, penalty.offsets(self.model, self._global_weights())
         means: list[Any] = loop.train(step, self._learner(tag, optimizer), self.conf, epochs)

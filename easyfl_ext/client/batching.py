@@ -63,6 +63,8 @@ def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: s
     """Why this model cannot be stacked. It is tried: stacked steps must equal ordinary ones."""
     if objective.is_multi_task:
         return "the model has several tasks"
+    if any(isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod") for module in model.modules()):
+        return "the model is compiled or scripted"
     if has_batch_norm(model):
         return "the model has BatchNorm"
     if any(getattr(module, "sparse", False) is True for module in model.modules()):

@@ -51,7 +51,9 @@ class Site:
     @cached_property
     def engine(self) -> Engine:
         """What this process keeps between turns."""
-        return Engine(self.device, self.streams, self.lanes, self.graphs, not is_built_in(self.client_class))
+        # A turn that is cut short may leave its model in any state, as a user's own client may.
+        is_unknown = not is_built_in(self.client_class) or self.turn_timeout is not None
+        return Engine(self.device, self.streams, self.lanes, self.graphs, is_unknown)
 
     def release(self) -> None:
         """Give back the memory that only training needs."""

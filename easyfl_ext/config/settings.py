@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+_NESTED = (dict, list)
+
 
 class Settings(dict[str, Any]):
     """A nested dict with attribute access. Every turn gets its own copy, which a `DictConfig` is too slow for."""
@@ -20,7 +22,7 @@ class Settings(dict[str, Any]):
 def as_settings(value: Any) -> Any:
     """A deep copy of plain config values, with every dict a `Settings`."""
     if isinstance(value, dict):
-        return Settings({key: as_settings(item) for key, item in value.items()})
+        return Settings({key: as_settings(item) if isinstance(item, _NESTED) else item for key, item in value.items()})
     if isinstance(value, list):
         return [as_settings(item) for item in value]
     return value

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import types
+import warnings
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,8 +32,8 @@ def distinct(tensors: Mapping[str, Tensor]) -> Weights:
 
 def changing_names(model: nn.Module) -> list[str]:
     """The names of the tensors that training may change: all but frozen parameters."""
-    tensors = named_tensors(model).items()
-    return [name for name, tensor in tensors if tensor.requires_grad or not isinstance(tensor, nn.Parameter)]
+    frozen = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
+    return [name for name, tensor in named_tensors(model).items() if id(tensor) not in frozen]
 
 
 def snapshot(model: nn.Module, names: Collection[str] | None = None) -> Weights:
@@ -134,11 +135,13 @@ class Layout:
     def of(cls, model: nn.Module, local_keys: Collection[str] = (), with_buffers: bool = True) -> "Layout":
         tensors = named_tensors(model)
         local_ids = {id(tensors[name]) for name in local_keys}
+        # A TorchScript module's parameters are no instances of `nn.Parameter`.
+        parameter_ids = set(map(id, model.parameters()))
         parameters, buffers, local = [], [], []
         # A buffer that holds infinities is a constant, such as an attention mask.
-        constants = _not_finite({name: value for name, value in tensors.items() if not isinstance(value, nn.Parameter)})
+        constants = _not_finite({name: value for name, value in tensors.items() if id(value) not in parameter_ids})
         for name, tensor in distinct(tensors).items():
-            is_parameter = isinstance(tensor, nn.Parameter)
+            is_parameter = id(tensor) in parameter_ids
             if name in constants or (is_parameter and not tensor.requires_grad):
                 continue
             if id(tensor) in local_ids:
@@ -217,12 +220,30 @@ class ModelStamp:
         return model
 
 
+def reduce_script(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
+    """How a TorchScript module is pickled. `copy.deepcopy` would give it parameters that cannot train."""
+    return load_script, (module.save_to_buffer(),)
+
+
+def load_script(saved: bytes) -> nn.Module:
+    """Named in stored runs."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deprecated")
+        return torch.jit.load(io.BytesIO(saved), map_location="cpu")
+
+
 class _HoldingPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.held: list[Any] = []
         self.holds_every_tensor = True
         self._places: dict[int, int] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule):
+            self.holds_every_tensor = False
+            return reduce_script(value)
+        return NotImplemented
 
     def persistent_id(self, value: Any) -> int | None:
         if not (isinstance(value, type | types.FunctionType) or is_plain_tensor(value)):

@@ -12,6 +12,7 @@ from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.models.weights import Layout, Weights
 
 ROBUST_STRATEGIES = ("median", "trimmed_mean")
+Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -36,34 +37,38 @@ class Aggregate:
     #: Where the sums are kept. Without one, they stay where the updates were made.
     device: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)
-    _sums: Weights = field(default_factory=dict)
-    _weights: dict[str, float] = field(default_factory=dict)
+    #: By the names of tensors that weigh alike, so that one call adds them all.
+    _sums: dict[Names, list[Tensor]] = field(default_factory=dict)
+    _weights: dict[Names, float] = field(default_factory=dict)
     _held: dict[str, list[Tensor]] = field(default_factory=dict)
 
     def add(self, upload: Upload) -> None:
         """Take in one client's upload, whose tensors become this object's to change."""
-        update, buffers = upload.update, set(self.layout.buffers)
+        update, layout = upload.update, self.layout
         _add_extras(self.extras, upload.extras, self.device)
+        if not update:
+            return
         if self.rule.clip_norm is not None:
-            _clip([change for name, change in update.items() if name not in buffers], self.rule.clip_norm)
-        alike: dict[tuple[float, torch.dtype], Weights] = {}
-        for name, change in update.items():
-            weight = (upload.buffer_weight if name in buffers else upload.weight) * upload.shares.get(name, 1.0)
-            if weight and self.rule.strategy in ROBUST_STRATEGIES:
-                self._held.setdefault(name, []).append(change.cpu())
-            else:
-                self._weights[name] = self._weights.get(name, 0.0) + weight
-                alike.setdefault((weight, change.dtype), {})[name] = change
-        for (weight, _), changes in alike.items():
-            self._accumulate(changes, weight)
+            _clip([update[name] for name in layout.parameters], self.rule.clip_norm)
+        for names, weight in ((layout.parameters, upload.weight), (layout.buffers, upload.buffer_weight)):
+            groups = (
+                [((name,), weight * upload.shares.get(name, 1.0)) for name in names]
+                if upload.shares
+                else [(names, weight)]
+            )
+            for group, share in groups:
+                if share and self.rule.strategy in ROBUST_STRATEGIES:
+                    for name in group:
+                        self._held.setdefault(name, []).append(update[name].cpu())
+                elif group:
+                    self._accumulate(group, [update[name] for name in group], share, share)
 
     def merge(self, other: "Aggregate") -> None:
         _add_extras(self.extras, other.extras, self.device)
         for name, changes in other._held.items():
             self._held.setdefault(name, []).extend(changes)
-        for name, weight in other._weights.items():
-            self._weights[name] = self._weights.get(name, 0.0) + weight
-        self._accumulate(other._sums, 1.0)
+        for names, totals in other._sums.items():
+            self._accumulate(names, totals, 1.0, other._weights[names])
 
     def tensors(self) -> list[Tensor]:
         """If these are finite, so was every upload."""
@@ -71,18 +76,25 @@ class Aggregate:
 
     def result(self) -> Weights:
         """The combined update. It is zero for a tensor that no upload had a weight for."""
-        means = {name: total / (self._weights[name] or 1.0) for name, total in self._sums.items()}
+        means: Weights = {}
+        weights: dict[str, float] = {}
+        for names, totals in self._sums.items():
+            for name, total in zip(names, totals, strict=True):
+                means[name] = means[name] + total if name in means else total
+                weights[name] = weights.get(name, 0.0) + self._weights[names]
+        means = {name: total / (weights[name] or 1.0) for name, total in means.items()}
         return means | {
             name: self._middle(torch.stack(changes)).to(self.device) for name, changes in self._held.items()
         }
 
-    def _accumulate(self, changes: Weights, factor: float) -> None:
+    def _accumulate(self, names: Names, changes: list[Tensor], factor: float, weight: float) -> None:
+        self._weights[names] = self._weights.get(names, 0.0) + weight
         if self.device is not None:
-            changes = {name: change.to(self.device) for name, change in changes.items()}
-        if old := [name for name in changes if name in self._sums]:
-            torch._foreach_add_([self._sums[name] for name in old], [changes[name] for name in old], alpha=factor)
-        if new := [name for name in changes if name not in self._sums]:
-            self._sums.update(zip(new, torch._foreach_mul([changes[name] for name in new], factor), strict=True))
+            changes = [change.to(self.device) for change in changes]
+        if names in self._sums:
+            torch._foreach_add_(self._sums[names], changes, alpha=factor)
+        else:
+            self._sums[names] = list(torch._foreach_mul(changes, factor))
 
     def _middle(self, stacked: Tensor) -> Tensor:
         """The coordinate-wise trimmed mean (Yin et al., 2018). A median is one that trims all it can."""

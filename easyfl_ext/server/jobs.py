@@ -145,7 +145,7 @@ class TrainJob(ClientChunk):
             except Exception as error:
                 if _asks_for_less(error, site):
                     raise
-                reason = first_line(error)
+                reason, site.engine.lane(0).bench = first_line(error), None
         else:
             reason = ""
         part = _Queued(states, self._blank(dispatch), careful)

@@ -12,7 +12,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.models.weights import is_plain_tensor
+from easyfl_ext.models.weights import is_plain_tensor, reduce_script
 
 _TOKEN = "__easyfl_ext_token__"
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -31,6 +31,8 @@ class ObjectPickler(cloudpickle.Pickler):
         self._defines_classes = defines_classes
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule):
+            return reduce_script(value)
         if is_plain_tensor(value):
             raw = value.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
             traits = (type(value) is nn.Parameter, value.requires_grad and value.is_leaf)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,11 @@ class Objective:
     @property
     def is_multi_task(self) -> bool:
         return SINGLE not in self.tasks
+
+    @property
+    def single_count(self) -> Callable[[Tensor], Tensor] | None:
+        """Counts a batch's labels, where there is one task and its loss is not a mean over samples."""
+        return None if self.is_multi_task else self.tasks[SINGLE].count
 
     @property
     def directions(self) -> dict[str, str]:

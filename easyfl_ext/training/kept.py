@@ -16,6 +16,7 @@ address_of = torch._C._data_address  # type: ignore[attr-defined]
 is_shared = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _TRAITS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks", "shape")
 _REQUIRES_GRAD, _TRAINING = operator.attrgetter("requires_grad"), operator.attrgetter("training")
+_TAME = ("torch.nn.modules.", "easyfl_ext.", "collections", "builtins", "copyreg")
 _serials = itertools.count()
 
 
@@ -49,10 +50,15 @@ def _shareable(tensor: Tensor, earlier: Tensor | None) -> Tensor:
 
 
 class KeptModel:
-    """`storage` has tensors for some parameters to live in, by name. Call `refill` before each use."""
+    """Call `refill` before each use.
 
-    def __init__(self, blueprint: Blueprint, storage: Mapping[str, Tensor] | None = None) -> None:
-        stamp = blueprint.stamp
+    `storage` has tensors for some parameters to live in, by name. A user's own client may hold on to the model.
+    """
+
+    def __init__(self, blueprint: Blueprint, storage: Mapping[str, Tensor] | None, has_own_client: bool) -> None:
+        stamp, self._has_own_client = blueprint.stamp, has_own_client
+        # Built-in clients and torch's own layers change values and flags alone, which saves looking.
+        self._may_change = has_own_client or not all(code.__module__.startswith(_TAME) for code in stamp.code)
         homes = {place: torch._lazy_clone(blueprint.tensors[place]) for place in blueprint.frozen}
         homes |= {stamp.place_of(name): tensor for name, tensor in (storage or {}).items()}
         self.model, self._tensors = stamp.build(blueprint.device, homes)
@@ -70,6 +76,7 @@ class KeptModel:
         self._first_flags, self._types = self.flags(), list(map(type, self.modules))
         self._watch = Watch([self.model, *map(vars, self._tensors)])
         self._note_tensors()
+        self._fill(blueprint)
 
     @property
     def blind_spot(self) -> str | None:
@@ -85,15 +92,15 @@ class KeptModel:
 
     def is_intact(self) -> bool:
         """Whether nothing but values and flags has changed since `refill`."""
-        return not self._watch.has_changed() and self.has_its_tensors()
+        return not (self._may_change and self._watch.has_changed()) and self.has_its_tensors()
 
-    def refill(self, blueprint: Blueprint, may_have_escaped: bool) -> bool:
+    def refill(self, blueprint: Blueprint) -> bool:
         """Make it a copy of the blueprint's model. Returns False if it must be given up for a new one."""
-        if may_have_escaped and not self._is_unheld(1):
+        if self._has_own_client and not self._is_unheld(1):
             return False
-        if self._watch.has_changed():
+        if self._may_change and self._watch.has_changed():
             self._watch.restore()
-        if not self.has_its_tensors() or (may_have_escaped and not self._is_unheld(None)):
+        if not self.has_its_tensors() or (self._has_own_client and not self._is_unheld(None)):
             return False
         if not self._share_frozen(blueprint):
             return False
@@ -104,13 +111,16 @@ class KeptModel:
                 tensor.requires_grad_(requires_grad)
         for parameter in self.parameters:
             parameter.grad = None
-        with torch.no_grad():
-            for own, places in self._by_type:
-                torch._foreach_copy_(own, [blueprint.tensors[place] for place in places])
+        self._fill(blueprint)
         return True
 
+    @torch.no_grad()
+    def _fill(self, blueprint: Blueprint) -> None:
+        for own, places in self._by_type:
+            torch._foreach_copy_(own, [blueprint.tensors[place] for place in places])
+
     def note_holders(self) -> None:
-        """Count who refers to its parts now, when that is only the worker."""
+        """Count who refers to its parts. Call it once the worker has all its references, before the first use."""
         self._holders = self._count_holders(None)
 
     def _note_tensors(self) -> None:
@@ -125,7 +135,7 @@ class KeptModel:
         self._parts = [*self.modules, *self._tensors]
 
     def has_its_tensors(self) -> bool:
-        return (
+        return not self._may_change or (
             list(map(address_of, self._own)) == self._addresses
             and list(map(_TRAITS, self._tensors)) == self._traits
             and list(map(type, self.modules)) == self._types
@@ -155,11 +165,3 @@ class KeptModel:
     def _count_holders(self, parts: int | None) -> Sequence[int]:
         counts = list(map(sys.getrefcount, self._parts[:parts]))
         return counts if parts else [*counts, *map(torch._C._storage_Use_Count, self._storage_ids)]
-
-
-def keep_models(blueprint: Blueprint, storages: Sequence[Mapping[str, Tensor] | None]) -> list[KeptModel]:
-    """New kept models, filled. Those that share a storage are made together, as each counts its holders."""
-    models = [KeptModel(blueprint, storage) for storage in storages]
-    for kept in models:
-        kept.refill(blueprint, may_have_escaped=False)
-    return models

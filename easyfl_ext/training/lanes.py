@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from easyfl_ext.models.weights import ModelStamp
 from easyfl_ext.training.cuda import Stream
-from easyfl_ext.training.kept import Blueprint, KeptModel, keep_models
+from easyfl_ext.training.kept import Blueprint, KeptModel
 from easyfl_ext.training.optimizers import Buffers, KeptUpdater, Updater
 from easyfl_ext.training.replay import Replayer
 
@@ -60,11 +60,11 @@ class Lane:
         if signature is None or place == MOST_LENT:
             return blueprint.stamp.copy(blueprint.device)
         models = self._models.setdefault(signature, [])
-        if place < len(models) and not models[place].refill(blueprint, self.runs_own_code):
+        if place < len(models) and not models[place].refill(blueprint):
             self.forget()
             del models[place:]
         if place == len(models):
-            models += keep_models(blueprint, [None])
+            models.append(KeptModel(blueprint, None, self.runs_own_code))
             models[place].note_holders()
         if models[place].blind_spot:
             return blueprint.stamp.copy(blueprint.device)

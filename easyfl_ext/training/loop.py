@@ -34,10 +34,11 @@ class Epoch:
 
     steps: int = 0
     losses: list[float] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
+    sizes: list[float] = field(default_factory=list)
 
     def mean(self) -> float:
-        return sum(loss * size for loss, size in zip(self.losses, self.sizes, strict=True)) / sum(self.sizes)
+        """Zero where no sample had a label."""
+        return sum(loss * size for loss, size in zip(self.losses, self.sizes, strict=True)) / (sum(self.sizes) or 1)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from easyfl_ext.models.weights import Weights, floating_type
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import move_batch, sample_count
-from easyfl_ext.training.kept import Blueprint, KeptModel, keep_models
+from easyfl_ext.training.kept import Blueprint, KeptModel
 from easyfl_ext.training.lanes import Lane
 from easyfl_ext.training.replay import Program, Replay, not_replayed
 from easyfl_ext.training.stack import Stack, StepRule
@@ -37,11 +37,13 @@ def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
 class Bench:
     """The stacked parameters of some clients, a model for each that lives in its row, and a spare `template`."""
 
-    def __init__(self, blueprint: Blueprint, clients: int) -> None:
+    def __init__(self, blueprint: Blueprint, clients: int, has_own_client: bool) -> None:
         stamp, device = blueprint.stamp, blueprint.device
         self.signature, self.values = stamp.signature, stack_parameters(stamp.model, clients, device)
         rows = [dict(zip(self.values, row, strict=True)) for row in zip(*self.values.values(), strict=True)]
-        self.kept: list[KeptModel] = keep_models(blueprint, [*rows, None]) if self.signature else []
+        self.kept: list[KeptModel] = [
+            KeptModel(blueprint, row, has_own_client) for row in [*rows, None] if self.signature
+        ]
         if any(kept.blind_spot for kept in self.kept):
             self.kept = []
         models = [kept.model for kept in self.kept] or [stamp.copy(device, row) for row in [*rows, None]]
@@ -53,11 +55,11 @@ class Bench:
         bench: Bench | None = lane.bench
         if bench is not None and bench.signature == blueprint.stamp.signature and len(bench.kept) > clients:
             used = [*bench.kept[:clients], bench.kept[-1]]
-            if all(kept.refill(blueprint, lane.runs_own_code) for kept in used):
+            if all(kept.refill(blueprint) for kept in used):
                 return bench
         lane.bench = bench = used = None  # type: ignore[assignment]
         lane.forget()
-        lane.bench = bench = cls(blueprint, clients)
+        lane.bench = bench = cls(blueprint, clients, lane.runs_own_code)
         for kept in bench.kept:
             kept.note_holders()
         return bench
@@ -152,8 +154,9 @@ class StackedTrainer:
             losses = self._replay.run(lambda static: self._step(who, *static), batch, (who.start, who.stop))
         else:
             losses = self._step(who, *batch)
-        tape = Tape()
-        tape.add_each([LOSS] * len(groups), losses, sample_count(groups[0][0]))
+        tape, count = Tape(), self._objective.single_count
+        sizes = torch.stack([count(y) for y in batch[1]]) if count else sample_count(groups[0][0])
+        tape.add_each([LOSS] * len(groups), losses, sizes)
         return tape.figures()
 
     def _step(self, clients: slice, x: Tensor, y: Any) -> Tensor:

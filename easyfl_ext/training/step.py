@@ -70,6 +70,8 @@ class Step:
     clip: float | None = None
     proximal: float = 0.0
     offsets: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    #: How many values a batch's loss is the mean of.
+    count: Callable[[Any], Any] = sample_count
     variant: Callable[[], Hashable] = lambda: None
     pre_step: Callable[[], None] | None = None
     post_step: Callable[[], None] | None = None
@@ -141,13 +143,13 @@ class Stepper:
 
     def _find_gradients(self, batches: Sequence[Any], variants: Sequence[Any]) -> list[Tensor]:
         """Returns each batch's share of the loss."""
-        step, sizes, shares = self._step, list(map(sample_count, batches)), []
+        step, sizes, shares = self._step, list(map(self._step.count, batches)), []
         self._updater.zero_grad()
         for batch, variant, size in zip(batches, variants, sizes, strict=True):
             with autocast(step.device):
                 loss = step.loss(batch, variant, self._updater.rate())
             self._scope.metrics.add(LOSS, loss, size)
-            shares.append(loss if len(batches) == 1 else loss * (size / sum(sizes)))
+            shares.append(loss if len(batches) == 1 else loss * (size / _at_least_one(sum(sizes))))
             if loss.requires_grad:
                 shares[-1].backward()
         if self._offsets or step.clip or not self._updater.takes_sparse:
@@ -203,6 +205,10 @@ class Stepper:
         if any(own.requires_grad and id(own) not in updated for own in self._step.model.parameters()):
             return "the optimiser leaves out parameters that require a gradient"
         return None
+
+
+def _at_least_one(count: Any) -> Any:
+    return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
 def model_obstacle(model: nn.Module, lane: Lane) -> str | None:
