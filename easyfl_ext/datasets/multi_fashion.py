@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
+from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.samples import Batch, TensorSamples
 from easyfl_ext.datasets.vision_files import Images, read_images
@@ -23,6 +24,8 @@ TEST_SIZE = 2048
 _BYTES_PER_UNIT = 90.0
 _EDGE_SCALE = 0.25
 _PICTURE_MEAN = 0.85
+#: Two items of 28 x 28 bytes, with their classes and places.
+_PAIR_BYTES = 2 * (28**2 + 32)
 _CLASS_TASKS = ("left_class", "right_class")
 _IMAGE_TASKS = ("left_image", "right_image", "edges")
 
@@ -37,6 +40,11 @@ def multi_fashion(conf: DictConfig) -> DataBundle:
     """Classify and reconstruct an item up left and one down right, and find the picture's edges."""
     clients = conf.data.num_of_clients or _Pictures.default_num_of_clients
     each = conf.data.samples_per_client or 512
+    check_fits(
+        clients * (each * _PAIR_BYTES + ID_BYTES),
+        f"multi_fashion, with {clients:,} clients of {each:,} pictures,",
+        "Lower data.num_of_clients or data.samples_per_client.",
+    )
     train, test = read_images("fashion_mnist", conf.data.root)
     rows = consecutive_rows({client_id(index): each for index in range(clients)})
     return DataBundle(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.seeding import numpy_generator
 
@@ -46,6 +47,7 @@ def partition(split: Split, count: int, labels: np.ndarray | None, seed: int) ->
             f"{count:,} samples cannot give {clients:,} clients {min_size} each. "
             "Lower data.num_of_clients or data.min_size."
         )
+    check_fits(clients * ID_BYTES, f"{clients:,} clients", "Lower data.num_of_clients.")
     rng = numpy_generator(seed, "partition", split.split_type)
     if split.split_type == "iid":
         owners = rng.permutation(count) % clients

@@ -1,6 +1,7 @@
 """Generated images in ten classes. A client's are made when asked for, so any number of clients costs nothing."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,6 +16,7 @@ from torch.nn import functional
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.holdout import held_out_count, kept_count
+from easyfl_ext.datasets.memory import check_fits
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, client_id
 from easyfl_ext.datasets.samples import Batch, Samples, TensorSamples
 from easyfl_ext.errors import ConfigError, DataError
@@ -27,6 +29,8 @@ _NOISE_WINDOWS = 2**20
 _CONTRAST = 2.0
 # How much of the other classes' prototypes is in an image. This, not the pixel noise, bounds the accuracy.
 _CONFUSION = 0.25
+#: What drawing a sample's class and window takes.
+_SAMPLE_BYTES = 48
 
 
 @register_dataset(name="synthetic")
@@ -43,6 +47,7 @@ def synthetic(conf: DictConfig) -> DataBundle:
     painter = _Painter(conf.seed, data.image_size or 28)
 
     train_size = kept_count(data.samples_per_client or 200, data.data_amount)
+    _check_size(clients, train_size, painter.image_size, conf.server.batch_size)
     test_size = kept_count(train_size, 0.25)
     if data.train_test_split is not None:
         test_size = max(1, held_out_count(train_size, 1 - data.train_test_split))
@@ -58,6 +63,17 @@ def synthetic(conf: DictConfig) -> DataBundle:
         client_test=SyntheticDataset(painter, split, "client_test", test_size),
         outputs={"": (CLASSES,)},
     )
+
+
+def _check_size(clients: int, each: int, image_size: int, batch_size: int) -> None:
+    """Clients cost nothing, but a pair's samples are drawn whole, and a batch is painted beside its noise."""
+    check_fits(2 * each * _SAMPLE_BYTES, f"Clients of {each:,} samples", "Lower data.samples_per_client.")
+    images = CLASSES + 2 * min(batch_size, TEST_SIZE)
+    check_fits(
+        images * 4 * image_size**2, f"Images of {image_size:,} x {image_size:,} pixels", "Lower data.image_size."
+    )
+    if clients * each > sys.maxsize:
+        raise ConfigError(f"{clients:,} clients have more samples than can be counted. Lower data.num_of_clients.")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
+from easyfl_ext.datasets.memory import check_fits
 from easyfl_ext.datasets.rooms.camera import POSE_NUMBERS, place_cameras
 from easyfl_ext.datasets.rooms.render import rays_per_side, render
 from easyfl_ext.datasets.rooms.scene import Room, draw_room
@@ -22,6 +23,8 @@ DEFAULT_BUILDINGS, DEFAULT_VIEWS, DEFAULT_IMAGE_SIZE = 8, 96, 32
 ROOMS_PER_BUILDING = 4
 #: Few enough for the working arrays to stay in the processor's cache.
 _RAYS_AT_ONCE = 2**15
+#: A pixel's input and targets as they are kept, the working arrays of a ray, and a building's small tensors.
+_PIXEL_BYTES, _RAY_BYTES, _BUILDING_BYTES = 73, 200, 20_000
 
 
 @register_dataset(name="rooms")
@@ -30,7 +33,13 @@ def build_rooms(conf: Any) -> DataBundle:
     size = conf.data.image_size or DEFAULT_IMAGE_SIZE
     views = conf.data.samples_per_client or DEFAULT_VIEWS
     counts = {"train": views, "test": max(1, views // 4)}
-    names = [f"building_{index}" for index in range(conf.data.num_of_clients or DEFAULT_BUILDINGS)]
+    buildings = conf.data.num_of_clients or DEFAULT_BUILDINGS
+    check_fits(
+        buildings * (sum(counts.values()) * size**2 * _PIXEL_BYTES + _BUILDING_BYTES) + size**2 * _RAY_BYTES,
+        f"rooms, with {buildings:,} buildings and {views:,} views of each at {size:,} x {size:,} pixels,",
+        "Lower data.num_of_clients, data.samples_per_client or data.image_size.",
+    )
+    names = [f"building_{index}" for index in range(buildings)]
     batches: dict[str, list[dict[str, Tensor]]] = {split: [] for split in counts}
     for name in names:
         rooms = draw_building(conf.seed, name)

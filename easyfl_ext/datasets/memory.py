@@ -1,0 +1,33 @@
+"""Refuses what is asked for by a number in the config and could never fit in memory, before any of it is made."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from easyfl_ext.errors import ConfigError
+
+#: An id, with its places in a few lists and dicts.
+ID_BYTES = 400
+#: A container's limit, under cgroup v2 and v1.
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def check_fits(size: int, what: str, fix: str) -> None:
+    """Raise a `ConfigError` if `what`, which takes `size` bytes, is more than this process may ever have."""
+    if size > (allowed := allowed_memory()):
+        raise ConfigError(
+            f"{what} would take about {size // 2**20:,} MiB of memory, and there are {allowed // 2**20:,} MiB. {fix}"
+        )
+
+
+def allowed_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for file in _CGROUP_LIMITS:
+        # Without a limit the file is absent, or says "max".
+        with suppress(OSError, ValueError):
+            limits.append(int(file.read_text()))
+    if sys.platform == "linux":
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)
