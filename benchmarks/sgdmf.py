@@ -1,6 +1,6 @@
 """SGDMF's test RMSE on a ratings file, and its time and memory on large generated ones.
 
-python -m benchmarks.sgdmf accuracy FILE_OR_FOLDER
+python -m benchmarks.sgdmf accuracy FILE_OR_FOLDER [key=value ...]
 python -m benchmarks.sgdmf scale [key=value ...]
 """
 
@@ -43,7 +43,7 @@ class AloneClient(SGDMFClient):
         return ["embed_item.weight" if conf.sgdmf.partition == "horizontal" else "embed_user.weight"]
 
 
-def accuracy(root: str, folder: str) -> None:
+def accuracy(root: str, overrides: list[str], folder: str) -> None:
     easyfl_ext.register_client(AloneClient, name="alone")
     rows, longest, baselines = [], 0.0, {}
     for partition in ("horizontal", "vertical"):
@@ -56,7 +56,8 @@ def accuracy(root: str, folder: str) -> None:
                     case = {"sgdmf.partition": partition, "sgdmf.epsilon": epsilon, "sgdmf.noise_seed": seed}
                     places = {"data.root": root, "tracking.log_dir": folder}
                     started = time.perf_counter()
-                    result = easyfl_ext.run(COMMON | settings | case | places | {"seed": seed, "server.test_every": 20})
+                    conf = COMMON | settings | case | places | {"seed": seed, "server.test_every": 20}
+                    result = easyfl_ext.run(easyfl_ext.load_config(conf, overrides))
                     longest = max(longest, time.perf_counter() - started)
                     scores.append(result.metrics["test/rmse"])
                     baselines[seed] = result.summary["baselines"]["global mean"]["rmse"]
@@ -108,12 +109,14 @@ def _measure(file: Path, overrides: list[str]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="SGDMF's accuracy, time and memory.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("accuracy").add_argument("root", metavar="FILE_OR_FOLDER")
-    commands.add_parser("scale").add_argument("overrides", nargs="*", metavar="key=value")
+    by_name = {name: commands.add_parser(name) for name in ("accuracy", "scale")}
+    by_name["accuracy"].add_argument("root", metavar="FILE_OR_FOLDER")
+    for command in by_name.values():
+        command.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.command == "accuracy":
-            accuracy(arguments.root, folder)
+            accuracy(arguments.root, arguments.overrides, folder)
         else:
             scale(arguments.overrides, folder)
 

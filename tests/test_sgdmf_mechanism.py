@@ -171,7 +171,7 @@ def test_two_runs_with_one_seed_draw_different_noise():
     # At a rate of 1 the batches are the same, so only the noise can differ.
     first, second = (run({"sgdmf.sample_rate": 1}) for _ in range(2))
     assert differ(first, second)
-    assert first.summary["privacy"]["guarantee"] == "holds"
+    assert "void" not in first.summary["privacy"]["guarantee"]
 
 
 def test_a_noise_seed_repeats_the_run_and_voids_the_guarantee():

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition import client_id
+from easyfl_ext.datasets.public_ids import on_public_lists
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.datasets.tables import Ratings, read_ratings
 from easyfl_ext.errors import ConfigError, DataError
@@ -28,6 +30,8 @@ USER, ITEM = 0, 1
 OWNED_COLUMN = {"horizontal": USER, "vertical": ITEM}
 DEFAULT_CLIENTS, DEFAULT_TRAIN_SHARE, DEFAULT_HIGHEST = 5, 0.8, 5.0
 _BLOCK = 2**20
+#: What generating takes at its peak.
+_BYTES_PER_RATING = 48
 
 
 @dataclass(eq=False, repr=False)
@@ -44,6 +48,8 @@ class RatingsDataset(FederatedDataset):
     bounds: list[int]
     pairs: Tensor
     values: Tensor
+    #: For the built-in set, how many ratings were asked for. That number, and its lists of ids, are public.
+    generated: int | None = None
 
     @cached_property
     def users(self) -> list[str]:
@@ -83,22 +89,34 @@ def ratings(conf: DictConfig) -> DataBundle:
     """Who rated what: the file or folder `data.root`, or without one a generated set."""
     data, highest = conf.data, _highest(conf)
     if not data.root:
-        return divide_ratings(generate_ratings(seed=conf.seed, highest=highest), conf)
+        source = generate_ratings(seed=conf.seed, highest=highest)
+        return _divide(on_public_lists(source, conf), conf, generated=len(source))
     columns = data.user_column, data.item_column, data.rating_column
-    source = read_ratings(data.root, *columns, highest=highest, decimal=data.decimal)
+    source = on_public_lists(read_ratings(data.root, *columns, highest=highest, decimal=data.decimal), conf)
     # A resume replays its noise, which on an edited file would show the edit.
-    return replace(divide_ratings(source, conf), digest=source.digest())
+    return replace(_divide(source, conf), digest=source.digest())
 
 
 def divide_ratings(source: Ratings, conf: DictConfig) -> DataBundle:
     """The clients' training, test and validation ratings, as the config asks for them."""
+    return _divide(on_public_lists(source, conf), conf)
+
+
+def training_share(data: DictConfig) -> float:
+    """The chance that a rating is a training rating."""
+    return (data.train_test_split or DEFAULT_TRAIN_SHARE) * (1 - data.validation_split) * data.data_amount
+
+
+def _divide(source: Ratings, conf: DictConfig, generated: int | None = None) -> DataBundle:
     data = conf.data
     _check(source, data)
     column = OWNED_COLUMN[conf.get("sgdmf", {}).get("partition", "horizontal")]
-    clients = {client_id(place): place for place in range(data.num_of_clients or DEFAULT_CLIENTS)}
-    owned_ids, owned = ((source.user_ids, source.users), (source.item_ids, source.items))[column]
-    owners = (_id_hashes(owned_ids, conf.seed, "client") % np.uint64(len(clients))).astype(np.int32)
-    draws = _pair_draws(source.user_ids, source.item_ids, source.users, source.items, conf.seed, "split")
+    count = data.num_of_clients or DEFAULT_CLIENTS
+    check_fits(count * ID_BYTES, f"{count:,} clients", "Lower data.num_of_clients.")
+    clients = {client_id(place): place for place in range(count)}
+    ids, owned = (source.user_ids, source.item_ids), (source.users, source.items)[column]
+    owners = (_id_hashes(ids[column], conf.seed, "client") % np.uint64(len(clients))).astype(np.int32)
+    draws = _pair_draws(*ids, source.users, source.items, conf.seed, "split")
 
     def split(low: float, high: float) -> RatingsDataset | None:
         rows = np.flatnonzero((draws >= low * data.data_amount) & (draws < high * data.data_amount))
@@ -109,7 +127,7 @@ def divide_ratings(source: Ratings, conf: DictConfig) -> DataBundle:
         bounds = [0, *np.bincount(holders, minlength=len(clients)).cumsum().tolist()]
         pairs = torch.from_numpy(np.stack([source.users[rows], source.items[rows]], 1))
         values = torch.from_numpy(source.values[rows]).float()
-        return RatingsDataset(source.user_ids, source.item_ids, column, owners, clients, bounds, pairs, values)
+        return RatingsDataset(*ids, column, owners, clients, bounds, pairs, values, generated)
 
     test_from = data.train_test_split or DEFAULT_TRAIN_SHARE
     val_from = test_from * (1 - data.validation_split)
@@ -133,6 +151,8 @@ def generate_ratings(
     """Ratings in ten steps, from a user's generosity, an item's quality, three factors of taste, and noise."""
     if count > users * items // 2:
         raise ConfigError(f"{users} users and {items} items make at most {users * items // 2} generated ratings.")
+    size = count * _BYTES_PER_RATING + (users + items) * ID_BYTES
+    check_fits(size, f"{count:,} ratings by {users:,} users of {items:,} items", "Ask for fewer.")
     generator = numpy_generator(seed, "ratings")
     cells = np.empty(0, dtype=np.int64)
     while missing := count - len(cells):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from easyfl_ext.algorithms.sgdmf.draws import Draws
 from easyfl_ext.algorithms.sgdmf.gradients import Rated
 from easyfl_ext.algorithms.sgdmf.model import MatrixFactorization, project
+from easyfl_ext.algorithms.sgdmf.options import is_per_user
 from easyfl_ext.algorithms.sgdmf.steps import Steps
 from easyfl_ext.client import BaseClient
 from easyfl_ext.datasets.ratings import ITEM, OWNED_COLUMN, USER
@@ -52,7 +53,11 @@ class SGDMFClient(BaseClient):
         shared = self.model.table(ITEM if column == USER else USER).detach()
         tables = (self.own_rows, shared) if column == USER else (shared, self.own_rows)
         draws = Draws(self.received["key"], self.cid, conf.round_id, shared)
-        steps = Steps(tables[USER], tables[ITEM], self._ratings(owned, device), draws, self.received["noise_std"])
+        noise_std, expected_size = self.received["noise_std"], self.received.get("expected_size")
+        steps = Steps(tables[USER], tables[ITEM], self._ratings(owned, device), draws, noise_std, expected_size)
+        if expected_size or is_per_user(conf.sgdmf):
+            # The number of ratings is private, under any server's rule.
+            self.aggregation_weight = 1.0
         rate, squared_error, count = self.scheduled_rate(conf), 0.0, 0
         for gradient in itertools.islice(steps.under(conf.sgdmf, conf.batch_size), conf.local_steps):
             for table, change in zip(tables, (gradient.users, gradient.items), strict=True):

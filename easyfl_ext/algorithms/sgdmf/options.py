@@ -21,6 +21,10 @@ class SGDMFOptions:
     clip_norm: float | None = option(3.0, above=0)
     sample_rate: float = option(0.1, above=0, at_most=1)
     noise_seed: int | None = None
+    # A table file, a range or a list.
+    user_ids: Any = None
+    item_ids: Any = None
+    expected_ratings: int | None = option(None, at_least=1)
 
     def __post_init__(self) -> None:
         if self.theta and self.calibration == "accountant" and self.unit == "rating":

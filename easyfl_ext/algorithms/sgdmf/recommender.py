@@ -1,11 +1,11 @@
 """Predictions from a finished run, by the ratings file's own ids."""
 
-import unicodedata
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from easyfl_ext.datasets.public_ids import spell_id
 from easyfl_ext.datasets.ratings import ITEM, USER, RatingsDataset
 from easyfl_ext.errors import ConfigError
 
@@ -50,8 +50,7 @@ class Recommender:
         return self._place(ITEM, item) is not None
 
     def _place(self, column: int, name: object) -> int | None:
-        # As the reader spells ids.
-        return self._places[column].get(unicodedata.normalize("NFC", str(name).strip()))
+        return self._places[column].get(spell_id(name))
 
     def _row(self, column: int, name: object) -> Tensor:
         place = self._place(column, name)

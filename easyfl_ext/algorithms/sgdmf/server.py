@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import OmegaConf
 from torch import nn
 
+from easyfl_ext.algorithms.sgdmf import guarantee
 from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
 from easyfl_ext.algorithms.sgdmf.client import SGDMFClient
 from easyfl_ext.algorithms.sgdmf.draws import key_of_seed
@@ -24,15 +25,17 @@ logger = logging.getLogger(__name__)
 
 #: A long run asks the accountant this often. In between it logs the next answer, which is an upper bound.
 MOST_READINGS = 40
-HOLDS = "holds"
-VOID = "void for whoever knows sgdmf.noise_seed"
-NO_GUARANTEE = "none: the formula's noise does not deliver its epsilon"
 
 
 class SGDMFServer(BaseServer):
+    transient = ("_verdict",)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.noise_std = 0.0
+        #: What each client takes for its number of training ratings. With None it takes the true one.
+        self.expected_size: float | None = None
+        self._verdict = ""
         #: By client. A turn counts when it is handed out, whether or not its upload arrives and is accepted.
         self.steps_spent: dict[str, int] = {}
 
@@ -86,27 +89,33 @@ class SGDMFServer(BaseServer):
             return "Privacy: none, as no noise was added."
         if privacy["epsilon"] is None:
             return f"Privacy: {privacy['guarantee']}."
-        return (
-            f"Privacy: epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g} for each {privacy['unit']} "
-            f"(noise multiplier {privacy['noise_multiplier']:.4g}, sample rate {privacy['sample_rate']:g}, "
-            f"{privacy['steps']} steps). The figures above are not covered."
-            + (f" The guarantee is {VOID}." if privacy["guarantee"] == VOID else "")
+        spent = (
+            f"epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g} for each {privacy['unit']} added or "
+            f"removed (noise multiplier {privacy['noise_multiplier']:.4g}, sample rate {privacy['sample_rate']:g}, "
+            f"{privacy['steps']} steps)"
         )
+        if (verdict := guarantee.stored_verdict(privacy)) == guarantee.HOLDS:
+            return f"Privacy: {spent}. The figures above are not covered."
+        return f"Privacy: the guarantee is {verdict}. The noise is that for {spent}."
 
     def pre_run(self) -> None:
         options = self.conf.sgdmf
         if not issubclass(self._federation.site.client_class, SGDMFClient):
             raise ConfigError("Only an SGDMFClient adds the noise that SGDMFServer reports. Use that, or a subclass.")
+        self.expected_size = guarantee.expected_size(self._ratings(), self.conf)
+        if self.expected_size:
+            logger.info(
+                "Clients weigh equally, and each takes its training ratings to be %.6g (see sgdmf.expected_ratings).",
+                self.expected_size,
+            )
         if options.epsilon is None:
             return
         if options.calibration == "formula":
             logger.warning("sgdmf.calibration=formula is for comparison, and gives no privacy guarantee.")
             self.noise_std = formula_std(self.conf, self._model.embed_user.num_embeddings)
             privacy = dict.fromkeys(("epsilon", "delta", "unit", "noise_multiplier", "sample_rate"))
-            privacy |= {"steps": 0, "guarantee": NO_GUARANTEE}
+            privacy |= {"steps": 0, "guarantee": guarantee.NO_GUARANTEE}
         else:
-            if options.noise_seed is not None:
-                logger.warning("The privacy guarantee is %s.", VOID)
             budget = self._budget()
             noise_multiplier = least_noise(budget)
             self.noise_std = noise_multiplier * options.clip_norm
@@ -118,14 +127,14 @@ class SGDMFServer(BaseServer):
                 "sample_rate": budget.sample_rate,
                 "steps": 0,
                 "most_steps": budget.steps,
-                "guarantee": HOLDS if options.noise_seed is None else VOID,
+                **self._claim(),
             }
         self.summary["privacy"] = privacy | {"calibration": options.calibration, "noise_std": self.noise_std}
 
     def distribution_to_train(self) -> None:
         self._charge_selected()
         # Checkpoints hold the broadcast, so the key is in it for this stage alone.
-        self.broadcast.update(key=self._key(), noise_std=self.noise_std)
+        self.broadcast.update(key=self._key(), noise_std=self.noise_std, expected_size=self.expected_size)
         try:
             super().distribution_to_train()
         finally:
@@ -139,6 +148,18 @@ class SGDMFServer(BaseServer):
         """Each rating is predicted by the client that holds it, with its own rows."""
         self._track_figures("test", self.test_in_client(personal=True))
         self._track_figures("val", self.test_in_client(personal=True, split="val"))
+
+    def _ratings(self) -> RatingsDataset:
+        return cast(RatingsDataset, self._federation.site.data.train)
+
+    def _claim(self) -> dict[str, str]:
+        """Worked out once in each process, so that a resume does not take a stored claim on trust."""
+        if not self._verdict:
+            gaps = guarantee.gaps(self._ratings(), self.conf, self.expected_size is not None)
+            self._verdict = guarantee.verdict(gaps, self.conf.sgdmf.noise_seed is not None)
+            if self._verdict != guarantee.HOLDS:
+                logger.warning("The privacy guarantee is %s.", self._verdict)
+        return {"relation": guarantee.RELATION, "guarantee": self._verdict}
 
     def _key(self) -> bytes:
         options = self.conf.sgdmf
@@ -169,6 +190,7 @@ class SGDMFServer(BaseServer):
         self.selected_clients = admitted
         privacy["steps"] = total if composes else max(spent.values(), default=0)
         if is_accounted(self.conf.sgdmf):
+            privacy.update(self._claim())
             privacy["epsilon"] = self._epsilon(privacy["steps"], privacy["most_steps"], privacy["noise_multiplier"])
             self.track("privacy/epsilon", privacy["epsilon"])
 

@@ -19,6 +19,8 @@ class Steps:
     ratings: Rated
     draws: Draws
     noise_std: float
+    #: The public figure that stands for the number of `ratings`, where there is one.
+    expected_size: float | None = None
 
     def under(self, options: Any, batch_size: int) -> Iterator[Gradient]:
         if options.calibration == "formula":
@@ -35,7 +37,7 @@ class Steps:
     def _per_rating(self, rate: float, clip_norm: float | None) -> Iterator[Gradient]:
         count = len(self.ratings.values)
         # The batch's true size is a secret, so the divisor is its expected one.
-        expected = rate * count
+        expected = rate * (self.expected_size or count)
         while True:
             batch = self.ratings.take(self.draws.poisson(count, rate).nonzero()[:, 0])
             users, items, errors = self._sum(batch, clip_norm)

@@ -1,0 +1,70 @@
+"""Whether a run is the mechanism that was accounted for.
+
+The accountant compares data with and without one unit. So nothing but the clipped sum may tell the two apart: not the
+tables' shapes, a step's divisor, a client's weight, which clients train, or when the run ends.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from easyfl_ext.algorithms.sgdmf.options import is_per_user
+from easyfl_ext.datasets.ratings import USER, RatingsDataset, training_share
+
+HOLDS = "holds"
+VOID = "void for whoever knows sgdmf.noise_seed"
+NO_GUARANTEE = "none: the formula's noise does not deliver its epsilon"
+RELATION = "add_or_remove"
+_UNCHECKED = "unchecked, as the run was stored without the checks of its lists, divisor and weights"
+
+
+def expected_size(train: RatingsDataset, conf: Any) -> float | None:
+    """A client's number of training ratings as public figures give it, or None where there are none."""
+    total = conf.sgdmf.expected_ratings
+    if total is None and conf.sgdmf.epsilon is not None:
+        total = train.generated
+    if total is None or conf.sgdmf.unit != "rating" or conf.sgdmf.calibration != "accountant":
+        return None
+    return total * training_share(conf.data) / len(train.users)
+
+
+def gaps(train: RatingsDataset, conf: Any, has_public_size: bool) -> list[str]:
+    """What else one unit changes in this run, each with its remedy."""
+    options, found = conf.sgdmf, []
+    unlisted = [f"sgdmf.{key}" for key in ("user_ids", "item_ids") if options[key] in (None, "")]
+    if unlisted and train.generated is None:
+        found.append(f"the ids, and so the model's shape, come from the ratings (set {' and '.join(unlisted)})")
+    if options.unit == "rating" and not has_public_size:
+        found.append("the divisor and the weights are the clients' true counts (set sgdmf.expected_ratings)")
+    if (cid := _nearly_empty_client(train, options.unit)) is not None:
+        found.append(
+            f"client '{cid}' trains on one {options.unit} or none, and a client without any is skipped "
+            "(lower data.num_of_clients)"
+        )
+    if conf.client.drop_last:
+        found.append("a client with less than a batch is skipped (unset client.drop_last)")
+    stops_on_figures = conf.stop.target is not None or conf.stop.patience is not None
+    if stops_on_figures and is_per_user(options) and options.partition == "horizontal":
+        found.append("the run stops on figures from users' rows, which have no noise (unset stop.target and patience)")
+    return found
+
+
+def verdict(found: list[str], has_noise_seed: bool) -> str:
+    if found:
+        return "none: " + "; ".join([*found, *([VOID] if has_noise_seed else [])])
+    return VOID if has_noise_seed else HOLDS
+
+
+def stored_verdict(privacy: Mapping[str, Any]) -> str:
+    """A summary that names no relation has "holds" for every run with secret noise."""
+    return _UNCHECKED if privacy["guarantee"] == HOLDS and "relation" not in privacy else privacy["guarantee"]
+
+
+def _nearly_empty_client(train: RatingsDataset, unit: str) -> str | None:
+    holders = set(train.owners.tolist())
+    for cid, place in train.clients.items():
+        users = train.samples(cid).x[:, USER]
+        has_two = len(users) > 1 and (unit == "rating" or bool((users != users[0]).any()))
+        # One that holds no id has no rating in any data.
+        if not has_two and place in holders:
+            return cid
+    return None
