@@ -21,6 +21,7 @@ from easyfl_ext.coordinator import preflight, targets
 from easyfl_ext.coordinator.choices import choose_classes, choose_named
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
+from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.samples import Batch, list_tensors
 from easyfl_ext.datasets.user_data import as_bundle
@@ -78,6 +79,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
     is_personal = bool(overrides(client_class, BaseClient, "local_keys", "personalize"))
     needs_client_test = is_personal or conf.test_mode == "test_in_client" or conf.client.local_test
     data, partition = _divide(_build_data(conf), conf, needs_client_test, partition_file)
+    _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
     with seeded(conf.seed, "setup"):
         data = server_class.arrange_data(data, conf)
         batch = targets.first_batch(data.train)
@@ -130,6 +132,14 @@ def _divide(
         if data.after_division is not None:
             divided = data.after_division(replace(divided, after_division=None))
     return divided, partition
+
+
+def _check_cohorts(clients: int, conf: DictConfig, evaluates_clients: bool) -> None:
+    """Generated clients cost nothing until a round lists them."""
+    cohort = min(conf.server.clients_per_round, clients)
+    check_fits(cohort * ID_BYTES, f"A round of {cohort:,} clients", "Lower server.clients_per_round.")
+    if evaluates_clients and conf.server.test_all:
+        check_fits(clients * ID_BYTES, f"Evaluating all {clients:,} clients", "Set server.test_all=false.")
 
 
 def _build_model(conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective) -> tuple[nn.Module, DataSpec]:
