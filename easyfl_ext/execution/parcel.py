@@ -1,19 +1,25 @@
 """Objects on their way to another process, with their tensors and arrays beside the pickle and not inside it."""
 
+import atexit
 import io
-import mmap
 import os
 import pickle
 import struct
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from easyfl_ext.storage.pickling import ObjectPickler
 
 _ALIGNMENT = 64
 _COUNT = struct.Struct("<Q")
+#: Closed files that are still there. Windows deletes none while a process has it mapped.
+_undeleted: set[str] = set()
 
 
 class Parcel(NamedTuple):
@@ -39,10 +45,11 @@ class Parcel(NamedTuple):
                 file.write(part)
 
     @classmethod
-    def read(cls, path: str) -> "Parcel":
+    def read(cls, path: str, copies: bool = False) -> "Parcel":
         """Map the file. Its pages are shared by all readers, and a reader's writes stay its own."""
-        with open(path, "rb") as file:
-            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        # Python's mmap would keep a file descriptor for as long as any tensor of the parcel lives.
+        mapped = torch.from_file(path, shared=False, size=os.path.getsize(path), dtype=torch.uint8, device="cpu")
+        content = (mapped.clone() if copies else mapped).numpy().data
         count = _COUNT.unpack_from(content)[0]
         parts, end = [], _COUNT.size * (count + 1)
         for length in struct.unpack_from(f"<{count}Q", content, _COUNT.size):
@@ -56,21 +63,34 @@ class SharedFile:
     """A file that workers open by `path`. On Linux it is nameless memory, which a killed run cannot leave behind."""
 
     def __init__(self) -> None:
-        self._descriptor: int | None
+        self._descriptor: int | None = None
         self._is_named = not (sys.platform == "linux" and hasattr(os, "memfd_create"))
         if self._is_named:
-            self._descriptor, self.path = tempfile.mkstemp(prefix="easyfl_ext-")
+            descriptor, self.path = tempfile.mkstemp(prefix="easyfl_ext-")
+            os.close(descriptor)
         else:
             self._descriptor = os.memfd_create("easyfl_ext")
             self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def take(self) -> Parcel:
+        """Read the file and close it. A named one is copied, so that it can go however long its content is kept."""
+        parcel = Parcel.read(self.path, copies=self._is_named)
+        self.close()
+        return parcel
 
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
-            if self._is_named:
-                try:
-                    os.unlink(self.path)
-                except PermissionError:
-                    # Windows keeps a mapped file. It is left in the temporary folder.
-                    return
+        if self._is_named:
+            _undeleted.add(self.path)
+            _delete_closed_files()
+
+
+@atexit.register
+def _delete_closed_files() -> None:
+    """A worker maps a pass's file until the next pass, and the briefing until it ends."""
+    for path in list(_undeleted):
+        with suppress(PermissionError):
+            Path(path).unlink(missing_ok=True)
+            _undeleted.discard(path)

@@ -1,20 +1,23 @@
 """Lasting worker processes on one machine. Data and weights are mapped into them, not copied."""
 
 import itertools
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 import loky
+import psutil
 import torch
 
+from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.backend import Job, PoolBackend, WorkerLostError
 from easyfl_ext.execution.parcel import Parcel, SharedFile
 from easyfl_ext.execution.worker import Answer, Briefing, Worker, pack_shared
@@ -22,6 +25,8 @@ from easyfl_ext.execution.worker import Answer, Briefing, Worker, pack_shared
 _worker: Worker
 #: An answer file of this size marks a job that has started and not ended.
 _STARTED_SIZE = 1
+#: File descriptors for the pool's queues, a pass and the run's own files, and for each worker. A waiting job takes one.
+_POOL_DESCRIPTORS, _WORKER_DESCRIPTORS = 24, 2
 
 
 class _Ticket(NamedTuple):
@@ -33,10 +38,26 @@ class ProcessBackend(PoolBackend):
     def __init__(self, site: Any, workers: int) -> None:
         self.workers, self._device = workers, site.device
         self._passes = itertools.count()
+        self._widest = _spare_descriptors() - _POOL_DESCRIPTORS - _WORKER_DESCRIPTORS * workers
+        if self._widest < 2 * workers:
+            raise ConfigError(
+                f"The limit on open files is {2 * workers - self._widest:.0f} too low for {workers} workers. "
+                "Raise it (ulimit -n), lower execution.workers, or use execution.backend=inline."
+            )
         briefing = Briefing.pack(site)
         self._briefing = SharedFile()
-        briefing.write(self._briefing.path)
-        self._start_pool()
+        try:
+            briefing.write(self._briefing.path)
+            self._start_pool()
+        except OSError as error:
+            self._briefing.close()
+            raise ConfigError(
+                f"Workers cannot start: {error}. They need a /dev/shm that can be written, memory for the data, "
+                "and room for more processes. Give them these, or use execution.backend=inline."
+            ) from None
+
+    def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+        return super().map(shared, jobs, int(min(window, self._widest)), repeats)
 
     def readiness(self) -> bool | None:
         """None while the workers start, and then whether they could take in the run."""
@@ -86,8 +107,7 @@ class ProcessBackend(PoolBackend):
             ticket.future.result()
         except BrokenProcessPool as error:
             raise WorkerLostError(str(error)) from error
-        answer: Answer = Parcel.read(ticket.answer.path).open()
-        ticket.answer.close()
+        answer: Answer = ticket.answer.take().open()
         return answer.deliver()
 
     def _running(self, tickets: dict[int, _Ticket]) -> list[int]:
@@ -108,6 +128,13 @@ class ProcessBackend(PoolBackend):
         for file in (published[1], *(ticket.answer for ticket in tickets)):
             file.close()
         self._is_stopped = bool(tickets)
+
+
+def _spare_descriptors() -> float:
+    if sys.platform == "win32":
+        return math.inf
+    limit = os.sysconf("SC_OPEN_MAX")
+    return limit - psutil.Process().num_fds() if limit > 0 else math.inf
 
 
 def _start_worker(briefing_path: str, parent: int, devices: Any) -> None:
