@@ -1,7 +1,14 @@
 """Batches of one client's samples, in an order that follows from the turn's address."""
 
+import logging
+import pickle
+import shutil
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +22,13 @@ from easyfl_ext.seeding import seeded, torch_generator
 if TYPE_CHECKING:
     from easyfl_ext.datasets.federated import FederatedDataset
 
+logger = logging.getLogger(__name__)
+
 BLOCK_SAMPLES = 128
+PIPE_WARNING = (
+    "The workers of client.num_workers cannot put batches in shared memory, so they send them through a pipe, which is "
+    "slower. Enlarge /dev/shm (Docker's --shm-size), or raise the limit on open files (ulimit -n)."
+)
 LONE_SAMPLE_WARNING = (
     "A last batch held one sample, which BatchNorm cannot train on. Such a sample joins the batch before it."
 )
@@ -57,9 +70,7 @@ class Loader:
             return _fetch_in_blocks(samples, order, sizes)
         batches = _Batches(samples, list(order[: sum(sizes)].split_with_sizes(sizes)), self.data.augment, address)
         if self.num_workers and not self._is_on_accelerator():
-            # A generator of its own keeps the DataLoader from drawing on the global stream.
-            loader = DataLoader(batches, batch_size=None, num_workers=self.num_workers, generator=torch.Generator())
-            return (tuple(batch) for batch in loader)
+            return _fetch_on_workers(batches, self.num_workers)
         return (batches[index] for index in range(len(batches)))
 
     def _is_on_accelerator(self) -> bool:
@@ -89,6 +100,29 @@ class Loader:
             turn.warnings.append(LONE_SAMPLE_WARNING)
             return [*sizes[:-1], self.batch_size + 1]
         return [*sizes, rest]
+
+
+def _fetch_on_workers(batches: "_Batches", workers: int) -> Iterator[Batch]:
+    pack = partial(_pack, workers=workers)
+    # A generator of its own keeps the DataLoader from drawing on the global stream.
+    loader = DataLoader(batches, batch_size=None, num_workers=workers, collate_fn=pack, generator=torch.Generator())
+    has_warned = False
+    for packed, is_shared in loader:
+        if not (is_shared or has_warned):
+            turn, has_warned = current_turn.get(), True
+            (logger.warning if turn is None else turn.warnings.append)(PIPE_WARNING)
+        yield pickle.loads(packed)
+
+
+def _pack(batch: Batch, workers: int) -> tuple[bytes, bool]:
+    """A batch in shared memory, or else by value. A worker's queue would drop one that it fails to share."""
+    batch = tuple(batch)
+    with suppress(OSError, RuntimeError):
+        # An attempt that fails leaves a file there.
+        size = workers * sum(tensor.nbytes for tensor in list_tensors(batch))
+        if sys.platform != "linux" or size < shutil.disk_usage("/dev/shm").free:
+            return bytes(ForkingPickler.dumps(batch)), True
+    return pickle.dumps(batch), False
 
 
 def _fetch_in_blocks(samples: Samples, order: Tensor, sizes: list[int]) -> Iterator[Batch]:
