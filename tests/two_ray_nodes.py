@@ -53,7 +53,8 @@ def main(cluster):
             if not ray.is_initialized():
                 return
             if self._current_round == 0:
-                ray.get([member.greeting for member in self._federation.backend._members])
+                for member in self._federation.backend._members:
+                    member.greeting.result()
             if self._current_round == 3:
                 cluster.remove_node(second, allow_graceful=False)
 

@@ -1,10 +1,15 @@
 """The same jobs on a Ray cluster. No node needs the driver's files: data, code and states travel through Ray."""
 
 import itertools
+import logging
 import os
+import signal
 import sys
 import sysconfig
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -20,8 +25,10 @@ from easyfl_ext.execution.numerics import allowed_cores
 from easyfl_ext.execution.parcel import Parcel
 from easyfl_ext.execution.worker import Briefing, Worker, pack_shared
 
-#: How long to wait for the cluster to place a worker, when none is left.
-PATIENCE_SECONDS = 300.0
+logger = logging.getLogger(__name__)
+
+#: How long to wait for the cluster to place a worker, when there is none. It may have to start a machine.
+PATIENCE_SECONDS = 600.0
 
 
 def import_ray(address: str) -> Any:
@@ -30,6 +37,58 @@ def import_ray(address: str) -> Any:
         # Ray's switch, despite its name, for a single node that listens on loopback alone.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     return import_extra("ray", "ray")
+
+
+def joins_cluster(address: str) -> bool:
+    """Whether a run takes a cluster as it finds it, and does not start one on this machine."""
+    return bool(address or import_ray(address).is_initialized())
+
+
+def cluster_device(address: str) -> str:
+    """What `device: auto` means on a cluster."""
+    with _connected(address) as ray:
+        gpus = ray.cluster_resources().get("GPU", 0)
+    device = "cuda" if gpus else "cpu"
+    logger.info("The Ray cluster has %d GPUs now, so clients train on %s. The key device overrules it.", gpus, device)
+    return device
+
+
+@contextmanager
+def _connected(address: str, cores: int | None = None) -> Iterator[Any]:
+    """Ray, on the program's own connection if it has one."""
+    ray = import_ray(address)
+    if ray.is_initialized():
+        yield ray
+        return
+    local = {} if address else {"num_cpus": cores, "include_dashboard": False}
+    try:
+        with _keeping_sigterm():
+            try:
+                ray.init(address or "local", configure_logging=False, **local)
+            except (ConnectionError, ValueError) as error:
+                raise ConfigError(f"No Ray cluster answers at execution.address '{address}': {error}") from None
+        yield ray
+    finally:
+        with _keeping_sigterm():
+            ray.shutdown()
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray sets handlers of its own, which abort or exit with other codes. The program's is put back, and is told."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    except SystemExit:
+        if callable(handler):
+            handler(signal.SIGTERM, None)
+        raise
 
 
 def _for_ray(parcel: Parcel) -> Parcel:
@@ -51,12 +110,13 @@ class _Actor:
 @dataclass(eq=False)
 class _Member:
     actor: Any
-    greeting: Any
+    #: Waits are on futures, since within Ray's own an exit on a signal loses its code.
+    greeting: futures.Future[None]
     load: float = 0.0
 
 
 class _Ticket(NamedTuple):
-    answer: Any
+    answer: futures.Future[Parcel]
     member: _Member
     cost: float
 
@@ -64,76 +124,87 @@ class _Ticket(NamedTuple):
 class RayBackend(PoolBackend):
     """`classes` are the user's: the modules in their folders are sent by value, as no node can import them."""
 
-    def __init__(self, site: Any, address: str, workers: int | None, cohort: int, classes: Sequence[type]) -> None:
-        self._ray, self._site, self._passes = import_ray(address), site, itertools.count()
+    def __init__(
+        self, site: Any, address: str, workers: int | None, cohort: int, classes: Sequence[type], device: str
+    ) -> None:
+        """`device` is the workers'. The site's is this process's, which may have no GPU."""
+        self._site, self._passes, self._cohort = site, itertools.count(), cohort
         self._members: list[_Member] = []
-        self._by_value = _own_modules(classes)
-        self._owns_connection = not self._ray.is_initialized()
-        threads, on_gpu = torch.get_num_threads(), site.device != "cpu"
-        for module in self._by_value:
-            cloudpickle.register_pickle_by_value(module)
-        try:
+        threads, on_gpu = torch.get_num_threads(), device != "cpu"
+        self._device, self._needs = "cuda" if on_gpu else "cpu", {"CPU": threads, **({"GPU": 1} if on_gpu else {})}
+        # A local cluster cannot grow. Another may, for workers that wait to be placed.
+        may_grow = joins_cluster(address)
+        with ExitStack() as cleanup:
+            for module in _own_modules(classes):
+                cloudpickle.register_pickle_by_value(module)
+                cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
             briefing = _for_ray(Briefing.pack(site))
-            if self._owns_connection:
-                self._connect(address, max(allowed_cores(), (workers or 1) * threads))
-            resources = self._ray.cluster_resources()
-            room = int(resources.get("GPU", 0) if on_gpu else resources.get("CPU", 0) // threads)
-            if not room:
-                raise ConfigError(f"The Ray cluster has no room for a worker on {site.device} with {threads} threads.")
-            self.workers = min(workers or cohort, room)
-            self._briefing, self._device = self._ray.put(briefing), "cuda" if on_gpu else "cpu"
-            self._actor_class = self._ray.remote(num_cpus=threads, num_gpus=int(on_gpu), scheduling_strategy="SPREAD")(
-                _Actor
-            )
-            self._members = [self._new_member() for _ in range(self.workers)]
-        except BaseException:
-            self.close()
-            raise
+            self._ray = cleanup.enter_context(_connected(address, max(allowed_cores(), (workers or 1) * threads)))
+            cleanup.callback(self._dismiss)
+            self._briefing = self._ray.put(briefing)
+            placing = {"num_cpus": threads, "num_gpus": int(on_gpu), "scheduling_strategy": "SPREAD"}
+            self._actor_class = self._ray.remote(**placing)(_Actor)
+            room = self._room()
+            if not room and not may_grow:
+                raise ConfigError(f"Ray finds no room on this machine for a worker with {self._described_needs()}.")
+            self._follows_room = workers is None
+            self._hire(workers if workers and may_grow else max(1, min(workers or cohort, room)))
+            if room < self.workers:
+                logger.warning(
+                    "The Ray cluster has room for %d of the %d workers asked for (execution.workers), each with %s. "
+                    "The others start when it has scaled up.",
+                    *(room, self.workers, self._described_needs()),
+                )
+            self._cleanup = cleanup.pop_all()
 
     def close(self) -> None:
-        for member in self._members:
-            self._ray.kill(member.actor)
-        for module in self._by_value:
-            cloudpickle.unregister_pickle_by_value(module)
-        self._members, self._by_value = [], []
-        if self._owns_connection:
-            self._ray.shutdown()
+        self._cleanup.close()
 
-    def _connect(self, address: str, cores: int) -> None:
-        local = {} if address else {"num_cpus": cores, "include_dashboard": False}
-        try:
-            self._ray.init(address or "local", configure_logging=False, **local)
-        except (ConnectionError, ValueError) as error:
-            raise ConfigError(f"No Ray cluster answers at execution.address '{address}': {error}") from None
+    def _described_needs(self) -> str:
+        return " and ".join(f"{amount} {resource}" for resource, amount in self._needs.items())
+
+    def _room(self) -> int:
+        resources = self._ray.cluster_resources()
+        return min(int(resources.get(resource, 0) // amount) for resource, amount in self._needs.items())
+
+    def _hire(self, workers: int) -> None:
+        while len(self._members) < workers:
+            self._members.append(self._new_member())
+        self.workers = len(self._members)
+
+    def _dismiss(self) -> None:
+        while self._members:
+            self._ray.kill(self._members.pop().actor)
 
     def _new_member(self) -> _Member:
         actor = self._actor_class.remote(self._briefing, self._device)
-        return _Member(actor, actor.greet.remote())
+        return _Member(actor, actor.greet.remote().future())
 
     def _started_members(self) -> list[_Member]:
         """Jobs go only to workers that have started, so one that the cluster cannot place holds nothing up."""
-        waiting = [member.greeting for member in self._members if member.greeting is not None]
-        if waiting:
-            if len(waiting) == len(self._members) and not self._ray.wait(waiting, timeout=PATIENCE_SECONDS)[0]:
-                raise TrainingError(f"The Ray cluster placed no worker in {PATIENCE_SECONDS:g} s. See `ray status`.")
-            started = self._ray.wait(waiting, num_returns=len(waiting), timeout=0)[0]
-            for member in self._members:
-                member.greeting = None if member.greeting in started else member.greeting
-        return [member for member in self._members if member.greeting is None]
+        greetings = [member.greeting for member in self._members]
+        if not futures.wait(greetings, PATIENCE_SECONDS, futures.FIRST_COMPLETED).done:
+            raise TrainingError(
+                f"The Ray cluster placed no worker with {self._described_needs()} in {PATIENCE_SECONDS:g} s. "
+                "See `ray status`, and the keys device and execution.threads."
+            )
+        return [member for member in self._members if member.greeting.done()]
 
     def _publish(self, shared: Any) -> tuple[int, Any]:
+        if self._follows_room and self.workers < self._cohort:
+            self._hire(min(self._cohort, self._room()))
         return next(self._passes), self._ray.put(_for_ray(pack_shared(shared)))
 
     def _submit(self, published: tuple[int, Any], job: Job) -> _Ticket:
         member = min(self._started_members(), key=lambda member: member.load)
         member.load += job.cost
         parcel = _for_ray(Parcel.of(job.without_files(self._site)))
-        return _Ticket(member.actor.run.remote(*published, parcel), member, job.cost)
+        return _Ticket(member.actor.run.remote(*published, parcel).future(), member, job.cost)
 
     def _collect(self, ticket: _Ticket) -> Any:
         errors = self._ray.exceptions
         try:
-            parcel = self._ray.get(ticket.answer)
+            parcel = ticket.answer.result()
         except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
             raise WorkerLostError(str(error)) from error
         ticket.member.load -= ticket.cost
