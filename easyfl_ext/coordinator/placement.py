@@ -5,6 +5,7 @@ import signal
 import threading
 
 import torch
+from omegaconf import DictConfig
 
 from easyfl_ext.client import batching
 from easyfl_ext.client.context import Site
@@ -13,8 +14,8 @@ from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.auto import AutoBackend
 from easyfl_ext.execution.backend import Backend, InlineBackend
-from easyfl_ext.execution.cluster import RayBackend, import_ray
-from easyfl_ext.execution.numerics import allowed_cores, resolve_device
+from easyfl_ext.execution.cluster import RayBackend, cluster_device, import_ray, joins_cluster
+from easyfl_ext.execution.numerics import allowed_cores, local_device, resolve_device
 from easyfl_ext.execution.process import ProcessBackend
 from easyfl_ext.models.weights import own_classes
 from easyfl_ext.registry import is_built_in
@@ -23,10 +24,18 @@ from easyfl_ext.storage.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
+def resolve_run_device(conf: DictConfig) -> str:
+    """The device that turns run on: a cluster's where they run there, whatever this machine has."""
+    if conf.execution.backend != "ray" or not joins_cluster(conf.execution.address):
+        return resolve_device(conf.device)
+    if conf.device == "auto":
+        return cluster_device(conf.execution.address)
+    return resolve_device(conf.device, must_be_here=False)
+
+
 def resolve_execution(assembly: Assembly) -> None:
     """Replace `auto` for the keys that affect rounding, from the run and the cores alone, never from timings."""
     conf, execution = assembly.conf, assembly.conf.execution
-    conf.device = resolve_device(conf.device)
     if execution.threads is None:
         # A cluster's nodes need not be like this machine, and one thread a worker fits any.
         execution.threads = 1 if execution.address else max(1, allowed_cores() // _cohort(assembly))
@@ -56,7 +65,7 @@ def build_site(assembly: Assembly, folder: RunFolder) -> Site:
         data=assembly.data,
         objective=assembly.objective,
         seed=conf.seed,
-        device=conf.device,
+        device=local_device(conf.device),
         state_folder=folder.states,
         codec=make_codec(conf.compression.upload, conf.compression.ratio),
         error_feedback=conf.compression.error_feedback,
@@ -75,8 +84,8 @@ def build_backend(assembly: Assembly, site: Site) -> Backend:
     if execution.backend == "inline":
         return InlineBackend(site)
     if execution.backend == "ray":
-        classes = [assembly.client_class, type(assembly.model)]
-        return RayBackend(site, execution.address, execution.workers, _cohort(assembly), classes)
+        classes, device = [assembly.client_class, type(assembly.model)], assembly.conf.device
+        return RayBackend(site, execution.address, execution.workers, _cohort(assembly), classes, device)
     if site.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
     else:
@@ -102,5 +111,5 @@ def _batching_obstacle(assembly: Assembly) -> str | None:
         batching.client_obstacle(assembly.client_class)
         or batching.config_obstacle(conf.client)
         or (batching.lack_of_gain(assembly.model, conf.client.batch_size, _cohort(assembly)) if is_auto else None)
-        or batching.model_obstacle(assembly.model, assembly.objective, assembly.batch, conf.device)
+        or batching.model_obstacle(assembly.model, assembly.objective, assembly.batch, local_device(conf.device))
     )

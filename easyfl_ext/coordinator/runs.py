@@ -120,7 +120,7 @@ def open_session(folder: RunFolder, overrides: Source = None) -> Session:
 
 def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
     """Everything that can be refused before training starts."""
-    device = resolve_device(conf.device)
+    conf.device = device = placement.resolve_run_device(conf)
     make_codec(conf.compression.upload, conf.compression.ratio)
     # One thread, so that generated data and initial weights do not depend on the machine's cores.
     with repeatable(1, device), preserved_streams():
@@ -194,7 +194,10 @@ def _numerics(conf: DictConfig) -> Iterator[None]:
 @contextmanager
 def _terminable() -> Iterator[None]:
     """Let SIGTERM unwind the run as Ctrl-C does, unless the program handles it itself."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    before = signal.getsignal(signal.SIGTERM)
+    # A program's own ray.init() sets a handler too.
+    is_handled = before != signal.SIG_DFL and not getattr(before, "__module__", "").startswith("ray.")
+    if is_handled or threading.current_thread() is not threading.main_thread():
         yield
         return
 
@@ -205,4 +208,4 @@ def _terminable() -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, before)

@@ -47,12 +47,11 @@ def repeatable(threads: int, device: str) -> Iterator[None]:
     before = Numerics.current()
     wanted = replace(before, threads=threads, cudnn_deterministic=True, cudnn_benchmark=False)
     if device.startswith("cuda") and not before.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         wanted = replace(wanted, deterministic=True, warns_only=True)
     wanted.apply()
     try:
         with torch.enable_grad():
-            use_device(device)
+            use_device(local_device(device))
             yield
     finally:
         before.apply()
@@ -60,6 +59,7 @@ def repeatable(threads: int, device: str) -> Iterator[None]:
 
 def use_device(device: str) -> None:
     if device.startswith("cuda"):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.init()
         torch.cuda.set_device(torch.device(device).index or 0)
 
@@ -77,14 +77,23 @@ def allowed_cores() -> int:
     return int(loky.cpu_count())
 
 
-def resolve_device(name: str) -> str:
+def local_device(device: str) -> str:
+    """The run's device where this process has it. The driver of a cluster may lack its workers' GPUs."""
+    return device if device == "cpu" or _is_here(torch.device(device)) else "cpu"
+
+
+def _is_here(device: torch.device) -> bool:
+    return device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
+
+
+def resolve_device(name: str, must_be_here: bool = True) -> str:
     if name == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(f"cuda:{name}" if name.isdigit() else name.lower())
     except RuntimeError:
         raise ConfigError(f"device cannot be '{name}'. Choices: auto, cpu, cuda, cuda:N.") from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if must_be_here and not _is_here(device):
         raise ConfigError(
             f"device '{name}' (or gpu: N) asks for a GPU, but torch finds {torch.cuda.device_count()}. Use device=cpu."
         )

@@ -84,7 +84,7 @@ def sweep(conf: Source, grid: Grid, jobs: int | None = None) -> SweepResult:
 
 def _default_jobs(planned: list[PlannedRun]) -> int:
     """Runs on a GPU go one by one, as only the user knows how many fit there."""
-    if any(resolve_device(run.tree["device"]) != "cpu" for run in planned):
+    if any(resolve_device(run.tree["device"], must_be_here=False) != "cpu" for run in planned):
         return 1
     return max(1, allowed_cores() // max(run.tree["execution"]["threads"] for run in planned))
 
