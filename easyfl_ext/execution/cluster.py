@@ -81,14 +81,13 @@ def _keeping_sigterm() -> Iterator[None]:
         yield
         return
     try:
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, handler)
+        yield
     except SystemExit:
-        if callable(handler):
-            handler(signal.SIGTERM, None)
+        if signal.signal(signal.SIGTERM, handler) is not handler:
+            signal.raise_signal(signal.SIGTERM)
         raise
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _for_ray(parcel: Parcel) -> Parcel:
