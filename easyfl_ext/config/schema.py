@@ -43,6 +43,7 @@ class DataConfig:
     validation_split: float = option(0.0, at_least=0, below=1)
     partition_file: str = ""
     image_size: int | None = option(None, at_least=4)
+    image_bits: int | None = option(None, at_least=1, at_most=32)
     augment: bool | None = None
     user_column: str = ""
     item_column: str = ""
@@ -53,6 +54,10 @@ class DataConfig:
     categories: list[str] = field(default_factory=list)
     target_types: dict[str, str] = field(default_factory=dict)
     decimal: str = option("", choices=("", ".", ","))
+    encoding: str = ""
+    # Lists of texts, checked where a table is read: a user's own class may mean something else by these two.
+    columns: Any = field(default_factory=list)
+    missing_values: Any = field(default_factory=list)
 
 
 @dataclass
