@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import omegaconf
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -13,7 +14,7 @@ import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, load_config, option
 from easyfl_ext.algorithms.fedprox import FedProxClient
 from easyfl_ext.cli import main
-from easyfl_ext.config.resolve import full_schema
+from easyfl_ext.config.resolve import full_schema, read_layers, resolve
 from easyfl_ext.config.settings import flatten
 
 
@@ -181,3 +182,67 @@ def test_dotted_keys_work_within_a_section_but_not_within_a_value():
 def test_torch_and_numpy_values_become_plain_ones():
     conf = load_config({"device": torch.device("cpu"), "client.task_weights": np.array([1.0, 2.0])})
     assert (conf.device, conf.client.task_weights) == ("cpu", [1, 2])
+
+
+@pytest.mark.parametrize("text", ["1.10", "010", "no", "On", "12:30", "1e3", "0x1F", "1_000", ".5", "2024-01-02"])
+def test_text_keys_keep_what_was_typed(text):
+    Path("conf.yaml").write_text(
+        f"task_id: &name {text}\ndata.root: *name\nmodel_args: {{depth: 1e3}}\n"
+        f"data:\n  <<: {{client_column: {text}}}\n  targets:\n  - {text}\n  target_types: {{{text}: regression}}\n"
+    )
+    conf = load_config("conf.yaml", [f"data.features=[{text}, b]", f"data={{categories: {text}}}"])
+    data = conf.data
+    names = [conf.task_id, data.root, data.client_column, *data.targets, *data.target_types, *data.categories]
+    assert names == [text] * 6 and data.features == [text, "b"] and conf.model_args == {"depth": 1000}
+    Path("again.yaml").write_text(OmegaConf.to_yaml(conf))
+    assert load_config("again.yaml") == conf
+
+
+def test_null_choices_and_references_keep_their_meaning_in_text_keys():
+    Path("conf.yaml").write_text("seed: 4\ntask_id: s${seed}\nmodel: null\nclient: {lookahead: yes}\n")
+    conf = load_config("conf.yaml")
+    assert (conf.task_id, conf.model, conf.client.lookahead) == ("s4", "", "y")
+
+
+def test_a_config_in_a_code_page_is_read_with_a_warning(caplog):
+    Path("conf.yaml").write_bytes("task_id: первый опыт\n".encode("cp1251"))
+    assert load_config("conf.yaml").task_id == "первый опыт" and "cp1251" in caplog.text
+
+
+@pytest.mark.parametrize("source", [{"server.clients_per_round": 1.0}, ["server.clients_per_round=1.0"]])
+def test_clients_per_round_of_1_point_0_is_pointed_out(source, caplog):
+    load_config({"server.clients_per_round": 1}), load_config({"server.clients_per_round": 2.0})
+    assert not caplog.text
+    assert load_config(None, source).server.clients_per_round == 1 and "one client" in caplog.text
+    assert "one client" in resolve(source)[1][0]
+
+
+@pytest.mark.parametrize("key", ["seed", "server.rounds", "client.optimizer.lr", "model_args.hidden", "task_id"])
+def test_a_huge_whole_number_is_refused(key):
+    for source in ({key: 10**5000}, {key: [-(10**400)]}):
+        with pytest.raises(ConfigError, match="too large"):
+            load_config(source)
+
+
+@pytest.mark.parametrize("key", ["data.num_of_clients", "data.image_size", "execution.threads"])
+def test_a_size_that_torch_cannot_hold_is_refused_and_a_long_seed_is_not(key):
+    assert load_config({"seed": 2**127}).seed == 2**127
+    with pytest.raises(ConfigError, match=f"{key} is too large"):
+        load_config(None, [f"{key}=1e30"])
+
+
+def test_a_wide_config_is_read_and_a_bomb_of_aliases_is_not():
+    names = [f"gene{place}" for place in range(10_500)]
+    Path("conf.yaml").write_text(f"data:\n  features: [{','.join(names)}]\n")
+    assert read_layers("conf.yaml")["data"]["features"] == names
+    if omegaconf.__version__ >= "2.4":
+        levels = "".join(f"k{level + 1}: &k{level + 1} [{f'*k{level},' * 9}]\n" for level in range(9))
+        Path("conf.yaml").write_text(f"k0: &k0 1\n{levels}")
+        with pytest.raises(ConfigError, match="exceed"):
+            load_config("conf.yaml")
+
+
+def test_the_table_keys_keep_names_as_typed_and_a_users_own_values_as_they_are():
+    assert load_config(None, ["data.columns=[010, no, 7]"]).data.columns == ["010", "no", "7"]
+    data = load_config(None, ["data.columns=[0, 2]", "data.missing_values=mean"]).data
+    assert (data.columns, data.missing_values) == ([0, 2], "mean")

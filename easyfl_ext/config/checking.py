@@ -17,6 +17,9 @@ from easyfl_ext.config.sources import Tree
 from easyfl_ext.errors import ConfigError, suggest
 
 _COMPARISONS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt, "below": operator.lt}
+#: Keys that become a size in torch or numpy, with the bits that it has there.
+_BITS = dict.fromkeys(("data.num_of_clients", "data.samples_per_client", "server.batch_size", "client.local_steps"), 63)
+_BITS |= {"data.image_size": 31, "execution.threads": 31}
 _TYPE_WORDS = {
     int: "a whole number",
     float: "a number",
@@ -64,6 +67,7 @@ def check_values(tree: Tree, schema: Schema, unknown: list[str], prefix: str = "
     checked = {}
     for name, value in tree.items():
         path, entry = f"{prefix}{name}", schema.get(name)
+        _refuse_huge(path, value, entry)
         if entry is None:
             unknown.append(path)
         elif isinstance(entry, Key):
@@ -74,6 +78,11 @@ def check_values(tree: Tree, schema: Schema, unknown: list[str], prefix: str = "
             raise ConfigError(f"{path} is a section and cannot be {value!r}. Set one of its keys: {', '.join(entry)}.")
         checked[name] = value
     return checked
+
+
+def as_texts(path: str, value: Any) -> list[str]:
+    """The value of an untyped key as a list of texts."""
+    return [] if value is None else _convert(path, list(value) if OmegaConf.is_list(value) else value, list[str])
 
 
 def nearest_key(path: str, known: Mapping[str, Any]) -> str:
@@ -90,6 +99,15 @@ def nearest_key(path: str, known: Mapping[str, Any]) -> str:
     return max(candidates, key=likeness)
 
 
+def _refuse_huge(path: str, value: Any, entry: Any) -> None:
+    # Any other key overflows where it meets a float.
+    if isinstance(value, int) and value.bit_length() > (bits := _BITS.get(path, 1023)):
+        raise ConfigError(f"{path} is too large. It must be below {2.0**bits:.2g}.")
+    if isinstance(value, list) or (isinstance(value, dict) and not isinstance(entry, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_huge(path, item, None)
+
+
 @lru_cache(maxsize=64)
 def _typed_slot(value_type: Any) -> Any:
     return OmegaConf.structured(dataclasses.make_dataclass("Slot", [("value", value_type, MISSING)]))
@@ -103,6 +121,7 @@ def _check_value(path: str, value: Any, key: Key) -> Any:
         if type(value) is type(alias) and value == alias:
             value = meaning
     value = _convert(path, value, key.type)
+    _refuse_huge(path, value, key)
     if value is None:
         return None
     if rules.get("choices"):
@@ -127,6 +146,10 @@ def _convert(path: str, value: Any, value_type: Any) -> Any:
     kind: Any = next((kind for kind in kinds if kind in _TYPE_WORDS), None)
     if kind is list and isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
+    if value_type == list[str] and type(value) in (int, float):
+        value = [value]
+    if value_type == list[str] and isinstance(value, list) and all(type(item) in (str, int, float) for item in value):
+        return list(map(str, value))  # OmegaConf would take a name's `${` for a reference.
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)
     if kind is str and value is None and value_type is str:

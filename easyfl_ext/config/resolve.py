@@ -1,22 +1,28 @@
 """Lays schema defaults, the algorithm's defaults and the user's sources over each other, and checks the result."""
 
 import dataclasses
-import re
+import logging
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from easyfl_ext import registry
 from easyfl_ext.config import easyfl_keys
-from easyfl_ext.config.checking import Key, Schema, check_values, defaults_of, nearest_key, schema_of
+from easyfl_ext.config.checking import Schema, check_values, defaults_of, nearest_key, schema_of
 from easyfl_ext.config.schema import Config
-from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, Tree, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm
 
+logger = logging.getLogger(__name__)
+
+_ONE_CLIENT = (
+    "server.clients_per_round=1.0 means one client a round, not all: it is a count and not a share. "
+    "Give the number of clients, or write 1."
+)
 CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config))
 
 
@@ -25,7 +31,10 @@ def load_config(file: Source = None, overrides: Source = None) -> DictConfig:
 
     `model` and `data.dataset` stay empty unless you name them, so a model or data registered later still applies.
     """
-    return resolve(file, overrides)[0]
+    conf, warnings = resolve(file, overrides)
+    if _ONE_CLIENT in warnings:  # A run repeats the others, but it will see a plain 1.
+        logger.warning(_ONE_CLIENT)
+    return conf
 
 
 def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
@@ -43,22 +52,20 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     tree = _interpolate(merge(defaults_of(_schema(in_use)), layered, {"algorithm": algorithm.name}))
 
     schema, unknown = full_schema(), cast(list[str], [])
-    tree = check_values(tree, schema, unknown)
+    given, tree = tree, check_values(tree, schema, unknown)
     warnings = [_judge_unknown(path, schema, algorithm, has_own_class) for path in unknown]
+    if tree["server"]["clients_per_round"] == 1 and isinstance(given["server"]["clients_per_round"], float):
+        warnings.append(_ONE_CLIENT)
     if algorithm.options is not None:
         _run_own_checks(algorithm.name, algorithm.options, tree[algorithm.name])
-    return OmegaConf.create(_escaped(tree)), warnings
+    return OmegaConf.create(escaped(tree)), warnings
 
 
 def read_layers(*sources: Source) -> Tree:
     """The keys that `sources` set, with no defaults and no checks."""
     schema = full_schema()
     keys = flatten(schema)
-
-    def is_text_key(path: str) -> bool:
-        return isinstance(keys.get(path), Key) and keys[path].type is str
-
-    trees = (_nest_sections(read_source(source, is_text_key), schema) for source in sources)
+    trees = (_nest_sections(read_source(source, keys), schema) for source in sources)
     return merge(*map(easyfl_keys.translate_gpu, trees))
 
 
@@ -114,16 +121,8 @@ def _interpolate(tree: Tree) -> Tree:
     try:
         return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key} cannot be used: {str(error).splitlines()[0]}") from None
-
-
-def _escaped(value: Any) -> Any:
-    """A resolved value in which a literal `${`, as in a column's name, is not taken for a reference again."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        fix = " To mean the letters ${, write \\${." if isinstance(error, GrammarParseError) else ""
+        raise ConfigError(f"{error.full_key} cannot be used: {str(error).splitlines()[0]}{fix}") from None
 
 
 def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_class: bool) -> str:

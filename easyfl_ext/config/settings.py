@@ -1,5 +1,6 @@
-"""The config as clients see it."""
+"""Configs as plain values: as clients see them, by dotted key, and safe from interpolation."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,15 @@ def as_settings(value: Any) -> Any:
     if isinstance(value, list):
         return [as_settings(item) for item in value]
     return value
+
+
+def escaped(value: Any) -> Any:
+    """A value in which a literal `${`, as in a column's or a folder's name, is not taken for a reference."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Turns a dict, a `DictConfig`, a YAML file or `key=value` overrides into plain nested dicts."""
 
+import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,35 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from easyfl_ext.config.settings import escaped
+from easyfl_ext.decoding import guess_encoding
 from easyfl_ext.errors import ConfigError
 
 Tree = dict[str, Any]
 Source = Mapping[str, Any] | DictConfig | str | os.PathLike[str] | Sequence[str] | None
+_TEXT_TYPES = (str, str | None, list[str], list[str] | None, dict[str, str])
+_YAML_FAILURES = (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError)
 
 
-def read_source(source: Source, is_text_key: Callable[[str], bool] = lambda key: False) -> Tree:
-    """The keys that `source` sets. The value of a text key in an override stays as typed, so `007` is not 7."""
+class _AsTyped(yaml.SafeLoader):
+    """Reads `1.10`, `010` and `no` as the texts that they are."""
+
+
+for _tag in ("int", "float", "bool", "timestamp"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+_AsTyped.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)  # Paths, which OmegaConf reads.
+
+
+def read_source(source: Source, keys: Mapping[str, Any] | None = None) -> Tree:
+    """The keys that `source` sets. Of the schema's dotted `keys`, those that hold text keep what was typed."""
     if source is None:
         return {}
     if isinstance(source, str | os.PathLike):
-        return nest(_read_yaml(Path(source).expanduser()))
+        return nest(_read_file(Path(source).expanduser(), keys or {}))
     if isinstance(source, Mapping):
         return nest(_plain(source))
     if isinstance(source, Sequence):
-        return merge(*(nest(_read_override(str(text), is_text_key)) for text in source))
+        return merge(*(nest(_read_override(str(text), keys or {})) for text in source))
     raise ConfigError(f"A config is a dict, a DictConfig or the path of a YAML file, not {source!r}.")
 
 
@@ -51,7 +65,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        return escaped(os.fspath(value)) if os.path.exists(value) else os.fspath(value)
     if isinstance(value, torch.device):
         return str(value)
     return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
@@ -67,37 +81,48 @@ def nest(tree: Mapping[Any, Any]) -> Tree:
     return merge(*branches)
 
 
-def _read_yaml(path: Path) -> Tree:
+def _read_file(path: Path, keys: Mapping[str, Any]) -> Tree:
     try:
         raw = path.read_bytes()
+        return _parse(text := raw.decode(guess_encoding(raw, path, "save the file as UTF-8")), keys)
     except OSError as error:
         raise ConfigError(f"The config file {path} cannot be read: {error.strerror}.") from None
-    try:
-        # Given bytes, YAML itself tells UTF-8 from UTF-16.
-        reader = yaml.reader.Reader(raw)
-        text = raw.decode(reader.encoding or "utf-8").lstrip("\ufeff")
-    except (UnicodeDecodeError, yaml.YAMLError):
-        text = raw.decode("cp1252", errors="replace")
-    try:
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
-            raise ConfigError(f"{path} must hold 'key: value' lines, with a space after each colon.")
-        return _plain(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
-        marks = sorted({mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark})
-        where = " to ".join(f"line {line}" for line in marks)
+        marks, lines = sorted({m.line for m in (error.context_mark, error.problem_mark) if m}), [*text.splitlines(), ""]
+        where = " to ".join(f"line {mark + 1} ({lines[mark][:60]!r})" for mark in marks)
         raise ConfigError(f"{path} is not valid YAML at {where}: {error.problem}.") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+    except _YAML_FAILURES as error:
         raise ConfigError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
 
 
-def _read_override(text: str, is_text_key: Callable[[str], bool]) -> Tree:
+def _read_override(text: str, keys: Mapping[str, Any]) -> Tree:
     key, equals, value = text.partition("=")
-    key = key.strip()
-    if not equals or not key:
+    if not equals or not (key := key.strip()):
         raise ConfigError(f"'{text}' is not an override. Write key=value, as in server.rounds=20.")
-    if is_text_key(key) and value != "null" and value[:1] not in ("'", '"'):
+    if key in keys and keys[key].type is str and value != "null" and value[:1] not in ("'", '"'):
         return {key: value}
     try:
-        return {key: _plain(OmegaConf.from_dotlist([f"value={value}"]))["value"]}
-    except (yaml.YAMLError, OmegaConfBaseException):
+        return _parse(f"{key!r}:\n " + value.replace("\n", "\n "), keys)
+    except _YAML_FAILURES:
         raise ConfigError(f"The value in '{text}' cannot be read. Close its brackets and quotes.") from None
+
+
+def _parse(text: str, keys: Mapping[str, Any]) -> Tree:
+    if not isinstance(typed := yaml.load(text, _AsTyped), dict | None):
+        raise ValueError("it must hold 'key: value' lines, with a space after each colon.")
+    # OmegaConf 2.4 counts nodes, lest aliases blow a small file up. Without aliases they are fewer than the letters.
+    has_limit = "max_yaml_expanded_nodes" in inspect.signature(OmegaConf.create).parameters
+    limit: Tree = {"max_yaml_expanded_nodes": 10_000 + len(text)} if has_limit else {}
+    return _keep_texts(_plain(OmegaConf.create(text, **limit)), typed, keys, "")
+
+
+def _keep_texts(value: Any, typed: Any, keys: Mapping[str, Any], path: str) -> Any:
+    if path in ("data.columns", "data.missing_values") and isinstance(value, list):
+        return value if list(map(str, value)) == typed else typed
+    if path in keys:
+        # A key with choices may give `no` a meaning of its own.
+        is_text = keys[path].type in _TEXT_TYPES and not any(keys[path].field.metadata.values())
+        return typed if is_text and typed is not None else value
+    if not isinstance(value, dict) or not isinstance(typed, dict):
+        return value
+    return {name: _keep_texts(value[name], typed.get(name), keys, f"{path}.{name}".lstrip(".")) for name in value}
