@@ -1,3 +1,4 @@
+import gzip
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,37 @@ def test_parquet(tmp_path):
 def test_the_column_order_of_another_headerless_file_is_assumed_with_a_warning(tmp_path, caplog):
     assert_is_canonical(read_ratings(write(tmp_path, BODY)))
     assert "no header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        BODY.replace(",", " "),
+        BODY.replace(",", " ").replace(".", ","),
+        (HEADER + BODY).replace(",", "   ").replace("\n", " \n "),
+        "2 30 4.5\n10 4 3\n2 4 0\n10 30 5",
+    ],
+)
+def test_spaces_separate_ratings(tmp_path, content):
+    assert_is_canonical(read_ratings(write(tmp_path, content)))
+
+
+def test_a_compressed_file_is_chosen_in_a_folder(tmp_path):
+    write(tmp_path, "movieId,title\n4,Heat\n", "movies.csv")
+    (tmp_path / "ratings.csv.gz").write_bytes(gzip.compress(FORMS["ratings.csv"].encode()))
+    assert_is_canonical(read_ratings(tmp_path))
+
+
+def test_stated_columns_and_codes(tmp_path, caplog):
+    path = write(tmp_path, "30 2 4.5\n4 10 3\n4 2 0\n77 5 99\n30 10 5\n")
+    assert_is_canonical(read_ratings(path, columns=["item", "user", "rating"], missing_values=[99]))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("spelling", ["2.0", "1.2E+11", "1 000", "NaN"])
+def test_an_id_that_an_export_has_changed_is_pointed_out(tmp_path, caplog, spelling):
+    read_ratings(write(tmp_path, f"{HEADER}{BODY}{spelling},4,1,1\n"))
+    assert f"line 6, column 'userId': the id '{spelling}'" in caplog.text
 
 
 def test_choosing_the_file_in_a_folder(tmp_path):

@@ -1,19 +1,27 @@
+import bz2
 import csv
+import datetime
 import gzip
 import io
+import lzma
 import sys
+import tarfile
 import unicodedata
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from data_support import SEEDED
+from hypothesis import given
+from hypothesis import strategies as st
 
 from easyfl_ext.datasets.tables import delimited, limits, read_table, table_files
 from easyfl_ext.errors import ConfigError, DataError
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
+openpyxl = pytest.importorskip("openpyxl")
 
 PARKINSONS = Path(__file__).parents[2] / "shared/data/parkinsons/parkinsons_updrs.data"
 ROWS = [
@@ -30,6 +38,31 @@ def spelled(rows=ROWS, **dialect):
     return out.getvalue()
 
 
+def archive(files):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as packed:
+        for name, content in files.items():
+            packed.writestr(name, content)
+    return out.getvalue()
+
+
+def workbook(*sheets):
+    book, out = openpyxl.Workbook(), io.BytesIO()
+    for sheet, rows in zip([book.active, *(book.create_sheet() for _ in sheets[1:])], sheets, strict=True):
+        for row in rows:
+            sheet.append(row)
+    book.save(out)
+    return out.getvalue()
+
+
+def tar():
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w:gz") as packed:
+        packed.addfile(tarfile.TarInfo("a.csv"))
+    return out.getvalue()
+
+
+TYPED = [ROWS[0], *([*row[:2], float(row[2]) if row[2] else None, float(row[3])] for row in ROWS[1:])]
 CLEAN = spelled()
 SEMICOLONS = spelled(delimiter=";")
 HEADER, BODY = CLEAN.split("\n", 1)
@@ -66,6 +99,15 @@ SPELLINGS = {
     "joined files": spelled(ROWS[:2]) + "\ufeff" + HEADER.upper() + "\n" + spelled(ROWS[2:]),
     "joined quoted files": "".join("\ufeff" + spelled([ROWS[0], row], quoting=csv.QUOTE_ALL) for row in ROWS[1:]),
     "decomposed accents": CLEAN.replace("Zürich", unicodedata.normalize("NFD", "Zürich"), 1),
+    "gzip": gzip.compress(CLEAN.encode("cp1252")),
+    "gzip in two parts": gzip.compress(f"{HEADER}\n".encode()) + gzip.compress(BODY.encode()),
+    "bz2": bz2.compress(CLEAN.encode("utf-16")),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zip": archive({"d/": "", "d/t.csv": CLEAN, "__MACOSX/d/._t.csv": "x", "README.txt": "x", "t.names": "x"}),
+    "workbook": workbook(TYPED),
+    "workbook of texts": workbook(ROWS),
+    "workbook with a title": workbook([["Weights"], [], *([None, *row] for row in TYPED), [], [None, " "]]),
+    "zipped workbook": archive({"t.xlsx": workbook(TYPED)}),
     **{
         encoding: CLEAN.encode(encoding)
         for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
@@ -136,7 +178,108 @@ def test_other_windows_code_page_is_guessed_with_a_warning(read, caplog):
 
 
 def test_an_accent_far_down_still_decides_the_encoding(read):
-    assert read(("a,b\n" + "x,1\n" * 300_000 + "é,2\n").encode("cp1252")).text("a").values == ["x", "é"]
+    assert read(("a,b\n" + "x,1\n" * 300_000 + "Köln,2\n").encode("cp1252")).text("a").values == ["x", "Köln"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "cp852", "iso-8859-2", "utf-16-le"])
+def test_a_stated_encoding_is_no_guess(read, caplog, encoding):
+    assert cells(read("věk,n\nPlzeň,1\nTřebíč,2\n".encode(encoding), encoding=encoding), "věk") == ["Plzeň", "Třebíč"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("content", ["a,b\n1,2\n", "a,b\n1,2\n\x1a", CLEAN, CLEAN.encode("utf-16")])
+def test_unicode_gets_no_warning(read, caplog, content):
+    read(content)
+    assert not caplog.text
+
+
+def test_a_guess_is_shown_with_the_key_that_overrules_it(read, caplog):
+    table = read(CLEAN.encode() + "8,Köln,1,2\n".encode("cp1252"))
+    assert "'ZÃ¼rich'" in caplog.text and "data.encoding" in caplog.text
+    with pytest.raises(DataError, match=r"no column 'věk'.*data\.encoding"):
+        table.find("věk")
+    with pytest.raises(DataError, match=r"line 2: .*not utf-8.*data\.encoding"):
+        read(CLEAN.encode("cp1252"), encoding="utf-8")
+    with pytest.raises(ConfigError, match=r"data\.encoding cannot be 'ansi-ish'"):
+        read(CLEAN, encoding="ansi-ish")
+
+
+def test_what_the_csv_module_writes_is_read_back(read, monkeypatch):
+    cell = st.text('ab ,;"\né', max_size=4).map(lambda text: f"x{text}x")
+
+    @SEEDED
+    @given(st.lists(st.tuples(cell, cell), min_size=1), st.sampled_from(",;\t"), st.booleans(), st.integers(1, 60))
+    def check(rows, mark, quotes_all, block):
+        monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", block)
+        quoting = csv.QUOTE_ALL if quotes_all else csv.QUOTE_MINIMAL
+        table = read(spelled([("p", "q"), *rows], delimiter=mark, quoting=quoting), ["p", "q"])
+        assert list(zip(cells(table, "p"), cells(table, "q"), strict=True)) == rows
+        assert table.line_of(len(rows) - 1) == 2 + sum("".join(row).count("\n") + 1 for row in rows[:-1])
+
+    check()
+
+
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(read):
+    limit, text = csv.field_size_limit(), "x," * 70_000
+    assert cells(read(f'a,b\n1,"{text}"\n'), "b") == [text] and csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("decimal", ["", ".", ","])
+def test_a_sheets_numbers_are_exact_whatever_the_decimal_mark(read, decimal):
+    numbers = [1.234, -12.5, 1234, 1e-7, 1.5e22, 0.1, 7.0]
+    table = read(workbook([["a", "b", "c"], *([number, 1.234, 7.0] for number in numbers)]), decimal=decimal)
+    assert table.numbers("a").tolist() == numbers and set(table.numbers("b")) == {1.234}
+    assert table.text("c").values == ["7"]
+
+
+def test_a_sheets_other_cells(read):
+    rows = [["note", "day", "ok", "x", "y"], ["a\nb", datetime.date(2024, 1, 2), True, 0.5, "1.250"], []]
+    table = read(workbook([*rows, ["c", datetime.datetime(2024, 1, 3, 4, 5), False, "#DIV/0!", "2.500"]]))
+    assert (cells(table, "day"), cells(table, "ok")) == (["2024-01-02", "2024-01-03 04:05:00"], ["TRUE", "FALSE"])
+    with pytest.raises(DataError, match="row 4, column 'x': '#DIV/0!'"):
+        table.numbers("x")
+    with pytest.raises(DataError, match="ambiguous"):
+        table.numbers("y")
+
+
+def test_the_sheet_with_the_expected_names_is_read_and_a_tie_is_pointed_out(read, caplog):
+    assert_is_the_clean_table(read(workbook([["Notes"], ["By", "Ann"]], TYPED), ["id", "income"]))
+    assert not caplog.text
+    assert_is_the_clean_table(read(workbook(TYPED, TYPED[:2]), ["id", "income"]))
+    assert "only the sheet 'Sheet'" in caplog.text
+
+
+@pytest.mark.parametrize("content", [BODY, CLEAN, "Weights\n\n" + BODY, workbook(TYPED[1:])], ids=range(4))
+def test_stated_columns_name_a_file_with_or_without_a_header(read, content):
+    assert_is_the_clean_table(read(content, ["income"], columns=ROWS[0]))
+
+
+def test_stated_columns_lose_no_row(read):
+    table = read("tea,,\ncard,milk,cash\nkind,tea,cash\n", ["kind"], columns=["kind", "extra", "paid"])
+    assert cells(table, "kind") == ["tea", "card", "kind"]
+    for names in (["a", "b", "c"], list("abcde")):
+        with pytest.raises(DataError, match=rf"4 columns, and data\.columns names {len(names)}"):
+            read(BODY, columns=names)
+
+
+@pytest.mark.parametrize("first", ["20,tea,small,0,0,card,yes", "20,tea,small,hot,now,card,yes", "1,2,3,4,5,6,7"])
+def test_a_missing_header_is_named_as_the_cause(read, first):
+    with pytest.raises(DataError, match=r"header.*data\.columns"):
+        read("".join(f"{row}{first}\n" for row in range(1, 6)), ["paid"]).find("paid")
+
+
+def test_codes_for_missing_values_match_however_they_are_written(read):
+    table = read("a;b\n-200;n.d.\n-200,0;N.D.\n1,5;3\n-2e2;n.d.\n", ["a"], missing_values=[-200, "n.d."])
+    np.testing.assert_array_equal(table.numbers("a"), [np.nan, np.nan, 1.5, np.nan])
+    assert table.is_numeric("b") and np.isnan(table.numbers("b")).tolist() == [True, True, False, True]
+    table = read(pa.table({"a": pa.array([-999.9, 1], pa.float32())}), missing_values=[-999.9])
+    np.testing.assert_array_equal(table.numbers("a"), [np.nan, 1])
+
+
+def test_spaces_separate_only_where_nothing_else_does(read):
+    assert cells(read('site  age\n "New York" 7\nBonn   8 \n', ["site", "age"]), "site") == ["New York", "Bonn"]
+    assert read("site age\nNew York\n", ["site age"]).columns == ["site age"]
+    assert read("site name,age group\na b,c d\n", ["site", "age"]).columns == ["site name", "age group"]
 
 
 @pytest.mark.parametrize("block", [1, 7, 30, 2**22])
@@ -230,13 +373,6 @@ def test_total_may_be_a_category(read):
     assert len(read("kind,x\ntotal,1\npart,2\ntotal,3\n")) == 3
 
 
-def workbook():
-    out = io.BytesIO()
-    with zipfile.ZipFile(out, "w") as archive:
-        archive.writestr("xl/workbook.xml", "<workbook/>")
-    return out.getvalue()
-
-
 REFUSED = {
     "empty": ("", "is empty"),
     "only a mark and separators": ("\ufeff\n;;\n", "is empty"),
@@ -248,17 +384,18 @@ REFUSED = {
     "all rows long": ("id,x\na,1,5\nb,2,5\n", "line 2"),
     "open quote": ('a,b\n1,x\n2,"y\n3,z\n', "line 3: a quote is not closed"),
     "two stray quotes": ('a,b\n1,"x\n2,"y\n3,z\n', "line 2: a quote is not closed"),
-    "huge cell": ('a,b\n1,"' + "x\n" * 70_000, "line 2.*131,072 characters"),
-    "huge name": ("x" * 140_000, "line 1.*too long"),
     "duplicate names": ("a,b,a \n1,2,3\n", "line 1: 2 columns are named 'a'"),
     "header again, reordered": ("a,b\n1,2\nb,a\n3,4\n", "line 3.*another order"),
     "totals": (CLEAN + "Total,,71.375,1248317.75\n", "line 5: 'Total'"),
-    "mixed encodings": (CLEAN.encode() + "8,Köln,1,2\n".encode("cp1252"), "line 5.*mixed encoding"),
-    "cut utf-16": (CLEAN.encode("utf-16")[:-1], "line 4.*damaged"),
+    "cut utf-16": (CLEAN.encode("utf-16")[:-1], "damaged"),
     "binary": (np.random.default_rng(0).bytes(3000), "binary"),
-    "zeros": (bytes(100), "binary"),
-    "workbook": (workbook(), "Save the sheet as CSV"),
-    "gzip": (gzip.compress(CLEAN.encode()), "Unpack"),
+    "zeros": (bytes(100), "is empty"),
+    "empty workbook": (workbook([]), "is empty"),
+    "another office file": (archive({"[Content_Types].xml": "<a/>"}), r"no \.xlsx workbook"),
+    "totals in a sheet": (workbook([*TYPED, ["Total", None, 1, 2]]), "row 5: 'Total'"),
+    "zip of two": (archive({"a.csv": CLEAN, "b.csv": CLEAN}), r"2 data files \(a\.csv, b\.csv\)"),
+    "tar": (tar(), "Unpack"),
+    **{f"cut {kind}": (SPELLINGS[kind][:-9], "whole copy") for kind in ("gzip", "bz2", "xz", "zip", "workbook")},
     "json": ('[{"a": 1, "b": 2}]', "JSON"),
     "cut parquet": (b"PAR1\x15\x04\x15\x30" + bytes(30), "damaged or incomplete Parquet"),
     "parquet without rows": (pa.table({"a": pa.array([], pa.int64())}), "no rows"),
@@ -292,8 +429,14 @@ def test_limits(read, monkeypatch, unit):
             read(pa.table({name: [1, 2, 3] for name in "abc"}))
 
 
+def test_the_limit_of_bytes_counts_them_unpacked(read, monkeypatch):
+    monkeypatch.setitem(limits.LIMITS, "bytes", 1000)
+    with pytest.raises(DataError, match="limit of 1,000 bytes"):
+        read(gzip.compress(b"a,b\n" + b"1,2\n" * 1000))
+
+
 def test_without_pyarrow_the_extra_is_named(read, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow.csv", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.compute", None)
     with pytest.raises(ConfigError, match=r"easyfl_ext\[tables\]"):
         read(CLEAN)
 

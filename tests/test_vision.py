@@ -65,6 +65,37 @@ def test_cifar_batches_are_read_by_channel(tmp_path, classes, folder, files, key
         build(data_conf(root=tmp_path))
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_idx_files_are_found_under_their_dotted_names(tmp_path, zipped):
+    written = write_idx_set(tmp_path, zipped)
+    for file in list(tmp_path.glob("*-idx*")):
+        file.rename(tmp_path / file.name.replace("-idx", ".idx"))
+    np.testing.assert_array_equal(vision.mnist(data_conf(root=tmp_path)).test.pool.x[:, 0], written["t10k"][0])
+
+
+@pytest.mark.parametrize(
+    ("classes", "folder", "files", "coarse"),
+    [
+        (10, "cifar-10-batches-bin", [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], b""),
+        (100, "cifar-100-binary", ["train", "test"], b"\x13"),
+    ],
+)
+def test_the_binary_cifar_is_read(tmp_path, classes, folder, files, coarse):
+    (tmp_path / folder).mkdir()
+    images = np.random.default_rng(0).integers(256, size=(len(files), 2, 3, 32, 32), dtype=np.uint8)
+    for label, name in enumerate(files):
+        records = b"".join(coarse + bytes([label]) + image.tobytes() for image in images[label])
+        (tmp_path / folder / f"{name}.bin").write_bytes(records)
+    build = getattr(vision, f"cifar{classes}")
+    bundle = build(data_conf(root=tmp_path))
+    np.testing.assert_array_equal(torch.cat([bundle.train.pool.x, bundle.test.pool.x]), np.concatenate(images))
+    assert [*bundle.train.pool.y, *bundle.test.pool.y] == np.repeat(range(len(files)), 2).tolist()
+    for damaged in (records[:-5], b""):
+        (tmp_path / folder / f"{files[0]}.bin").write_bytes(damaged)
+        with pytest.raises(DataError, match=rf"Cannot read .*{files[0]}\.bin"):
+            build(data_conf(root=tmp_path))
+
+
 def test_fashion_mnist_comes_from_the_root_else_from_debian(tmp_path, caplog):
     write_idx_set(tmp_path / "debian", count=8)
     write_idx_set(tmp_path / "mine", count=4)

@@ -98,6 +98,12 @@ def _draw(train: _Pool, bundle: DataBundle, conf: DictConfig) -> Partition:
     data, seed = conf.data, conf.seed
     simulated = not train.own or data.split_type in SPLIT_TYPES
     rows = _simulate(train, data, seed) if simulated else dict(train.own)
+    if simulated and train.own:
+        logger.warning(
+            "data.split_type=%s pools the data's own %d clients and deals their samples to %d new ones. "
+            "Unset it to keep them.",
+            *(data.split_type, len(train.own), len(rows)),
+        )
     if not simulated and data.num_of_clients not in (None, len(rows)):
         logger.warning(
             "The data keeps its own %d clients. To get data.num_of_clients=%d, set data.split_type to one of %s.",

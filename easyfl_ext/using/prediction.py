@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
-from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.sources import Source as ConfigSource
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.result import stored_spec
+from easyfl_ext.datasets.compressed import unpacked_name
 from easyfl_ext.datasets.partition import group_positions
 from easyfl_ext.datasets.table_dataset.columns import Column, listed
 from easyfl_ext.datasets.table_dataset.dataset import EXTRA_KEY
 from easyfl_ext.datasets.table_dataset.preprocessing import Categories, Preprocessing
-from easyfl_ext.datasets.table_dataset.source import Source
+from easyfl_ext.datasets.table_dataset.source import FORM_KEYS, Source
 from easyfl_ext.datasets.tables import TextColumn
 from easyfl_ext.datasets.tables.names import shown
 from easyfl_ext.errors import ConfigError, DataError
@@ -46,7 +47,7 @@ def predict(
         file: a table, or a folder with a file for each client. It needs the run's features, and no target.
         out: by default `<name of file>_predictions.csv` in the current folder.
         client: whose personal model serves every row, in place of the client column.
-        overrides: `data.decimal` for this file, or what `resume` takes.
+        overrides: `data.decimal`, `columns`, `encoding` or `missing_values` for this file, or what `resume` takes.
     """
     folder = finished_run(run_dir)
     saved = stored_spec(folder).extra.get(EXTRA_KEY)
@@ -56,15 +57,16 @@ def predict(
             "In Python, easyfl_ext.load_model(run_dir) gives its model."
         )
     changes = read_layers(overrides)
-    decimal = changes["data"].pop("decimal", None) if isinstance(changes.get("data"), dict) else None
+    data = changes["data"] if isinstance(changes.get("data"), dict) else {}
+    form = {key: data.pop(key) for key in FORM_KEYS if key in data}
     conf, preprocessing = resuming.stored_config(folder, changes)[1], Preprocessing.from_plain(saved)
     file = Path(file).expanduser()
-    out = Path(out or f"{file.resolve().stem}_predictions.csv").expanduser()
+    out = Path(out or f"{unpacked_name(file.resolve()).stem}_predictions.csv").expanduser()
     _check_destination(out, file, folder, conf)
     models = SavedModels(folder, conf, changes)
     client_column = conf.data.client_column if saved["has_own_clients"] else ""
     expected = [*preprocessing.features, *filter(None, [client_column])]
-    source = Source(file, expected, conf.data.decimal if decimal is None else decimal)
+    source = Source(file, expected, resolve(as_tree(conf), {"data": form})[0].data)
     clients = _find_clients(source, models, str(client), client_column, saved["has_own_clients"])
     answers = Answers(preprocessing, list(conf.client.tasks), len(source))
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
@@ -124,7 +126,7 @@ def _read_features(source: Source, preprocessing: Preprocessing) -> dict[str, Co
         if not isinstance(encoding, Categories):
             features[name] = source.numbers(name)
             continue
-        features[name] = column = source.text(name)
+        features[name] = column = source.categories(name)
         if unseen := sorted(set(column.values) - set(encoding.values)):
             logger.warning("Training never saw %s in %s. Such cells count as empty.", listed(unseen, 5), shown(name))
     return features

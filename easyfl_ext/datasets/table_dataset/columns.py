@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easyfl_ext.datasets.table_dataset.source import Source
+from easyfl_ext.datasets.table_dataset.suspects import is_likely_id, likely_codes
 from easyfl_ext.datasets.tables import TextColumn
 from easyfl_ext.datasets.tables.names import name_key, shown
-from easyfl_ext.datasets.tables.numbers import MISSING
+from easyfl_ext.datasets.tables.numbers import MISSING, code_key
 from easyfl_ext.errors import ConfigError, DataError, suggest
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def read_columns(data: Any) -> Columns:
     if len(data.targets) > MOST_TARGETS:
         raise ConfigError(f"data.targets is past the limit of {MOST_TARGETS:,} columns. Name fewer.")
     types = _stated_types(data)
-    source = Source(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data.decimal)
+    source = Source(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data)
     if not data.targets:
         choices = listed(source.columns, 40)
         raise ConfigError(f"Name the columns to predict, as in data.targets=[A,B]. {source.path} has {choices}.")
@@ -80,6 +81,7 @@ def read_columns(data: Any) -> Columns:
         {name: _read_target(source, name, types.get(name, "")) for name in data.targets},
         _read_clients(source, data.client_column),
     )
+    _warn_of_suspects(source, columns, bool(data.features))
     usable = np.logical_or.reduce([is_filled(target) for target in columns.targets.values()])
     if usable.all():
         return columns
@@ -152,7 +154,7 @@ def _read_feature(source: Source, name: str, is_category: bool, is_listed: bool)
     source.require(name)
     if not is_category and source.is_numeric(name):
         return source.numbers(name)
-    column = source.text(name)
+    column = source.categories(name)
     fix = "Turn it into numbers, or name the other columns in data.features."
     _check_categories(source, name, column, is_category or is_listed, fix)
     return column
@@ -171,7 +173,7 @@ def _read_target(source: Source, name: str, stated: str) -> Column:
             )
         if words := [value for value in column.values if value.lower() in MISSING]:
             logger.warning(
-                "Target %s has a class %s. Empty those cells if it means missing.", shown(name), listed(words)
+                "Target %s has a class %s. If it means missing, set data.missing_values.", shown(name), listed(words)
             )
     kind = f"classification into {listed(column.values)}" if isinstance(column, TextColumn) else "regression"
     reason = "data.target_types says" if stated else f"{reason} (data.target_types overrules this)"
@@ -184,9 +186,9 @@ def _typed_target(source: Source, name: str, stated: str) -> tuple[Column, str]:
     if stated == "regression":
         return source.numbers(name), ""
     if not source.is_numeric(name):
-        return source.text(name), "it holds text"
+        return source.categories(name), "it holds text"
     if stated and _holds_codes(source, name):
-        return source.text(name), ""
+        return source.categories(name), ""
     values = source.numbers(name)
     filled = ~np.isnan(values)
     distinct = np.unique(values[filled])
@@ -206,7 +208,7 @@ def _holds_codes(source: Source, name: str) -> bool:
         source.numbers(name)
     except DataError:
         return True
-    return any(re.match(r"0\d", value) for value in source.text(name).values)
+    return any(re.match(r"0\d", value) for value in source.categories(name).values)
 
 
 def _check_categories(source: Source, name: str, column: TextColumn, is_meant: bool, fix: str) -> None:
@@ -229,11 +231,33 @@ def _check_categories(source: Source, name: str, column: TextColumn, is_meant: b
     )
 
 
+def _warn_of_suspects(source: Source, columns: Columns, are_features_listed: bool) -> None:
+    numbers = {name: column for name, column in columns.features.items() if not isinstance(column, TextColumn)}
+    if not are_features_listed and (ids := [name for name in numbers if is_likely_id(name, numbers[name])]):
+        logger.warning(
+            "%s looks like an id or a row number, and is a feature. Name the features in data.features.", listed(ids)
+        )
+    for name, column in columns.targets.items():
+        if not isinstance(column, TextColumn):
+            numbers[name] = column
+        elif source.is_numeric(name) and not _holds_codes(source, name):
+            numbers[name] = source.numbers(name)
+    holders: dict[str, list[str]] = {}
+    for name, values in numbers.items():
+        if codes := likely_codes(values):
+            holders.setdefault(",".join(f"{code:.15g}" for code in codes), []).append(name)
+    for spelled, names in holders.items():
+        logger.warning(
+            "In %s, %s lies apart from the other values. If it means missing, set data.missing_values=[%s].",
+            *(listed(names), spelled, spelled),
+        )
+
+
 def _warn_of_look_alikes(name: str, column: TextColumn) -> None:
     """Such values stay distinct, as they may be meant to, but more often one is a slip."""
     firsts: dict[str, str] = {}
     for value in column.values:
-        key = "".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
+        key = code_key("".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip("."))
         if firsts.setdefault(key, value) != value:
             logger.warning(
                 "In the column %s, %s and %s count as different values. If they are one, write them alike.",

@@ -3,20 +3,34 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from easyfl_ext.config.checking import as_texts
+from easyfl_ext.datasets.compressed import unpacked_name
 from easyfl_ext.datasets.tables import Table, TextColumn, read_table, table_files
 from easyfl_ext.datasets.tables.limits import check_limit, check_shape
 from easyfl_ext.datasets.tables.names import clean_name, name_key, shown
+from easyfl_ext.datasets.tables.numbers import code_key
 from easyfl_ext.errors import DataError
+
+#: The keys of `data` that say how a file is written.
+FORM_KEYS = ("decimal", "columns", "encoding", "missing_values")
+
+
+def file_form(data: Any) -> dict[str, Any]:
+    """The options of `read_table` that a config's `data` section gives."""
+    lists = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "missing_values")}
+    return {key: lists.get(key, data[key]) for key in FORM_KEYS}
 
 
 class Source:
     """The rows of each file in turn. In a file that lacks a column, that column's cells are missing."""
 
-    def __init__(self, path: str | os.PathLike[str], expected: Sequence[str], decimal: str) -> None:
+    def __init__(self, path: str | os.PathLike[str], expected: Sequence[str], data: Any) -> None:
+        form = file_form(data)
         self.path = Path(path).expanduser()
         self.is_folder = self.path.is_dir()
         files = table_files(self.path) if self.is_folder else [self.path]
@@ -24,7 +38,8 @@ class Source:
             raise DataError(f"{self.path} holds no table. Give a file, or a folder with a file for each client.")
         if self.is_folder:
             check_limit(self.path, "bytes", sum(file.stat().st_size for file in files))
-        self.tables = [read_table(file, expected, decimal) for file in files]
+        self.tables = [read_table(file, expected, **form) for file in files]
+        self._codes = set(map(code_key, form["missing_values"]))
         self._keys = [{name_key(column) for column in table.columns} for table in self.tables]
         self._ends = np.cumsum([len(table) for table in self.tables])
         check_shape(self.path, len(self), len(self.tables[0].columns))
@@ -83,11 +98,17 @@ class Source:
         places = {value: place for place, value in enumerate(values)}
         return TextColumn(np.concatenate([recoded(part, places) for part in parts]), values)
 
+    def categories(self, column: str) -> TextColumn:
+        """`text`, where a code for a missing value counts as an empty cell."""
+        text = self.text(column)
+        values = [value for value in text.values if not self._codes or code_key(value) not in self._codes]
+        return TextColumn(recoded(text, {value: place for place, value in enumerate(values)}), values)
+
     def file_stems(self) -> TextColumn:
         """Each row's file name without its suffix."""
         files: dict[str, Path] = {}
         for table in self.tables:
-            stem = clean_name(table.path.stem)
+            stem = clean_name(unpacked_name(table.path).stem)
             if files.setdefault(stem, table.path) != table.path:
                 raise DataError(f"{files[stem]} and {table.path} would both be the client {shown(stem)}. Rename one.")
         places = {stem: place for place, stem in enumerate(sorted(files))}

@@ -17,7 +17,6 @@ class _LazyModule:
 
 pa = _LazyModule("pyarrow")
 pc = _LazyModule("pyarrow.compute")
-pa_csv = _LazyModule("pyarrow.csv")
 pa_parquet = _LazyModule("pyarrow.parquet")
 
 

@@ -1,209 +1,141 @@
-"""Reads the rows of a text table, block by block, so that the file is never in memory whole.
-
-pyarrow parses a regular block. A block with anything unusual (a line break in a cell, spaces around quotes, rows of
-unequal length) goes through the csv module, which is slower but knows the line of each row.
-"""
+"""Splits a text table into cells, block by block, so that the file is never in memory whole."""
 
 import csv
 import io
 import itertools
-import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import BinaryIO, TextIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from easyfl_ext.datasets.tables.arrow import pa, pa_csv, pc
-from easyfl_ext.datasets.tables.encoding import find_encoding
-from easyfl_ext.datasets.tables.layout import Layout, find_layout, read_line
-from easyfl_ext.datasets.tables.limits import check_shape
-from easyfl_ext.datasets.tables.names import PADDING, name_key, shown
-from easyfl_ext.datasets.tables.table import LineNumbers, Table
-from easyfl_ext.errors import DataError
-
-logger = logging.getLogger(__name__)
+from easyfl_ext.datasets.tables import rows
+from easyfl_ext.datasets.tables.arrow import pa, pc
+from easyfl_ext.datasets.tables.limits import LIMITS, check_limit
+from easyfl_ext.datasets.tables.names import PADDING
+from easyfl_ext.datasets.tables.table import Request, Table
+from easyfl_ext.decoding import guess_encoding
+from easyfl_ext.errors import ConfigError, DataError
 
 BLOCK_CHARACTERS = 2**22
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
-
-# A string array a column, and the line of each row.
-_Block = tuple[list[Any], NDArray[np.int64]]
-
-
-def read_delimited(
-    path: Path,
-    expected: Sequence[str],
-    decimal: str,
-    default_names: Sequence[str],
-    select: Callable[[list[str]], Sequence[str]],
-) -> Table:
-    with path.open(encoding=find_encoding(path)) as file:
-        layout = find_layout(path, file, expected, default_names)
-        chunks: dict[str, list[Any]] = {name: [] for name in select([name for name in layout.names if name])}
-        positions = {name: position for position, name in enumerate(layout.names)}
-        gaps = [position for position, name in enumerate(layout.names) if not name]
-        gaps_with_values: set[int] = set()
-        lines = LineNumbers()
-        last_row: list[str] = []
-        for columns, block_lines in _Rows(path, file, layout).blocks():
-            lines.extend(block_lines)
-            check_shape(path, len(lines), len(columns))
-            for name, parts in chunks.items():
-                parts.append(columns[positions[name]])
-            gaps_with_values.update(gap for gap in gaps if _filled(columns[gap]).any())
-            last_row = [column[-1].as_py() for column in columns]
-
-    if not last_row:
-        raise DataError(f"{path} has a header and no rows.")
-    if gaps_with_values:
-        numbers = ", ".join(str(gap + 1) for gap in sorted(gaps_with_values))
-        logger.warning("%s: columns without a name are left out (column %s).", path, numbers)
-    cells = {name: pa.chunked_array(parts) for name, parts in chunks.items()}
-    _refuse_totals(f"{path}, line {lines[len(lines) - 1]}", dict(zip(layout.names, last_row, strict=True)), cells)
-    return Table(path, cells, decimal=decimal, separator=layout.separator, has_header=layout.has_header, lines=lines)
+# On a tie the earlier one wins: commas also occur inside numbers and names.
+SEPARATORS = ("::", "\t", ";", "|", ",")
+_SEP_LINE = re.compile(r'"?sep=(::|[\t -~])"?[,;\t ]*\n?', re.IGNORECASE)
+_SAMPLE_SIZE = 2**20
 
 
-def _refuse_totals(place: str, last_row: dict[str, str], cells: dict[str, Any]) -> None:
-    name, label = next(((name, cell) for name, cell in last_row.items() if cell), ("", ""))
-    if not _TOTAL.fullmatch(label):
-        return
-    # A label that other rows carry too is a category.
-    if name not in cells or pc.sum(pc.equal(cells[name], label)).as_py() == 1:
-        raise DataError(f"{place}: {shown(label)} starts a row of totals. Remove it or, if it is data, move it up.")
+def read_delimited(stream: BinaryIO, request: Request) -> Table:
+    path = request.path
+    encoding = request.encoding or guess_encoding(_telling_lines(path, stream), path, "set data.encoding")
+    try:
+        # Bytes that do not decode become lone surrogates, which `_lines` reports with their place.
+        file = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    except LookupError:
+        raise ConfigError(f"data.encoding cannot be {encoding!r}. Give a name such as utf-8 or cp1252.") from None
+    if not encoding.lower().startswith("utf"):
+        request.hints.append(f"The file was read in the encoding {encoding}; data.encoding sets another.")
+    usual_limit = csv.field_size_limit(LIMITS["characters in one line"])
+    try:
+        file.seek(0)
+        separator, sample = _find_separator(request, _lines(path, file, 1))
+        layout = rows.find_layout(request, sample, separator)
+        return rows.build_table(request, layout, _blocks(path, file, layout))
+    except UnicodeError as error:
+        raise DataError(f"{path} is damaged, or not in {encoding} ({error}). Set data.encoding.") from None
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
-def _filled(column: Any) -> NDArray[np.bool_]:
-    return pc.binary_length(column).to_numpy() > 0
+def _telling_lines(path: Path, stream: BinaryIO) -> bytes:
+    """The first lines, and those that are not plain ASCII, which may come late. Repeats would only mislead."""
+    lines, size = [stream.readline(_SAMPLE_SIZE) for _ in range(20)], 0
+    while size < _SAMPLE_SIZE and (chunk := stream.read(_SAMPLE_SIZE) + stream.readline(_SAMPLE_SIZE)):
+        check_limit(path, "bytes", stream.tell())
+        found = [] if chunk.isascii() else [line for line in io.BytesIO(chunk) if not line.isascii()]
+        lines, size = lines + found, size + sum(map(len, found))
+    return b"".join({line.translate(None, b"0123456789"): line for line in lines}.values())
 
 
-class _Rows:
-    """The rows below the header, with their cells trimmed, and without empty rows or repeats of the header."""
-
-    def __init__(self, path: Path, file: TextIO, layout: Layout) -> None:
-        self._path, self._file, self._layout = path, file, layout
-        self._width = len(layout.names)
-        self._line = layout.first_line
-        mark = f"\\x{ord(layout.delimiter):02x}"
-        field = rf'("([^"\n]|"")*"|[ ]*([^" {mark}\n][^{mark}\n]*)?)'
-        self._regular_quoting = rf"\A({field}[{mark}\n])*\z"
-        self._padded_quotes = re.compile(rf'(?<![^{mark}]) *("[^"]*(?:""[^"]*)*") *(?=[{mark}\n]|$)')
-
-    def blocks(self) -> Iterator[_Block]:
-        self._file.seek(0)
-        for _ in range(self._layout.first_line - 1):
-            self._file.readline()
-        while text := self._file.read(BLOCK_CHARACTERS):
-            text = self._prepare(text + read_line(self._path, self._file))
-            columns, lines = self._parse_regular(text) or self._parse_irregular(text)
-            if self._layout.separator != self._layout.delimiter and '"' in text:
-                columns = [pc.replace_substring(c, self._layout.delimiter, self._layout.separator) for c in columns]
-            keep = np.logical_or.reduce([_filled(column) for column in columns])
-            keep[self._repeated_headers(columns, lines)] = False
-            if not keep.any():
-                continue
-            if keep.all():
-                yield columns, lines
-            else:
-                mask = pa.array(keep)
-                yield [column.filter(mask) for column in columns], lines[keep]
-
-    def _prepare(self, text: str) -> str:
+def _lines(path: Path, file: TextIO, line: int, at_least: int = 0) -> Iterator[str]:
+    """The file's lines from number `line` on: one at a time, or in blocks of `at_least` characters."""
+    while text := file.read(at_least) + (last := file.readline(LIMITS["characters in one line"] + 1)):
+        check_limit(path, "characters in one line", len(last))
+        if not text.isascii() and (bad := re.search("[\udc80-\udcff]", text)):
+            line += text.count("\n", 0, bad.start())
+            raise DataError(f"{path}, line {line}: the file is binary, or not {file.encoding}. Set data.encoding.")
+        line += text.count("\n")
         # Joined files keep their byte-order marks, and one before a quote would hide it.
-        text = text.replace(self._layout.separator, self._layout.delimiter).replace("\0", "").replace("\ufeff", "")
-        return text if text.endswith("\n") else text + "\n"
+        yield text.replace("\0", "").replace("\ufeff", "").removesuffix("\n") + "\n"
 
-    def _parse_regular(self, text: str) -> _Block | None:
-        """None unless each line is one row, and all rows are alike."""
-        data = text.encode()
-        # pyarrow would let a stray quote swallow the following rows without a word.
-        if '"' in text and not pc.match_substring_regex(pa.scalar(data), self._regular_quoting).as_py():
-            return None
-        most_fields = text.count(self._layout.delimiter, 0, text.index("\n")) + 1
-        if most_fields > self._width + 1000:
-            return None
-        try:
-            parsed = pa_csv.read_csv(
-                pa.BufferReader(data),
-                pa_csv.ReadOptions(autogenerate_column_names=True, use_threads=False, block_size=len(data) + 1),
-                pa_csv.ParseOptions(delimiter=self._layout.delimiter, ignore_empty_lines=False),
-                pa_csv.ConvertOptions(column_types={f"f{at}": pa.string() for at in range(most_fields)}),
-            )
-        except pa.ArrowInvalid:
-            return None
-        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in parsed.columns]
-        unpadded = text.isascii() and not any(mark in text for mark in set(" \t\x1a") - {self._layout.delimiter})
-        if not unpadded or '"' in text:
-            columns = [pc.utf8_trim(column, PADDING) for column in columns]
-        if len(columns) < self._width or any(_filled(column).any() for column in columns[self._width :]):
-            return None
-        lines = np.arange(self._line, self._line + parsed.num_rows, dtype=np.int64)
-        self._line += parsed.num_rows
-        return columns[: self._width], lines
 
-    def _parse_irregular(self, text: str) -> _Block:
-        # A quoted cell may run on past the block's end.
-        later_lines = map(self._prepare, iter(lambda: read_line(self._path, self._file), ""))
-        source = map(self._unpad_quotes, itertools.chain(io.StringIO(text), later_lines))
-        reader = csv.reader(source, delimiter=self._layout.delimiter, skipinitialspace=True, strict=True)
-        first_line, line_count = self._line, text.count("\n")
-        # One flat list: a list a row would keep the garbage collector busy.
-        cells: list[str] = []
-        lines = []
-        try:
-            while reader.line_num < line_count:
-                row = next(reader)
-                if len(row) == self._width or (row := self._fit_to_header(row)):
-                    cells += row
-                    lines.append(self._line)
-                self._line = first_line + reader.line_num
-        except csv.Error as error:
-            too_long = f", or a cell has over {csv.field_size_limit():,} characters" if "limit" in str(error) else ""
-            raise DataError(
-                f"{self._path}, line {self._line}: a quote is not closed at the end of its cell{too_long}. "
-                'Put the whole cell in quotes, and write a quote inside it as "".'
-            ) from None
-        columns = [pa.array(cells[at :: self._width], pa.string()) for at in range(self._width)]
-        return [pc.utf8_trim(column, PADDING) for column in columns], np.array(lines, dtype=np.int64)
+def _find_separator(request: Request, source: Iterator[str]) -> tuple[str, list[rows.Row]]:
+    lines, filled, size = [], 0, 0
+    while filled < rows.SAMPLE_LINES and size < _SAMPLE_SIZE and (line := next(source, "")):
+        lines.append(line)
+        filled, size = filled + (not line.isspace()), size + len(line)
+    # A separator that is absent would read the file as one column, which the comma does anyway.
+    marks = [mark for mark in SEPARATORS if mark == "," or any(mark in line for line in lines)]
+    if lines and (stated := _SEP_LINE.fullmatch(lines[0])):
+        marks, lines[0] = [stated[1]], "\n"
+    if all(not line.strip(PADDING + "".join(SEPARATORS)) for line in lines):
+        raise DataError(f"{request.path} is empty.")
+    readings = {mark: rows.sample_rows(_split(request.path, lines, mark, 1, strict=False)) for mark in marks}
 
-    def _unpad_quotes(self, line: str) -> str:
-        return self._padded_quotes.sub(r"\1", line) if '" ' in line else line
+    def fit(mark: str) -> tuple[int, int]:
+        """The expected names that a separator sets free, then the rows that it cuts alike."""
+        widths = Counter(row.fields for row in readings[mark] if row.fields > 1)
+        return max((row.matches(request.keys) for row in readings[mark]), default=0), max(widths.values(), default=0)
 
-    def _fit_to_header(self, row: list[str]) -> list[str]:
-        """Drop a row's trailing separators; an empty row gives no cells."""
-        if not "".join(row).strip(PADDING):
-            return []
-        if len(row) > self._width and not "".join(row[self._width :]).strip(PADDING):
-            return row[: self._width]
-        separator = self._layout.separator
-        fix = "Complete or remove the line."
-        if len(row) > self._width:
-            fix = f"Put quotes around a value that contains {separator!r}."
+    best = max(readings, key=fit)
+    fewest = 3 if request.default_names and best == "," else 2  # In `1 7 4,5` the comma is a decimal one.
+    # Spaces occur inside cells of every kind, so they separate only where nothing else gives enough columns.
+    if len(request.keys) > 1 and fit(best)[0] < 2 and all(row.fields < fewest for row in readings[best][-2:]):
+        spaced = rows.sample_rows(_split(request.path, lines, " ", 1, strict=False))
+        if all(row.fields >= fewest for row in spaced[-1:]):
+            return " ", spaced
+    return best, readings[best]
+
+
+def _split(path: Path, lines: Iterable[str], mark: str, first: int, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells."""
+    # The csv module splits at one character, and takes no space after a closing quote.
+    single = mark if len(mark) == 1 else "\x1f"
+    padded = re.compile(rf'(?<![^\x{ord(single):02x}]) *("[^"]*(?:""[^"]*)*") *(?=[\x{ord(single):02x}\n]|$)')
+    if mark == " ":
+        lines = (line.replace("\t", " ").strip(" \n") + "\n" for line in lines)
+    elif mark != single:
+        lines = (line.replace(mark, single) for line in lines)
+    lines = (padded.sub(r"\1", line) if '" ' in line else line for line in lines)
+    reader, line = csv.reader(lines, delimiter=single, skipinitialspace=True, strict=strict), first
+    try:
+        for cells in reader:
+            yield line, cells if mark == single else [cell.replace(single, mark) for cell in cells]
+            line = first + reader.line_num
+    except csv.Error:
         raise DataError(
-            f"{self._path}, line {self._line}: {shown(separator.join(row))} has {len(row)} "
-            f"{'cell' if len(row) == 1 else 'cells'}, but the table has {self._width} columns. {fix}"
-        )
+            f"{path}, line {line}: a quote is not closed at the end of its cell. "
+            'Put the whole cell in quotes, and write a quote inside it as "".'
+        ) from None
 
-    def _repeated_headers(self, columns: list[Any], lines: NDArray[np.int64]) -> list[int]:
-        """Files that were joined end to end keep their headers, perhaps in another case or order."""
-        if not self._layout.has_header or self._width == 1:  # A lone cell may equal its column's name by chance.
-            return []
-        keys = [name_key(name) for name in self._layout.names]
-        spellings = {spell(name) for name in self._layout.names if name for spell in (str, str.lower, str.upper)}
-        spellings |= {name.title() for name in spellings}
-        suspects = pc.indices_nonzero(pc.is_in(columns[-1], value_set=pa.array(spellings))).to_pylist()
-        repeats = []
-        for row in suspects:
-            if name_key(columns[0][row].as_py()) not in keys:
-                continue
-            found = [name_key(column[row].as_py()) for column in columns]
-            if found == keys:
-                repeats.append(row)
-            elif sorted(found) == sorted(keys):
-                raise DataError(
-                    f"{self._path}, line {lines[row]}: the header comes again with its columns in another order. "
-                    "Give all rows one order."
-                )
-        return repeats
+
+def _blocks(path: Path, file: TextIO, layout: rows.Layout) -> Iterator[rows.Block]:
+    file.seek(0)
+    line, mark = layout.first_line, layout.separator
+    for _ in range(line - 1):
+        file.readline()
+    texts = _lines(path, file, line, BLOCK_CHARACTERS)
+    for text in texts:
+        plain = pc.split_pattern(pa.array([text[:-1]]), "\n").flatten()
+        cells = pc.split_pattern(plain, mark) if mark != " " else pc.ascii_split_whitespace(pc.ascii_trim(plain, " \t"))
+        if '"' in text and not pc.all(pc.match_substring_regex(cells.values, '^([^"]*|"[^"]*")$')).as_py():
+            # A quoted cell may run on past any block's end, so the slower csv module takes all the rest.
+            lines = itertools.chain.from_iterable(map(io.StringIO, itertools.chain([text], texts)))
+            rest, size = _split(path, lines, mark, line, strict=True), 1 + BLOCK_CHARACTERS // (8 * len(layout.names))
+            while len((block := rows.as_block(itertools.islice(rest, size)))[1]):
+                yield block
+            return
+        unquoted = pa.ListArray.from_arrays(cells.offsets, pc.ascii_trim(cells.values, '"')) if '"' in text else cells
+        yield unquoted, np.arange(line, line + len(plain))
+        line += len(plain)

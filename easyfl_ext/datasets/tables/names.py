@@ -21,22 +21,22 @@ def name_key(name: str) -> str:
     return re.sub(r"[ _-]", "", clean_name(name)).casefold() or clean_name(name)
 
 
-def find_name(path: Path, name: str, columns: Sequence[str]) -> str:
+def find_name(path: Path, name: str, columns: Sequence[str], *hints: str) -> str:
     if name in columns:
         return name
     key = name_key(name)
     matches = [column for column in columns if name_key(column) == key]
     if not matches:
-        raise DataError(f"{path} has no column {shown(name)}. {suggest(name, columns)}")
+        raise DataError(" ".join([f"{path} has no column {shown(name)}.", suggest(name, columns), *hints]))
     if len(matches) > 1:
         raise DataError(f"{path}: {shown(name)} could be {' or '.join(map(shown, matches))}. Spell it exactly.")
     return matches[0]
 
 
-def check_distinct(place: str, names: Sequence[str]) -> None:
+def check_distinct(place: str, names: Sequence[str], *hints: str) -> None:
     for name, count in Counter(names).items():
         if name and count > 1:
-            raise DataError(f"{place}: {count} columns are named {shown(name)}. Give each its own name.")
+            raise DataError(" ".join([f"{place}: {count} columns are named {shown(name)}. Rename one.", *hints]))
 
 
 def shown(value: str) -> str:

@@ -1,6 +1,7 @@
 """Numbers as people write them: decimal points or commas, thousands separators, words for a missing value."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,18 @@ def is_number(cell: str) -> bool:
     return _ANY_NUMBER.match(cell) is not None
 
 
+def code_key(cell: str) -> str:
+    """Equal for the ways to write one code for a missing value: -200, -200.0 and -200,00."""
+    return re.sub(r"(?<=\d)[.,]0{1,2}$", "", cell.strip().lower())
+
+
 class Spellings:
     """A column's distinct cells, sorted into numbers under either decimal mark, missing values and the rest."""
 
-    def __init__(self, cells: Any) -> None:
+    def __init__(self, cells: Any, codes: Sequence[str]) -> None:
         self._cells = cells
-        self.missing = _mask(pc.is_in(pc.ascii_lower(cells), value_set=pa.array(MISSING, cells.type)))
+        words = pa.array([*MISSING, *(code.strip().lower() for code in codes)], cells.type)
+        self.missing = _mask(pc.is_in(pc.utf8_lower(cells), value_set=words))
         self.valid = {decimal: self._match(pattern) for decimal, pattern in _PATTERNS.items()}
 
     def look_numeric(self) -> NDArray[np.bool_]:
@@ -60,7 +67,7 @@ class Spellings:
         return cells.cast(pa.float64()).to_numpy()
 
     def _match(self, pattern: str) -> NDArray[np.bool_]:
-        return _mask(pc.match_substring_regex(self._cells, pattern))
+        return _mask(pc.match_substring_regex(self._cells, pattern)) & ~self.missing
 
 
 def _mask(flags: Any) -> NDArray[np.bool_]:

@@ -4,16 +4,18 @@ import hashlib
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from easyfl_ext.datasets.compressed import unpacked_name
 from easyfl_ext.datasets.tables.arrow import release_memory
-from easyfl_ext.datasets.tables.files import table_files
 from easyfl_ext.datasets.tables.names import find_name, name_key, shown
-from easyfl_ext.datasets.tables.reader import read_table
+from easyfl_ext.datasets.tables.reader import read_table, table_files
 from easyfl_ext.datasets.tables.table import Table
 from easyfl_ext.errors import DataError
 
@@ -26,6 +28,9 @@ USUAL_NAMES = {
     "item": (*_ITEMS, *(f"{name}id" for name in _ITEMS), "iid", "isbn", "asin"),
     "rating": ("rating", "ratings", "score", "stars", "overall", "bookrating"),
 }
+_USUAL_FILE = re.compile(r"u\.data|ratings(\.[^.]*)?", re.IGNORECASE)
+# What spreadsheets and pandas make of whole numbers: 7.0, 1E+12, 1,000, NaN.
+_NO_PLAIN_ID = re.compile(r"\d+[.,]0+|[\d.,]+[eE]\+\d+|\d{1,3}([ ,.]\d{3})+|[\uff10-\uff19]+|(?i:nan|null|#?n/a)")
 _MOVIELENS_COLUMNS = ("user", "item", "rating", "timestamp")
 
 
@@ -57,11 +62,15 @@ def read_ratings(
     rating_column: str = "",
     highest: float = 5.0,
     decimal: str = "",
+    **form: Any,
 ) -> Ratings:
-    """Read a ratings file, or the one in a folder. A column that is not named is found by its usual names."""
+    """Read a ratings file, or the one in a folder. A column that is not named is found by its usual names.
+
+    `form` takes `read_table`'s `columns`, `encoding` and `missing_values`. A rating that is such a code is left out.
+    """
     file = _ratings_file(Path(os.path.expanduser(path)))
     named = {"user": user_column, "item": item_column, "rating": rating_column}
-    in_file_order = _read_rows(file, named, highest, decimal)
+    in_file_order = _read_rows(file, named, highest, {"decimal": decimal, **form})
     release_memory()
     return _last_of_each_pair(file, in_file_order)
 
@@ -70,7 +79,7 @@ def _ratings_file(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
     tables = table_files(path)
-    candidates = [file for file in tables if file.name.lower() == "u.data" or file.stem.lower() == "ratings"] or tables
+    candidates = [file for file in tables if _USUAL_FILE.fullmatch(unpacked_name(file).name)] or tables
     if not candidates:
         raise DataError(f"{path} holds no table. Set data.root to the ratings file, or to the folder that it is in.")
     if len(candidates) > 1:
@@ -79,21 +88,23 @@ def _ratings_file(path: Path) -> Path:
     return candidates[0]
 
 
-def _read_rows(file: Path, named: dict[str, str], highest: float, decimal: str) -> Ratings:
+def _read_rows(file: Path, named: dict[str, str], highest: float, form: dict[str, Any]) -> Ratings:
     table = read_table(
         file,
         expected=[name for role, given in named.items() for name in ([given] if given else USUAL_NAMES[role])],
-        decimal=decimal,
         default_names=_MOVIELENS_COLUMNS,
         select=lambda columns: _choose_columns(file, columns, named),
+        **form,
     )
-    if not table.has_header and table.separator not in ("\t", "::"):
-        logger.warning("%s has no header, so its columns are taken to be user, item and rating.", file)
+    if not (table.has_header or form.get("columns") or table.separator in ("\t", "::")):
+        logger.warning("%s has no header, so its columns are taken to be user, item and rating (data.columns).", file)
     user, item, rating = table.columns
-    values = _values(table, rating, highest)
-    user_ids, users = _sorted_ids(table, user)
-    item_ids, items = _sorted_ids(table, item)
-    return Ratings(user_ids, item_ids, users, items, values)
+    values = _values(table, rating, highest, bool(form.get("missing_values")))
+    if not (rated := ~np.isnan(values)).all():
+        logger.info("%s: %s rows have no rating (data.missing_values), and are left out.", file, (~rated).sum())
+    user_ids, users = _sorted_ids(table, user, rated)
+    item_ids, items = _sorted_ids(table, item, rated)
+    return Ratings(user_ids, item_ids, users, items, values[rated])
 
 
 def _choose_columns(file: Path, columns: list[str], named: dict[str, str]) -> list[str]:
@@ -111,7 +122,7 @@ def _choose_columns(file: Path, columns: list[str], named: dict[str, str]) -> li
     return [chosen[role] for role in named]
 
 
-def _values(table: Table, column: str, highest: float) -> NDArray[np.float32]:
+def _values(table: Table, column: str, highest: float, may_lack: bool) -> NDArray[np.float32]:
     try:
         values = table.numbers(column)
     except DataError as error:
@@ -120,6 +131,8 @@ def _values(table: Table, column: str, highest: float) -> NDArray[np.float32]:
         raise DataError(str(error).replace("leave the cell empty", fix)) from None
     # Parquet's float32 puts 4.3 a little above 4.3.
     wrong = ~((values >= 0) & (values <= max(highest, float(np.float32(highest)))))
+    if may_lack and not np.isnan(values).all():
+        wrong &= ~np.isnan(values)
     if not wrong.any():
         return values.astype(np.float32)
     row = int(wrong.argmax())
@@ -131,13 +144,17 @@ def _values(table: Table, column: str, highest: float) -> NDArray[np.float32]:
     raise DataError(f"{place}: the rating {cell} is outside {scale}. Correct it, or {fix}.")
 
 
-def _sorted_ids(table: Table, column: str) -> tuple[list[str], NDArray[np.int32]]:
+def _sorted_ids(table: Table, column: str, rows: NDArray[np.bool_]) -> tuple[list[str], NDArray[np.int32]]:
     codes, ids = table.text(column)
     if codes.min() < 0:
         raise DataError(f"{table.where(int(codes.argmin()), column)}: the id is empty. Fill it in, or remove the row.")
-    order = sorted(range(len(ids)), key=ids.__getitem__)
+    if odd := next(filter(_NO_PLAIN_ID.fullmatch, ids), ""):
+        place = table.where(int((codes == ids.index(odd)).argmax()), column)
+        logger.warning("%s: the id %s is kept as text. Was it reformatted or lost on export?", place, shown(odd))
+    codes = codes[rows]
+    order = sorted(np.flatnonzero(np.bincount(codes)).tolist(), key=ids.__getitem__)
     rank = np.empty(len(ids), dtype=np.int32)
-    rank[order] = np.arange(len(ids))
+    rank[order] = np.arange(len(order))
     return [ids[code] for code in order], rank[codes]
 
 
@@ -149,12 +166,10 @@ def _last_of_each_pair(file: Path, rows: Ratings) -> Ratings:
     del pairs
     if not is_new.all():
         example = order[is_new.argmin()]
+        user, item = rows.user_ids[rows.users[example]], rows.item_ids[rows.items[example]]
         order = np.maximum.reduceat(order, np.flatnonzero(is_new))
         logger.warning(
             "%s repeats pairs of user and item, such as %s and %s. The last rating of a pair counts; %d left out.",
-            file,
-            shown(rows.user_ids[rows.users[example]]),
-            shown(rows.item_ids[rows.items[example]]),
-            len(rows) - len(order),
+            *(file, shown(user), shown(item), len(rows) - len(order)),
         )
     return Ratings(rows.user_ids, rows.item_ids, rows.users[order], rows.items[order], rows.values[order])

@@ -2,8 +2,8 @@
 
 import contextlib
 import unicodedata
-from array import array
-from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easyfl_ext.datasets.tables.arrow import pa, pc
-from easyfl_ext.datasets.tables.names import PADDING, find_name, shown
+from easyfl_ext.datasets.tables.names import PADDING, find_name, name_key, shown
 from easyfl_ext.datasets.tables.numbers import Spellings
 from easyfl_ext.errors import DataError
-
-_SET_DECIMAL = 'Set data.decimal to "." or ",".'
 
 
 class TextColumn(NamedTuple):
@@ -26,63 +24,51 @@ class TextColumn(NamedTuple):
     values: list[str]
 
 
-class LineNumbers:
-    """Row -> line of the file, stored only where the lines jump."""
+@dataclass(frozen=True)
+class Request:
+    """What `read_table` is asked for."""
 
-    def __init__(self) -> None:
-        self._rows = array("q")  # Compact, as a double-spaced file jumps at every row.
-        self._lines = array("q")
-        self._length = 0
+    path: Path
+    expected: Sequence[str]  # Names that help to find the header row. They need not all be there.
+    decimal: str  # "." or ","; when empty, the file's own numbers decide.
+    default_names: Sequence[str] = ()  # The usual columns of a file that turns out to have no header.
+    select: Callable[[list[str]], Sequence[str]] = list  # Given the header's names, returns those to keep in memory.
+    columns: Sequence[str] = ()  # Every column's name, for a file that is known to have no header.
+    encoding: str = ""  # When empty, it is guessed.
+    missing_values: Sequence[object] = ()  # Codes that stand for a missing value, such as -200.
+    hints: list[str] = field(default_factory=list)  # The guesses so far that could explain a column not being found.
 
-    def extend(self, lines: NDArray[np.int64]) -> None:
-        jumps = np.flatnonzero(np.diff(lines, prepend=-1) != 1)
-        self._rows.extend((jumps + self._length).tolist())
-        self._lines.extend(lines[jumps].tolist())
-        self._length += len(lines)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, row: int) -> int:
-        run = bisect_right(self._rows, row) - 1
-        return self._lines[run] + row - self._rows[run]
+    @cached_property
+    def keys(self) -> set[str]:
+        return {name_key(name) for name in (*self.expected, *self.columns) if name}
 
 
 class Table:
     """Named columns of equal length. Each method takes a column by any spelling that `find` accepts."""
 
     def __init__(
-        self,
-        path: Path,
-        cells: dict[str, Any],
-        *,
-        decimal: str = "",
-        separator: str = "",
-        has_header: bool = True,
-        lines: LineNumbers | None = None,
+        self, request: Request, cells: dict[str, Any], separator: str = "", has_header: bool = True, skipped: Any = None
     ) -> None:
-        self.path = path
-        self.columns = list(cells)
-        self.separator = separator  # Empty for Parquet.
-        self.has_header = has_header
-        self._cells = cells
-        self._decimal = decimal
-        self._lines = lines
+        self.path, self.columns, self.has_header = request.path, list(cells), has_header
+        self.separator = separator  # Empty for Parquet and for a sheet.
+        self._cells, self._hints = cells, request.hints
+        self._decimal, self._codes = request.decimal, [str(code) for code in request.missing_values]
+        self._skipped = skipped  # Each row's line less its index. Parquet has none.
 
     def __len__(self) -> int:
         return len(next(iter(self._cells.values()), ()))
 
     def find(self, name: str) -> str:
         """The column's name as the file spells it, ignoring case, spaces, underscores and hyphens."""
-        return find_name(self.path, name, self.columns)
+        return find_name(self.path, name, self.columns, *self._hints)
 
     def line_of(self, row: int) -> int:
         """The line, from 1, on which a row (from 0) starts. Parquet has no lines, so there it is the row, from 1."""
-        return int(row + 1 if self._lines is None else self._lines[row])
+        return int(row + (1 if self._skipped is None else self._skipped[int(row)].as_py()))
 
     def where(self, row: int, column: str) -> str:
         """A cell's place, to start a message with."""
-        unit = "row" if self._lines is None else "line"
+        unit = "line" if self.separator else "row"
         return f"{self.path}, {unit} {self.line_of(row)}, column {shown(self.find(column))}"
 
     def cell(self, row: int, column: str) -> str:
@@ -114,7 +100,7 @@ class Table:
             filled = len(self) - self._cells[column].null_count
             return filled, filled
         codes, distinct = self._encode(column)
-        spellings, counts = Spellings(distinct), np.bincount(codes)
+        spellings, counts = Spellings(distinct, self._codes), np.bincount(codes)
         return int(counts[spellings.look_numeric()].sum()), int(counts[~spellings.missing].sum())
 
     def numbers(self, column: str) -> NDArray[np.float64]:
@@ -124,13 +110,18 @@ class Table:
             values = np.array(self._cells[column].cast(pa.float64(), safe=False).to_numpy())
         else:
             values = self._parse(column)
+        # Parquet's float32 puts -999.9 a little beside -999.9.
+        kind = np.float32 if self._cells[column].type == pa.float32() else np.float64
+        for code in self._codes:
+            with contextlib.suppress(ValueError):
+                values[values == kind(code)] = np.nan
         if (infinite := np.isinf(values)).any():
             raise self._error(infinite, column, "is not a finite number. Correct it, or leave the cell empty.")
         return values
 
     def _parse(self, column: str) -> NDArray[np.float64]:
         codes, distinct = self._encode(column)
-        spellings = Spellings(distinct)
+        spellings = Spellings(distinct, self._codes)
         decimal = self._decimal or self._find_decimal(column, codes, spellings)
         wrong = ~(spellings.valid[decimal] | spellings.missing)
         if not wrong.any():
@@ -152,11 +143,12 @@ class Table:
         if not (with_point.any() or with_comma.any()):
             return "."
         marks = set(self._proven_decimals)
-        if self.separator in (",", "") and not with_comma.any():
+        if self.separator in (",", " ", "") and not with_comma.any():
             marks.add(".")  # 1.234 is what a plain CSV file looks like.
-        if len(marks) == 1:
+        # A sheet's numbers say nothing about how the cells that hold text are meant.
+        if len(marks) == 1 and (self.separator or self._skipped is None):
             return marks.pop()
-        problem = f"is ambiguous: its mark may separate decimals or thousands. {_SET_DECIMAL}"
+        problem = 'is ambiguous: its mark may separate decimals or thousands. Set data.decimal to "." or ",".'
         raise self._error((with_point | with_comma)[codes], column, problem)
 
     @cached_property
@@ -165,7 +157,7 @@ class Table:
         marks: set[str] = set()
         for column, cells in self._cells.items():
             if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
-                spellings = Spellings(self._encode(column)[1])
+                spellings = Spellings(self._encode(column)[1], self._codes)
                 if spellings.are_all_numbers():
                     marks.update(mark for mark in ".," if spellings.proof_of(mark).any())
         return marks
@@ -185,7 +177,7 @@ class Table:
 
     def _strings(self, column: str, rows: slice = slice(None)) -> Any:
         cells = self._cells[column][rows]
-        if self.separator:
+        if self._skipped is not None:
             return cells
         if pa.types.is_floating(cells.type):
             cells = pc.if_else(pc.is_nan(cells), None, cells)
