@@ -1,4 +1,5 @@
 import pickle
+import struct
 
 import numpy as np
 import pytest
@@ -84,6 +85,54 @@ def test_a_photo_is_turned_upright(tmp_path):
     exif[0x0112] = 6
     pixels = read_one(tmp_path, bright_left, "turned.jpg", exif=exif)
     assert pixels[:3].min() > 240 and pixels[5:].max() < 15
+
+
+STORED_AS = {
+    2: np.fliplr,
+    3: lambda pixels: np.rot90(pixels, 2),
+    4: np.flipud,
+    5: lambda pixels: pixels.swapaxes(0, 1),
+    6: np.rot90,
+    7: lambda pixels: np.rot90(pixels, 2).swapaxes(0, 1),
+    8: lambda pixels: np.rot90(pixels, -1),
+}
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("kind", ["grey", "deep", "colour"])
+def test_a_tiff_is_turned_upright(tmp_path, kind, compression):
+    shape, dtype = (6, 10, 3) if kind == "colour" else (6, 10), np.uint16 if kind == "deep" else np.uint8
+    upright = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)
+    expected = read_one(tmp_path / "1", Image.fromarray(upright), "a.tif")
+    for tag, store in STORED_AS.items():
+        stored = Image.fromarray(store(upright).copy())
+        found = read_one(tmp_path / str(tag), stored, "a.tif", tiffinfo={274: tag}, compression=compression)
+        assert torch.equal(found, expected), tag
+
+
+@pytest.mark.parametrize(("name", "bits"), [("a.tif", 12), ("a.png", 10), ("a.png", 14), ("a.tif", 16)])
+def test_unused_bits_are_pointed_out_and_a_key_restores_the_contrast(tmp_path, caplog, name, bits):
+    ramp = np.linspace(0, 1, 64).reshape(8, 8)
+    for folder in ("train/a", "train/b", "test/a"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.fromarray(np.rint(ramp * (2**bits - 1)).astype(np.uint16)).save(tmp_path / folder / name)
+    x, _ = read(image_folder(data_conf(root=tmp_path, image_size=8, image_bits=bits)).test)
+    np.testing.assert_allclose(x[0, 0], 2 * ramp - 1, atol=0.01)
+    assert not caplog.text
+    image_folder(data_conf(root=tmp_path))
+    assert (f"data.image_bits={bits}" in caplog.text) == (bits < 16) == bool(caplog.text)
+    with pytest.raises(DataError, match=r"data\.image_bits"):
+        read(image_folder(data_conf(root=tmp_path, image_bits=8)).test)
+
+
+def test_a_tiff_that_states_12_bits_is_scaled_by_them(tmp_path, caplog):
+    tags = {256: 2, 257: 1, 258: 12, 259: 1, 262: 1, 273: 110, 278: 1, 279: 3}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    for folder in ("train/a", "train/b", "test/a"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.tif").write_bytes(b"II*\0\x08\0\0\0\x08\0" + entries + bytes(4) + b"\x00\x0f\xff")
+    x, _ = read(image_folder(data_conf(root=tmp_path, image_size=8)).test)
+    assert (x.min().item(), x.max().item()) == pytest.approx((-1, 1)) and not caplog.text
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 45])

@@ -1,6 +1,9 @@
 """Image files as samples, read when a batch needs them."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +14,22 @@ from easyfl_ext.datasets.pixels import Normalize
 from easyfl_ext.datasets.samples import Batch, Samples
 from easyfl_ext.errors import DataError
 
+logger = logging.getLogger(__name__)
+
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 TO_UNIT_RANGE = Normalize((0.5,), (0.5,))
+_BITS_PER_SAMPLE = 258  # A TIFF tag.
+_FILES_LOOKED_AT = 32
 
 
 class ImageFileSamples(Samples):
-    """Files and their classes. Each becomes a square RGB image with values from -1 to 1."""
+    """Files and their classes. Each becomes a square RGB image with values from -1 to 1.
 
-    def __init__(self, files: Sequence[str], classes: Tensor, image_size: int) -> None:
-        self.files, self.classes, self.image_size = files, classes, image_size
+    `bits` is how many a grey image of over 8 bits uses; by default, what its file says.
+    """
+
+    def __init__(self, files: Sequence[str], classes: Tensor, image_size: int, bits: int | None = None) -> None:
+        self.files, self.classes, self.image_size, self.bits = files, classes, image_size, bits
 
     def __len__(self) -> int:
         return len(self.files)
@@ -27,31 +37,62 @@ class ImageFileSamples(Samples):
     def fetch(self, rows: Tensor) -> Batch:
         pixels = np.empty((len(rows), 3, self.image_size, self.image_size), dtype=np.uint8)
         for place, row in enumerate(rows.tolist()):
-            pixels[place] = _read_image(self.files[row], self.image_size).transpose(2, 0, 1)
+            pixels[place] = _read_image(self.files[row], self.image_size, self.bits).transpose(2, 0, 1)
         return TO_UNIT_RANGE(torch.from_numpy(pixels), self.classes[rows])
 
     def labels(self) -> Tensor:
         return self.classes
 
 
-def _read_image(file: str, size: int) -> np.ndarray:
+def warn_of_unused_bits(files: Sequence[str]) -> None:
+    """Cameras and scanners put 10 to 14 bits in a 16-bit file, and seldom say so."""
+    brightest, dark = 0, []
+    for file in files[:: -(-len(files) // _FILES_LOOKED_AT)]:
+        with suppress(DataError), _opened(file) as image:
+            # Of 16-bit colour, Pillow keeps the upper 8 bits.
+            is_grey, is_deep = image.mode.startswith("I"), ";16" in str([tile[3] for tile in image.tile])
+            if (is_grey or is_deep) and _stated_bits(image) == 16:
+                brightest = max(brightest, int(np.asarray(image).max()) * (1 if is_grey else 256))
+                dark.append(file)
+    if dark and brightest < 2**14:
+        logger.warning(
+            "The 16-bit images that were looked at, such as %s, reach only %d of 65535, so they come out dark. "
+            "If they use fewer bits, set data.image_bits=%d. Colour images must be saved again at their full range.",
+            *(dark[0], brightest, max(8, brightest.bit_length() + brightest.bit_length() % 2)),
+        )
+
+
+def _read_image(file: str, size: int, bits: int | None) -> np.ndarray:
+    with _opened(file) as stored:
+        # A large JPEG decodes several times faster at a fraction of its size.
+        stored.draft(None, (2 * size, 2 * size))
+        ImageOps.exif_transpose(stored, in_place=True)
+        return np.asarray(_as_rgb(stored, bits or _stated_bits(stored)).resize((size, size), Image.Resampling.BILINEAR))
+
+
+def _stated_bits(image: Any) -> int:
+    return 12 if getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,) else 16
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[Any]:
     try:
-        with Image.open(file) as stored:
-            # A large JPEG decodes several times faster at a fraction of its size.
-            stored.draft(None, (2 * size, 2 * size))
-            ImageOps.exif_transpose(stored, in_place=True)
-            return np.asarray(_as_rgb(stored).resize((size, size), Image.Resampling.BILINEAR))
+        # Given a path, Pillow maps a plain TIFF into memory, and cuts a turned one's rows at the wrong width.
+        with open(file, "rb") as stream, Image.open(stream) as image:
+            yield image
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise DataError(f"Cannot read the image {file} ({reason}). Replace it or remove it.") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image, bits: int) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion cuts these off at 255.
-        values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535
+        values, white = np.asarray(image), 1.0 if image.mode == "F" else 2**bits - 1
         if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values are not between 0 and {white}")
+            raise ValueError(
+                f"its values are not between 0 and {white}{'' if image.mode == 'F' else '; see data.image_bits'}"
+            )
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -15,7 +15,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.folders import root_folder, split_folders, visible_entries
 from easyfl_ext.datasets.holdout import hold_out
-from easyfl_ext.datasets.image_files import IMAGE_SUFFIXES, TO_UNIT_RANGE, ImageFileSamples
+from easyfl_ext.datasets.image_files import IMAGE_SUFFIXES, TO_UNIT_RANGE, ImageFileSamples, warn_of_unused_bits
 from easyfl_ext.datasets.pixels import CropAndFlip
 from easyfl_ext.errors import DataError, suggest
 from easyfl_ext.registry import register_dataset
@@ -51,7 +51,10 @@ def image_folder(conf: DictConfig) -> DataBundle:
     if "test" not in splits:
         splits["train"], splits["test"] = _hold_out_test(splits["train"], classes)
     size = conf.data.image_size or 32
-    data = {name: _as_dataset(entries, classes, size) for name, entries in splits.items() if entries}
+    bits = conf.data.image_bits
+    if bits is None:
+        warn_of_unused_bits([str(entry.file) for entry in splits["train"]])
+    data = {name: _as_dataset(entries, classes, size, bits) for name, entries in splits.items() if entries}
     if conf.data.augment:
         data["train"].augment = CropAndFlip(max(1, size // 8), TO_UNIT_RANGE.black, flip=True)
     outputs: dict[str, tuple[int, ...]] = {"": (len(classes),)}
@@ -102,13 +105,13 @@ def _hold_out_test(entries: list[_Entry], classes: dict[str, int]) -> tuple[list
     return train, test
 
 
-def _as_dataset(entries: list[_Entry], classes: dict[str, int], image_size: int) -> IndexedDataset:
+def _as_dataset(entries: list[_Entry], classes: dict[str, int], image_size: int, bits: int | None) -> IndexedDataset:
     for entry in entries:
         if entry.class_name not in classes:
             raise DataError(
                 f"The class of {entry.file.parent} has no training images. {suggest(entry.class_name, classes)}"
             )
     labels = torch.tensor([classes[entry.class_name] for entry in entries])
-    pool = ImageFileSamples([str(entry.file) for entry in entries], labels, image_size)
+    pool = ImageFileSamples([str(entry.file) for entry in entries], labels, image_size, bits)
     rows = {client: torch.tensor(held) for client, held in _rows_by_client(entries).items() if client != _NO_CLIENT}
     return IndexedDataset(pool, rows)
