@@ -17,6 +17,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.datasets.table_dataset.source import file_form
 from easyfl_ext.datasets.tables import Ratings, read_ratings
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.registry import register_dataset
@@ -85,7 +86,7 @@ def ratings(conf: DictConfig) -> DataBundle:
     if not data.root:
         return divide_ratings(generate_ratings(seed=conf.seed, highest=highest), conf)
     columns = data.user_column, data.item_column, data.rating_column
-    source = read_ratings(data.root, *columns, highest=highest, decimal=data.decimal)
+    source = read_ratings(data.root, *columns, highest=highest, **file_form(data))
     # A resume replays its noise, which on an edited file would show the edit.
     return replace(divide_ratings(source, conf), digest=source.digest())
 
