@@ -16,7 +16,7 @@ from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.batches import move_batch
 from easyfl_ext.config.resolve import as_tree
-from easyfl_ext.config.settings import as_settings
+from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import preflight, targets
 from easyfl_ext.coordinator.choices import choose_classes, choose_named
 from easyfl_ext.datasets.arrange import arrange
@@ -117,7 +117,7 @@ def _build_data(conf: DictConfig) -> DataBundle:
     builder, conf.data.dataset = choose_named(registry.datasets, "data.dataset", conf, fallback)
     for key in ("root", "partition_file"):
         if conf.data[key]:
-            conf.data[key] = str(Path(conf.data[key]).expanduser().absolute())
+            conf.data[key] = escaped(str(Path(conf.data[key]).expanduser().absolute()))
     with seeded(conf.seed, "data"):
         return as_bundle(builder(conf))
 

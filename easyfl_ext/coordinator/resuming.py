@@ -6,7 +6,7 @@ from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree, resolve
-from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator.assembly import Assembly, is_same_data
 from easyfl_ext.errors import ConfigError, DataError
@@ -16,7 +16,7 @@ from easyfl_ext.storage.run_folder import RunFolder
 FREE_KEYS = (
     *("server.rounds", "server.test_every", "server.save_model_every", "server.on_client_error", "server.turn_timeout"),
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
-    *("checkpoint.", "stop.", "tracking.log_level", "data.root", "client.num_workers"),
+    *("checkpoint.", "stop.", "tracking.log_level", "data.root", "data.encoding", "client.num_workers"),
 )
 #: Keys that change rounding alone.
 ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
@@ -24,7 +24,7 @@ ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
 
 def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, DictConfig, list[str]]:
     """The run's config as stored, the same with `overrides`, and the warnings to log."""
-    stored = {**folder.read_config(), "task_id": folder.path.name}
+    stored = {**folder.read_config(), "task_id": escaped(folder.path.name)}
     before, _ = resolve(stored)
     after, warnings = resolve(stored, overrides)
     old, new = flatten(as_tree(before)), flatten(as_tree(after))

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from omegaconf import OmegaConf
+
+from easyfl_ext.config.settings import escaped
 from easyfl_ext.config.sources import Tree
 from easyfl_ext.coordinator import runs
 from easyfl_ext.errors import EasyFLError
@@ -37,8 +40,8 @@ def attempt(run: PlannedRun) -> Attempt:
 
 def _present_root(tree: Tree) -> Tree:
     """The stored path is absolute, and the project may have moved since."""
-    root = tree["data"]["root"]
-    return {"data": {"root": str(Path(root).expanduser().absolute())}} if root else {}
+    root = OmegaConf.create({"root": tree["data"]["root"]}).root
+    return {"data": {"root": escaped(str(Path(root).expanduser().absolute()))}} if root else {}
 
 
 class _Collector(logging.Handler):

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from easyfl_ext import registry
 from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
 from easyfl_ext.config.resolve import as_tree, resolve
-from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Tree, merge
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.storage.files import writing
@@ -63,7 +63,7 @@ def plan_runs(base: Tree, points: list[Point]) -> list[PlannedRun]:
         existing = _folders_by_digest(home) if existing is None else existing
         varied = essential(point.varied, unread)
         name = existing.get(digest) or f"{_readable_name(conf, varied)}-{digest}"
-        tree = merge(as_tree(conf), {"task_id": name, "tracking": {"log_dir": str(home)}})
+        tree = merge(as_tree(conf), {"task_id": name, "tracking": {"log_dir": escaped(str(home))}})
         planned[digest] = PlannedRun(tree, settings, varied, RunFolder(home / name), warnings)
     return list(planned.values())
 
