@@ -13,7 +13,7 @@ from torch import nn
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import as_tree
-from easyfl_ext.config.settings import as_settings
+from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named
@@ -124,7 +124,7 @@ def _build_data(conf: DictConfig) -> tuple[DataBundle, bool]:
     builder, conf.data.dataset = choose_named(registry.datasets, "data.dataset", conf, fallback)
     for key in ("root", "partition_file"):
         if conf.data[key]:
-            conf.data[key] = str(Path(conf.data[key]).expanduser().absolute())
+            conf.data[key] = escaped(str(Path(conf.data[key]).expanduser().absolute()))
     with seeded(conf.seed, "data"):
         built, follows_seed = fingerprint.watching_seed(builder, conf)
         return as_bundle(built), follows_seed

@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree, resolve
-from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, Tree, read_source
 from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.coordinator.assembly import Assembly
@@ -24,7 +24,7 @@ FREE_KEYS = (
     *("server.rounds", "server.test_every", "server.save_model_every", "server.on_client_error", "server.turn_timeout"),
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("execution.graphs", "execution.lanes"),
-    *("checkpoint.", "stop.", "tracking.log_level", "data.root", "client.num_workers"),
+    *("checkpoint.", "stop.", "tracking.log_level", "data.root", "data.encoding", "client.num_workers"),
     *("metrics", "metrics."),
 )
 #: Keys that change rounding alone.
@@ -33,7 +33,7 @@ ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
 
 def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, DictConfig, list[str]]:
     """The run's config as it wrote it, the same with any edits to config.yaml and `overrides`, and warnings to log."""
-    written, place = folder.read_config(), {"task_id": folder.path.name}
+    written, place = folder.read_config(), {"task_id": escaped(folder.path.name)}
     before, _ = resolve(written, place)
     after, warnings = resolve(_with_edits(folder, written), place, overrides)
     old, new = flatten(as_tree(before)), flatten(as_tree(after))

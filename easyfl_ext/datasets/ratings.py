@@ -19,6 +19,7 @@ from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.public_ids import on_public_lists
 from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.datasets.table_dataset.source import file_form
 from easyfl_ext.datasets.tables import Ratings, read_ratings
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.registry import register_dataset
@@ -92,7 +93,7 @@ def ratings(conf: DictConfig) -> DataBundle:
         source = generate_ratings(seed=conf.seed, highest=highest)
         return _divide(on_public_lists(source, conf), conf, generated=len(source))
     columns = data.user_column, data.item_column, data.rating_column
-    source = on_public_lists(read_ratings(data.root, *columns, highest=highest, decimal=data.decimal), conf)
+    source = on_public_lists(read_ratings(data.root, *columns, highest=highest, **file_form(data)), conf)
     # A resume replays its noise, which on an edited file would show the edit.
     return replace(_divide(source, conf), digest=source.digest())
 
