@@ -93,7 +93,7 @@ def build_site(assembly: Assembly, folder: RunFolder) -> Site:
 
 def server_device(server_class: type, device: str) -> str:
     """Where the global model stays. A user's hooks find it on the CPU, unless their class sets `on_device`."""
-    if device == "cpu" or not torch.cuda.is_available():
+    if device == "cpu":
         return "cpu"
     hooks = [name for name, value in vars(BaseServer).items() if inspect.isfunction(value)]
     if own := lacks_consent(server_class, "on_device", hooks):

@@ -24,8 +24,8 @@ TEST_SIZE = 2048
 _BYTES_PER_UNIT = 90.0
 _EDGE_SCALE = 0.25
 _PICTURE_MEAN = 0.85
-#: Two items of 28 x 28 bytes, with their classes and places.
-_PAIR_BYTES = 2 * (28**2 + 32)
+#: A picture and its two items in bytes, its edges in float32, and the classes and places.
+_PAIR_BYTES = 7 * CANVAS**2 + 64
 _CLASS_TASKS = ("left_class", "right_class")
 _IMAGE_TASKS = ("left_image", "right_image", "edges")
 
@@ -61,16 +61,23 @@ def _pair_up(source: Images, count: int, part: str) -> TensorSamples:
     rng = numpy_generator("multi_fashion", part)
     order = np.concatenate([rng.permutation(len(images)) for _ in range(-(-2 * count // len(images)))])
     pairs = torch.from_numpy(order[: 2 * count]).view(count, 2)
-    return TensorSamples(images[pairs, 0], dict(zip(_CLASS_TASKS, labels[pairs.T], strict=True)), _overlay)
+    gap = CANVAS - images.shape[-1]
+    left = functional.pad(images[pairs[:, 0]], (0, gap, 0, gap))
+    right = functional.pad(images[pairs[:, 1]], (gap, 0, gap, 0))
+    pictures = torch.maximum(left, right)
+    # The edges cost as much as a tenth of a training step, so they are found once.
+    edges = torch.cat([_EDGE_SCALE * _sobel(_as_units(part)) for part in pictures.split(64)])
+    classes = dict(zip(_CLASS_TASKS, labels[pairs.T], strict=True))
+    return TensorSamples(pictures, {**classes, "left_image": left, "right_image": right, "edges": edges}, _decode)
 
 
-def _overlay(items: Tensor, classes: dict[str, Any]) -> Batch:
-    items, gap = items.float() / _BYTES_PER_UNIT, CANVAS - items.shape[-1]
-    left = functional.pad(items[:, :1], (0, gap, 0, gap))
-    right = functional.pad(items[:, 1:], (gap, 0, gap, 0))
-    picture = torch.maximum(left, right)
-    targets = {**classes, "left_image": left, "right_image": right, "edges": _EDGE_SCALE * _sobel(picture)}
-    return picture - _PICTURE_MEAN, targets
+def _as_units(pixels: Tensor) -> Tensor:
+    return pixels.float().div_(_BYTES_PER_UNIT)
+
+
+def _decode(pictures: Tensor, targets: dict[str, Any]) -> Batch:
+    items = {task: _as_units(targets[task]) for task in ("left_image", "right_image")}
+    return _as_units(pictures).sub_(_PICTURE_MEAN), targets | items
 
 
 def _sobel(picture: Tensor) -> Tensor:

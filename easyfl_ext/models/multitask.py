@@ -57,6 +57,15 @@ class Pointwise(nn.Linear):
         return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
+class PixelShuffle(nn.PixelShuffle):
+    """The same values by one copy, which for channels-last maps is the quicker way."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        (count, _, rows, columns), scale = input.shape, self.upscale_factor
+        blocks = input.reshape(count, -1, scale, scale, rows, columns).permute(0, 1, 4, 2, 5, 3)
+        return blocks.reshape(count, -1, rows * scale, columns * scale)
+
+
 class ImageDecoder(nn.Module):
     """Features to a map of the target's size. Its last layer fills `scale` x `scale` pixels for each position."""
 
@@ -64,7 +73,7 @@ class ImageDecoder(nn.Module):
         super().__init__()
         self.size = tuple(shape[-2:])
         channels = shape[0] if len(shape) == 3 else 1
-        self.layers = nn.Sequential(*body, Pointwise(features, channels * scale**2), nn.PixelShuffle(scale))
+        self.layers = nn.Sequential(*body, Pointwise(features, channels * scale**2), PixelShuffle(scale))
         self.has_channels = len(shape) == 3
 
     def forward(self, features: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class Federation:
         #: How many steps took each path in this process and its workers.
         self.counts: Counter[str] = Counter()
         self._warned: set[str] = set()
-        self._scale = GPU_SCALE if site.device.startswith("cuda") else 1
+        self._scale = GPU_SCALE if site.streams else 1
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -1,5 +1,6 @@
 """Builds a client's optimiser, and takes its steps on buffers that a worker keeps."""
 
+import functools
 import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -26,7 +27,12 @@ def make_optimizer(parameters: Sequence[Tensor], settings: Any, rate: float) -> 
     if cls in (SGD, Adam, AdamW) or settings.weight_decay or "weight_decay" in inspect.signature(cls).parameters:
         arguments = {"weight_decay": settings.weight_decay, **arguments}
     arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
-    return cls(parameters, lr=rate, **arguments)
+    optimizer = cls.__new__(cls)
+    # Torch's wrapper around this method imports its compiler, which costs each process seconds.
+    vars(optimizer)["add_param_group"] = functools.partial(inspect.unwrap(cls.add_param_group), optimizer)
+    optimizer.__init__(parameters, lr=rate, **arguments)
+    del optimizer.add_param_group
+    return optimizer
 
 
 def check_optimizer(model: torch.nn.Module, settings: Any) -> None:

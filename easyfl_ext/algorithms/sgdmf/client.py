@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.datasets.ratings import ITEM, OWNED_COLUMN, USER
 from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 
 class SGDMFClient(BaseClient):
@@ -38,6 +41,10 @@ class SGDMFClient(BaseClient):
                 "SGDMF takes plain SGD steps: client.optimizer must have type SGD, momentum 0, weight_decay 0, "
                 "and lr_type constant or poly."
             )
+        if optimizer.args:
+            raise ConfigError("SGDMF takes plain SGD steps of its own. Unset client.optimizer.args.")
+        if conf.virtual_batch_multiplier > 1:
+            logger.warning("SGDMF ignores client.virtual_batch_multiplier: sgdmf.sample_rate sets its batches.")
         if conf.clip_grad:
             raise ConfigError("SGDMF clips by sgdmf.clip_norm. Unset client.clip_grad.")
         # A frozen table does not travel. In the global model it holds the starting rows for good.
