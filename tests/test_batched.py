@@ -80,7 +80,7 @@ def test_deferred_updates_equal_ordinary_ones(monkeypatch):
     register_problem(seeded_model(Wide).double(), dict.fromkeys("abcd", 32))
     conf = {"client.optimizer.momentum": 0}
     stacked, ordinary = (run({**conf, "execution.batched": batched}).model.state_dict() for batched in (True, False))
-    assert max(rows) == 20
+    assert max(rows) == 16
     torch.testing.assert_close(stacked, ordinary, rtol=0, atol=1e-12)
 
 

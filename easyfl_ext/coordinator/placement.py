@@ -117,7 +117,17 @@ def build_backend(assembly: Assembly, site: Site) -> Backend:
     else:
         most = torch.cuda.device_count() if site.device == "cuda" else 1
     workers = execution.workers or min(most, _cohort(assembly))
-    return ProcessBackend(site, workers) if execution.backend == "process" else AutoBackend(site, workers)
+    if execution.backend == "process":
+        return ProcessBackend(site, workers)
+    return AutoBackend(site, workers, may_fork=_reads_no_files(assembly))
+
+
+def _reads_no_files(assembly: Assembly) -> bool:
+    """Whether turns run built-in clients on data that is in memory or generated."""
+    splits = [data for name in ("train", "test", "val", "client_test") if (data := getattr(assembly.data, name))]
+    return is_built_in(assembly.client_class) and all(
+        is_built_in(type(data)) and not data.samples(next(iter(data.users), None)).draws_random for data in splits
+    )
 
 
 def _cohort(assembly: Assembly) -> int:

@@ -27,7 +27,7 @@ from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets import overview
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.execution.backend import InlineBackend
-from easyfl_ext.execution.numerics import repeatable, resolve_device
+from easyfl_ext.execution.numerics import repeatable, resolve_device, sparing_collections
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.files import to_json, write_atomically, writing
@@ -160,7 +160,8 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_
             shelf.discard_after(session.scoreboard.rounds, federation.store)
             federation.backend = placement.build_backend(session.assembly, federation.site)
             try:
-                RoundLoop(session, shelf, outputs).run()
+                with sparing_collections():
+                    RoundLoop(session, shelf, outputs).run()
             finally:
                 federation.backend.close()
                 federation.backend = InlineBackend(federation.site)

@@ -10,13 +10,15 @@ from typing import Any
 
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.backend import Backend, InlineBackend, Job
-from easyfl_ext.execution.process import ProcessBackend
+from easyfl_ext.execution.process import ProcessBackend, can_fork
 from easyfl_ext.execution.worker import pack_shared
 
 logger = logging.getLogger(__name__)
 
 #: Workers take a few seconds to import torch, so they start only with this much work ahead.
 WORTHWHILE_SECONDS = 6.0
+#: A forked worker is ready at once, and so repays this share of that.
+FORK_SHARE = 0.2
 #: Sending out a pass and gathering it costs a few milliseconds.
 SHORTEST_PASS_SECONDS = 0.025
 #: How much work to watch before trusting an estimate.
@@ -24,7 +26,9 @@ SAMPLE_SECONDS = 0.25
 
 
 class AutoBackend(Backend):
-    def __init__(self, site: Any, workers: int) -> None:
+    def __init__(self, site: Any, workers: int, may_fork: bool = False) -> None:
+        """`may_fork` says that the run uses no open file or other state that copies of a process would share."""
+        self._may_fork = may_fork
         self._site, self.workers = site, workers
         self._inline = InlineBackend(site)
         self._pool: ProcessBackend | None = None
@@ -40,9 +44,10 @@ class AutoBackend(Backend):
             started = time.perf_counter()
             (result,) = self._inline.map(shared, [job], window, repeats)
             seconds_a_pass = self._pace(job, time.perf_counter() - started) * total_cost
-            is_long = seconds_a_pass > SHORTEST_PASS_SECONDS and seconds_a_pass * repeats > WORTHWHILE_SECONDS
-            if self._may_start and len(jobs) > 1 and is_long:
-                self._start_pool(shared)
+            if self._may_start and len(jobs) > 1 and seconds_a_pass > SHORTEST_PASS_SECONDS:
+                forks = self._may_fork and can_fork()
+                if seconds_a_pass * repeats > WORTHWHILE_SECONDS * (FORK_SHARE if forks else 1):
+                    self._start_pool(shared, forks)
             yield result
 
     def close(self) -> None:
@@ -59,11 +64,11 @@ class AutoBackend(Backend):
         spent, cost = self._spent[type(job)] = (spent + seconds, cost + job.cost)
         return spent / cost if spent > SAMPLE_SECONDS and cost else 0.0
 
-    def _start_pool(self, shared: Any) -> None:
+    def _start_pool(self, shared: Any, forks: bool) -> None:
         self._may_start = False
         try:
             pack_shared(shared)
-            self._pool = ProcessBackend(self._site, self.workers)
+            self._pool = ProcessBackend(self._site, self.workers, forks)
         except (ConfigError, OSError) as error:
             logger.info("Staying in one process: %s", error)
         else:

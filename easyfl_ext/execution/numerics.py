@@ -1,6 +1,9 @@
 """The process-wide settings on which a result depends, made the same wherever a job runs."""
 
+import ctypes
+import gc
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,6 +12,8 @@ from functools import cache
 import torch
 
 from easyfl_ext.errors import ConfigError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Numerics:
         )
 
     def apply(self) -> None:
+        keep_freed_memory()
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.default_dtype)
         # The setter imports torch's compiler, which takes seconds.
@@ -64,6 +70,27 @@ def use_device(device: str) -> None:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         torch.cuda.init()
         torch.cuda.set_device(torch.device(device).index or 0)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of a step's tensors. By default it may hand it back, and fault it in anew each step."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        for option, size in ((_M_MMAP_THRESHOLD, 32 * 2**20), (_M_TRIM_THRESHOLD, 128 * 2**20)):
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+@contextmanager
+def sparing_collections() -> Iterator[None]:
+    """Have the collector pass over all that exists so far. A look at torch's objects costs as much as a small round."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @cache

@@ -1,6 +1,7 @@
 """Lasting worker processes on one machine. Data and weights are mapped into them, not copied."""
 
 import itertools
+import logging
 import math
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import loky
 import psutil
 import torch
+import tqdm
 
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.backend import Job, PoolBackend, WorkerLostError
@@ -35,8 +37,10 @@ class _Ticket(NamedTuple):
 
 
 class ProcessBackend(PoolBackend):
-    def __init__(self, site: Any, workers: int) -> None:
+    def __init__(self, site: Any, workers: int, forks: bool = False) -> None:
+        """Workers that are forked, where `can_fork` allows it, have torch and the data at once."""
         self.workers, self._device = workers, site.device
+        self._inherited = Briefing.of(site) if forks else None
         self._passes = itertools.count()
         self._widest = _spare_descriptors() - _POOL_DESCRIPTORS - _WORKER_DESCRIPTORS * workers
         if self._widest < 2 * workers:
@@ -44,7 +48,7 @@ class ProcessBackend(PoolBackend):
                 f"The limit on open files is {2 * workers - self._widest:.0f} too low for {workers} workers. "
                 "Raise it (ulimit -n), lower execution.workers, or use execution.backend=inline."
             )
-        briefing = Briefing.pack(site)
+        briefing = Parcel.of(None) if forks else Briefing.pack(site)
         self._briefing = SharedFile()
         try:
             briefing.write(self._briefing.path)
@@ -78,8 +82,9 @@ class ProcessBackend(PoolBackend):
                 devices.put(f"cuda:{worker % torch.cuda.device_count()}")
         self._pool = loky.ProcessPoolExecutor(
             self.workers,
+            context=multiprocessing.get_context("fork") if self._inherited else None,
             initializer=_start_worker,
-            initargs=(self._briefing.path, os.getpid(), devices),
+            initargs=(self._inherited or self._briefing.path, os.getpid(), devices),
             env=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
         )
         self._is_stopped = False
@@ -137,10 +142,31 @@ def _spare_descriptors() -> float:
     return limit - psutil.Process().num_fds() if limit > 0 else math.inf
 
 
-def _start_worker(briefing_path: str, parent: int, devices: Any) -> None:
+def can_fork() -> bool:
+    """Whether a copy of this process could train: no thread may hold a lock, and torch's thread pools do not survive."""
+    threads = [thread for thread in threading.enumerate() if not isinstance(thread, tqdm.TMonitor)]
+    return sys.platform == "linux" and len(threads) == torch.get_num_threads() == 1 and not torch.cuda.device_count()
+
+
+def _start_worker(briefing: str | Briefing, parent: int, devices: Any) -> None:
     global _worker
     become_worker(parent)
-    _worker = Worker(Parcel.read(briefing_path), devices and devices.get(), writes_states=True)
+    if isinstance(briefing, Briefing):
+        _let_go_of_parents_output()
+    opening = briefing if isinstance(briefing, Briefing) else Parcel.read(briefing)
+    _worker = Worker(opening, devices and devices.get(), writes_states=True)
+
+
+def _let_go_of_parents_output() -> None:
+    """A forked worker must neither write to the run's logs nor hold its folder's lock."""
+    with open(os.devnull, "r+b") as nothing:
+        for file in psutil.Process().open_files():
+            if file.fd > 2:
+                os.dup2(nothing.fileno(), file.fd)
+    for logger in logging.root.manager.loggerDict.values():
+        if isinstance(logger, logging.Logger) and logger.handlers:
+            logger.handlers, logger.propagate = [], True
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def become_worker(parent: int) -> None:

@@ -20,10 +20,14 @@ class Briefing:
     log_levels: dict[str, int]
 
     @classmethod
-    def pack(cls, site: Any) -> Parcel:
+    def of(cls, site: Any) -> "Briefing":
         levels = {name: logging.getLogger(name).getEffectiveLevel() for name in ("", "easyfl_ext")}
+        return cls(site, Numerics.current(), levels)
+
+    @classmethod
+    def pack(cls, site: Any) -> Parcel:
         try:
-            return Parcel.of(cls(site, Numerics.current(), levels), defines_classes=True)
+            return Parcel.of(cls.of(site), defines_classes=True)
         except Exception as error:
             raise unsendable("The client class or the data", error) from None
 
@@ -69,12 +73,12 @@ class _Recorder(logging.Handler):
 
 
 class Worker:
-    def __init__(self, briefing: Parcel, device: str | None, writes_states: bool) -> None:
+    def __init__(self, briefing: Parcel | Briefing, device: str | None, writes_states: bool) -> None:
         self._recorder = _Recorder()
         self._shared: tuple[int, Any] = (-1, None)
         self._site: Any = None
         try:
-            opened: Briefing = briefing.open()
+            opened: Briefing = briefing.open() if isinstance(briefing, Parcel) else briefing
         except Exception as error:
             self._failure = unsendable("The client class or the data", error)
             return

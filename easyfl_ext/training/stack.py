@@ -33,6 +33,7 @@ class Stack:
         self.products: list[tuple[Tensor, Tensor]] = []
         #: (steps, inputs), such that the weight is values + steps^T inputs.
         self.deferred: tuple[Tensor, ...] = ()
+        self._room: tuple[Tensor, ...] = ()
         is_plain = offset is None and not rule.momentum and not rule.decay
         self.defers = starts_equal and values.ndim == 3 and is_plain and rate is None
 
@@ -74,7 +75,7 @@ class Stack:
         """Bring `values` up to date, for good."""
         if self.deferred:
             self.values.baddbmm_(self.deferred[0].mT, self.deferred[1])
-        self.deferred, self.defers = (), False
+        self.deferred, self._room, self.defers = (), (), False
 
     def _step_by_tensor(self, values: Tensor, gradient: Tensor | None, offset: Tensor | None, rate: Tensor) -> None:
         if self.rule.decay:
@@ -87,10 +88,21 @@ class Stack:
                 values.addcmul_(term, rate, value=-1)
 
     def _defer(self) -> None:
-        pairs = [(gradient * -self.rule.rate, inputs) for gradient, inputs in self.products]
-        self.products.clear()
-        self.deferred = tuple(torch.cat(side, 1) for side in zip(*filter(None, [self.deferred, *pairs]), strict=True))
-        _, outputs, inputs = self.values.shape
+        clients, outputs, inputs = self.values.shape
         # With this many rows, a pass through the factors costs half as much as one through the weight.
-        if 2 * self.deferred[0].shape[1] * (inputs + outputs) > inputs * outputs:
-            self.settle()
+        most = inputs * outputs // (2 * (inputs + outputs))
+        while self.products:
+            gradient, given = self.products.pop(0)
+            start = self.deferred[0].shape[1] if self.deferred else 0
+            end = start + gradient.shape[1]
+            if end > most:
+                self.settle()
+                for output_gradient, rows in [(gradient, given), *self.products]:
+                    self.values.baddbmm_(output_gradient.mT, rows, alpha=-self.rule.rate)
+                self.products.clear()
+                return
+            if not self._room:
+                self._room = tuple(self.values.new_empty(clients, most, width) for width in (outputs, inputs))
+            torch.mul(gradient, -self.rule.rate, out=self._room[0][:, start:end])
+            self._room[1][:, start:end] = given
+            self.deferred = tuple(side[:, :end] for side in self._room)
