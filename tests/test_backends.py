@@ -166,3 +166,32 @@ def test_mixed_precision_runs_the_forward_pass_in_bfloat16_and_keeps_the_weights
     assert (True, torch.bfloat16) in types
     assert (False, torch.bfloat16) not in types
     torch.testing.assert_close(result.model.state_dict(), run().model.state_dict(), rtol=0, atol=0.05)
+
+
+FORKING = """
+    import os, sys, easyfl_ext
+    from benchmarks import kills
+    from easyfl_ext.execution import auto, process
+
+    def refuse(site):
+        raise AssertionError("the workers were not forked")
+
+    process.Briefing.pack = refuse
+    auto.WORTHWHILE_SECONDS = auto.SHORTEST_PASS_SECONDS = auto.SAMPLE_SECONDS = 0
+    auto.AutoBackend._ready_pool = lambda self: self._pool
+    for case in ("feddyn", "moon", "mas", "sgdmf"):
+        for backend in ("inline", "auto"):
+            execution = {"execution": {"backend": backend, "workers": 2}, "tracking.log_level": "INFO"}
+            result = easyfl_ext.run(kills.config(case, kills.Path(case, backend), execution))
+        assert kills.fingerprint(kills.Path(case, "inline")) == kills.fingerprint(kills.Path(case, "auto"))
+        inline, pooled = (kills.Path(case, name, "run.log").read_text().splitlines() for name in ("inline", "auto"))
+        assert [line for line in pooled if "Starting 2 workers" in line] and len(pooled) == len(inline) + 1
+    print("all the same")
+"""
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux alone")
+def test_forked_workers_give_the_same_bits_and_the_same_log():
+    Path("script.py").write_text(textwrap.dedent(FORKING))
+    assert "all the same" in python("script.py", CUDA_VISIBLE_DEVICES="")

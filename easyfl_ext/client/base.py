@@ -266,7 +266,7 @@ class BaseClient:
             (step.pre_step, step.post_step), step.describe = hooks, self._describe_steps
 
     def _step_hooks(self) -> list[Callable[[], None] | None]:
-        """`pre_step` and `post_step`, each where there is one. A method of that name that takes arguments is no hook."""
+        """`pre_step` and `post_step`, each where there is one. A namesake that takes arguments is no hook."""
         hooks = [getattr(self, name) for name in STEP_HOOKS]
         return [hook if not is_built_in(hook) and _takes_no_arguments(hook) else None for hook in hooks]
 

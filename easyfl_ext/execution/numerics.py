@@ -74,7 +74,7 @@ def use_device(device: str) -> None:
 
 @cache
 def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of a step's tensors. By default it may hand it back, and fault it in anew each step."""
+    """Have glibc reuse the memory of a step's tensors. It may else hand it back, and fault it in anew."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         for option, size in ((_M_MMAP_THRESHOLD, 32 * 2**20), (_M_TRIM_THRESHOLD, 128 * 2**20)):
             ctypes.CDLL(None).mallopt(option, size)

@@ -1,7 +1,6 @@
 """Lasting worker processes on one machine. Data and weights are mapped into them, not copied."""
 
 import itertools
-import logging
 import math
 import multiprocessing
 import os
@@ -143,7 +142,7 @@ def _spare_descriptors() -> float:
 
 
 def can_fork() -> bool:
-    """Whether a copy of this process could train: no thread may hold a lock, and torch's thread pools do not survive."""
+    """Whether a copy of this process could train: other threads may hold locks, and torch's would be lost."""
     threads = [thread for thread in threading.enumerate() if not isinstance(thread, tqdm.TMonitor)]
     return sys.platform == "linux" and len(threads) == torch.get_num_threads() == 1 and not torch.cuda.device_count()
 
@@ -163,9 +162,6 @@ def _let_go_of_parents_output() -> None:
         for file in psutil.Process().open_files():
             if file.fd > 2:
                 os.dup2(nothing.fileno(), file.fd)
-    for logger in logging.root.manager.loggerDict.values():
-        if isinstance(logger, logging.Logger) and logger.handlers:
-            logger.handlers, logger.propagate = [], True
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

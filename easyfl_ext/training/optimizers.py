@@ -37,7 +37,7 @@ def make_optimizer(parameters: Sequence[Tensor], settings: Any, rate: float) -> 
 
 def check_optimizer(model: torch.nn.Module, settings: Any) -> None:
     """Refuse settings that torch would refuse only in the first turn. `model` is a copy, which takes a step."""
-    accepted = [name for name in inspect.signature(getattr(torch.optim, settings.type)).parameters][2:]
+    accepted = list(inspect.signature(getattr(torch.optim, settings.type)).parameters)[2:]
     for name in settings.args:
         if name == "lr":
             raise ConfigError("The rate goes in client.optimizer.lr, where the schedules find it, not in its args.")
