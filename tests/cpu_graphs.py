@@ -13,6 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from easyfl_ext.training import cuda
+from easyfl_ext.training.tracing import Trace
+
+#: What a dry run last found at each address. A graph knows only addresses, so a new tensor there serves it too.
+TRACED = {}
 
 
 class Place:
@@ -35,15 +39,20 @@ class Place:
             return self.shared
         else:
             storage = torch.UntypedStorage._new_with_weak_ptr(self.found.cdata)
+            if storage is None and self.address in TRACED:
+                storage = torch.UntypedStorage._new_with_weak_ptr(TRACED[self.address].cdata)
             assert storage is not None, "a graph used memory that has been freed"
         dtype, *layout = self.layout
         return torch.empty(0, dtype=dtype).set_(storage, *layout)
 
 
 class Graph(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, workspace):
         super().__init__()
-        self.steps, self.made, self.results = [], {}, []
+        self.steps, self.made, self.results, self.workspace = [], {}, [], workspace
+
+    def __del__(self):
+        self.workspace.clear()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -72,6 +81,7 @@ class Graph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
+        assert self.workspace, "another graph of this stream has ended, and taken cuBLAS's workspace with it"
         memory, random = {}, {"start": torch.get_rng_state()}
         for number, step in enumerate(self.steps):
             if step == "rewind":
@@ -92,7 +102,7 @@ class Stream:
     has_own_generator = False
 
     def __init__(self, device):
-        self.capturing = None
+        self.capturing, self.workspace = None, []
 
     @contextmanager
     def entered(self):
@@ -104,9 +114,13 @@ class Stream:
         pass
 
     def capture(self, function, rewinds):
-        self.capturing = graph = Graph()
-        with graph:
-            result = function()
+        self.workspace = self.workspace or ["allocated"]
+        self.capturing = graph = Graph(self.workspace)
+        try:
+            with graph:
+                result = function()
+        finally:
+            self.capturing = None
         graph.results = [(leaf, graph.place_of(leaf)) for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
         assert graph.steps.count("rewind") == rewinds
         return graph, result
@@ -120,7 +134,13 @@ class Stream:
 
 def use_streams(monkeypatch, stream=Stream):
     """Have runs on the CPU use lanes and graphs. A real GPU keeps its own."""
-    real = cuda.stream_class
+    real, note_found = cuda.stream_class, Trace._note_found
+
+    def noting(trace, tensor):
+        TRACED[torch._C._data_address(tensor)] = StorageWeakRef(tensor.untyped_storage())
+        note_found(trace, tensor)
+
+    monkeypatch.setattr(Trace, "_note_found", noting)
     monkeypatch.setattr(cuda, "stream_class", lambda device: real(device) or stream)
 
 

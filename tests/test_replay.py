@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 from contextlib import contextmanager
 
 import cpu_graphs
@@ -98,7 +99,7 @@ def test_options_are_replayed_and_agree_with_torchs_own_optimisers(settings, cap
 
 
 @pytest.mark.parametrize("lanes", [pytest.param(1, marks=slow), 4])
-@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize("noisy", [pytest.param(False, marks=slow), True])
 def test_mas_is_replayed_in_all_its_phases(noisy, lanes, caplog):
     register_tasks(seeded_model(TaskNet, noisy=noisy), shuffled=True)
     settings = {"algorithm": "mas", "client.local_epoch": 2, "client.lookahead_step": 2, "server.clients_per_round": 3}
@@ -330,6 +331,62 @@ def test_a_client_that_hooks_its_model_and_an_unusual_optimiser_take_ordinary_st
     assert ["RMSprop" in reasons(caplog)[0], "changed its model's" in reasons(caplog)[1]] == [True, True]
 
 
+def test_an_autocast_of_the_users_own_takes_ordinary_steps(caplog):
+    class Casting(BaseClient):
+        def train(self, conf, device):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=conf.round_id > 0):
+                super().train(conf, device)
+
+    register_problem(sizes=SIZES)
+    easyfl_ext.register_client(Casting)
+    with_and_without()
+    assert ["its own autocast" in line for line in reasons(caplog)] == [True]
+
+
+def test_a_global_that_a_loader_changes_between_steps_is_not_frozen(caplog, monkeypatch):
+    class Warming(BaseClient):
+        def load_loader(self, conf):
+            for number, batch in enumerate(super().load_loader(conf)):
+                monkeypatch.setitem(globals(), "TEMPERATURE", 1 + (number > 2))
+                yield batch
+
+    register_problem(seeded_model(Tempered), SIZES)
+    easyfl_ext.register_client(Warming)
+    with_and_without()
+    assert any("changes between steps" in line for line in reasons(caplog))
+
+
+def test_many_shapes_of_last_batch_leave_room_for_the_full_ones(caplog, monkeypatch):
+    monkeypatch.setattr("easyfl_ext.training.replay.MOST_KINDS", 1)
+    register_problem(sizes={"a": 2, "b": 3, "c": 41})
+    result = with_and_without({"server.rounds": 1}, lanes=1)
+    assert paths(result)["replayed"] == 10 - 3
+
+
+def test_a_write_to_a_frozen_weight_on_a_lane_ends_its_sharing_and_reaches_no_other(monkeypatch):
+    class Writing(BaseClient):
+        def pre_train(self):
+            if self.cid == "b":
+                self.model.encoder[0].weight.data.mul_(2)
+
+        def post_train(self):
+            self.track("shared", torch._C._is_cow_tensor(self.model.encoder[0].weight))
+
+    model = seeded_model()
+    model.encoder.requires_grad_(False)
+    register_problem(model, SIZES)
+    easyfl_ext.register_client(Writing)
+    result = with_and_without({"server.clients_per_round": 5})
+    assert [row["shared"] for row in result.history] == [0, 0, 0]
+    monkeypatch.setattr(cuda, "stream_class", lambda device: None)
+    assert_close(result, run({**BASE, "server.clients_per_round": 5}))
+
+
+def test_large_chunks_sum_their_extras_alike_on_any_lanes():
+    register_problem(seeded_model(norm=True), {str(cid): 8 for cid in range(32)})
+    with_and_without({"algorithm": "scaffold", "server.clients_per_round": 32, "server.rounds": 2}, lanes=3)
+
+
 def test_a_client_that_diverges_among_lanes_is_dropped_alone(caplog):
     class Breaking(BaseClient):
         def post_train(self):
@@ -382,8 +439,6 @@ class RoomForTwoLanes(cpu_graphs.Stream):
     ],
 )
 def test_a_failure_costs_only_speed_and_is_told_once(stream, lines, is_replayed, monkeypatch, caplog):
-    import weakref
-
     monkeypatch.setattr(RoomForTwoLanes, "living", weakref.WeakSet())
     monkeypatch.setattr(cuda, "stream_class", lambda device: stream)
     register_problem(seeded_model(norm=True, dropout=0.3), SIZES)

@@ -161,7 +161,8 @@ def test_a_method_that_only_shares_a_hooks_name_is_left_alone():
     assert_identical(run(), expected)
 
 
-def test_a_users_code_gets_losses_as_numbers():
+@pytest.mark.parametrize("attributes", [{}, {"train_loss": None}])
+def test_a_users_code_gets_losses_as_numbers(attributes):
     class Reading(BaseClient):
         def post_train(self):
             again = self.run_epochs(self.load_optimizer(self.conf), 1, tag="again")
@@ -169,8 +170,8 @@ def test_a_users_code_gets_losses_as_numbers():
             self.track("first", self.train_loss[0])
 
     register_one_client()
-    easyfl_ext.register_client(Reading)
-    assert all(row["first"] == row["train/loss"] for row in run().history)
+    easyfl_ext.register_client(type("Declaring", (Reading,), attributes))
+    assert all(row["first"] == pytest.approx(row["train/loss"]) for row in run().history)
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -16,6 +16,7 @@ import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer
 from easyfl_ext.models.weights import ModelStamp
 from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.optimizers import KeptUpdater
 from easyfl_ext.training.stacked import Bench
 
 
@@ -90,6 +91,32 @@ def test_a_model_that_the_users_code_holds_on_to_keeps_that_turns_weights(part, 
     assert len(held) == 12
     for kept, then in held:
         assert_identical(kept, then)
+
+
+def test_an_optimisers_state_is_the_clients_own_to_keep_or_clear(monkeypatch):
+    class Carrying(BaseClient):
+        transient = ("optimizer",)
+
+        def load_optimizer(self, conf):
+            self.optimizer = super().load_optimizer(conf)
+            if self.cid in states:
+                self.optimizer.load_state_dict(states[self.cid])
+            return self.optimizer
+
+        def post_step(self):
+            if self.cid == "c":
+                self.optimizer.state.clear()
+
+        def post_train(self):
+            states[self.cid] = self.optimizer.state_dict()
+
+    register_problem()
+    easyfl_ext.register_client(Carrying)
+    states = {}
+    reused = run()
+    states = {}
+    monkeypatch.setattr(KeptUpdater, "suits", lambda *_: False)
+    assert_identical(reused, run())
 
 
 def test_frozen_weights_are_one_memory_for_all_turns():

@@ -140,9 +140,8 @@ class BaseClient:
         if self.test_loader is None:
             self.test_loader = self.test_data.loader(conf.test_batch_size, self.cid, shuffle=False)
         objective = self._task_objective(conf)
-        self._test_metrics = evaluate(
-            self.model.to(device), self.test_loader, objective, device, self.load_loss_fn(conf)
-        )
+        self._put_model_on(device)
+        self._test_metrics = evaluate(self.model, self.test_loader, objective, device, self.load_loss_fn(conf))
         figures = objective.figures(self._test_metrics)
         self.test_loss = figures.get("loss", NOT_MEASURED)
         self.test_accuracy = figures.get("accuracy", NOT_MEASURED)
@@ -164,9 +163,9 @@ class BaseClient:
 
     def pretrain_setup(self, conf: Any, device: Any) -> tuple[Any, Optimizer]:
         """Put the model in training mode on `device`, and build the loader, the loss and the optimiser."""
-        kept = self._keeper_of_model()
-        if kept is None or not all(kept.flags()[0]) or str(device) != str(self._global_source.device):
-            self.model.train().to(device)
+        kept = self._put_model_on(device)
+        if kept is None or not all(kept.flags()[0]):
+            self.model.train()
         if self.train_loader is None:
             self.train_loader = self.load_loader(conf)
         return self.load_loss_fn(conf), self.load_optimizer(conf)
@@ -250,6 +249,14 @@ class BaseClient:
     def _keeper_of_model(self) -> KeptModel | None:
         lane = turn_scope().lane
         return lane.keeper_of(self.model) if lane else None
+
+    def _put_model_on(self, device: Any) -> KeptModel | None:
+        """Returns the model's keeper, if it is there already. `to` is slow, and moves a recurrent layer's weights."""
+        kept = self._keeper_of_model()
+        if kept is None or str(device) != self._global_source.device:
+            self.model.to(device)
+            return None
+        return kept
 
     def _learner(self, tag: str, optimizer: Optimizer | None = None) -> loop.Learner:
         scope = turn_scope()

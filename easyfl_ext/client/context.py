@@ -57,7 +57,8 @@ class Site:
 
     def release(self) -> None:
         """Give back the memory that only training needs."""
-        vars(self).pop("engine", None)
+        if engine := vars(self).pop("engine", None):
+            engine.close()
 
     @cached_property
     def device_data(self) -> DataBundle:

@@ -142,6 +142,8 @@ class Turn:
         Without `checks_upload`, the caller checks the sum that the upload goes into.
         """
         client, layout = self.client, self.dispatch.layout
+        if not self._hides_laters() and type(losses := vars(client).get("train_loss")) is list:
+            losses[:] = [float(loss) if type(loss) is Later else loss for loss in losses]
         client.train_time = time.perf_counter() - self._started
         # A fresh address, so that these stages draw the same whichever path did the training.
         seed_globals(*self.scope.address, "finish")
@@ -198,6 +200,10 @@ class Turn:
             self._call("personalize")
         return self.client.model
 
+    def _hides_laters(self) -> bool:
+        """Whether `train_loss` is still the property that turns losses on the device into numbers."""
+        return type(self.client).train_loss is BaseClient.train_loss
+
     def _download(self, model: nn.Module) -> None:
         seed_globals(*self.scope.address)
         self._call("download", model)
@@ -212,7 +218,7 @@ class Turn:
         """Fill in what a `train` of the user's own has not logged."""
         client, metrics = self.client, self.scope.metrics
         # Not through the property, which would read the ledger.
-        reported = vars(client)["train_loss"]
+        reported = vars(client)["train_loss"] if self._hides_laters() else client.train_loss
         losses = [
             _as_number(loss)
             for loss in (reported if isinstance(reported, list | tuple) else [reported])

@@ -125,7 +125,7 @@ class ExecutionConfig:
     threads: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
     batched: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
     graphs: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
-    lanes: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
+    lanes: int | None = option(None, at_least=1, at_most=32, aliases={"auto": None, 0: None})
     address: str = option("", aliases={None: ""})
     mixed_precision: bool = False
     state_memory_mb: float = option(512.0, at_least=0)

@@ -119,11 +119,11 @@ def build_backend(assembly: Assembly, site: Site) -> Backend:
     workers = execution.workers or min(most, _cohort(assembly))
     if execution.backend == "process":
         return ProcessBackend(site, workers)
-    return AutoBackend(site, workers, may_fork=_reads_no_files(assembly))
+    return AutoBackend(site, workers, may_fork=_holds_no_open_file(assembly))
 
 
-def _reads_no_files(assembly: Assembly) -> bool:
-    """Whether turns run built-in clients on data that is in memory or generated."""
+def _holds_no_open_file(assembly: Assembly) -> bool:
+    """Whether turns run built-in clients on data that no `Dataset` of the user's reads."""
     splits = [data for name in ("train", "test", "val", "client_test") if (data := getattr(assembly.data, name))]
     return is_built_in(assembly.client_class) and all(
         is_built_in(type(data)) and not data.samples(next(iter(data.users), None)).draws_random for data in splits

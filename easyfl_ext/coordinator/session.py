@@ -57,7 +57,7 @@ class Session:
         # What cannot be saved is named now, and not by the first checkpoint.
         self._keeper.save(None, {})
         server._federation, server._clients = federation, federation.clients
-        server._model = ModelStamp(assembly.model).copy()
+        server._model = ModelStamp(assembly.model).copy(federation.server_device)
         federation.current_dispatch, federation.secret = server._dispatch, folder.secret
         if checkpoint is not None:
             self._restore(checkpoint)
@@ -122,7 +122,7 @@ class Session:
             server._model = pickle.loads(facts["pickled_model"])
         else:
             server._model = type(server).restore_architecture(server._model, facts["summary"])
-        load_exactly(server._model, checkpoint.weights)
+        load_exactly(server._model.to(self.federation.server_device), checkpoint.weights)
         self._refer_to(server._model)
         self._keeper.restore(facts["server"], server._model, self.federation.site.device, may_unpickle=is_own)
         if self.federation.server_device != "cpu":

@@ -33,7 +33,9 @@ class CropAndFlip:
     def __call__(self, x: Tensor, y: Any) -> Batch:
         count, channels, height, width = x.shape
         pad = self.padding
-        padded = self.fill.to(x).expand(count, channels, height + 2 * pad, width + 2 * pad).contiguous()
+        padded = (
+            self.fill.to(x, non_blocking=True).expand(count, channels, height + 2 * pad, width + 2 * pad).contiguous()
+        )
         padded[:, :, pad : pad + height, pad : pad + width] = x
         # Drawn on the CPU, so that every device sees the same crops.
         top, left = torch.randint(2 * pad + 1, (2, count)).to(x.device, non_blocking=True)

@@ -24,6 +24,8 @@ class Numerics:
     warns_only: bool
     cudnn_deterministic: bool
     cudnn_benchmark: bool
+    #: Torch's deterministic mode would also fill each new tensor with NaN, at a kernel apiece.
+    fills_empty: bool
 
     @classmethod
     def current(cls) -> "Numerics":
@@ -34,6 +36,7 @@ class Numerics:
             torch.is_deterministic_algorithms_warn_only_enabled(),
             torch.backends.cudnn.deterministic,
             torch.backends.cudnn.benchmark,
+            torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
         )
 
     def apply(self) -> None:
@@ -45,6 +48,7 @@ class Numerics:
             torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warns_only)
         torch.backends.cudnn.deterministic = self.cudnn_deterministic
         torch.backends.cudnn.benchmark = self.cudnn_benchmark
+        torch.utils.deterministic.fill_uninitialized_memory = self.fills_empty  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -53,7 +57,7 @@ def repeatable(threads: int, device: str) -> Iterator[None]:
     before = Numerics.current()
     wanted = replace(before, threads=threads, cudnn_deterministic=True, cudnn_benchmark=False)
     if device.startswith("cuda") and not before.deterministic:
-        wanted = replace(wanted, deterministic=True, warns_only=True)
+        wanted = replace(wanted, deterministic=True, warns_only=True, fills_empty=False)
     wanted.apply()
     try:
         with torch.enable_grad():

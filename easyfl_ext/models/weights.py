@@ -75,7 +75,11 @@ def structure(model: nn.Module) -> list[Any]:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    return any(
+        isinstance(module, nn.modules.batchnorm._BatchNorm)
+        or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name)
+        for module in model.modules()
+    )
 
 
 def own_classes(model: nn.Module) -> frozenset[str]:

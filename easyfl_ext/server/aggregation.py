@@ -117,6 +117,12 @@ def _add_extras(totals: dict[str, Any], extras: dict[str, Any], device: str | No
     for name, value in extras.items():
         if isinstance(value, dict):
             _add_extras(totals.setdefault(name, {}), value, device)
+        elif name in totals and (totals[name].shape, totals[name].dtype) == (
+            value.shape,
+            torch.result_type(totals[name], value),
+        ):
+            # In place: a new sum would free the old one while another lane still reads it.
+            totals[name].add_(value.to(totals[name].device))
         elif name in totals:
             totals[name] = totals[name] + value.to(totals[name].device)
         else:

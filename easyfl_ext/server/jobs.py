@@ -44,13 +44,16 @@ class EngineJob(ABC):
             engine.counts.clear()
             try:
                 result = self.work(site, dispatch.at(site))
-                break
+                is_short = False
             except Exception as error:
-                if not _asks_for_less(error, site):
+                if not (is_short := _asks_for_less(error, site)):
                     raise
             finally:
                 engine.rejoin()
-            engine.shrink()
+            if is_short:
+                engine.shrink()
+            elif not engine.must_repeat():
+                break
         warnings, engine.warnings = engine.warnings, []
         return Report(result, engine.counts.copy(), warnings)
 

@@ -27,13 +27,13 @@ class Blueprint:
     those of the `earlier` blueprint they stay the same memory, and so do the graphs that read them.
     """
 
-    def __init__(self, stamp: ModelStamp, device: str, earlier: "Blueprint | None" = None) -> None:
+    def __init__(self, stamp: ModelStamp, device: str, shares: bool, earlier: "Blueprint | None" = None) -> None:
         self.stamp, self.device = stamp, device
         self.tensors = [tensor.detach() for tensor in stamp.tensors]
         self.frozen = [
             place
             for place, tensor in enumerate(stamp.tensors)
-            if type(tensor) is nn.Parameter and not tensor.requires_grad
+            if shares and type(tensor) is nn.Parameter and not tensor.requires_grad
         ]
         for place in self.frozen:
             self.tensors[place] = _shareable(self.tensors[place], earlier.tensors[place] if earlier else None)
@@ -89,6 +89,9 @@ class KeptModel:
 
     def shared_addresses(self) -> tuple[int, ...]:
         return tuple(address_of(self._tensors[place]) for place in self._shared)
+
+    def has_written_frozen(self) -> bool:
+        return not all(is_shared(self._tensors[place]) for place in self._shared)
 
     def is_intact(self) -> bool:
         """Whether nothing but values and flags has changed since `refill`."""

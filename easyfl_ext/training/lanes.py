@@ -30,13 +30,14 @@ MOST_BUFFERS = 16
 class Lane:
     def __init__(self, engine: "Engine") -> None:
         self.counts, self.runs_own_code = engine.counts, engine.runs_own_code
-        self._device_type = torch.device(engine.device).type
+        self.device_type = torch.device(engine.device).type
         self.stream = engine.streams(engine.device) if engine.streams else None
         self.replayer = Replayer(self.stream, engine.device, self.counts) if self.stream and engine.graphs else None
         #: The kept models that the turn in progress has been given.
         self.lent: list[KeptModel] = []
         #: Part of every graph's key, so that none outlives the buffers that it uses.
         self.generation = 0
+        self.has_written_frozen = False
         #: What the stacked path keeps.
         self.bench: Any = None
         self._models: dict[Hashable, list[KeptModel]] = {}
@@ -52,6 +53,9 @@ class Lane:
             with self.stream.entered() if self.stream else contextlib.nullcontext():
                 yield self
         finally:
+            if self.stream:
+                used = [*self.lent, *(self.bench.kept if self.bench else ())]
+                self.has_written_frozen |= any(kept.has_written_frozen() for kept in used)
             self.lent, self._updaters = [], []
 
     def lend(self, blueprint: Blueprint) -> nn.Module:
@@ -85,7 +89,7 @@ class Lane:
         lent = {id(parameter) for kept in self.lent if kept.has_its_tensors() for parameter in kept.parameters}
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if place == MOST_LENT or not lent.issuperset(map(id, parameters)):
-            is_on_device = all(parameter.device.type == self._device_type for parameter in parameters)
+            is_on_device = all(parameter.device.type == self.device_type for parameter in parameters)
             return (KeptUpdater(optimizer, Buffers(), fused) if is_on_device else Updater(optimizer)), None
         key = place, KeptUpdater.key(optimizer)
         updater = KeptUpdater(optimizer, self._kept(key, Buffers), fused)
@@ -127,6 +131,7 @@ class Engine:
         #: How many steps took each path, and what to tell the user, since the last job ended.
         self.counts: Counter[str] = Counter()
         self.warnings: list[str] = []
+        self._shares_frozen = True
         self._lanes: list[Lane] = []
         self._blueprints: dict[Hashable, Blueprint] = {}
 
@@ -139,9 +144,13 @@ class Engine:
     def blueprint(self, stamp: ModelStamp) -> Blueprint:
         """What this pass's models are filled from. Call it outside any lane."""
         if stamp.signature is None:
-            return Blueprint(stamp, self.device)
+            return Blueprint(stamp, self.device, False)
         earlier = self._blueprints.pop(stamp.signature, None)
-        blueprint = earlier if earlier and earlier.stamp is stamp else Blueprint(stamp, self.device, earlier)
+        blueprint = (
+            earlier
+            if earlier and earlier.stamp is stamp
+            else Blueprint(stamp, self.device, self._shares_frozen, earlier)
+        )
         self._blueprints = dict([*self._blueprints.items(), (stamp.signature, blueprint)][-MOST_BLUEPRINTS:])
         for lane in self._lanes:
             lane.keep_only(list(self._blueprints))
@@ -153,6 +162,21 @@ class Engine:
             if lane.stream:
                 lane.stream.rejoin()
 
+    def must_repeat(self) -> bool:
+        """Whether the job wrote to a shared weight on a lane. Torch then copies it on another stream: a race."""
+        if not any(lane.has_written_frozen for lane in self._lanes):
+            return False
+        self.close()
+        self._shares_frozen = False
+        self._blueprints.clear()
+        return True
+
+    def close(self) -> None:
+        """End the graphs now. One that a later collection ended could take a newer lane's workspace with it."""
+        for lane in self._lanes:
+            lane.forget()
+        self._lanes.clear()
+
     def can_shrink(self) -> bool:
         return self.streams is not None and (self.width > 1 or self.graphs)
 
@@ -160,7 +184,7 @@ class Engine:
         """Go on with less memory: half the lanes, or on the last lane no graphs."""
         self.rejoin()
         self.width, self.graphs = max(1, min(self.width, len(self._lanes)) // 2), self.graphs and self.width > 1
-        self._lanes.clear()
+        self.close()
         gc.collect()
         how = f"{self.width} lane{'s' * (self.width > 1)}{'' if self.graphs else ' and ordinary steps'}"
         self.warnings.append(f"Memory ran short, so the run goes on with {how}. The result is the same.")

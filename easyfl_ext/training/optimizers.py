@@ -84,8 +84,11 @@ class Updater:
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
 
-    def follow_rates(self) -> None:
-        """Take up a change to the optimiser's rates. It runs between steps, never within a graph."""
+    def follow_changes(self) -> None:
+        """Take up a change to the optimiser's rates or state. It runs between steps, never within a graph."""
+
+    def hand_back_state(self) -> None:
+        """Leave the optimiser a state that is its own, which the user's code may keep."""
 
     def rate(self) -> Any:
         """The first group's rate, in the form in which a step may use it."""
@@ -145,7 +148,13 @@ class KeptUpdater(Updater):
         for parameter in self.parameters:
             parameter.grad = None
 
-    def follow_rates(self) -> None:
+    def hand_back_state(self) -> None:
+        for state in self.optimizer.state.values():
+            state.update({name: value.clone() for name, value in state.items() if isinstance(value, Tensor)})
+
+    def follow_changes(self) -> None:
+        if not self.optimizer.state and any(self._buffers.state):
+            self._refill()
         if self._fused and (rates := [group["lr"] for group in self.optimizer.param_groups]) != self._filled_rates:
             for tensor, rate in zip(self._buffers.rates, rates, strict=True):
                 tensor.fill_(rate)
@@ -163,7 +172,8 @@ class KeptUpdater(Updater):
             if used:
                 rate = self._buffers.rates[place] if self._fused else group["lr"]
                 update = self._sgd if type(self.optimizer) is SGD else self._adam
-                update(*map(list, zip(*used, strict=True)), group, rate)
+                weights, gradients, own_states = map(list, zip(*used, strict=True))
+                update(weights, gradients, own_states, group, rate)
 
     def _sgd(self, weights: list[Tensor], gradients: Any, states: list[Any], group: Any, rate: Any) -> None:
         momentum, decay, nesterov = group["momentum"], group["weight_decay"], group["nesterov"]

@@ -6,7 +6,7 @@ only if its replay leaves the very bytes that the ordinary step does. Only ordin
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,10 +22,13 @@ from easyfl_ext.training.watch import Watch
 
 #: From a step's inputs to its results: tensors and plain values, in lists, tuples and dicts.
 StepFunction = Callable[[Any], Any]
-#: A lane tries this many kinds of step. Rarer ones, such as the last batches of unequal clients, stay ordinary.
-MOST_KINDS = 48
+#: A program tries this many kinds of step, and beyond them only those that come twice running. Rarer ones, such as
+#: the last batches of unequal clients, stay ordinary.
+MOST_KINDS = 12
+#: A lane that has made this many graphs starts afresh, as most are then out of date.
+MOST_GRAPHS = 96
 #: A capture costs about ten ordinary steps. A lane gives up on steps whose graphs keep going out of date sooner.
-CAPTURE_COST, FREE_CAPTURES = 10, 2 * MOST_KINDS
+CAPTURE_COST = 10
 
 
 @dataclass
@@ -55,6 +58,9 @@ class _Kind:
     obstacle: str | None = None
     checked_in: object = None
 
+    def reset(self) -> None:
+        self.operations, self.graph, self.inputs, self.results = None, None, [], None
+
 
 class Replayer:
     """One lane's graphs. `counts` has the number of steps that were replayed, captured and ordinary."""
@@ -62,31 +68,41 @@ class Replayer:
     def __init__(self, stream: Stream, device: str, counts: Counter[str]) -> None:
         self.stream, self.device, self.counts = stream, device, counts
         self.captures = self.replays = 0
+        #: Also those that are out of date. Ending one frees cuBLAS's workspace, which the stream's others still use.
+        self.graphs: list[Graph] = []
         self._programs: dict[Hashable, tuple[Watch, dict[Hashable, _Kind]]] = {}
 
     def forget(self) -> None:
+        """End all graphs together. What cannot be replayed stays known."""
         for _, kinds in self._programs.values():
-            kinds.clear()
-
-    def has_room(self) -> bool:
-        return sum(len(kinds) for _, kinds in self._programs.values()) < MOST_KINDS
+            for kind in kinds.values():
+                kind.reset()
+        self.graphs.clear()
 
     def start(self, program: Program, warn: Callable[[str], None]) -> "Replay":
-        known = self._programs.get(program.key)
-        if known is None or known[0].has_changed():
-            self._programs = {key: other for key, other in self._programs.items() if other[1]}
-            known = self._programs[program.key] = Watch(program.code, follows_code=True), {}
-        return Replay(self, program, known[1], warn)
+        if len(self.graphs) >= MOST_GRAPHS or len(self._programs) >= MOST_GRAPHS:
+            self.forget()
+            self._programs.clear()
+        key = program.key, _kernel_settings()
+        if key not in self._programs or self._programs[key][0].has_changed():
+            self._programs[key] = Watch(program.code, follows_code=True), {}
+        return Replay(self, program, *self._programs[key], warn)
 
 
 class Replay:
     """A series of steps of one program."""
 
     def __init__(
-        self, replayer: Replayer, program: Program, kinds: dict[Hashable, _Kind], warn: Callable[[str], None]
+        self,
+        replayer: Replayer,
+        program: Program,
+        watch: Watch,
+        kinds: dict[Hashable, _Kind],
+        warn: Callable[[str], None],
     ) -> None:
-        self._replayer, self._program, self._kinds, self._warn = replayer, program, kinds, warn
-        self._epoch = object() if program.is_open else None
+        self._replayer, self._program, self._watch, self._kinds, self._warn = replayer, program, watch, kinds, warn
+        self._last_key: Hashable = None
+        self.next_epoch()
 
     def next_epoch(self) -> None:
         self._epoch = object() if self._program.is_open else None
@@ -94,8 +110,12 @@ class Replay:
     def run(self, function: StepFunction, inputs: Any, variant: Hashable = None) -> Any:
         replayer, key = self._replayer, (variant, _outline(inputs))
         kind = self._kinds.get(key)
-        if kind is None and replayer.has_room():
+        if kind is None and (len(self._kinds) < MOST_KINDS or key == self._last_key):
             kind = self._kinds[key] = _Kind()
+        self._last_key = key
+        if kind is not None and kind.operations is not None and self._watch.has_changed():
+            kind.obstacle = "something that the step uses changes between steps"
+            kind.reset()
         if kind is not None and kind.graph is not None and kind.checked_in is self._epoch:
             for static, tensor in zip(kind.inputs, list_tensors(inputs), strict=True):
                 static.copy_(tensor)
@@ -136,7 +156,7 @@ class Replay:
     def _capture(self, kind: _Kind, function: StepFunction, inputs: Any) -> Any:
         replayer, stream, replayed = self._replayer, self._replayer.stream, None
         with self._giving_up(kind):
-            if (replayer.captures - FREE_CAPTURES) * CAPTURE_COST > replayer.replays:
+            if (replayer.captures - MOST_GRAPHS) * CAPTURE_COST > replayer.replays:
                 raise NotReplayableError("the step changes so often that its graphs do not repay their capture")
             trace, static = self._trace(kind, function, inputs)
             if trace.operations != kind.operations:
@@ -152,8 +172,9 @@ class Replay:
                         graph, results = stream.capture(lambda: function(static), trace.rewinds * trace.draws)
                     except BaseException:
                         # The lane now has another random state, which its graphs do not know.
-                        self._forget_graphs(kind)
+                        replayer.forget()
                         raise
+                replayer.graphs.append(graph)
                 trace.undo()
                 graph.replay()
                 replayed = _bytes_of([*trace.memory(), *list_tensors(results)]), RandomState()
@@ -182,13 +203,8 @@ class Replay:
             raise NotReplayableError("the model's output holds something other than tensors")
         return trace, static
 
-    def _forget_graphs(self, failed: _Kind) -> None:
-        kept = {key: kind for key, kind in self._kinds.items() if kind.obstacle or kind is failed}
-        self._replayer.forget()
-        self._kinds.update(kept)
-
     @contextlib.contextmanager
-    def _giving_up(self, kind: _Kind) -> Any:
+    def _giving_up(self, kind: _Kind) -> Iterator[None]:
         """Whatever goes wrong with a graph costs only speed. A lack of memory is the engine's to mend."""
         try:
             yield
@@ -199,11 +215,18 @@ class Replay:
         except Exception as error:
             kind.obstacle = f"the capture failed ({first_line(error)[:200]})"
         if kind.obstacle:
-            kind.operations, kind.graph, kind.inputs, kind.results = None, None, [], None
+            kind.reset()
 
 
 def not_replayed(obstacle: str) -> str:
     return f"Some steps are not replayed: {obstacle}. The result is the same; execution.graphs=false skips the try."
+
+
+def _kernel_settings() -> Hashable:
+    """What a user's code may switch, and a graph would keep as it was."""
+    backends = torch.backends.cuda.matmul, getattr(torch.backends.cudnn, "conv", torch.backends.cudnn)
+    precision = "fp32_precision" if hasattr(torch.backends, "fp32_precision") else "allow_tf32"
+    return torch.is_grad_enabled(), torch.backends.cudnn.enabled, *(getattr(own, precision) for own in backends)
 
 
 def own_copy(inputs: Any) -> Any:

@@ -102,7 +102,7 @@ class Stepper:
         """One step on the batches of the only client's group."""
         lane, batches = self._scope.lane, [self._move(batch) for batch in groups[0]]
         variants = tuple(self._step.variant() for _ in batches)
-        self._updater.follow_rates()
+        self._updater.follow_changes()
         if self._replay:
             return self._replay.run(lambda static: self._run(static, variants), batches, variants)
         if lane:
@@ -111,6 +111,8 @@ class Stepper:
 
     def close(self) -> None:
         self._updater.zero_grad()
+        if self._scope.lane and self._scope.lane.runs_own_code:
+            self._updater.hand_back_state()
 
     def _run(self, batches: Sequence[Any], variants: Sequence[Any]) -> Figures:
         step, scope, tape = self._step, self._scope, Tape()
@@ -213,6 +215,8 @@ def _at_least_one(count: Any) -> Any:
 
 def model_obstacle(model: nn.Module, lane: Lane) -> str | None:
     """Why graphs cannot be made for `model`, which should be a kept model or a part of one."""
+    if torch.is_autocast_enabled(lane.device_type):
+        return "the client opens its own autocast, where execution.mixed_precision could be replayed"
     if not any(model is module for kept in lane.lent for module in kept.modules):
         return "the model is not one that a worker can keep between turns"
     if not all(kept.is_intact() for kept in lane.lent):

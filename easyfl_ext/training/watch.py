@@ -1,5 +1,6 @@
 """Notices changes to Python's state, which a kept model must not carry over and a replay would not repeat."""
 
+import dis
 import enum
 import functools
 import logging
@@ -72,9 +73,9 @@ class Watch:
         for container, content in zip(self._containers, self._copies, strict=True):
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
-        for array, content in zip(self._arrays, self._array_bytes, strict=True):
+        for array, raw in zip(self._arrays, self._array_bytes, strict=True):
             if array.flags.writeable:
-                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+                array[...] = np.frombuffer(raw, array.dtype).reshape(array.shape)
 
     def _look(self) -> tuple[list[int], list[Any]]:
         values = compress(chain.from_iterable(map(dict.values, self._dicts)), self._counts)
@@ -120,10 +121,10 @@ class Watch:
             return [*code.__bases__, *self._follow(vars(code), names)]
         if isinstance(code, types.ModuleType):
             return []
-        names = _names_in(code.__code__)
-        named = self._follow(code.__globals__, names)
+        uses = _names_in(code.__code__)
+        named = self._follow(code.__globals__, {name for name, is_global in uses if is_global})
         for module in [value for value in named if isinstance(value, types.ModuleType) and is_users_code(value)]:
-            named += self._follow(vars(module), names)
+            named += self._follow(vars(module), {name for name, is_global in uses if not is_global})
         cells = [functools.partial(_content_of, cell) for cell in code.__closure__ or ()]
         self._readers += cells
         return [*named, *(read() for read in cells), code.__defaults__, code.__kwdefaults__, vars(code)]
@@ -142,9 +143,12 @@ def is_users_code(code: Any) -> bool:
     return not str(getattr(sys.modules.get(name), "__file__", "")).startswith(_LIBRARIES)
 
 
-def _names_in(code: types.CodeType) -> set[str]:
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> frozenset[tuple[str, bool]]:
+    """Each name that the code uses, with whether as a global or as an attribute."""
+    own = {(step.argval, "GLOBAL" in step.opname) for step in dis.get_instructions(code) if step.opcode in dis.hasname}
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+    return frozenset(own).union(*inner)
 
 
 def _content_of(cell: types.CellType) -> Any:

@@ -38,7 +38,8 @@ class MASClient(BaseClient):
         return float(self.trainer.lr or 0) if is_own else super().scheduled_rate(conf)
 
     def train(self, conf: Any, device: Any = CPU) -> None:
-        self.trainer.update(self.model.to(device), self.load_optimizer(conf), device)
+        self._put_model_on(device)
+        self.trainer.update(self.model, self.load_optimizer(conf), device)
         transference = self.trainer.train()
         self.train_loss = self.trainer.epoch_losses
         if conf.lookahead == "y":
