@@ -284,7 +284,7 @@ def test_the_direction_decides_the_worst_tenth_the_stop_and_the_reports_arrow(wa
     assert ("error ↓" in table, "error ↑" in table) == (way == "min", way == "max")
 
 
-def test_a_run_that_was_started_on_a_guessed_direction_still_resumes():
+def test_a_run_that_was_started_on_a_guessed_direction_still_resumes(monkeypatch):
     @easyfl_ext.register_server
     class Tracking(BaseServer):
         def post_test(self):
@@ -292,10 +292,12 @@ def test_a_run_that_was_started_on_a_guessed_direction_still_resumes():
 
     register_problem()
     folder = run({**ONE_ROUND, "stop": {"metric": "my_error", "target": 3, "mode": "min"}}).run_dir
-    config = folder / "config.yaml"
     with pytest.raises(ConfigError, match=r"stop\.mode"):
         easyfl_ext.resume(folder, ["server.rounds=9", "stop.mode=auto"])
-    config.write_text(config.read_text().replace("mode: min", "mode: auto"))
+    with monkeypatch.context() as first_release:
+        first_release.setattr("easyfl_ext.coordinator.runs.check_direction", lambda *_: None)
+        first_release.setattr("easyfl_ext.coordinator.scoreboard.direction", lambda *_: "min")
+        folder = run({**ONE_ROUND, "stop": {"metric": "my_error", "target": 3}}).run_dir
     assert easyfl_ext.resume(folder, ["server.rounds=9"]).summary["rounds"] == 3
 
 

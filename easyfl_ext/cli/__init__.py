@@ -1,6 +1,8 @@
 """The command line, `easyfl-ext`."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +17,8 @@ from easyfl_ext.version import __version__
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits 2 for a mistake in the config, the data or the run folder, 1 for a failed run and 130 for Ctrl-C."""
+    # Python's last collections would spend half a second on torch's objects.
+    atexit.register(gc.freeze)
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
     if any(word.startswith("-") for word in rest) or (rest and "config" not in options):

@@ -282,22 +282,12 @@ class BaseClient:
         if own := lacks_consent(self, "replayable", ("compute_loss", *STEP_HOOKS)):
             return f"{cls.__name__} has its own {own[0]}, and does not set replayable = True"
         has_own_loss = getattr(self.compute_loss, "__func__", None) is not BaseClient.compute_loss
+        losses = losses_code(self._task_objective(self.conf))
         if is_built_in(cls) or not (has_own_loss or any(self._step_hooks()) or self.loss_fn is not objective):
             settings = {key: value for key, value in self.conf.items() if key not in ("round_id", "optimizer")}
-            return Program(
-                (self._loss_tag, has_own_loss and repr(settings)), [], losses_code(self._task_objective(self.conf))
-            )
-        unwatched = [
-            self.train_data,
-            self.test_data,
-            self.train_loader,
-            self.test_loader,
-            self._global_source,
-            objective,
-        ]
-        return Program(
-            self._loss_tag, [self, losses_code(self._task_objective(self.conf))], [], unwatched, is_open=True
-        )
+            return Program((self._loss_tag, has_own_loss and repr(settings)), [], losses)
+        data = [self.train_data, self.test_data, self.train_loader, self.test_loader]
+        return Program(self._loss_tag, [self, losses], [], [*data, self._global_source, objective], is_open=True)
 
     def _global_weights(self) -> Weights:
         if self._global_source is None:

@@ -13,7 +13,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.finite import first_non_finite, memory_holds_non_finite
 from easyfl_ext.datasets.samples import list_tensors
-from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.errors import ConfigError, DataError, first_line
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
 from easyfl_ext.server.aggregation import ROBUST_STRATEGIES
@@ -31,10 +31,6 @@ logger = logging.getLogger(__name__)
 MUCH_MEMORY = 2**30
 _BATCH_SIZE = 64
 _SPLIT_NAMES = {"train": "training", "test": "test", "client_test": "test", "val": "validation"}
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0]
 
 
 def _shapes(value: Any) -> str:
@@ -89,7 +85,7 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
             output = widened(trial(x))
         except Exception as error:
             raise DataError(
-                f"The model cannot take the {name} inputs, each of shape {_shapes(x)}: {_first_line(error)}."
+                f"The model cannot take the {name} inputs, each of shape {_shapes(x)}: {first_line(error)}."
                 f"{_expected_input(model)} Reshape the data, or change the model."
             ) from error
         output = objective.answer(output)
@@ -180,7 +176,7 @@ def _check_loss(output: Any, y: Any, objective: Objective) -> None:
     except Exception as error:
         raise DataError(
             f"The loss cannot compare the model's output, of shape {_shapes(output)}, with targets of shape "
-            f"{_shapes(y)}: {_first_line(error)}. {_advice(output, objective)}"
+            f"{_shapes(y)}: {first_line(error)}. {_advice(output, objective)}"
         ) from error
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ConfigError("A task's loss must return one number, as a tensor: the mean over the batch.")
@@ -195,7 +191,7 @@ def _check_metrics(trial: nn.Module, data: FederatedDataset, output: Any, y: Any
             except Exception as error:
                 raise DataError(
                     f"The metric '{metric}' gives no number for the model's output, of shape {_shapes(output)}, and "
-                    f"targets of shape {_shapes(y)}: {_first_line(error)}. {_advice(output, objective)}"
+                    f"targets of shape {_shapes(y)}: {first_line(error)}. {_advice(output, objective)}"
                 ) from error
         kept = [metric for metric in task.metrics if _keeps_outputs(task, metric)]
         size = sum(tensor.nbytes for tensor in list_tensors((scores, labels))) / PROBE_SAMPLES * data.size(None)
