@@ -248,3 +248,13 @@ def test_mistakes_exit_2(capsys):
     store("done", {"test/accuracy": 1.0})
     with pytest.raises(ConfigError, match="Did you mean 'accuracy'"):
         easyfl_ext.report("runs", metrics=["acuracy"])
+
+
+def test_a_run_that_is_older_than_a_key_counts_as_made_with_its_default():
+    store("old", {"test/loss": 1.0})
+    store("plain", {"test/loss": 3.0}, {"seed": 1, "client": {"optimizer": {"nesterov": False}}})
+    store("other", {"test/loss": 8.0}, {"seed": 2, "client": {"optimizer": {"nesterov": True}}})
+    text = tables()
+    assert "fedavg false global 2 2.000 ± 1.414\n" in text and "fedavg true global 1 8.000" in text
+    shutil.rmtree("runs/plain")
+    assert varied_keys() == ["algorithm", "client.optimizer.nesterov"]

@@ -51,8 +51,10 @@ class Study:
 
 def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
     names = {run.algorithm for run in runs}
-    settings = {run: _settings(run, names) for run in runs}
-    keys = ["algorithm", *_varied_keys(settings)]
+    stored_keys = {key for run in runs for key in run.used}
+    defaults = {name: default_settings(name) for name in names}
+    settings = {run: _settings(run, defaults, stored_keys) for run in runs}
+    keys = ["algorithm", *_varied_keys(settings, defaults)]
     # An unnamed registration takes the place of the default data set, though the config asks for none.
     if _differ_under_equal_keys(settings, keys, lambda run: run.used.get("data.dataset")):
         keys.append("data.dataset")
@@ -77,17 +79,19 @@ def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
     return study
 
 
-def _settings(run: StoredRun, algorithms: set[str]) -> Flat:
+def _settings(run: StoredRun, defaults: dict[str, Flat], stored_keys: set[str]) -> Flat:
     has_own_class = "client" in run.own_classes or "server" in run.own_classes
     # The algorithms of the other runs count too, since they need not be registered here.
-    others = (sections_of_others(run.algorithm) | algorithms) - {run.algorithm, "client", "server", "data", "model"}
-    settings = essential(run.used, () if has_own_class else others)
+    others = (sections_of_others(run.algorithm) | set(defaults)) - {run.algorithm, "client", "server", "data", "model"}
+    # A run that is older than a key was made as its default says.
+    lacking = stored_keys - run.used.keys()
+    newer = {key: value for key, value in defaults[run.algorithm].items() if key in lacking}
+    settings = essential(run.used, () if has_own_class else others) | essential(newer, others)
     return {key: value for key, value in settings.items() if key not in ("seed", *_BY_MACHINE)}
 
 
-def _varied_keys(settings: dict[StoredRun, Flat]) -> list[str]:
+def _varied_keys(settings: dict[StoredRun, Flat], defaults: dict[str, Flat]) -> list[str]:
     """Keys for which two runs asked for different values and got them, other than by their algorithms' defaults."""
-    defaults = {name: default_settings(name) for name in {run.algorithm for run in settings}}
     varied = []
     for key in dict.fromkeys(key for flat in settings.values() for key in flat if key != "algorithm"):
         cases, is_in_a_section = set(), key.partition(".")[0] in defaults
@@ -95,7 +99,7 @@ def _varied_keys(settings: dict[StoredRun, Flat]) -> list[str]:
             default = defaults[run.algorithm].get(key)
             # A run lacks an open-ended key, such as one in model_args, that was left unset. Any other is not its own.
             if key in flat or (key not in defaults[run.algorithm] and not is_in_a_section):
-                asked = run.asked.get(key)
+                asked = run.asked.get(key, flat.get(key))
                 cases.add((repr(asked), repr(flat.get(key)), asked == default))
         if any(a[0] != b[0] and a[1] != b[1] and not (a[2] and b[2]) for a, b in itertools.combinations(cases, 2)):
             varied.append(key)
