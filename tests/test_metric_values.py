@@ -210,3 +210,13 @@ def test_measuring_a_batch_reads_no_tensor(kind):
     measured = Metrics()
     with_every_metric(kind).measure(output, target, 4, measured)
     assert measured._sums["loss"][0].is_meta
+
+
+@pytest.mark.parametrize("loss", [nn.BCELoss(), functional.binary_cross_entropy])
+def test_the_outputs_that_bce_loss_takes_are_read_as_probabilities(loss):
+    chances, target = torch.tensor([0.0, 0.1, 0.4, 0.3, 0.6, 0.8, 1.0]), torch.tensor([0.0, 0, 0, 1, 1, 0, 1])
+    objective = Objective(fitting.with_metrics({SINGLE: Task(loss, kind="binary")}, ["accuracy", "f1", "auc"]))
+    figures = figures_when_cut(objective, chances, target, np.random.default_rng(0))
+    assert figures["accuracy"] == pytest.approx(100 * sk.accuracy_score(target, chances > 0.5))
+    assert figures["f1"] == pytest.approx(sk.f1_score(target, chances > 0.5, average="macro"))
+    assert figures["auc"] == pytest.approx(sk.roc_auc_score(target, chances))

@@ -76,7 +76,7 @@ def add_batch(
             value = _call(function, output, target) if is_own(function) else function(output, labels)
             _add_mean(into, tag_of(metric, name), _number(value), count)
     if scores:
-        rows = Rows.of(task.kind, output, labels, ignored)
+        rows = Rows.of(task.kind, _as_logits(task, output, loss_fn), labels, ignored)
         for key, score in scores.items():
             gathered = score.gather(rows)
             if isinstance(gathered, Tensor):
@@ -85,6 +85,14 @@ def add_batch(
                 into.keep(tag_of(key, name), gathered)
     if any(needs_outputs(task, metric) for metric in task.metrics):
         into.keep(tag_of(OUTPUTS, name), (output, target, samples, ignored))
+
+
+def _as_logits(task: Task, output: Tensor, loss_fn: Any) -> Tensor:
+    """What `BCELoss` is given are probabilities, which say yes above 0.5 and not above 0."""
+    takes_probabilities = isinstance(loss_fn, nn.BCELoss) or loss_fn is nn.functional.binary_cross_entropy
+    if takes_probabilities and task.kind in ("binary", "multilabel"):
+        return output.double().logit().clamp(-1e4, 1e4)
+    return output
 
 
 def _holds_classes(task: Task, output: Any, target: Any) -> bool:
