@@ -246,3 +246,9 @@ def test_the_table_keys_keep_names_as_typed_and_a_users_own_values_as_they_are()
     assert load_config(None, ["data.columns=[010, no, 7]"]).data.columns == ["010", "no", "7"]
     data = load_config(None, ["data.columns=[0, 2]", "data.missing_values=mean"]).data
     assert (data.columns, data.missing_values) == ([0, 2], "mean")
+
+
+def test_public_ids_and_a_lone_missing_code_stay_as_typed():
+    conf = load_config(None, ["sgdmf.user_ids=[010, 011]", "sgdmf.item_ids=[1.10, no]", "data.missing_values=077"])
+    assert (conf.sgdmf.user_ids, conf.sgdmf.item_ids) == (["010", "011"], ["1.10", "no"])
+    assert conf.data.missing_values == "077"

@@ -19,6 +19,7 @@ from easyfl_ext.errors import ConfigError
 Tree = dict[str, Any]
 Source = Mapping[str, Any] | DictConfig | str | os.PathLike[str] | Sequence[str] | None
 _TEXT_TYPES = (str, str | None, list[str], list[str] | None, dict[str, str])
+_LISTS_OF_NAMES = ("data.columns", "data.missing_values", "sgdmf.user_ids", "sgdmf.item_ids")
 _YAML_FAILURES = (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError)
 
 
@@ -117,8 +118,8 @@ def _parse(text: str, keys: Mapping[str, Any]) -> Tree:
 
 
 def _keep_texts(value: Any, typed: Any, keys: Mapping[str, Any], path: str) -> Any:
-    if path in ("data.columns", "data.missing_values") and isinstance(value, list):
-        return value if list(map(str, value)) == typed else typed
+    if path in _LISTS_OF_NAMES and isinstance(value, list | int | float):
+        return value if (list(map(str, value)) if isinstance(value, list) else str(value)) == typed else typed
     if path in keys:
         # A key with choices may give `no` a meaning of its own.
         is_text = keys[path].type in _TEXT_TYPES and not any(keys[path].field.metadata.values())
