@@ -169,3 +169,13 @@ def test_a_resume_needs_the_same_list_and_keeps_the_public_count(monkeypatch):
         resumed = easyfl_ext.resume(folder)
     assert_same_run(resumed, unbroken)
     assert resumed.summary["privacy"] == unbroken.summary["privacy"]
+
+
+def test_a_list_is_read_in_the_stated_encoding_from_a_folder_of_any_name(monkeypatch):
+    Path("${x}").mkdir()
+    monkeypatch.chdir("${x}")
+    rows = [(user, f"Coruña {item}", value) for user, item, value in ROWS]
+    items = [(f"Coruña {item}",) for item in range(1, 21)]
+    settings = {"data.root": write("ratings.csv", rows, encoding="cp850"), "data.encoding": "cp850"}
+    result = run({**PUBLIC, **settings, "sgdmf.item_ids": write("items.csv", items, "item\n", "{}\n", "cp850")})
+    assert result.data.train.item_ids == sorted(name for (name,) in items)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig, ListConfig
 
+from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.tables import Ratings, read_table
 from easyfl_ext.datasets.tables.names import name_key, shown
@@ -66,7 +67,7 @@ def _listed(role: str, conf: DictConfig) -> list[str]:
     else:
         file = Path(given).expanduser().absolute()
         # A resume may start in another folder.
-        conf.sgdmf[f"{role}_ids"] = str(file)
+        conf.sgdmf[f"{role}_ids"] = escaped(str(file))
         ids = _read_ids(file, role, conf.data)
     if not ids or "" in ids:
         raise DataError(f"{key} has {'an empty id' if ids else 'no id'}. List every {role} once.")
@@ -95,6 +96,8 @@ def _read_ids(file: Path, role: str, data: Any) -> list[str]:
             f"Its first row has: {', '.join(map(shown, columns[:40]))}."
         )
 
-    table = read_table(file, expected=[*named, *USUAL_NAMES[role], "id"], select=choose)
+    table = read_table(
+        file, expected=[*named, *USUAL_NAMES[role], "id"], select=choose, encoding=data.encoding, is_list=True
+    )
     codes, ids = table.text(table.columns[0])
     return [ids[code] if code >= 0 else "" for code in codes.tolist()]

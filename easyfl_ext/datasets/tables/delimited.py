@@ -91,7 +91,8 @@ def _find_separator(request: Request, source: Iterator[str]) -> tuple[str, list[
     best = max(readings, key=fit)
     fewest = 3 if request.default_names and best == "," else 2  # In `1 7 4,5` the comma is a decimal one.
     # Spaces occur inside cells of every kind, so they separate only where nothing else gives enough columns.
-    if len(request.keys) > 1 and fit(best)[0] < 2 and all(row.fields < fewest for row in readings[best][-2:]):
+    needs_columns = len(request.keys) > 1 and not request.is_list
+    if needs_columns and fit(best)[0] < 2 and all(row.fields < fewest for row in readings[best][-2:]):
         spaced = rows.sample_rows(_split(request.path, lines, " ", 1, strict=False))
         if all(row.fields >= fewest for row in spaced[-1:]):
             return " ", spaced

@@ -36,6 +36,7 @@ class Request:
     columns: Sequence[str] = ()  # Every column's name, for a file that is known to have no header.
     encoding: str = ""  # When empty, it is guessed.
     missing_values: Sequence[object] = ()  # Codes that stand for a missing value, such as -200.
+    is_list: bool = False  # One column will do, so spaces are part of a cell.
     hints: list[str] = field(default_factory=list)  # The guesses so far that could explain a column not being found.
 
     @cached_property
