@@ -15,6 +15,8 @@ def direction(tag: str, declared: Directions | None = None) -> str | None:
     """The declared direction of a tag, which may begin with its split, or None."""
     if tag in _GROWING:
         return "max"
+    if tag.split("/")[:2] == ["train", "personal_loss"]:  # Ditto's.
+        return "min"
     known = {**(declared or {}), **STANDARD}
     for name in (tag, *(tag.removeprefix(split) for split in _SPLITS)):
         for figure in (name, name.removesuffix("_mean"), name.removesuffix("_worst10")):

@@ -320,3 +320,9 @@ def test_tracking_a_figure_named_round_leaves_the_count_of_rounds():
     register_problem()
     easyfl_ext.register_client(Counting)
     assert [row["round"] for row in run().history] == [0, 1, 2]
+
+
+def test_dittos_personal_loss_is_better_lower():
+    register_problem()
+    result = run({"algorithm": "ditto", "stop.metric": "train/personal_loss", "stop.target": 100})
+    assert (result.summary["rounds"], result.summary["stopped_by"]) == (1, "stop.target")
