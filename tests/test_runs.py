@@ -326,3 +326,13 @@ def test_dittos_personal_loss_is_better_lower():
     register_problem()
     result = run({"algorithm": "ditto", "stop.metric": "train/personal_loss", "stop.target": 100})
     assert (result.summary["rounds"], result.summary["stopped_by"]) == (1, "stop.target")
+
+
+@pytest.mark.parametrize("labels", [(1.0, 2.0), (-1.0, 1.0)])
+def test_yes_or_no_metrics_refuse_other_labels_under_a_loss_of_ones_own(labels):
+    data = {"a": {"x": torch.randn(8, 4), "y": torch.tensor(labels * 4).unsqueeze(1)}}
+    easyfl_ext.register_dataset(data, data)
+    easyfl_ext.register_model(nn.Linear(4, 1))
+    easyfl_ext.register_task("own", nn.BCEWithLogitsLoss())
+    with pytest.raises(easyfl_ext.DataError, match="a binary task takes 0 and 1"):
+        run({"client.tasks": ["own"], "metrics": ["f1"]})

@@ -123,7 +123,9 @@ def _check_structure(output: Any, y: Any, objective: Objective, split: str) -> N
 def _check_labels(output: Any, y: Any, data: DataBundle, objective: Objective) -> None:
     for name, task in objective.tasks.items():
         scores, labels = (output, y) if name == SINGLE else (output[name], y[name])
-        is_yes_or_no = getattr(task.loss, "loss", task.loss) is BINARY.loss
+        is_yes_or_no = getattr(task.loss, "loss", task.loss) is BINARY.loss or (
+            task.kind in ("binary", "multilabel") and any(isinstance(one, Score) for one in task.metrics.values())
+        )
         if not isinstance(scores, Tensor) or not (is_yes_or_no or (task.classifies and scores.ndim > 1)):
             continue
         declared = [0, data.outputs[name][0] - 1] if name in data.outputs and not is_yes_or_no else []
