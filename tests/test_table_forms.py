@@ -147,3 +147,21 @@ def test_a_folders_name_is_never_a_reference(name, monkeypatch):
     for _ in range(2):
         easyfl_ext.sweep({**SETTINGS, "server.rounds": 1, "task_id": "grid"}, {"seed": [0]}, jobs=1)
     assert len(list(Path("runs/grid").glob("*/model.safetensors"))) == 1
+
+
+@pytest.mark.parametrize("wording", ["is read in the encoding", "is not UTF-8 and is read as"])
+def test_a_run_goes_on_in_its_own_encoding_where_another_is_now_guessed(wording, monkeypatch):
+    text = "town,a,y\n" + "".join(f"{('Coruña', 'Vigo')[row % 2]},{row % 7}.5,{row % 5}.5\n" for row in range(40))
+    Path("t.csv").write_text(text, "cp1252")
+    data = {"dataset": "table", "root": "t.csv", "targets": ["y"], "num_of_clients": 2}
+    monkeypatch.setattr("chardet.detect", lambda *_, **__: {"encoding": "cp1252"})
+    easyfl_ext.sweep({"data": data, "server.rounds": 1}, {"seed": [0]}, jobs=1)
+    (log,) = Path("runs").glob("*/run.log")
+    log.write_text(log.read_text("utf-8").replace("is read in the encoding", wording), "utf-8")
+    monkeypatch.setattr("chardet.detect", lambda *_, **__: {"encoding": "cp1250"})
+    easyfl_ext.sweep({"data": data, "server.rounds": 1}, {"seed": [0]}, jobs=1)
+    assert len(easyfl_ext.resume(log.parent, ["server.rounds=2"]).history) == 2
+    assert "cp1252" not in log.with_name("config.yaml").read_text()
+    Path("t.csv").write_text(text.replace("Vigo", "Lugo"), "cp1252")
+    with pytest.raises(easyfl_ext.DataError, match="has changed"):
+        easyfl_ext.resume(log.parent, ["server.rounds=3"])

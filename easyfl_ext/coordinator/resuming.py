@@ -1,7 +1,8 @@
 """What a resumed run may change, and what it must find as it was."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -145,6 +146,28 @@ def check_registrations(conf: DictConfig, manifest: dict[str, Any]) -> None:
             raise ConfigError(
                 f"The run used a built-in {entries.kind}, not {now}. Resume it without that registration."
             )
+
+
+def as_stored(assembly: Assembly, prepare: Callable[[DictConfig], Assembly], folder: RunFolder) -> Assembly:
+    """`assembly`, if it is the stored run. It is prepared again where another release guessed another encoding."""
+    conf, manifest = assembly.conf, folder.read_json(folder.manifest)
+    try:
+        check_same_run(assembly, manifest)
+    except DataError:
+        if conf.data.encoding or not (encoding := _logged_encoding(folder)):
+            raise
+        logger.warning("Trying the encoding %s instead, in which the run first read its data.", encoding)
+        conf.data.encoding = encoding
+        check_same_run(assembly := prepare(conf), manifest)
+        # Stored, it would set the run apart from its sweep, and apply to the files given to `predict`.
+        conf.data.encoding = ""
+    return assembly
+
+
+def _logged_encoding(folder: RunFolder) -> str:
+    text = folder.log.read_text("utf-8", "replace") if folder.log.is_file() else ""
+    found = re.search(r" is (?:not UTF-8 and is read as|read in the encoding) ([\w-]+)", text)
+    return found[1] if found else ""
 
 
 def check_same_run(assembly: Assembly, manifest: dict[str, Any]) -> None:

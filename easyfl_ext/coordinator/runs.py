@@ -136,11 +136,8 @@ def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
 
 
 def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
-    manifest = folder.read_json(folder.manifest)
-    resuming.check_registrations(conf, manifest)
-    assembly = prepare(conf, folder)
-    resuming.check_same_run(assembly, manifest)
-    return assembly
+    resuming.check_registrations(conf, folder.read_json(folder.manifest))
+    return resuming.as_stored(prepare(conf, folder), lambda again: prepare(again, folder), folder)
 
 
 def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_resumed: bool) -> RunResult:

@@ -57,6 +57,6 @@ def _prepare(run: PlannedRun, manifest: dict[str, Any]) -> None:
     if not manifest:
         return
     try:
-        resuming.check_same_run(assembly, manifest)
+        resuming.as_stored(assembly, runs.prepare, run.folder)
     except DataError:
         raise DataError(f"The data has changed since {run.folder.path} was run on it. {_WAY_OUT}") from None
