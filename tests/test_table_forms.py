@@ -165,3 +165,11 @@ def test_a_run_goes_on_in_its_own_encoding_where_another_is_now_guessed(wording,
     Path("t.csv").write_text(text.replace("Vigo", "Lugo"), "cp1252")
     with pytest.raises(easyfl_ext.DataError, match="has changed"):
         easyfl_ext.resume(log.parent, ["server.rounds=3"])
+
+
+@pytest.mark.parametrize("settings", [{"client.tasks": ["regression"]}, {"metrics": ["RMSE", "MAE"]}], ids=str)
+def test_errors_stay_in_the_targets_units_however_they_are_asked_for(settings):
+    Path("t.csv").write_text("a,y\n" + "".join(f"{row % 7}.5,{row % 5}00.5\n" for row in range(40)))
+    data = {"dataset": "table", "root": "t.csv", "targets": ["y"], "num_of_clients": 2}
+    conf = {"data": data, "server.rounds": 1, "execution.backend": "inline"}
+    assert easyfl_ext.run(conf | settings).metrics == easyfl_ext.run(conf).metrics

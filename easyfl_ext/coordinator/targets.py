@@ -58,6 +58,9 @@ def build_objective(data: DataBundle, y: Any, names: list[str], conf: DictConfig
                 "Use data whose y is a dict, task -> target, such as data.dataset=rooms."
             )
         task = registry.tasks[names[0]] if names else _find_task(SINGLE, y, data, conf)
+        # Naming the kind that the data's own task has keeps that task, as a table's has its figures in real units.
+        if (own := data.tasks.get(SINGLE)) is not None and task is KINDS.get(own.kind):
+            task = own
         return Objective({SINGLE: _fit_to_targets(SINGLE, task, y, data, conf)})
     present = [name for name in y if name != MASK or name in names or name in data.tasks]
     for name in names:

@@ -73,6 +73,12 @@ def listed_metrics(value: Any) -> list[str]:
     return names
 
 
+def _measures(task: Task, metric: str) -> bool:
+    """A table's `rmse` and `mae` are bound to its units, so they also stand for `RMSE` and `MAE`."""
+    namesake = task.metrics.get(metric.lower())
+    return metric in task.metrics or (isinstance(namesake, partial) and not is_own(namesake))
+
+
 def with_metrics(tasks: Mapping[str, Task], tags: list[str]) -> dict[str, Task]:
     """`f1` goes to each task that it fits, and `f1/outcome` to that task. A task's own metric of that name stays."""
     fitted = dict(tasks)
@@ -83,7 +89,7 @@ def with_metrics(tasks: Mapping[str, Task], tags: list[str]) -> dict[str, Task]:
                 f"metrics names '{tag}', but there is no task '{only}'. {suggest(only, filter(None, tasks))}"
             )
         names, score = [only] if only else list(tasks), find_score(metric)
-        lacking = [name for name in names if metric not in tasks[name].metrics and metric != "loss"]
+        lacking = [name for name in names if not _measures(tasks[name], metric) and metric != "loss"]
         fitting = [name for name in lacking if score and tasks[name].kind in score.kinds]
         if not fitting and lacking == names:
             if score is None:
