@@ -258,3 +258,11 @@ def test_a_run_that_is_older_than_a_key_counts_as_made_with_its_default():
     assert "fedavg false global 2 2.000 ± 1.414\n" in text and "fedavg true global 1 8.000" in text
     shutil.rmtree("runs/plain")
     assert varied_keys() == ["algorithm", "client.optimizer.nesterov"]
+
+
+def test_a_guarantee_that_was_stored_unchecked_is_not_repeated():
+    privacy = {"epsilon": 4.0, "calibration": "accountant", "guarantee": "holds"}
+    store("old", {"test/loss": 1.0}, {"seed": 1}, privacy=privacy)
+    assert "guarantee unchecked" in tables() and "holds" not in tables()
+    store("new", {"test/loss": 1.0}, privacy={**privacy, "relation": "add_or_remove"})
+    assert "guarantee unchecked" in tables() and "guarantee holds" in tables()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from easyfl_ext.algorithms.sgdmf.guarantee import stored_verdict
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.reports.document import Cell, Number, Table
 from easyfl_ext.reports.grouping import DATA, Group, Study
@@ -142,10 +143,16 @@ def _privacy_terms(study: Study) -> list[str]:
     """An epsilon means little without its delta and its unit, and nothing where the run says that it is void."""
     labels: dict[str, list[str]] = {}
     for group in study.groups:
-        privacy = group.runs[0].summary.get("privacy") or {}
-        if terms := [f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)]:
-            labels.setdefault("; ".join(terms).rstrip("."), []).append(group.label)
+        for terms in filter(None, dict.fromkeys(_terms_of(run.summary) for run in group.runs)):
+            labels.setdefault(terms, []).append(group.label)
     return [f"Epsilon{f' of {_listed(named)}' if len(labels) > 1 else ''}: {terms}." for terms, named in labels.items()]
+
+
+def _terms_of(summary: dict[str, Any]) -> str:
+    privacy = summary.get("privacy") or {}
+    if "calibration" in privacy and "guarantee" in privacy:  # SGDMF's, and not a user's own server's.
+        privacy = {**privacy, "guarantee": stored_verdict(privacy)}
+    return "; ".join(f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)).rstrip(".")
 
 
 def _task_groups(study: Study) -> Table:
