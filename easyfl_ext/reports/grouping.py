@@ -1,6 +1,7 @@
 """Which keys the user varied, and the runs that differ in their seed alone."""
 
 import itertools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essen
 from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.reports.stored import StoredRun
 
+logger = logging.getLogger(__name__)
 #: Keys that change rounding alone. A run chooses them by the machine.
 _BY_MACHINE = ("device", "execution.threads")
 #: Keys beside the `data` section that change what the test figures are figures of.
@@ -75,6 +77,12 @@ def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
             group.runs.append(run)
     for group in groups.values():
         group.runs.sort(key=lambda run: run.seed)
+        if len(group.runs) > 1 and any(fingerprint.hides_its_source(run.fingerprint) for run in group.runs):
+            logger.warning(
+                "The runs of '%s' are averaged, but their data follows the seed, so nothing shows that it has one "
+                "source. Give its DataBundle a digest to have that checked.",
+                group.label,
+            )
     study.groups = sorted(groups.values(), key=lambda group: [_order(group.values.get(key)) for key in study.keys])
     return study
 
