@@ -169,8 +169,9 @@ def test_mixed_precision_runs_the_forward_pass_in_bfloat16_and_keeps_the_weights
 
 
 FORKING = """
-    import os, sys, easyfl_ext
+    import easyfl_ext
     from benchmarks import kills
+    from tests import support
     from easyfl_ext.execution import auto, process
 
     def refuse(site):
@@ -186,6 +187,25 @@ FORKING = """
         assert kills.fingerprint(kills.Path(case, "inline")) == kills.fingerprint(kills.Path(case, "auto"))
         inline, pooled = (kills.Path(case, name, "run.log").read_text().splitlines() for name in ("inline", "auto"))
         assert [line for line in pooled if "Starting 2 workers" in line] and len(pooled) == len(inline) + 1
+
+    class Tempered(support.Net):
+        def forward(self, x):
+            return super().forward(x) / TEMPERATURE
+
+    class Cooling(easyfl_ext.BaseServer):
+        def pre_train(self):
+            global TEMPERATURE
+            TEMPERATURE = 2.0 if self._current_round == 2 else FIRST
+            auto.WORTHWHILE_SECONDS = 1e9 * (self._current_round == 2)
+
+    FIRST, results = 1.0, []
+    support.register_problem(support.seeded_model(Tempered))
+    easyfl_ext.register_server(Cooling)
+    for backend in ("inline", "auto"):
+        TEMPERATURE = FIRST
+        results.append(support.run({"execution": {"backend": backend, "workers": 2}}))
+    support.assert_identical(*results)
+    assert "Ending the forked workers" in (results[1].run_dir / "run.log").read_text()
     print("all the same")
 """
 

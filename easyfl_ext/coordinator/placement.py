@@ -26,6 +26,8 @@ from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.training import cuda
 from easyfl_ext.training.optimizers import check_optimizer
+from easyfl_ext.training.step import losses_code
+from easyfl_ext.training.watch import Watch
 
 logger = logging.getLogger(__name__)
 LANES = 8
@@ -119,7 +121,10 @@ def build_backend(assembly: Assembly, site: Site) -> Backend:
     workers = execution.workers or min(most, _cohort(assembly))
     if execution.backend == "process":
         return ProcessBackend(site, workers)
-    return AutoBackend(site, workers, may_fork=_holds_no_open_file(assembly))
+    if not _holds_no_open_file(assembly):
+        return AutoBackend(site, workers)
+    watch = Watch([*ModelStamp(assembly.model).code, *losses_code(assembly.objective)], follows_code=True)
+    return AutoBackend(site, workers, may_fork=lambda: not (watch.blind_spot or watch.has_changed()))
 
 
 def _holds_no_open_file(assembly: Assembly) -> bool:

@@ -5,7 +5,7 @@ The choice rests on timings, which is safe because every back end gives the same
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from easyfl_ext.errors import ConfigError
@@ -26,9 +26,9 @@ SAMPLE_SECONDS = 0.25
 
 
 class AutoBackend(Backend):
-    def __init__(self, site: Any, workers: int, may_fork: bool = False) -> None:
-        """`may_fork` says that the run uses no open file or other state that copies of a process would share."""
-        self._may_fork = may_fork
+    def __init__(self, site: Any, workers: int, may_fork: Callable[[], bool] = lambda: False) -> None:
+        """`may_fork` says whether copies of this process would still do what it does. It is asked at each pass."""
+        self._may_fork, self._is_forked = may_fork, False
         self._site, self.workers = site, workers
         self._inline = InlineBackend(site)
         self._pool: ProcessBackend | None = None
@@ -36,6 +36,10 @@ class AutoBackend(Backend):
         self._spent: dict[type, tuple[float, float]] = {}
 
     def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+        if self._is_forked and not self._may_fork():
+            logger.info("Ending the forked workers: a global that the model or a loss uses has changed.")
+            self.close()
+            self._pool, self._is_forked, self._may_start = None, False, True
         total_cost = sum(job.cost for job in jobs)
         for place, job in enumerate(jobs):
             if len(jobs) > 1 and (pool := self._ready_pool()):
@@ -45,7 +49,7 @@ class AutoBackend(Backend):
             (result,) = self._inline.map(shared, [job], window, repeats)
             seconds_a_pass = self._pace(job, time.perf_counter() - started) * total_cost
             if self._may_start and len(jobs) > 1 and seconds_a_pass > SHORTEST_PASS_SECONDS:
-                forks = self._may_fork and can_fork()
+                forks = can_fork() and self._may_fork()
                 if seconds_a_pass * repeats > WORTHWHILE_SECONDS * (FORK_SHARE if forks else 1):
                     self._start_pool(shared, forks)
             yield result
@@ -72,6 +76,7 @@ class AutoBackend(Backend):
         except (ConfigError, OSError) as error:
             logger.info("Staying in one process: %s", error)
         else:
+            self._is_forked = forks
             logger.info("Starting %d workers, which take over when they are ready.", self.workers)
 
     def _ready_pool(self) -> ProcessBackend | None:
