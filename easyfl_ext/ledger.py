@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,6 +68,11 @@ class Later:
     def __float__(self) -> float:
         self._ledger.read()
         return float(self._compute())
+
+
+def settle(values: list[Any]) -> None:
+    """Replace each `Later` in a list by its number, in place."""
+    values[:] = [float(value) if type(value) is Later else value for value in values]
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from easyfl_ext.client.penalty import Penalty
 from easyfl_ext.distributed import CPU
-from easyfl_ext.ledger import Later
+from easyfl_ext.ledger import settle
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.models.weights import Weights, difference, named_tensors
 from easyfl_ext.registry import is_built_in, lacks_consent
@@ -76,7 +76,7 @@ class BaseClient:
         """The mean loss of each epoch. Built-in training leaves these on the device until someone asks."""
         losses = vars(self)["train_loss"]
         if type(losses) is list:
-            losses[:] = [float(loss) if type(loss) is Later else loss for loss in losses]
+            settle(losses)
         return losses
 
     @train_loss.setter

@@ -18,11 +18,11 @@ from easyfl_ext.client.upload import Upload, capture_upload, decoder_shares
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import ClientError, StateError
-from easyfl_ext.ledger import Later
+from easyfl_ext.ledger import Later, settle
 from easyfl_ext.metrics import Metrics, prefixed
 from easyfl_ext.models.weights import Weights, load_weights, named_tensors, snapshot
 from easyfl_ext.registry import is_built_in
-from easyfl_ext.scope import TurnScope, current_turn
+from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.state_store import Location, SavedState
@@ -71,14 +71,11 @@ class Turn:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Run a part of the turn, under its scope and its time limit, with errors laid at the client's door."""
-        token = current_turn.set(self.scope)
         try:
-            with time_limit(self._timeout):
+            with self.scope.entered(), time_limit(self._timeout):
                 yield
         except (Exception, TurnTimeout) as error:
             raise blame(error, f"Client '{self.cid}'", self.dispatch.round_id, self._stage, ClientError) from error
-        finally:
-            current_turn.reset(token)
 
     def wake(self, split: str = "client_test", model: nn.Module | None = None) -> nn.Module:
         """Build the client and restore what it saved. Returns its copy of the global model, with its local parts."""
@@ -143,7 +140,7 @@ class Turn:
         """
         client, layout = self.client, self.dispatch.layout
         if not self._hides_laters() and type(losses := vars(client).get("train_loss")) is list:
-            losses[:] = [float(loss) if type(loss) is Later else loss for loss in losses]
+            settle(losses)
         client.train_time = time.perf_counter() - self._started
         # A fresh address, so that these stages draw the same whichever path did the training.
         seed_globals(*self.scope.address, "finish")

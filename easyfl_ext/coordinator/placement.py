@@ -14,6 +14,7 @@ from easyfl_ext.compression.codecs import make_codec
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
+from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.execution.auto import AutoBackend
 from easyfl_ext.execution.backend import Backend, InlineBackend
@@ -56,7 +57,7 @@ def resolve_execution(assembly: Assembly) -> None:
     else:
         logger.info("Clients train together, on the batched path: they use plain SGD on a model that can be stacked.")
     execution.batched = obstacle is None
-    check_optimizer(ModelStamp(assembly.model).copy(), as_settings(as_tree(conf.client.optimizer)))
+    check_optimizer(assembly.model, as_settings(as_tree(conf.client.optimizer)))
     _announce_replay(conf)
     if execution.backend == "ray":
         import_ray(execution.address)
@@ -129,7 +130,7 @@ def build_backend(assembly: Assembly, site: Site) -> Backend:
 
 def _holds_no_open_file(assembly: Assembly) -> bool:
     """Whether turns run built-in clients on data that no `Dataset` of the user's reads."""
-    splits = [data for name in ("train", "test", "val", "client_test") if (data := getattr(assembly.data, name))]
+    splits = [data for name in SPLITS if (data := getattr(assembly.data, name))]
     return is_built_in(assembly.client_class) and all(
         is_built_in(type(data)) and not data.samples(next(iter(data.users), None)).draws_random for data in splits
     )

@@ -21,7 +21,7 @@ from easyfl_ext.errors import ConfigError, EasyFLError, StateError, TrainingErro
 from easyfl_ext.execution.backend import InlineBackend
 from easyfl_ext.models.weights import ModelStamp, Weights, load_weights, named_tensors, structure
 from easyfl_ext.registry import is_built_in
-from easyfl_ext.scope import TurnScope, current_turn
+from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seed_globals, seeded
 from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer
 from easyfl_ext.server.federation import Federation
@@ -66,15 +66,13 @@ class Session:
         # An address for each stage, so that what one draws, or whether it ran, changes no other.
         address = (self.assembly.conf.seed, self.server._current_round, "server", name)
         seed_globals(*address)
-        token = current_turn.set(TurnScope(address))
         try:
-            return getattr(self.server, name)(*arguments)
+            with TurnScope(address).entered():
+                return getattr(self.server, name)(*arguments)
         except Exception as error:
             if not isinstance(error, EasyFLError):
                 raise blame(error, "The server", self.server._current_round, name, TrainingError) from error
             raise
-        finally:
-            current_turn.reset(token)
 
     def run_evaluation(self) -> None:
         for stage in ("pre_test", "test", "post_test"):

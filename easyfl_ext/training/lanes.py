@@ -64,7 +64,7 @@ class Lane:
         if signature is None or place == MOST_LENT:
             return blueprint.stamp.copy(blueprint.device)
         models = self._models.setdefault(signature, [])
-        if place < len(models) and not models[place].refill(blueprint):
+        if place < len(models) and not (models[place].blind_spot or models[place].refill(blueprint)):
             self.forget()
             del models[place:]
         if place == len(models):

@@ -73,13 +73,16 @@ def run_steps(steps: Steps, learners: Sequence[Learner], conf: Any, epochs: int)
     """Learners that train together share one ledger."""
     accumulated, limit = getattr(conf, "virtual_batch_multiplier", 1), getattr(conf, "local_steps", None)
     schedules = [local_epochs(learner.loader, epochs, limit and limit * accumulated) for learner in learners]
-    while any(passes := list(map(_next_pass, learners, schedules))):
+    while True:
+        passes = list(map(_next_pass, learners, schedules))
+        if all(batches is None for batches in passes):
+            break
         if schedule.has_run_out(conf, steps.rate()):
             learners[0].scope.warn(schedule.run_out_warning(conf))
             break
         steps.next_epoch()
         records = [Epoch() for _ in learners]
-        for groups in itertools.zip_longest(*(_in_groups(batches or (), accumulated) for batches in passes)):
+        for groups in itertools.zip_longest(*(_in_groups(batches, accumulated) for batches in passes)):
             for who in _equal_runs(groups):
                 vector, entries = steps.take(who, groups[who])
                 log = learners[who.start].log or learners[who.start].scope.metrics.add
@@ -92,15 +95,13 @@ def run_steps(steps: Steps, learners: Sequence[Learner], conf: Any, epochs: int)
     steps.close()
 
 
-def _next_pass(learner: Learner, epochs: Iterator[Iterator[Any]]) -> tuple[Iterator[Any]] | None:
-    """In a tuple, since an iterator's truth may be its length."""
+def _next_pass(learner: Learner, epochs: Iterator[Iterator[Any]]) -> Iterator[Any] | None:
     with learner.active():
-        batches = next(epochs, None)
-    return None if batches is None else (batches,)
+        return next(epochs, None)
 
 
-def _in_groups(batches: Sequence[Iterator[Any]], size: int) -> Iterator[list[Any]]:
-    while batches and (group := list(itertools.islice(batches[0], size))):
+def _in_groups(batches: Iterator[Any] | None, size: int) -> Iterator[list[Any]]:
+    while batches is not None and (group := list(itertools.islice(batches, size))):
         yield group
 
 

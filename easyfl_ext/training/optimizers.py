@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.models.weights import ModelStamp
 
 _UNUSUAL_OPTIONS = ("dampening", "maximize", "amsgrad", "differentiable")
 
@@ -36,7 +37,7 @@ def make_optimizer(parameters: Sequence[Tensor], settings: Any, rate: float) -> 
 
 
 def check_optimizer(model: torch.nn.Module, settings: Any) -> None:
-    """Refuse settings that torch would refuse only in the first turn. `model` is a copy, which takes a step."""
+    """Refuse settings that torch would refuse only in the first turn. Unusual ones are tried on a copy of `model`."""
     accepted = list(inspect.signature(getattr(torch.optim, settings.type)).parameters)[2:]
     for name in settings.args:
         if name == "lr":
@@ -49,6 +50,7 @@ def check_optimizer(model: torch.nn.Module, settings: Any) -> None:
         raise ConfigError("client.optimizer.nesterov needs type SGD and a momentum above 0. For Adam, use type NAdam.")
     if settings.type in ("SGD", "Adam", "AdamW") and not settings.args:
         return
+    model = ModelStamp(model).copy()
     sparse = {id(module.weight) for module in model.modules() if getattr(module, "sparse", False) is True}
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in parameters:

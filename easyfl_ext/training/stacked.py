@@ -19,7 +19,7 @@ from easyfl_ext.training.kept import Blueprint, KeptModel
 from easyfl_ext.training.lanes import Lane
 from easyfl_ext.training.replay import Program, Replay, not_replayed
 from easyfl_ext.training.stack import Stack, StepRule
-from easyfl_ext.training.step import LOSS, Figures, Tape, losses_code
+from easyfl_ext.training.step import LOSS, NOT_KEPT, Figures, Tape, losses_code
 
 
 def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
@@ -112,7 +112,7 @@ class StackedTrainer:
         if lane is None or lane.replayer is None:
             return
         if not bench.kept:
-            scope.warn(not_replayed("the model is not one that a worker can keep between turns"))
+            scope.warn(not_replayed(NOT_KEPT))
             return
         slots = [
             (name, field)

@@ -20,6 +20,7 @@ from easyfl_ext.training.replay import Program, Replay, not_replayed, own_copy
 
 #: The tag under which a step notes each batch's loss.
 LOSS = ""
+NOT_KEPT = "the model is not one that a worker can keep between turns"
 #: A step's figures: a vector, and entries (tag, value, weight) in which a list [n] stands for its nth number.
 Figures = tuple[Tensor, tuple[tuple[str, Any, Any], ...]]
 
@@ -218,7 +219,7 @@ def model_obstacle(model: nn.Module, lane: Lane) -> str | None:
     if torch.is_autocast_enabled(lane.device_type):
         return "the client opens its own autocast, where execution.mixed_precision could be replayed"
     if not any(model is module for kept in lane.lent for module in kept.modules):
-        return "the model is not one that a worker can keep between turns"
+        return NOT_KEPT
     if not all(kept.is_intact() for kept in lane.lent):
         return "the client has changed its model's layers, hooks or attributes"
     return next((kept.replay_obstacle for kept in lane.lent if kept.replay_obstacle), None)

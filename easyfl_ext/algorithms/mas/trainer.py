@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from easyfl_ext.algorithms.mas.affinity import Lookahead, transference_tag
 from easyfl_ext.algorithms.mas.groups import parts_of
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.ledger import Later
+from easyfl_ext.ledger import Later, settle
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
@@ -67,10 +67,10 @@ class Trainer:
         # The built-in client leaves the figures on the device, and the table fills when the ledger is read.
         self.epoch_losses = cast(list[float], list(losses))
         if scope.may_defer and not scope.lane.runs_own_code:
-            scope.ledger.then(lambda: _as_floats(self.epoch_losses))
+            scope.ledger.then(lambda: settle(self.epoch_losses))
         else:
             scope.ledger.read()
-            _as_floats(self.epoch_losses)
+            settle(self.epoch_losses)
         return table
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,10 +129,6 @@ class Trainer:
             tags = [transference_tag(source, target) for source in losses for target in losses]
             cast(Tape, tape).add_each(tags, torch.where(counts, scores, 0.0), counts)
         return total
-
-
-def _as_floats(losses: list[Any]) -> None:
-    losses[:] = map(float, list(losses))
 
 
 def _total(means: Sequence[Any]) -> float:
