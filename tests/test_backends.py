@@ -215,3 +215,19 @@ FORKING = """
 def test_forked_workers_give_the_same_bits_and_the_same_log():
     Path("script.py").write_text(textwrap.dedent(FORKING))
     assert "all the same" in python("script.py", CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_signal_while_a_shared_file_closes_leads_to_no_second_close(monkeypatch):
+    file, close, closed = SharedFile(), os.close, []
+
+    def close_and_stop(descriptor):
+        closed.append(descriptor)
+        close(descriptor)
+        raise SystemExit(143)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "close", close_and_stop)
+        with pytest.raises(SystemExit):
+            file.close()
+        file.close()
+    assert len(closed) == 1

@@ -80,8 +80,9 @@ class SharedFile:
 
     def close(self) -> None:
         if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+            # Forgotten first: a signal that arrives during the call must not lead to a second close.
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
         if self._is_named:
             _undeleted.add(self.path)
             _delete_closed_files()
