@@ -15,7 +15,7 @@ import torch
 from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
-from easyfl_ext.datasets.image_files import ImageFileSamples
+from easyfl_ext.datasets.readers.image_files import ImageFileSamples
 from easyfl_ext.datasets.samples import Samples, TensorSamples
 
 CLIENTS = 100

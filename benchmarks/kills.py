@@ -65,7 +65,7 @@ class StatefulClient(easyfl_ext.BaseClient):
 
     def post_train(self) -> None:
         self.scheduler.step()
-        self.model.head.bias.data += 0.01 * random.random()
+        self.model.get_parameter("head.bias").data += 0.01 * random.random()
         self.last_model = self.model
 
     def personalize(self) -> None:

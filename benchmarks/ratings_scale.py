@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from easyfl_ext.datasets.tables import read_ratings
+from easyfl_ext.datasets.readers.table_files import read_ratings
 
 CHUNK = 50_000
 

@@ -1,5 +1,5 @@
 # All of a user's ratings are protected together. A client has few users, so each step takes them all.
-# On a file, the guarantee needs sgdmf.user_ids and sgdmf.item_ids: see docs/sgdmf.md.
+# On a file, the guarantee needs sgdmf.user_ids and sgdmf.item_ids: see docs/guides/sgdmf.md.
 algorithm: sgdmf
 sgdmf:
   unit: user

@@ -1,20 +1,23 @@
 """Federated learning in the style of EasyFL: register what is your own, then `run` a config."""
 
-from easyfl_ext import algorithms, models  # noqa: F401 (registers the built-in ones)
+from easyfl_ext import algorithms, distributed, models  # noqa: F401 (registers the built-in ones)
 from easyfl_ext.client import BaseClient, Penalty
-from easyfl_ext.compression import register_codec
+from easyfl_ext.compat.moved import keep_old_paths
 from easyfl_ext.config import load_config, option
 from easyfl_ext.coordinator import RunResult, init, load_model, open_run, reset, resume, run
 from easyfl_ext.datasets import DataBundle, DataSpec, FederatedDataset, FederatedTensorDataset, FederatedTorchDataset
-from easyfl_ext.distributed import CPU
 from easyfl_ext.errors import ClientError, ConfigError, DataError, EasyFLError, StateError, StorageError, TrainingError
 from easyfl_ext.registry import register_algorithm, register_client, register_dataset, register_model, register_server
-from easyfl_ext.reports import report
 from easyfl_ext.server import BaseServer
-from easyfl_ext.sweeps import sweep
 from easyfl_ext.tasks import register_task
-from easyfl_ext.using import evaluate, predict
+from easyfl_ext.tools import evaluate, predict
+from easyfl_ext.tools.reports import report
+from easyfl_ext.tools.sweeps import sweep
+from easyfl_ext.transforms import register_codec
+from easyfl_ext.types import CPU
 from easyfl_ext.version import __version__
+
+keep_old_paths()
 
 __all__ = [
     "CPU",

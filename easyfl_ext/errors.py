@@ -2,8 +2,24 @@
 
 import difflib
 import importlib
+import os
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
+
+__all__ = [
+    "ClientError",
+    "ConfigError",
+    "DataError",
+    "EasyFLError",
+    "StateError",
+    "StorageError",
+    "TrainingError",
+    "import_extra",
+    "suggest",
+]
+_PACKAGE = f"{Path(__file__).parent}{os.sep}"
 
 
 class EasyFLError(Exception):
@@ -34,6 +50,10 @@ class StateError(TrainingError):
     """An attribute of a client or a server cannot be saved or restored."""
 
 
+class TurnTimeout(BaseException):
+    """Not an `Exception`, so that a hook's own `except Exception` cannot swallow it."""
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).splitlines() or [type(error).__name__])[0]
 
@@ -56,3 +76,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs the extra easyfl_ext[{extra}] ({error}). "
             f'Install it from the project\'s folder: pip install ".[{extra}]"'
         ) from None
+
+
+def blame(error: BaseException, who: str, round_id: int, stage: str, otherwise: type[EasyFLError]) -> EasyFLError:
+    """An error that names who failed, the round and the stage. Its text holds the traceback, to cross processes."""
+    where = f"{who} failed in round {round_id}, stage {stage}"
+    for kind in (ConfigError, DataError, StateError, StorageError):
+        if isinstance(error, kind):
+            return kind(f"{where}: {error}")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_PACKAGE) and "contextlib" not in frame.filename]
+    own = own or frames[-3:]
+    summary = str(error) if isinstance(error, EasyFLError | TurnTimeout) else f"{type(error).__name__}: {error}"
+    lines = "".join(traceback.format_list(own)).rstrip()
+    return otherwise(f"{where}: {summary}" + (f"\nTraceback (most recent call last):\n{lines}" if lines else ""))

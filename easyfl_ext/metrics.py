@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from easyfl_ext.types import Tree
+
 
 def _is_root_mean_square(tag: str) -> bool:
     # After a figure's name comes a task's, and a table's column may be called rmse.
@@ -68,6 +70,15 @@ class Metrics:
     def means(self) -> dict[str, float]:
         means = {tag: total / weight for tag, (total, weight) in self.sums().items() if weight > 0}
         return {tag: math.sqrt(mean) if _is_root_mean_square(tag) else mean for tag, mean in means.items()}
+
+    def as_plain(self) -> Tree:
+        return {"sums": self.settled().sums(), "tallies": self.tallies, "kept": self.kept}
+
+    @classmethod
+    def of_plain(cls, plain: Tree) -> "Metrics":
+        metrics = cls()
+        metrics._sums, metrics.tallies, metrics.kept = plain["sums"], plain["tallies"], plain["kept"]
+        return metrics
 
     def __contains__(self, tag: str) -> bool:
         return tag in self._sums

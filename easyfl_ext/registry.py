@@ -1,7 +1,6 @@
 """Names for clients, servers, models, data sets, tasks, codecs and algorithms."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -161,27 +160,14 @@ def pick_class(registry: Registry[type], name: str, default: type | None) -> typ
     return default
 
 
-def is_built_in(entry: Any) -> bool:
-    """Whether a class or a function is part of this package."""
-    return str(getattr(entry, "__module__", "")).split(".")[0] == "easyfl_ext"
-
-
-def overrides(cls: type, base: type, *methods: str) -> list[str]:
-    """Those of `methods` that `cls` does not take from `base`."""
-    return [name for name in methods if inspect.getattr_static(cls, name) is not inspect.getattr_static(base, name)]
-
-
-def lacks_consent(owner: Any, flag: str, methods: Iterable[str]) -> list[str]:
-    """Those of `methods` that a user wrote without setting `flag`, on that class or on a subclass of it.
-
-    A flag is not inherited, since it vouches only for code that its author has seen.
-    """
-    names = list(methods)
-    lacking = [name for name in names if name in vars(owner)] if not isinstance(owner, type) else []
-    for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
-        if is_built_in(cls) or cls is object:
-            continue
-        if vars(cls).get(flag) is True:
-            break
-        lacking += [name for name in names if name in vars(cls)]
-    return lacking
+def find_mixins(registry: Registry[type], names: Iterable[str]) -> list[type]:
+    """Clients or servers by their own names, or by that of the algorithm which they belong to."""
+    offered = {name: cls for name, entry in algorithms.named.items() if (cls := getattr(entry, registry.kind))}
+    offered |= registry.named
+    for name in names:
+        if name not in offered:
+            raise ConfigError(
+                f"{registry.kind}.mixins names '{name}', which is not registered. Use register_{registry.kind}"
+                f"(cls, name='{name}'); on the command line, add --import FILE.py. {suggest(name, offered)}"
+            )
+    return [offered[name] for name in names]

@@ -28,8 +28,8 @@ class TurnScope:
     lane: Any = None
     #: True while built-in code trains, which needs no loss as a number before the ledger is read.
     may_defer: bool = False
-    #: Gives a `Step` the client's `pre_step` and `post_step`.
-    add_step_hooks: Callable[[Any], None] = lambda _: None
+    #: Gives a trainer's `Step` what the client adds to it, such as `pre_step` and `post_step`.
+    adapt_step: Callable[[Any], None] = lambda _: None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY
+
+from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.slow
 

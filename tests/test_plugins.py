@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from support import Net, register_problem, run
 
 import easyfl_ext
 from easyfl_ext import plugins, registry
 from easyfl_ext.cli import main
+from tests.support import Net, register_problem, run
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """No federation: one client holds everyone's training data. It is the figure that federated methods aim for."""
 
 from dataclasses import replace
-from typing import Any
+
+from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
@@ -11,9 +12,9 @@ from easyfl_ext.server import BaseServer
 
 class CentralizedServer(BaseServer):
     @classmethod
-    def arrange_data(cls, data: DataBundle, conf: Any) -> DataBundle:
+    def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:
         """The data is pooled after the split, so the held-out samples are those of any other algorithm."""
-        conf.server.clients_per_round = 1
+        data, conf.server.clients_per_round = super().arrange_data(data, conf), 1
         pool = data.train.samples()
         return replace(data, train=IndexedDataset(pool, consecutive_rows({"all": len(pool)}), data.train.augment))
 

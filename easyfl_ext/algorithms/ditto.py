@@ -5,9 +5,10 @@ from typing import Any
 
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import option
-from easyfl_ext.distributed import CPU
-from easyfl_ext.models.weights import Weights, changing_names, load_weights, snapshot
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.registry import register_algorithm
+from easyfl_ext.types import CPU, Device
+from easyfl_ext.weights import Weights, changing_names, load_weights, snapshot
 
 
 @dataclass
@@ -24,9 +25,10 @@ class DittoClient(BaseClient):
         self.personal_weights: Weights = {}
 
     def personalize(self) -> None:
+        super().personalize()
         load_weights(self.model, self.personal_weights)
 
-    def train(self, conf: Any, device: Any = CPU) -> None:
+    def train(self, conf: Settings, device: Device = CPU) -> None:
         super().train(conf, device)
         upload, self.model = self.model, self.downloaded_model().train()
         self.personalize()

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from easyfl_ext.config import option
-from easyfl_ext.models.weights import Weights
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 
 @dataclass
@@ -20,7 +21,7 @@ class FedAvgMServer(BaseServer):
         super().__init__(*args, **kwargs)
         self.velocity: Weights = {}
 
-    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
         options = self.conf.fedavgm
         for name, weight in self.global_parameters().items():
             self.velocity[name] = options.momentum * self.velocity.get(name, 0) + (mean[name] - weight)

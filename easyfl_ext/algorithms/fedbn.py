@@ -1,17 +1,16 @@
 """FedBN (Li et al., 2021, arXiv 2102.07623): BatchNorm layers, statistics and all, stay with each client."""
 
-from typing import Any
-
 from torch import nn
 
 from easyfl_ext.client import BaseClient
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
 
 
 class FedBNClient(BaseClient):
     @classmethod
-    def local_keys(cls, model: nn.Module, conf: Any) -> list[str]:
+    def local_keys(cls, model: nn.Module, conf: Settings) -> list[str]:
         layers = [
             (name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
         ]
@@ -20,7 +19,8 @@ class FedBNClient(BaseClient):
                 "FedBN keeps BatchNorm layers at each client, and the model has none, so it would be FedAvg. "
                 "Use model=lenet_bn, model_args.norm=batch, or a model of your own with BatchNorm."
             )
-        return [f"{name}.{key}" for name, layer in layers for key in layer.state_dict()]
+        keys = [f"{name}.{key}" for name, layer in layers for key in layer.state_dict()]
+        return [*super().local_keys(model, conf), *keys]
 
 
 register_algorithm("fedbn", client=FedBNClient, defaults={"model": "lenet_bn"})

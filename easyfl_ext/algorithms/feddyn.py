@@ -5,9 +5,10 @@ from typing import Any
 
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import option
-from easyfl_ext.models.weights import Weights
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import DATA_SIZE, BaseServer
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 
 @dataclass
@@ -24,9 +25,10 @@ class FedDynClient(BaseClient):
         self.drift: Weights = {}
 
     def penalty(self) -> Penalty:
-        return Penalty(proximal=self.conf.feddyn.alpha, linear=self.drift)
+        return Penalty(proximal=self.conf.feddyn.alpha, linear=self.drift) + super().penalty()
 
     def post_train(self) -> None:
+        super().post_train()
         for name, change in self.parameter_changes().items():
             change.mul_(self.conf.feddyn.alpha)
             self.drift[name] = change.add_(self.drift[name]) if name in self.drift else change
@@ -38,7 +40,7 @@ class FedDynServer(BaseServer):
         super().__init__(*args, **kwargs)
         self.h: Weights = {}
 
-    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
         alpha = self.conf.feddyn.alpha
         share = len(self.get_client_uploads()[DATA_SIZE]) / len(self._clients)
         for name, weight in self.global_parameters().items():

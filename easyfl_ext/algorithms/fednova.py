@@ -3,24 +3,27 @@
 p_k is a client's share of the samples and a_k its effective number of steps, so none counts more for stepping more.
 """
 
-from typing import Any
-
+from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
 from easyfl_ext.client import BaseClient
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.models.weights import Weights
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 
 class FedNovaClient(BaseClient):
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
         require_steady_sgd(conf, "FedNova")
 
     def post_train(self) -> None:
+        super().post_train()
         size, optimizer = self.aggregation_weight, self.conf.optimizer
         steps = effective_steps(max(self.steps_taken, 1), optimizer.momentum, optimizer.nesterov)
         self.aggregation_weight = size / steps
@@ -29,13 +32,14 @@ class FedNovaClient(BaseClient):
 
 class FedNovaServer(BaseServer):
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
+        super().check_setup(model, conf)
         if conf.server.aggregation_strategy not in ("FedAvg", "equal"):
             raise ConfigError(
                 "FedNova works through its weights, which a median or a trimmed mean ignores. Use fedavg."
             )
 
-    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["size_times_steps"] * extras["size_over_steps"] / extras["size"] ** 2)
         for name, weight in self.global_parameters().items():
             mean[name] = weight + gain * (mean[name] - weight)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.config import option
-from easyfl_ext.models.weights import Weights
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 
 @dataclass
@@ -33,7 +34,7 @@ class FedAdamServer(BaseServer):
     def second_moment(self, old: Tensor, square: Tensor, beta2: float) -> Tensor:
         return beta2 * old + (1 - beta2) * square
 
-    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
         options = self.conf[self.section]
         for name, weight in self.global_parameters().items():
             update = mean[name] - weight

@@ -14,7 +14,7 @@ class FedProxOptions:
 
 class FedProxClient(BaseClient):
     def penalty(self) -> Penalty:
-        return Penalty(proximal=self.conf.fedprox.mu)
+        return Penalty(proximal=self.conf.fedprox.mu) + super().penalty()
 
 
 register_algorithm("fedprox", client=FedProxClient, options=FedProxOptions)

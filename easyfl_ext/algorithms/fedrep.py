@@ -1,7 +1,6 @@
 """FedRep (Collins et al., 2021, arXiv 2102.07078): each client fits its own head, then the shared body."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,10 +8,11 @@ from torch import nn
 from easyfl_ext.algorithms.heads import head_keys
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
-from easyfl_ext.distributed import CPU
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
-from easyfl_ext.training.schedule import round_factor
+from easyfl_ext.training.rates import round_factor
+from easyfl_ext.types import CPU, Device
 
 
 @dataclass
@@ -28,19 +28,22 @@ class FedRepOptions:
 
 
 class FedRepClient(BaseClient):
-    @classmethod
-    def local_keys(cls, model: nn.Module, conf: Any) -> list[str]:
-        return head_keys(model, conf.fedrep.local_param, "fedrep")
+    unused_hooks = ("pretrain_setup", "load_optimizer", "scheduled_rate")
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def local_keys(cls, model: nn.Module, conf: Settings) -> list[str]:
+        return [*super().local_keys(model, conf), *head_keys(model, conf.fedrep.local_param, "fedrep")]
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
         if conf.optimizer.type != "SGD" or conf.optimizer.lr_type == "custom" or conf.optimizer.args:
             raise ConfigError(
                 "FedRep takes plain SGD at its own two rates: client.optimizer must be SGD, without args or the "
                 "custom schedule."
             )
 
-    def train(self, conf: Any, device: Any = CPU) -> None:
+    def train(self, conf: Settings, device: Device = CPU) -> None:
         options = conf.fedrep
         self.model.train()
         self.train_loader = self.load_loader(conf)
@@ -65,7 +68,7 @@ class FedRepClient(BaseClient):
         optimizer = torch.optim.SGD(moving, rate, weight_decay=defaults.weight_decay if decay is None else decay)
         for parameter in frozen:
             parameter.requires_grad_(False)
-        losses = self.run_epochs(optimizer, epochs)
+        losses = self.run_epochs(optimizer, epochs, self.penalty())
         for parameter in frozen:
             parameter.requires_grad_(True)
         return losses

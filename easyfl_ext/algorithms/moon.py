@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.models.weights import Weights, changing_names, load_weights, snapshot
 from easyfl_ext.registry import register_algorithm
+from easyfl_ext.weights import Weights, changing_names, load_weights, snapshot
 
 
 @dataclass
@@ -28,10 +29,11 @@ class MoonClient(BaseClient):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.previous_encoder: Weights = {}
-        self.frozen_encoders: list[Any] = []
+        self.frozen_encoders: list[nn.Module] = []
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
         for part in ("encoder", "head"):
             if not isinstance(getattr(model, part, None), nn.Module):
                 raise ConfigError(
@@ -42,8 +44,9 @@ class MoonClient(BaseClient):
             raise ConfigError("MOON reads the encoder's output by a hook, which TorchScript lacks. Do not script it.")
 
     def pre_train(self) -> None:
+        super().pre_train()
         if self.previous_encoder:
-            self.frozen_encoders = [self.downloaded_model().encoder.eval() for _ in range(2)]
+            self.frozen_encoders = [_encoder(self.downloaded_model()).eval() for _ in range(2)]
             load_weights(self.frozen_encoders[1], self.previous_encoder)
 
     def compute_loss(self, batch: Any) -> Tensor:
@@ -51,7 +54,7 @@ class MoonClient(BaseClient):
             return super().compute_loss(batch)
         # The model's own forward runs, whatever it does around its encoder, and the hook sees what that is given.
         seen: list[Any] = []
-        hook = self.model.encoder.register_forward_hook(lambda _, inputs, output: seen.extend((inputs, output)))
+        hook = _encoder(self.model).register_forward_hook(lambda _, inputs, output: seen.extend((inputs, output)))
         # Compiled code would not notice the hook.
         is_compiled = hasattr(self.model, "_orig_mod") or self.model._compiled_call_impl is not None
         with hook, torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
@@ -64,8 +67,13 @@ class MoonClient(BaseClient):
         return loss + self.conf.moon.mu * contrast
 
     def post_train(self) -> None:
-        encoder = self.model.encoder
+        super().post_train()
+        encoder = _encoder(self.model)
         self.previous_encoder, self.frozen_encoders = snapshot(encoder, changing_names(encoder)), []
+
+
+def _encoder(model: nn.Module) -> nn.Module:
+    return cast(nn.Module, model.encoder)
 
 
 register_algorithm("moon", client=MoonClient, options=MoonOptions)

@@ -11,9 +11,11 @@ from torch import nn
 from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import option
-from easyfl_ext.models.weights import Weights
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 
 @dataclass
@@ -27,14 +29,19 @@ class ScaffoldClient(BaseClient):
         self.control: Weights = {}
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
         require_steady_sgd(conf, "SCAFFOLD")
 
     def penalty(self) -> Penalty:
         shared = self.received.get("control", {})
-        return Penalty(linear={name: c.to(self.device) - self.control.get(name, 0) for name, c in shared.items()})
+        return (
+            Penalty(linear={name: c.to(self.device) - self.control.get(name, 0) for name, c in shared.items()})
+            + super().penalty()
+        )
 
     def post_train(self) -> None:
+        super().post_train()
         self.aggregation_weight = 1.0
         if not self.steps_taken:
             return
@@ -49,7 +56,7 @@ class ScaffoldClient(BaseClient):
 
 
 class ScaffoldServer(BaseServer):
-    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
         control = self.broadcast.setdefault("control", {})
         for name, weight in self.global_parameters().items():
             mean[name] = weight + self.conf.scaffold.server_lr * (mean[name] - weight)

@@ -1,7 +1,6 @@
 """What SCAFFOLD and FedNova share: both turn a client's movement back into a mean gradient."""
 
-from typing import Any
-
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
 
 
@@ -11,7 +10,7 @@ def effective_steps(steps: int, momentum: float, nesterov: bool = False) -> floa
     return float(steps + momentum * distance if nesterov else distance)
 
 
-def require_steady_sgd(conf: Any, algorithm: str) -> None:
+def require_steady_sgd(conf: Settings, algorithm: str) -> None:
     optimizer = conf.optimizer
     if optimizer.type != "SGD" or optimizer.lr_type == "custom" or not optimizer.lr or optimizer.args:
         raise ConfigError(

@@ -10,8 +10,8 @@ from typing import Any
 import cloudpickle
 
 from easyfl_ext.config.resolve import read_layers
-from easyfl_ext.config.sources import Tree
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.types import Tree
 
 CONFIG_HELP = "a YAML file, then key=value overrides; each is optional"
 #: (name, function of the parsed options that returns an exit status or None, description) -> the command's parser

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from easyfl_ext.cli.arguments import AddCommand, split_config
 from easyfl_ext.config.resolve import read_layers
-from easyfl_ext.reports import report
-from easyfl_ext.sweeps import sweep
+from easyfl_ext.tools.reports import report
+from easyfl_ext.tools.sweeps import sweep
 
 
 def add_commands(add: AddCommand) -> None:

@@ -5,9 +5,9 @@ import math
 
 from easyfl_ext.cli.arguments import AddCommand
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tools import evaluate, predict
 from easyfl_ext.tracking.console import run_logging
 from easyfl_ext.tracking.text import table
-from easyfl_ext.using import evaluate, predict
 
 
 def add_commands(add: AddCommand) -> None:

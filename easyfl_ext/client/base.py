@@ -1,32 +1,39 @@
 """The client: the stages of a turn, each of which a subclass may override."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from easyfl_ext.client.penalty import Penalty
-from easyfl_ext.distributed import CPU
+from easyfl_ext.config.settings import Settings
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.datasets.samples import Batch
+from easyfl_ext.inspection import is_built_in, is_own_hook, lacks_consent
 from easyfl_ext.ledger import settle
 from easyfl_ext.metrics import Metrics
-from easyfl_ext.models.weights import Weights, difference, named_tensors
-from easyfl_ext.registry import is_built_in, lacks_consent
-from easyfl_ext.scope import turn_scope
+from easyfl_ext.scope import TurnScope, turn_scope
 from easyfl_ext.tasks import CLASSIFICATION, SINGLE, Objective, get_losses
-from easyfl_ext.training import loop, schedule
+from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import sample_count, widened
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.optimizers import make_optimizer
 from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, losses_code
+from easyfl_ext.types import CPU, Device, Tree
+from easyfl_ext.weights import Weights, difference, named_tensors
+
+if TYPE_CHECKING:
+    from easyfl_ext.client.runtime import Download
 
 STEP_HOOKS = ("pre_step", "post_step")
 #: A zero that can be told by identity from any figure that a `test` sets.
 NOT_MEASURED = float("0")
+#: From (output, target) to a batch's mean loss.
+LossFunction = Callable[..., Tensor]
 
 
 class BaseClient:
@@ -40,36 +47,45 @@ class BaseClient:
     transient: ClassVar[Collection[str]] = ()
     #: Set it on a class whose `compute_loss` and step hooks only compute with tensors, so that a GPU may replay them.
     replayable: ClassVar[bool] = False
+    #: Hooks that this class's own `train` does not call, so that a mixin which relies on one gets a warning.
+    unused_hooks: ClassVar[Collection[str]] = ()
 
     def __init__(
-        self, cid: str, conf: Any, train_data: Any, test_data: Any, device: Any, sleep_time: float = 0, **kwargs: Any
+        self,
+        cid: str,
+        conf: Settings,
+        train_data: FederatedDataset,
+        test_data: FederatedDataset,
+        device: Device,
+        sleep_time: float = 0,
+        **kwargs: object,
     ) -> None:
         self.cid = cid
         self.conf = conf
         self.train_data = train_data
         self.test_data = test_data
         self.device = device
-        self.model: Any = None
-        self.compressed_model: Any = None
-        self.train_loader: Any = None
-        self.test_loader: Any = None
-        self.loss_fn: Any = None
+        self.model = cast(nn.Module, None)
+        self.compressed_model = cast(nn.Module, None)
+        self.train_loader = cast(Iterable[Batch], None)
+        self.test_loader = cast(Iterable[Batch], None)
+        self.loss_fn = cast(LossFunction, None)
         self.train_loss = []
         self.train_time = 0.0
         self.test_loss = NOT_MEASURED
         self.test_accuracy = NOT_MEASURED
         #: The server's `broadcast`, and tensors or numbers that the server gets summed over the round's clients.
-        self.received: dict[str, Any] = {}
-        self.extras: dict[str, Any] = {}
+        self.received: Tree = {}
+        self.extras: Tree = {}
         #: This upload's weight in the mean of the parameters: the client's size, or 1 under `equal`.
         self.aggregation_weight = 1.0
         self.steps_taken = 0
         self._objective: Objective | None = turn_scope().objective
-        self._global_source: Any = None
+        self._global_source = cast("Download", None)
         self._test_metrics = Metrics()
         self._loss_tag = "train/loss"
-        if hasattr(conf, "optimizer") and schedule.rate_type(conf) == schedule.LR_CUSTOM:
-            self._plateau = schedule.PlateauSchedule()
+        if hasattr(conf, "optimizer") and rates.rate_type(conf) == rates.LR_CUSTOM:
+            self._plateau = rates.PlateauSchedule()
 
     @property
     def train_loss(self) -> Any:
@@ -90,11 +106,11 @@ class BaseClient:
     # What an algorithm declares.
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
         """Raise a `ConfigError`, before training starts, if this client cannot work with the model or the config."""
 
     @classmethod
-    def local_keys(cls, model: nn.Module, conf: Any) -> Collection[str]:
+    def local_keys(cls, model: nn.Module, conf: Settings) -> Collection[str]:
         """The `state_dict` names that stay with each client: kept from turn to turn, and never uploaded."""
         return ()
 
@@ -117,7 +133,7 @@ class BaseClient:
     def pre_train(self) -> None:
         """Runs before `train`."""
 
-    def train(self, conf: Any, device: Any = CPU) -> None:
+    def train(self, conf: Settings, device: Device = CPU) -> None:
         """Train `self.model`, and set `train_loss` to the mean loss of each epoch."""
         loss_fn, optimizer = self.pretrain_setup(conf, device)
         if self.loss_fn is None:
@@ -135,7 +151,7 @@ class BaseClient:
     def pre_test(self) -> None:
         """Runs before `test`."""
 
-    def test(self, conf: Any, device: Any = CPU) -> None:
+    def test(self, conf: Settings, device: Device = CPU) -> None:
         """Evaluate `self.model`, and set `test_loss` and `test_accuracy` (in percent)."""
         if self.test_loader is None:
             self.test_loader = self.test_data.loader(conf.test_batch_size, self.cid, shuffle=False)
@@ -161,7 +177,7 @@ class BaseClient:
 
     # The parts of training.
 
-    def pretrain_setup(self, conf: Any, device: Any) -> tuple[Any, Optimizer]:
+    def pretrain_setup(self, conf: Settings, device: Device) -> tuple[LossFunction, Optimizer]:
         """Put the model in training mode on `device`, and build the loader, the loss and the optimiser."""
         kept = self._put_model_on(device)
         if kept is None or not all(kept.flags()[0]):
@@ -170,25 +186,25 @@ class BaseClient:
             self.train_loader = self.load_loader(conf)
         return self.load_loss_fn(conf), self.load_optimizer(conf)
 
-    def load_loss_fn(self, conf: Any) -> Any:
+    def load_loss_fn(self, conf: Settings) -> LossFunction:
         """A function of (output, target): by default the weighted sum of the run's task losses."""
         return self._task_objective(conf)
 
-    def load_optimizer(self, conf: Any) -> Optimizer:
+    def load_optimizer(self, conf: Settings) -> Optimizer:
         kept = self._keeper_of_model()
         parameters = kept.parameters if kept else self.model.parameters()
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         return make_optimizer(trainable, conf.optimizer, self.scheduled_rate(conf))
 
-    def load_loader(self, conf: Any) -> Iterable[Any]:
+    def load_loader(self, conf: Settings) -> Iterable[Batch]:
         return self.train_data.loader(
             conf.batch_size, self.cid, seed=conf.seed, num_workers=conf.num_workers, drop_last=conf.drop_last
         )
 
-    def scheduled_rate(self, conf: Any) -> float:
+    def scheduled_rate(self, conf: Settings) -> float:
         """This round's learning rate under `optimizer.lr_type`."""
         kept = self._plateau.rate if hasattr(self, "_plateau") else None
-        return float(kept or conf.optimizer.lr * schedule.round_factor(conf))
+        return float(kept or conf.optimizer.lr * rates.round_factor(conf))
 
     def pre_step(self) -> None:
         """Runs before each optimiser step, when the gradients are accumulated, penalised and clipped."""
@@ -196,7 +212,7 @@ class BaseClient:
     def post_step(self) -> None:
         """Runs after each optimiser step."""
 
-    def compute_loss(self, batch: Any) -> Tensor:
+    def compute_loss(self, batch: Batch) -> Tensor:
         """The mean loss of a batch (x, y), which is already on the device."""
         if self.loss_fn is None:
             self.loss_fn = self.load_loss_fn(self.conf)
@@ -218,15 +234,14 @@ class BaseClient:
         self._add_step_hooks(step)
         if self.loss_fn is self._objective and self.loss_fn is not None and (count := self.loss_fn.single_count):
             step.count = lambda batch: count(batch[1])
-        if penalty:
-            step.proximal, step.offsets = penalty.proximal, penalty.offsets(self.model, self._global_weights())
+        self._add_penalty(step, penalty)
         means: list[Any] = loop.train(step, self._learner(tag, optimizer), self.conf, epochs)
         self._loss_tag = outer_tag
         return means if scope.may_defer else list(map(float, means))
 
     # What a turn offers.
 
-    def downloaded_model(self) -> Any:
+    def downloaded_model(self) -> nn.Module:
         """A fresh copy of this round's global model, as it was before training."""
         return self._global_source.copy_of_model(turn_scope().lane)
 
@@ -235,10 +250,10 @@ class BaseClient:
         tensors, start = named_tensors(self.model), self._global_weights()
         return {name: difference(tensors[name], start[name]) for name in self._global_source.layout.parameters}
 
-    def track(self, name: str, value: Any) -> None:
+    def track(self, name: str, value: object) -> None:
         """Log a number under `name`. The round's figure is the mean over the clients that tracked it."""
         if type(value) in (int, bool):
-            turn_scope().metrics.add(name, float(value))
+            turn_scope().metrics.add(name, float(cast(int, value)))
         elif (values := torch.as_tensor(value).detach().double()).numel():
             turn_scope().metrics.add(name, values.mean() if isinstance(value, Tensor) else values.mean().item())
 
@@ -250,7 +265,7 @@ class BaseClient:
         lane = turn_scope().lane
         return lane.keeper_of(self.model) if lane else None
 
-    def _put_model_on(self, device: Any) -> KeptModel | None:
+    def _put_model_on(self, device: Device) -> KeptModel | None:
         """Returns the model's keeper, if it is there already. `to` is slow, and moves a recurrent layer's weights."""
         kept = self._keeper_of_model()
         if kept is None or str(device) != self._global_source.device:
@@ -268,14 +283,22 @@ class BaseClient:
 
         return loop.Learner(self.train_loader, scope, tag, after_epoch=after_epoch)
 
+    def _adapt_step(self, step: Step) -> None:
+        """Give the step of a trainer, such as MAS's, what this client adds to every step."""
+        self._add_step_hooks(step)
+
+    def _add_penalty(self, step: Step, penalty: Penalty | None) -> None:
+        if penalty:
+            step.proximal, step.offsets = penalty.proximal, penalty.offsets(self.model, self._global_weights())
+
     def _add_step_hooks(self, step: Step) -> None:
         if any(hooks := self._step_hooks()):
             (step.pre_step, step.post_step), step.describe = hooks, self._describe_steps
 
     def _step_hooks(self) -> list[Callable[[], None] | None]:
-        """`pre_step` and `post_step`, each where there is one. A namesake that takes arguments is no hook."""
+        """`pre_step` and `post_step`, each where there is one."""
         hooks = [getattr(self, name) for name in STEP_HOOKS]
-        return [hook if not is_built_in(hook) and _takes_no_arguments(hook) else None for hook in hooks]
+        return [hook if is_own_hook(hook) else None for hook in hooks]
 
     def _describe_steps(self) -> Program | str:
         cls, objective = type(self), self._objective
@@ -294,7 +317,7 @@ class BaseClient:
             return {name: value.detach().clone() for name, value in named_tensors(self.model).items()}
         return self._global_source.weights
 
-    def _task_objective(self, conf: Any) -> Objective:
+    def _task_objective(self, conf: Settings) -> Objective:
         if self._objective is not None:
             return self._objective
         if getattr(conf, "task_str", ""):
@@ -302,13 +325,21 @@ class BaseClient:
         return Objective({SINGLE: CLASSIFICATION})
 
 
-def _takes_no_arguments(hook: Any) -> bool:
-    try:
-        inspect.signature(hook).bind()
-    except TypeError:
-        return False
-    return True
+def attach(client: BaseClient, download: "Download", scope: TurnScope) -> None:
+    """Make a new client the one of this turn."""
+    client._global_source, scope.adapt_step = download, client._adapt_step
 
 
+def learner_of(client: BaseClient) -> loop.Learner:
+    """A client's part in a loop that trains several."""
+    return client._learner("train/loss")
+
+
+def measured_by(client: BaseClient) -> Metrics:
+    """What the built-in `test` last measured."""
+    return client._test_metrics
+
+
+_NO_DATA = cast(FederatedDataset, None)
 #: The attributes that each turn sets anew, and that are therefore not saved.
-MANAGED_ATTRIBUTES = frozenset(vars(BaseClient("", None, None, None, CPU)))
+MANAGED_ATTRIBUTES = frozenset(vars(BaseClient("", Settings(), _NO_DATA, _NO_DATA, CPU)))

@@ -14,6 +14,15 @@ class Penalty:
     proximal: float = 0.0
     linear: Mapping[str, Tensor] = field(default_factory=dict)
 
+    def __add__(self, other: "Penalty | None") -> "Penalty":
+        """Both terms. None counts as none, so a hook may return `Penalty(...) + super().penalty()`."""
+        if other is None:
+            return self
+        both = {name: term + other.linear[name] for name, term in self.linear.items() if name in other.linear}
+        return Penalty(self.proximal + other.proximal, {**self.linear, **other.linear, **both})
+
+    __radd__ = __add__
+
     def offset(self, name: str, anchor: Tensor) -> Tensor | None:
         """The constant part of a parameter's gradient, which in full is proximal * w + offset."""
         linear = self.linear.get(name)

@@ -5,68 +5,102 @@ import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
-from easyfl_ext.client.base import MANAGED_ATTRIBUTES, NOT_MEASURED, BaseClient
-from easyfl_ext.client.context import Dispatch, Site
-from easyfl_ext.client.guard import TurnTimeout, blame, time_limit
-from easyfl_ext.client.upload import Upload, capture_upload, decoder_shares
+from easyfl_ext.client.base import MANAGED_ATTRIBUTES, NOT_MEASURED, BaseClient, attach, learner_of, measured_by
+from easyfl_ext.client.time_limit import time_limit
+from easyfl_ext.client.upload import capture_upload
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.samples import list_tensors
-from easyfl_ext.errors import ClientError, StateError
-from easyfl_ext.ledger import Later, settle
+from easyfl_ext.errors import ClientError, DataError, StateError, TurnTimeout, blame
+from easyfl_ext.inspection import is_built_in
+from easyfl_ext.ledger import Later, Ledger, settle
+from easyfl_ext.messages import Reply
 from easyfl_ext.metrics import Metrics, prefixed
-from easyfl_ext.models.weights import Weights, load_weights, named_tensors, snapshot
-from easyfl_ext.registry import is_built_in
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.state_store import Location, SavedState
-from easyfl_ext.training import schedule
+from easyfl_ext.training import rates
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.lanes import Lane
 from easyfl_ext.training.loop import Learner
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights, named_tensors, snapshot
+
+if TYPE_CHECKING:
+    from easyfl_ext.client.runtime import ClientRuntime, Download
+    from easyfl_ext.datasets.federated import FederatedDataset
 
 TRAIN_RECORD = ("train_loss", "train_time")
 
 
 @dataclass
 class Outcome:
-    """What a training turn leaves. Without an `upload`, its result was not finite and nothing of it counts."""
+    """What a turn leaves: its reply, the client's new state, and the uploaded model if the server wants weights."""
 
-    cid: str
-    upload: Upload | None
+    reply: Reply
     state: SavedState | None = None
-    metrics: Metrics = field(default_factory=Metrics)
-    warnings: list[str] = field(default_factory=list)
+    model: nn.Module | None = None
+
+    def judged(self, ledger: Ledger) -> "Outcome":
+        """Read the turn's ledger. Of a turn that was not finite, nothing is left."""
+        ledger.read()
+        is_dropped = self.reply.status == "done" and not ledger.is_finite
+        return Outcome(Reply(self.reply.cid, "not_finite")) if is_dropped else self
 
 
 class Turn:
-    """One client, made for one turn. Training is `begin`, `train` and `finish`, so that several can train at once."""
+    """One client, made for one turn. Training is `begin`, `train` and `finish`, so that several can train at once.
+
+    A visit only reads or writes the client's state.
+    """
 
     client: BaseClient
 
     def __init__(
-        self, site: Site, dispatch: Dispatch, cid: str, state: SavedState | None, purpose: str, lane: Lane | None = None
+        self,
+        runtime: "ClientRuntime",
+        download: "Download",
+        cid: str,
+        state: SavedState | None,
+        lane: Lane | None = None,
+        is_visit: bool = False,
     ) -> None:
-        self.site, self.dispatch, self.cid, self._state = site, dispatch, cid, state
+        self.runtime, self.download, self.cid, self._state = runtime, download, cid, state
+        self._instruction = instruction = download.instruction
+        purpose = "visit" if is_visit else instruction.action
         self.scope = TurnScope(
-            (site.seed, dispatch.round_id, cid, purpose),
-            objective=site.objective,
-            avoid_lone_samples=purpose == "train" and dispatch.has_batch_norm,
-            channels_last=site.uses_channels_last(dispatch),
-            mixed_precision=site.mixed_precision,
+            (runtime.seed, instruction.round_id, cid, purpose),
+            objective=runtime.objective,
+            avoid_lone_samples=purpose == "train" and download.has_batch_norm,
+            channels_last=runtime.uses_channels_last(download),
+            mixed_precision=runtime.mixed_precision,
             lane=lane,
         )
-        # A visit only reads or writes the client's state, and may be on a thread that signals do not reach.
-        self._timeout = None if purpose == "visit" else site.turn_timeout
+        # A visit may be on a thread that signals do not reach.
+        self._timeout = None if is_visit else runtime.turn_timeout
         self._stage = "__init__"
-        self._beside: dict[str, Any] = {}
+        self._beside: Tree = {}
         self._kept: KeptModel | None = None
+
+    def run(self, checks_upload: bool = True) -> Outcome:
+        """The whole turn. Under `server.on_client_error: skip`, an error becomes the reply."""
+        try:
+            with self.active():
+                if self._instruction.action == "test":
+                    return Outcome(self.test())
+                self.begin()
+                self.train()
+                return self.finish(checks_upload)
+        except (ClientError, DataError) as error:
+            if not self.runtime.skips_errors or self.runtime.engine.could_avoid(error):
+                raise
+            return Outcome(Reply(self.cid, "failed", str(error)))
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -75,42 +109,41 @@ class Turn:
             with self.scope.entered(), time_limit(self._timeout):
                 yield
         except (Exception, TurnTimeout) as error:
-            raise blame(error, f"Client '{self.cid}'", self.dispatch.round_id, self._stage, ClientError) from error
+            raise blame(error, f"Client '{self.cid}'", self._instruction.round_id, self._stage, ClientError) from error
 
-    def wake(self, split: str = "client_test", model: nn.Module | None = None) -> nn.Module:
+    def wake(self, model: nn.Module | None = None) -> nn.Module:
         """Build the client and restore what it saved. Returns its copy of the global model, with its local parts."""
-        site, data = self.site, self.site.device_data
+        runtime, data = self.runtime, self.runtime.device_data
         if model is None:
             lane = self.scope.lane
-            model = self.dispatch.copy_of_model(lane)
+            model = self.download.copy_of_model(lane)
             self._kept = lane.lent[0] if lane and lane.lent else None
         # No round in the address: what __init__ draws is the same at every turn.
-        seed_globals(site.seed, self.cid, "init")
-        conf = as_settings(self.dispatch.conf)
-        test_data = getattr(data, split) or data.test
-        self.client = client = site.client_class(self.cid, conf, data.train, test_data, site.device)
-        if "_global_source" not in vars(client):
+        seed_globals(runtime.seed, self.cid, "init")
+        conf = as_settings(self._instruction.conf)
+        test_data = cast("FederatedDataset", getattr(data, self._instruction.split) or data.test)
+        self.client = client = runtime.client_class(self.cid, conf, data.train, test_data, runtime.device)
+        if "aggregation_weight" not in vars(client) or "extras" not in vars(client):
             raise TypeError("Its __init__ must call super().__init__(cid, conf, train_data, test_data, device).")
-        self.scope.add_step_hooks = client._add_step_hooks
-        references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": site.objective}
+        attach(client, self.download, self.scope)
+        references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": runtime.objective}
         self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references)
         self._stage = "restore"
         if self._state is not None:
-            blob = self._state.read(site.state_folder) if isinstance(self._state, Location) else self._state
-            self._beside = self._keeper.restore(blob, model, site.device, site.may_unpickle)
+            blob = self._state.read(runtime.state_folder) if isinstance(self._state, Location) else self._state
+            self._beside = self._keeper.restore(blob, model, runtime.device, runtime.may_unpickle)
             local = self._beside.get("local", {})
             if local:
-                _load_local(model, {name: local[name] for name in self.dispatch.layout.local if name in local})
-        client._global_source = self.dispatch
-        client.received = copy.deepcopy(self.dispatch.broadcast)
+                _load_local(model, {name: local[name] for name in self.download.layout.local if name in local})
+        client.received = copy.deepcopy(self._instruction.broadcast)
         return model
 
     def begin(self, model: nn.Module | None = None, kept: KeptModel | None = None) -> None:
         """The stages before `train`. A stack brings the client's copy of the global `model`, and what keeps it."""
         self._kept = kept
         self._download(self.wake(model=model))
-        self._size = self.site.data.train.size(self.cid)
-        self._base_weight = 1.0 if self.site.weighs_equally else float(self._size)
+        self._size = self.runtime.data.train.size(self.cid)
+        self._base_weight = 1.0 if self.runtime.weighs_equally else float(self._size)
         self.client.aggregation_weight = self._base_weight
         self._call("pre_train")
         self._keeper.rebind(self.client.model)
@@ -127,18 +160,18 @@ class Turn:
         client = self.client
         with self.active():
             self.scope.metrics.add("lr", rate)
-            client.train_loader, client.loss_fn = client.load_loader(client.conf), self.site.objective
-            learner = client._learner("train/loss")
+            client.train_loader, client.loss_fn = client.load_loader(client.conf), self.runtime.objective
+            learner = learner_of(client)
         learner.active, client.train_loss = self.active, learner.means
         return learner
 
-    def finish(self, sends_model: bool, checks_upload: bool) -> Outcome:
-        """The stages after `train`. With `sends_model` the upload is a whole module, and else its difference.
+    def finish(self, checks_upload: bool) -> Outcome:
+        """The stages after `train`.
 
         The outcome is complete once the ledger has been read, and counts only if that found everything finite.
         Without `checks_upload`, the caller checks the sum that the upload goes into.
         """
-        client, layout = self.client, self.dispatch.layout
+        client, layout = self.client, self.download.layout
         if not self._hides_laters() and type(losses := vars(client).get("train_loss")) is list:
             settle(losses)
         client.train_time = time.perf_counter() - self._started
@@ -150,7 +183,7 @@ class Turn:
             self._call("test_local")
             size = client.test_data.size(self.cid) if client.test_data and client.test_data.has_client(self.cid) else 1
             measured = self._test_metrics(size)
-            figures = self.site.objective.figures(measured)
+            figures = self.runtime.objective.figures(measured)
             defined = {tag: value for tag, value in figures.items() if tag not in measured.undefined}
             for tag, value in prefixed("local", defined).items():
                 self.scope.metrics.add(tag, value, size)
@@ -160,39 +193,40 @@ class Turn:
         self._call("compression")
         self._call("encryption")
         self._stage = "upload"
-        upload = capture_upload(client, self.site, self.dispatch, self._beside, sends_model, self._kept)
+        reply = Reply(self.cid, buffer_weight=self._base_weight, size=self._size)
+        reply.tracked, reply.warnings = self.scope.metrics, self.scope.warnings
+        whole = capture_upload(client, reply, self.runtime, self.download, self._beside, self._kept)
         for release in self.scope.after_upload:
             release()
         self._call("post_upload")
-        if upload is None:
-            return Outcome(self.cid, None)
-        sent = [*upload.update.values(), *list_tensors(upload.extras)] if checks_upload else []
+        if reply.status != "done":
+            return Outcome(Reply(self.cid, reply.status))
+        sent = [*reply.update.values(), *list_tensors(reply.extras)] if checks_upload else []
         self.scope.ledger.require_finite([*sent, *self._beside.get("local", {}).values()])
-        upload.size, upload.buffer_weight = self._size, self._base_weight
-        upload.shares = decoder_shares(self.site, self.dispatch, self.cid)
-        return Outcome(self.cid, upload, self.save(trained), self.scope.metrics, self.scope.warnings)
+        return Outcome(reply, self.save(trained), whole)
 
     def save(self, model: nn.Module | None) -> SavedState | None:
         self._stage = "save"
         return self._keeper.save(model, self._beside)
 
-    def train_record(self) -> dict[str, Any]:
+    def train_record(self) -> Tree:
         """The `train_loss` and `train_time` of the client's last accepted turn, where the run keeps them."""
         return self._beside.setdefault("record", {})
 
-    def test(self, split: str, personal: bool) -> Metrics:
+    def test(self) -> Reply:
         """A whole test turn. It saves nothing."""
-        self.receive(split, personal)
+        self.receive(self._instruction.personal)
         self._call("pre_test")
         self._call("test", self.client.conf, self.client.device)
         self._call("post_test")
-        metrics = self._test_metrics(getattr(self.site.data, split).size(self.cid))
+        measured = self._test_metrics(getattr(self.runtime.data, self._instruction.split).size(self.cid))
         self._call("post_upload")
-        return metrics
+        self.scope.ledger.read()
+        return Reply(self.cid, measured=measured, tracked=self.scope.metrics.settled(), warnings=self.scope.warnings)
 
-    def receive(self, split: str, personal: bool) -> nn.Module:
+    def receive(self, personal: bool) -> nn.Module:
         """The model that the client would evaluate."""
-        self._download(self.wake(split))
+        self._download(self.wake())
         if personal:
             self._call("personalize")
         return self.client.model
@@ -207,7 +241,7 @@ class Turn:
         self._call("decompression")
         self._keeper.rebind(self.client.model)
 
-    def _call(self, stage: str, *arguments: Any) -> None:
+    def _call(self, stage: str, *arguments: object) -> None:
         self._stage = stage
         getattr(self.client, stage)(*arguments)
 
@@ -224,14 +258,14 @@ class Turn:
         if losses:
             self.scope.ledger.then(functools.partial(_log_unless_logged, metrics, losses, self._size))
         if "lr" not in metrics:
-            metrics.add("lr", client.conf.optimizer.lr * schedule.round_factor(client.conf))
-        if self.site.keeps_train_record:
+            metrics.add("lr", client.conf.optimizer.lr * rates.round_factor(client.conf))
+        if self.runtime.keeps_train_record:
             self.train_record().update(train_loss=losses, train_time=client.train_time)
 
     def _test_metrics(self, size: int) -> Metrics:
         """The figures of `test`, where the attributes, which a subclass may have set, have the last word."""
-        metrics = self.client._test_metrics
-        measured = self.site.objective.figures(metrics)
+        metrics = measured_by(self.client)
+        measured = self.runtime.objective.figures(metrics)
         for tag, value in (("loss", self.client.test_loss), ("accuracy", self.client.test_accuracy)):
             if value is not NOT_MEASURED and value is not None and float(value) != measured.get(tag):
                 metrics.discard(tag)
@@ -239,8 +273,10 @@ class Turn:
         return metrics
 
 
-def _as_number(loss: Any) -> float | Later:
-    return loss if type(loss) in (float, Later) else float(torch.as_tensor(loss, dtype=torch.float64).detach().mean())
+def _as_number(loss: object) -> float | Later:
+    if type(loss) is float or type(loss) is Later:
+        return loss
+    return float(torch.as_tensor(loss, dtype=torch.float64).detach().mean())
 
 
 def _log_unless_logged(metrics: Metrics, losses: list[float | Later], size: int) -> None:
@@ -248,6 +284,7 @@ def _log_unless_logged(metrics: Metrics, losses: list[float | Later], size: int)
         metrics.add("train/loss", sum(map(float, losses)) / len(losses), size)
 
 
+@torch.no_grad()
 def _load_local(model: nn.Module, local: Weights) -> None:
     tensors = named_tensors(model)
     for name, saved in local.items():
@@ -256,4 +293,4 @@ def _load_local(model: nn.Module, local: Weights) -> None:
                 f"'{name}' is in local_keys with shape {tuple(saved.shape)}, but the global model's has "
                 f"{tuple(tensors[name].shape)}. Keep a part of another shape on the client, as in self.head."
             )
-    load_weights(model, local)
+        tensors[name].copy_(saved)

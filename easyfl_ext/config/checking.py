@@ -13,8 +13,8 @@ from typing import Any
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from easyfl_ext.config.sources import Tree
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.types import Tree
 
 _COMPARISONS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt, "below": operator.lt}
 #: Keys that become a size in torch or numpy, with the bits that it has there.
@@ -45,7 +45,7 @@ class Key:
 
 
 #: Nested dicts with a `Key` at each leaf.
-Schema = dict[str, Any]
+Schema = Tree
 
 
 def schema_of(options: type) -> Schema:

@@ -8,8 +8,9 @@ from easyfl_ext.config.checking import defaults_of
 from easyfl_ext.config.resolve import full_schema
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import read_source
+from easyfl_ext.types import Tree
 
-Flat = dict[str, Any]
+Flat = Tree
 #: Keys, and whole sections, that say where and how a run is carried out, and not what it computes.
 INCIDENTAL_KEYS = (
     *("task_id", "tracking.", "checkpoint.", "server.save_model_every", "client.num_workers"),

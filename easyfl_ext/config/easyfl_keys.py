@@ -1,7 +1,8 @@
 """EasyFL's keys that are not in the schema."""
 
-from easyfl_ext.config.sources import Tree, merge
+from easyfl_ext.config.sources import merge
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.types import Tree
 
 #: Keys for EasyFL's remote training, its tracking database and its simulated delays.
 IGNORED = frozenset(

@@ -2,20 +2,22 @@
 
 import dataclasses
 import logging
-from typing import Any, cast
+from typing import cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from easyfl_ext import registry
 from easyfl_ext.config import easyfl_keys
-from easyfl_ext.config.checking import Schema, check_values, defaults_of, nearest_key, schema_of
+from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, nearest_key, schema_of
 from easyfl_ext.config.schema import Config
 from easyfl_ext.config.settings import escaped, flatten
-from easyfl_ext.config.sources import Source, Tree, merge, nest, read_source
+from easyfl_ext.config.sources import Source, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.plugins import load_plugins
-from easyfl_ext.registry import Algorithm
+from easyfl_ext.registry import Algorithm, Registry
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 #: Clients get every other top-level key. That includes `metrics`, which a user's own class may read.
@@ -42,13 +44,16 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     given = read_layers(*sources)
     algorithm = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm))
     layered = merge(_defaults_without_names(algorithm), given)
-    has_own_class = _has_own_class(algorithm, layered)
+    classes = [cls for entries in (registry.clients, registry.servers) for cls in _classes(entries, algorithm, layered)]
+    has_own_class = not all(map(is_built_in, classes))
     # A user's class may build on any algorithm's, and so read any algorithm's keys.
     in_use = [
-        other for other in registry.algorithms.named.values() if other.name in layered or other.name == algorithm.name
+        other
+        for other in registry.algorithms.named.values()
+        if other.name in (*layered, algorithm.name) or other.client in classes or other.server in classes
     ]
     if has_own_class:
-        in_use += [other for other in registry.algorithms.named.values() if registry.is_built_in(other.options)]
+        in_use += [other for other in registry.algorithms.named.values() if is_built_in(other.options)]
     tree = _interpolate(merge(defaults_of(_schema(in_use)), layered, {"algorithm": algorithm.name}))
 
     schema, unknown = full_schema(), cast(list[str], [])
@@ -106,15 +111,12 @@ def _defaults_without_names(algorithm: Algorithm) -> Tree:
     return merge(read_source(algorithm.defaults), {"model": "", "data": {"dataset": ""}})
 
 
-def _has_own_class(algorithm: Algorithm, tree: Tree) -> bool:
-    def named(section: str) -> str:
-        return str(tree[section].get("name") or "") if isinstance(tree.get(section), dict) else ""
-
-    classes = (
-        registry.pick_class(registry.clients, named("client"), algorithm.client),
-        registry.pick_class(registry.servers, named("server"), algorithm.server),
-    )
-    return any(cls is not None and not registry.is_built_in(cls) for cls in classes)
+def _classes(entries: Registry[type], algorithm: Algorithm, tree: Tree) -> list[type]:
+    """The mixins and the class behind them, from a config that has not been checked yet."""
+    section = tree[entries.kind] if isinstance(tree.get(entries.kind), dict) else {}
+    picked = registry.pick_class(entries, str(section.get("name") or ""), getattr(algorithm, entries.kind))
+    names = as_texts(f"{entries.kind}.mixins", section.get("mixins"))
+    return [*registry.find_mixins(entries, names), *filter(None, [picked])]
 
 
 def _interpolate(tree: Tree) -> Tree:
@@ -131,7 +133,7 @@ def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_clas
         return f"EasyFL's key {path} means nothing here and is ignored."
     nearest = nearest_key(path, flatten(schema))
     # Whoever wrote an options dataclass has listed that section's keys.
-    is_declared = path.startswith(f"{algorithm.name}.") and not registry.is_built_in(algorithm.options)
+    is_declared = path.startswith(f"{algorithm.name}.") and not is_built_in(algorithm.options)
     if has_own_class and not is_declared:
         return f"Unknown key {path} is passed on, as your own class may read it. The nearest known one is {nearest}."
     raise ConfigError(
@@ -139,7 +141,7 @@ def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_clas
     )
 
 
-def _run_own_checks(name: str, options: type, values: dict[str, Any]) -> None:
+def _run_own_checks(name: str, options: type, values: Tree) -> None:
     """Give an options dataclass's `__post_init__` its say."""
     if hasattr(options, "__post_init__"):
         known = {field.name: values[field.name] for field in dataclasses.fields(options)}

@@ -1,4 +1,4 @@
-"""The config's keys, types, defaults and limits. docs/config.md says what they mean."""
+"""The config's keys, types, defaults and limits. docs/reference/config.md says what they mean."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import optim
+
+from easyfl_ext.types import Tree
 
 OPTIMIZERS = tuple(name for name, cls in vars(optim).items() if optim.Optimizer in getattr(cls, "__mro__", ())[1:])
 
@@ -19,11 +21,16 @@ def option(
     at_most: float | None = None,
     above: float | None = None,
     below: float | None = None,
+    holds_names: bool = False,
 ) -> Any:
-    """A field of an options dataclass, with the limits that are checked before a run starts."""
+    """A field of an options dataclass, with the limits that are checked before a run starts.
+
+    `holds_names` keeps the entries of an untyped key as they were typed, so that `007` does not become 7.
+    """
     limits = {"at least": at_least, "at most": at_most, "above": above, "below": below}
     metadata = {
         "choices": choices,
+        "holds_names": holds_names,
         "aliases": aliases or {},
         "limits": {words: bound for words, bound in limits.items() if bound is not None},
     }
@@ -61,13 +68,14 @@ class DataConfig:
     decimal: str = option("", choices=("", ".", ","))
     encoding: str = ""
     # Lists of texts, checked where a table is read: a user's own class may mean something else by these two.
-    columns: Any = field(default_factory=list)
-    missing_values: Any = field(default_factory=list)
+    columns: Any = option([], holds_names=True)
+    missing_values: Any = option([], holds_names=True)
 
 
 @dataclass
 class ServerConfig:
     name: str = ""
+    mixins: list[str] = field(default_factory=list)
     rounds: int = option(10, at_least=1)
     clients_per_round: int = option(10, at_least=1)
     random_selection: bool = True
@@ -94,12 +102,13 @@ class OptimizerConfig:
     momentum: float = option(0.9, at_least=0, below=1)
     nesterov: bool = False
     weight_decay: float = option(0.0, at_least=0)
-    args: dict[str, Any] = field(default_factory=dict)
+    args: Tree = field(default_factory=dict)
 
 
 @dataclass
 class ClientConfig:
     name: str = ""
+    mixins: list[str] = field(default_factory=list)
     batch_size: int = option(32, at_least=1)
     test_batch_size: int = option(128, at_least=1)
     local_epoch: int = option(1, at_least=1)
@@ -164,7 +173,7 @@ class Config:
     task_id: str = ""
     algorithm: str = "fedavg"
     model: str = ""
-    model_args: dict[str, Any] = field(default_factory=dict)
+    model_args: Tree = field(default_factory=dict)
     seed: int = 0
     device: str = "auto"
     test_mode: str = option("test_in_server", choices=("test_in_server", "test_in_client"))

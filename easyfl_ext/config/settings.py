@@ -4,10 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from easyfl_ext.types import Tree
+
 _NESTED = (dict, list)
 
 
-class Settings(dict[str, Any]):
+class Settings(Tree):
     """A nested dict with attribute access. Every turn gets its own copy, which a `DictConfig` is too slow for."""
 
     def __getattr__(self, name: str) -> Any:
@@ -38,9 +40,9 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     """The leaves of a nested config by their dotted keys."""
-    leaves: dict[str, Any] = {}
+    leaves: Tree = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             leaves.update(flatten(value, f"{prefix}{key}."))

@@ -15,11 +15,10 @@ from omegaconf.errors import OmegaConfBaseException
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.decoding import guess_encoding
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.types import Tree
 
-Tree = dict[str, Any]
 Source = Mapping[str, Any] | DictConfig | str | os.PathLike[str] | Sequence[str] | None
 _TEXT_TYPES = (str, str | None, list[str], list[str] | None, dict[str, str])
-_LISTS_OF_NAMES = ("data.columns", "data.missing_values", "sgdmf.user_ids", "sgdmf.item_ids")
 _YAML_FAILURES = (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError)
 
 
@@ -118,7 +117,7 @@ def _parse(text: str, keys: Mapping[str, Any]) -> Tree:
 
 
 def _keep_texts(value: Any, typed: Any, keys: Mapping[str, Any], path: str) -> Any:
-    if path in _LISTS_OF_NAMES and isinstance(value, list | int | float):
+    if path in keys and keys[path].field.metadata.get("holds_names") and isinstance(value, list | int | float):
         return value if (list(map(str, value)) if isinstance(value, list) else str(value)) == typed else typed
     if path in keys:
         # A key with choices may give `no` a meaning of its own.

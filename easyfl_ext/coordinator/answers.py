@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from easyfl_ext.coordinator.targets import kind_setting
 from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.models.weights import ModelStamp, floating_type
 from easyfl_ext.tasks import SINGLE, Objective
 from easyfl_ext.tasks.fitting import with_classes_last
 from easyfl_ext.tasks.labels import class_axis
 from easyfl_ext.training.batches import move_batch, widened
+from easyfl_ext.weights import ModelCopier, floating_type
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def locate_answers(model: nn.Module, batch: Batch, objective: Objective, stated_
     """Tell `objective` how to read the model's output. `stated_item` is `client.output_item`."""
     if stated_item is not None:
         objective.items[SINGLE] = stated_item
-    trial = ModelStamp(model).copy()
+    trial = ModelCopier(model).copy()
     x, y = move_batch(batch, "cpu", floating_type(trial))[:2]
     try:
         evaluated, trained = widened(trial.eval()(x)), widened(trial.train()(x))

@@ -4,7 +4,6 @@ import inspect
 import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from omegaconf import DictConfig
@@ -24,14 +23,15 @@ from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.datasets.user_data import as_bundle
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
-from easyfl_ext.models.weights import ModelStamp, floating_type
-from easyfl_ext.registry import is_built_in, overrides
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import move_batch
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import ModelCopier, floating_type
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Assembly:
     def has_own_classes(self) -> bool:
         return not (is_built_in(self.client_class) and is_built_in(self.server_class))
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Tree:
         """What a resume must find unchanged, and what `load_model` needs, beside the config."""
         classes = {"client": self.client_class, "server": self.server_class, "model": type(self.model)}
         return {
@@ -177,7 +177,7 @@ def _check(assembly: Assembly) -> None:
     preflight.check_fit(assembly.model, assembly.data, assembly.objective, _splits_to_check(assembly))
     if overrides(server_class, BaseServer, "check_batch"):
         x = move_batch(assembly.batch, "cpu", floating_type(assembly.model))[0]
-        server_class.check_batch(ModelStamp(assembly.model).copy(), x, conf)
+        server_class.check_batch(ModelCopier(assembly.model).copy(), x, conf)
 
 
 def _splits_to_check(assembly: Assembly) -> dict[str, bool]:

@@ -12,6 +12,7 @@ from easyfl_ext.datasets.contents import contents_of, division_of
 from easyfl_ext.datasets.digest import Summary
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.seeding import RandomState, seeded
+from easyfl_ext.types import Tree
 
 #: As run.json holds it. Every field but `sizes` and `means` may be absent.
 Fingerprint = Mapping[str, Any]
@@ -55,7 +56,7 @@ def of_source(data: DataBundle, follows_seed: bool, is_generated: bool) -> Sourc
     return Source({} if data.digest or is_generated else contents_of(data), follows_seed)
 
 
-def of_run(source: Source, data: DataBundle) -> dict[str, Any]:
+def of_run(source: Source, data: DataBundle) -> Tree:
     """`means` are of a few samples as the model gets them, so they also show a change in the code on the way."""
     samples = data.train.samples()
     count = min(len(samples), 8 if samples.draws_random else 512)

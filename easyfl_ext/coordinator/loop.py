@@ -1,27 +1,30 @@
-"""The round loop: the server's stages in order, then the logs, the budgets and the checkpoint."""
+"""The round loop: a step of the schedule, then the test, the logs, the budgets and the checkpoint."""
 
 import time
-from typing import Any
+
+from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.session import Session
+from easyfl_ext.schedules import Schedule
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.tracking.console import Progress
+from easyfl_ext.types import Tree
 
 #: Between two checkpoints a run works for this many times as long as the last one took.
 CHECKPOINT_SPACING = 40
 
 
-def budgets(conf: Any) -> dict[str, Any]:
+def budgets(conf: DictConfig) -> Tree:
     return {"rounds": conf.server.rounds, **as_tree(conf.stop)}
 
 
 class RoundLoop:
-    def __init__(self, session: Session, shelf: CheckpointShelf, outputs: Outputs) -> None:
-        self._session, self._shelf, self._outputs = session, shelf, outputs
+    def __init__(self, session: Session, schedule: Schedule, shelf: CheckpointShelf, outputs: Outputs) -> None:
+        self._session, self._schedule, self._shelf, self._outputs = session, schedule, shelf, outputs
         self._server, self._board, self._conf = session.server, session.scoreboard, session.assembly.conf
-        self._stage, self._clock = session.run_stage, time.perf_counter()
+        self._driver, self._clock = session.driver, time.perf_counter()
         # Until one has been timed, a checkpoint is taken to cost what a few syncs do.
         self._next_checkpoint = self._clock + CHECKPOINT_SPACING * 0.01
 
@@ -30,7 +33,9 @@ class RoundLoop:
         if board.ended_under == budgets(conf):
             return
         if board.rounds == 0:
-            self._stage("pre_run")
+            self._driver.run("pre_run")
+        else:
+            self._session.announce_resume()
         board.stopped_by = "server.rounds" if board.rounds >= conf.server.rounds else ""
         board.ended_under = None
         if board.stopped_by and not self._session.is_evaluated:
@@ -45,23 +50,18 @@ class RoundLoop:
                     self._checkpoint()
         finally:
             progress.close()
-            self._session.federation.end_training()
         board.ended_under = budgets(conf)
         self._checkpoint()
 
-    def _round(self) -> dict[str, Any]:
-        server, board = self._server, self._board
-        server._current_round = board.rounds
+    def _round(self) -> Tree:
+        server, driver, board = self._server, self._driver, self._board
+        driver.current_round = board.rounds
         row = server.round_metrics = {"round": board.rounds}
         # A user's own test leaves the model in evaluation mode, which a round without one, or a resume, would not.
         # It may also leave it on a device where the uploads' mean is not.
-        server._model.to(self._session.federation.server_device).train()
-        self._stage("pre_train")
-        started = time.perf_counter()
-        self._train()
-        row["round_seconds"] = time.perf_counter() - started
-        self._stage("post_train")
-        server._compressed_model = None
+        driver.model.to(driver.federation.server_device).train()
+        self._schedule.advance(driver)
+        driver.compressed_model = None
         if "lr" in row:
             # A mean of equal rates should read as that rate.
             row["lr"] = float(f"{row['lr']:.12g}")
@@ -74,22 +74,12 @@ class RoundLoop:
         board.stopped_by = self._reason_to_stop(evaluated)
         if board.stopped_by and not evaluated:
             self._evaluate()
-        self._stage("save_model")
-        server._gathered = None
+        self._driver.run("save_model")
+        driver.cohort = None
         return row
 
-    def _train(self) -> None:
-        server = self._server
-        chosen = self._stage("selection", server._clients, server.conf.server.clients_per_round)
-        if chosen is not None:
-            server.selected_clients = list(chosen)
-        self._stage("compression")
-        self._stage("distribution_to_train")
-        if server._gathered is not None and server._gathered.sizes:
-            self._stage("aggregation")
-
     def _evaluate(self) -> None:
-        self._session.run_evaluation()
+        self._driver.evaluate()
         self._board.record(self._server.round_metrics)
         self._session.is_evaluated = True
 
@@ -106,7 +96,7 @@ class RoundLoop:
     def _reason_to_stop(self, evaluated: bool) -> str:
         directions = self._session.assembly.objective.directions
         spent = self._board.spent_budget(self._server.round_metrics, self._conf.stop, evaluated, directions)
-        wants_to_stop = self._stage("should_stop") or self._server._is_stop
+        wants_to_stop = self._driver.run("should_stop") or self._driver.is_stop
         if self._board.rounds >= self._conf.server.rounds:
             return spent or "server.rounds"
         return spent or ("the server" if wants_to_stop else "")
@@ -126,6 +116,6 @@ class RoundLoop:
         self._tick()
         started = time.perf_counter()
         checkpoint = self._session.checkpoint(self._outputs.journal.make_durable())
-        self._shelf.save(checkpoint, self._session.federation.store, self._conf.checkpoint.keep)
+        self._shelf.save(checkpoint, self._session.states, self._conf.checkpoint.keep)
         now = time.perf_counter()
         self._next_checkpoint = now + CHECKPOINT_SPACING * (now - started)

@@ -2,7 +2,6 @@
 
 import platform
 import time
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +10,16 @@ from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.choices import displacing_classes
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
-from easyfl_ext.registry import is_built_in
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically
 from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.tracking import pictures
 from easyfl_ext.tracking.journal import Journal
 from easyfl_ext.training.batches import move_batch
+from easyfl_ext.types import Tree
 from easyfl_ext.version import __version__
+from easyfl_ext.weights import ModelCopier, floating_type, named_tensors
 
 #: Drawing takes about a second, so a run draws its predictions this rarely, and at its end.
 PICTURE_SECONDS = 60.0
@@ -28,36 +28,35 @@ PICTURE_SAMPLES = 3
 
 class Outputs:
     def __init__(self, session: Session, log_sizes: dict[str, int]) -> None:
-        self._session, self._folder = session, session.folder
+        self._session, self._driver, self._folder = session, session.driver, session.folder
         self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes)
         self._last_picture = time.monotonic()
         if not log_sizes:
             settings = flatten(as_tree(session.assembly.conf))
             self.journal.add_settings({key: value for key, value in settings.items() if key != "task_id"})
 
-    def add_round(self, row: dict[str, Any], is_last: bool) -> None:
+    def add_round(self, row: Tree, is_last: bool) -> None:
         self.journal.add_round(row)
         self._show_round(row, is_last)
 
-    def amend_last_round(self, row: dict[str, Any]) -> None:
+    def amend_last_round(self, row: Tree) -> None:
         self.journal.amend_round(row)
         self._show_round(row, is_last=True)
 
-    def _show_round(self, row: dict[str, Any], is_last: bool) -> None:
-        server = self._session.server
-        for name, table in server._heat_maps.items():
+    def _show_round(self, row: Tree, is_last: bool) -> None:
+        for name, table in self._driver.heat_maps.items():
             self.journal.add_picture(name, pictures.as_png(pictures.heat_map(table, name)), row["round"])
-        server._heat_maps.clear()
+        self._driver.heat_maps.clear()
         if is_last or time.monotonic() - self._last_picture > PICTURE_SECONDS:
             self._draw_predictions(row["round"])
             self._last_picture = time.monotonic()
-        if server._wants_model_saved:
+        if self._driver.wants_model_saved:
             self._write_model()
 
     def finish(self) -> None:
         self._write_model()
-        if self._session.server._client_figures:
-            self._folder.write_json(self._folder.client_figures, self._session.server._client_figures)
+        if self._driver.client_figures:
+            self._folder.write_json(self._folder.client_figures, self._driver.client_figures)
         self.journal.forget_repeated(self._session.scoreboard.rounds)
         self.write_summary("finished")
         self._folder.erase_secret()
@@ -85,7 +84,7 @@ class Outputs:
 
     def _write_model(self) -> None:
         server = self._session.server
-        self._folder.write_model(named_tensors(server._model), server.summary)
+        self._folder.write_model(named_tensors(self._driver.model), server.summary)
 
     @torch.no_grad()
     def _draw_predictions(self, round_id: int) -> None:
@@ -96,7 +95,7 @@ class Outputs:
             return
         if assembly.data.test is None or not is_built_in(type(server).test_in_server):
             return
-        samples, model = assembly.data.test.samples(), ModelStamp(server._model).copy().eval()
+        samples, model = assembly.data.test.samples(), ModelCopier(self._driver.model).copy().eval()
         with seeded(assembly.conf.seed, "predictions"):
             rows = torch.linspace(0, len(samples) - 1, PICTURE_SAMPLES).long()
             x, y = move_batch(samples.fetch(rows), "cpu", floating_type(model))[:2]
@@ -109,7 +108,7 @@ class Outputs:
         write_atomically(self._folder.path / "predictions.png", png)
 
 
-def _is_comparable(output: Any, target: Any) -> bool:
+def _is_comparable(output: object, target: object) -> bool:
     if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
         return False
     if target.is_floating_point():

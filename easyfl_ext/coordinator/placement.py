@@ -1,4 +1,4 @@
-"""Resolves `execution.*`, and builds the site that turns run on and the back end that runs them."""
+"""Resolves `execution.*`, and builds the runtime that turns run on and the back end that runs them."""
 
 import inspect
 import logging
@@ -8,27 +8,27 @@ import threading
 import torch
 from omegaconf import DictConfig
 
-from easyfl_ext.client import batching
-from easyfl_ext.client.context import Site
-from easyfl_ext.compression.codecs import make_codec
+from easyfl_ext.client import stacking
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.execution.auto import AutoBackend
-from easyfl_ext.execution.backend import Backend, InlineBackend
-from easyfl_ext.execution.cluster import RayBackend, cluster_device, import_ray, joins_cluster
-from easyfl_ext.execution.numerics import allowed_cores, local_device, resolve_device
-from easyfl_ext.execution.process import ProcessBackend
-from easyfl_ext.models.weights import ModelStamp, own_classes
-from easyfl_ext.registry import is_built_in, lacks_consent
+from easyfl_ext.inspection import is_built_in, lacks_consent
 from easyfl_ext.server.base import BaseServer
-from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.training import cuda
+from easyfl_ext.training.numerics import allowed_cores, local_device, resolve_device
 from easyfl_ext.training.optimizers import check_optimizer
 from easyfl_ext.training.step import losses_code
 from easyfl_ext.training.watch import Watch
+from easyfl_ext.transforms import transforms_of
+from easyfl_ext.transport.auto import AutoBackend
+from easyfl_ext.transport.backend import Backend, InlineBackend
+from easyfl_ext.transport.process import ProcessBackend
+from easyfl_ext.transport.ray_cluster import RayBackend, cluster_device, import_ray, joins_cluster
+from easyfl_ext.weights import ModelCopier, own_classes
 
 logger = logging.getLogger(__name__)
 LANES = 8
@@ -70,17 +70,17 @@ def resolve_execution(assembly: Assembly) -> None:
         raise ConfigError("server.turn_timeout needs Linux or macOS, and the main thread or execution.backend=process.")
 
 
-def build_site(assembly: Assembly, folder: RunFolder) -> Site:
-    conf = assembly.conf
-    return Site(
+def build_runtime(assembly: Assembly, states: StateStore) -> ClientRuntime:
+    conf, restore = assembly.conf, assembly.server_class.restore_architecture
+    return ClientRuntime(
         client_class=assembly.client_class,
         data=assembly.data,
         objective=assembly.objective,
         seed=conf.seed,
         device=local_device(conf.device),
-        state_folder=folder.states,
-        codec=make_codec(conf.compression.upload, conf.compression.ratio),
-        error_feedback=conf.compression.error_feedback,
+        states=states,
+        build_model=lambda summary: restore(ModelCopier(assembly.model).copy(), summary),
+        transforms=transforms_of(conf, "before_sending"),
         weighs_equally=conf.server.aggregation_strategy == "equal",
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
@@ -108,24 +108,24 @@ def server_device(server_class: type, device: str) -> str:
     return device
 
 
-def build_backend(assembly: Assembly, site: Site) -> Backend:
+def build_backend(assembly: Assembly, runtime: ClientRuntime) -> Backend:
     execution = assembly.conf.execution
     if execution.backend == "inline":
-        return InlineBackend(site)
+        return InlineBackend(runtime)
     if execution.backend == "ray":
-        classes, device = [assembly.client_class, type(assembly.model)], assembly.conf.device
-        return RayBackend(site, execution.address, execution.workers, _cohort(assembly), classes, device)
-    if site.device == "cpu":
+        classes, device = [*assembly.client_class.__mro__, type(assembly.model)], assembly.conf.device
+        return RayBackend(runtime, execution.address, execution.workers, _cohort(assembly), classes, device)
+    if runtime.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
     else:
-        most = torch.cuda.device_count() if site.device == "cuda" else 1
+        most = torch.cuda.device_count() if runtime.device == "cuda" else 1
     workers = execution.workers or min(most, _cohort(assembly))
     if execution.backend == "process":
-        return ProcessBackend(site, workers)
+        return ProcessBackend(runtime, workers)
     if not _holds_no_open_file(assembly):
-        return AutoBackend(site, workers)
-    watch = Watch([*ModelStamp(assembly.model).code, *losses_code(assembly.objective)], follows_code=True)
-    return AutoBackend(site, workers, may_fork=lambda: not (watch.blind_spot or watch.has_changed()))
+        return AutoBackend(runtime, workers)
+    watch = Watch([*ModelCopier(assembly.model).code, *losses_code(assembly.objective)], follows_code=True)
+    return AutoBackend(runtime, workers, may_fork=lambda: not (watch.blind_spot or watch.has_changed()))
 
 
 def _holds_no_open_file(assembly: Assembly) -> bool:
@@ -168,8 +168,8 @@ def _batching_obstacle(assembly: Assembly) -> str | None:
         return "execution.mixed_precision is on"
     is_auto = conf.execution.batched == "auto"
     return (
-        batching.client_obstacle(assembly.client_class)
-        or batching.config_obstacle(conf.client)
-        or (batching.lack_of_gain(assembly.model, conf.client.batch_size, _cohort(assembly)) if is_auto else None)
-        or batching.model_obstacle(assembly.model, assembly.objective, assembly.batch, local_device(conf.device))
+        stacking.client_obstacle(assembly.client_class)
+        or stacking.config_obstacle(conf.client)
+        or (stacking.lack_of_gain(assembly.model, conf.client.batch_size, _cohort(assembly)) if is_auto else None)
+        or stacking.model_obstacle(assembly.model, assembly.objective, assembly.batch, local_device(conf.device))
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from easyfl_ext.coordinator.targets import PROBE_SAMPLES, first_batch, kind_setting, label_extremes, label_range
@@ -15,7 +16,6 @@ from easyfl_ext.datasets.finite import first_non_finite, memory_holds_non_finite
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import ConfigError, DataError, first_line
 from easyfl_ext.metrics import Metrics
-from easyfl_ext.models.weights import ModelStamp, floating_type, named_tensors
 from easyfl_ext.server.aggregation import ROBUST_STRATEGIES
 from easyfl_ext.storage.values import is_storable
 from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task
@@ -25,6 +25,8 @@ from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.training.batches import move_batch, widened
 from easyfl_ext.training.evaluation import evaluate
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import ModelCopier, floating_type, named_tensors
 
 logger = logging.getLogger(__name__)
 #: Outputs that are kept for whole-set metrics get a warning above this size.
@@ -42,7 +44,7 @@ def _expected_input(model: nn.Module) -> str:
     return f" Its first layer is {first}." if first is not None and not list(first.children()) else ""
 
 
-def check_tensors(model: nn.Module, conf: Any) -> None:
+def check_tensors(model: nn.Module, conf: DictConfig) -> None:
     """Refuse a model whose tensors a checkpoint could not hold, or the run's settings could not handle."""
     needs_real_values = (
         conf.compression.upload != "none"
@@ -73,8 +75,8 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
         logger.warning(
             "Your own class does the testing. The config's metrics are measured only where it calls super()."
         )
-    trial = ModelStamp(model).copy().eval()
-    judged: dict[str, Any] = {key: getattr(data, key) if splits.get(key) else None for key in _SPLIT_NAMES}
+    trial = ModelCopier(model).copy().eval()
+    judged: Tree = {key: getattr(data, key) if splits.get(key) else None for key in _SPLIT_NAMES}
     labels_to_check, has_checked_labels = replace(data, **judged), False
     for key, takes_loss in splits.items():
         split, name = getattr(data, key), _SPLIT_NAMES[key]
@@ -251,7 +253,7 @@ def takes_channels_last(model: nn.Module, batch: Any, objective: Objective) -> b
     """Whether the model has convolutions and trains on channels-last inputs, which a `view` after one would break."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return False
-    trial = ModelStamp(model).copy().train()
+    trial = ModelCopier(model).copy().train()
     x, y = move_batch(batch, "cpu", floating_type(trial), channels_last=True)[:2]
     try:
         output = widened(trial(x))

@@ -1,23 +1,23 @@
 """A run's result, and the models that it stored."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from easyfl_ext import registry
-from easyfl_ext.coordinator.session import Session, load_exactly
+from easyfl_ext.coordinator.choices import stored_server
+from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models.factory import build_model
-from easyfl_ext.models.weights import ModelStamp
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.seeding import seeded
-from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.text import table
+from easyfl_ext.weights import ModelCopier, load_exactly
 
 
 class RunResult:
@@ -38,11 +38,11 @@ class RunResult:
     def model(self) -> nn.Module:
         """The final global model, on the CPU, in evaluation mode."""
         if isinstance(self._session, Session):
-            return ModelStamp(self._session.server._model).copy().eval()
+            return ModelCopier(self._session.driver.model).copy().eval()
         return load_model(self.run_dir)
 
     @property
-    def clients(self) -> Any:
+    def clients(self) -> Sequence[str]:
         """The clients' ids."""
         return self._open().assembly.data.train.users
 
@@ -56,7 +56,7 @@ class RunResult:
         session = self._open()
         if not session.assembly.data.train.has_client(str(cid)):
             raise ConfigError(f"The run has no client {cid!r}. {suggest(cid, self.clients[:1000])}")
-        return session.federation.client_model(str(cid)).cpu().eval()
+        return session.client_model(str(cid))
 
     def describe(self) -> str:
         """The result as the command line prints it."""
@@ -72,7 +72,7 @@ class RunResult:
             ]
             note = f"The best is round {best['round']}, by {best['metric']}: chosen on {chooser}."
             parts.append(f"{table(['', 'last', 'best', *baselines], rows)}\n{note}")
-        parts.append(_server_class(self._folder.read_config()).describe(summary))
+        parts.append(stored_server(self._folder.read_config()).describe(summary))
         return "\n\n".join(filter(None, parts))
 
     def __repr__(self) -> str:
@@ -102,7 +102,7 @@ def load_model(run_dir: str | os.PathLike[str], model: Any = None) -> nn.Module:
         raise ConfigError("The run used a model of your own. Pass it: load_model(run_dir, model=MyModel).")
     with seeded(config["seed"], "model"):
         built = build_model(model, stored_spec(folder), config["model_args"])
-        built = _server_class(config).restore_architecture(built, summary)
+        built = stored_server(config).restore_architecture(built, summary)
     load_exactly(built, weights)
     return built.eval()
 
@@ -112,10 +112,3 @@ def stored_spec(folder: RunFolder) -> DataSpec:
     return DataSpec(
         tuple(spec["input_shape"]), {name: tuple(shape) for name, shape in spec["outputs"].items()}, spec["extra"]
     )
-
-
-def _server_class(config: dict[str, Any]) -> Any:
-    """The run's server, as far as it is registered here."""
-    algorithm, name = registry.algorithms.named.get(config["algorithm"]), config["server"]["name"]
-    default = algorithm.server if algorithm else registry.servers.named.get(config["algorithm"])
-    return registry.pick_class(registry.servers, name if name in registry.servers else "", default) or BaseServer

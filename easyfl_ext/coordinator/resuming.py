@@ -11,13 +11,16 @@ from omegaconf import DictConfig
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped, flatten
-from easyfl_ext.config.sources import Source, Tree, read_source
+from easyfl_ext.config.sources import Source, read_source
 from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.choices import class_in_use
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, DataError, StorageError
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 #: Keys, and whole sections, that do not affect the weights of the rounds still to come.
@@ -128,18 +131,14 @@ def mend_finished(folder: RunFolder) -> None:
         logger.warning("%s was missing or damaged, and has been restored from the last checkpoint.", folder.model)
 
 
-def check_registrations(conf: DictConfig, manifest: dict[str, Any]) -> None:
+def check_registrations(conf: DictConfig, manifest: Tree) -> None:
     """Refuse early where the config's empty names stand for registrations that are not there."""
     for name, entries in ((conf.model, registry.models), (conf.data.dataset, registry.datasets)):
         if not name and entries.unnamed is None:
             raise _unregistered(f"a {entries.kind}")
     for entries in (registry.clients, registry.servers):
-        algorithm = registry.find_algorithm(conf.algorithm)
-        cls = registry.pick_class(entries, conf[entries.kind].name, getattr(algorithm, entries.kind))
-        now, stored = (
-            None if cls is None or registry.is_built_in(cls) else cls.__name__,
-            manifest["own_classes"].get(entries.kind),
-        )
+        cls = class_in_use(entries, conf)
+        now, stored = None if is_built_in(cls) else cls.__name__, manifest["own_classes"].get(entries.kind)
         if stored and now != stored:
             raise _unregistered(f"the {entries.kind} {stored}")
         if now != stored:
@@ -170,7 +169,7 @@ def _logged_encoding(folder: RunFolder) -> str:
     return found[1] if found else ""
 
 
-def check_same_run(assembly: Assembly, manifest: dict[str, Any]) -> None:
+def check_same_run(assembly: Assembly, manifest: Tree) -> None:
     now = assembly.manifest()
     if difference := fingerprint.difference(manifest["data"], now["data"]):
         raise DataError(

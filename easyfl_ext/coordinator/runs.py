@@ -7,16 +7,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
-from easyfl_ext.compression.codecs import make_codec
 from easyfl_ext.config.comparison import filled_in
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.config.sources import Source, Tree
+from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import placement, resuming
 from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
@@ -26,13 +24,15 @@ from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets import overview
 from easyfl_ext.errors import ConfigError, StorageError
-from easyfl_ext.execution.backend import InlineBackend
-from easyfl_ext.execution.numerics import repeatable, resolve_device, sparing_collections
+from easyfl_ext.schedules import SynchronousRounds
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.files import to_json, write_atomically, writing
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.console import RunLog, run_logging
+from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
+from easyfl_ext.transforms.codecs import make_codec
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 _initial_config: list[Tree] = []
@@ -61,7 +61,7 @@ def run(conf: Source = None) -> RunResult:
         asked = flatten(as_tree(resolved))
         assembly = prepare(resolved)
         with _numerics(resolved):
-            session = Session(assembly, placement.build_site(assembly, folder), folder, None)
+            session = Session(assembly, folder, None)
             with folder.locked():
                 folder.refuse_if_used()
                 own_choices = {"filled_in": filled_in(asked, flatten(as_tree(resolved)))}
@@ -95,7 +95,7 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResu
         checkpoint = resuming.checkpoint_to_resume(folder, conf)
         logger.info("Resuming from round %d.", checkpoint.rounds if checkpoint else 0)
         with _numerics(conf):
-            session = Session(assembly, placement.build_site(assembly, folder), folder, checkpoint)
+            session = Session(assembly, folder, checkpoint)
             if checkpoint is not None:
                 stop = checkpoint.facts.get("stop", as_tree(before.stop))
                 resuming.restart_patience(session.scoreboard, stop, as_tree(conf.stop))
@@ -118,7 +118,7 @@ def open_session(folder: RunFolder, overrides: Source = None) -> Session:
         conf.device = "cpu"
     assembly, checkpoint = _prepare_again(folder, conf), CheckpointShelf(folder).final()
     with preserved_streams():
-        return Session(assembly, placement.build_site(assembly, folder), folder, checkpoint)
+        return Session(assembly, folder, checkpoint)
 
 
 def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
@@ -142,7 +142,7 @@ def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
 
 def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_resumed: bool) -> RunResult:
     """Run the remaining rounds in a locked folder. However they end, no worker or open file is left."""
-    folder, federation, shelf = session.folder, session.federation, CheckpointShelf(session.folder)
+    folder, simulation, shelf = session.folder, session.simulation, CheckpointShelf(session.folder)
     log.open(folder.log)
     logger.info("Run folder: %s", folder.path)
     with ExitStack() as cleanup:
@@ -154,14 +154,10 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_
             outputs.write_summary("running")
             if is_resumed:
                 folder.write_config(session.assembly.conf)
-            shelf.discard_after(session.scoreboard.rounds, federation.store)
-            federation.backend = placement.build_backend(session.assembly, federation.site)
-            try:
-                with sparing_collections():
-                    RoundLoop(session, shelf, outputs).run()
-            finally:
-                federation.backend.close()
-                federation.backend = InlineBackend(federation.site)
+            shelf.discard_after(session.scoreboard.rounds, session.states)
+            backend = placement.build_backend(session.assembly, simulation.runtime)
+            with simulation.running_on(backend), sparing_collections():
+                RoundLoop(session, SynchronousRounds(), shelf, outputs).run()
             outputs.finish()
         except BaseException as error:
             _note_stop(outputs, folder, error)
@@ -203,7 +199,7 @@ def _terminable() -> Iterator[None]:
         yield
         return
 
-    def terminate(number: int, frame: Any) -> None:
+    def terminate(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
     signal.signal(signal.SIGTERM, terminate)

@@ -8,6 +8,7 @@ from typing import Any
 
 from easyfl_ext.directions import STANDARD, Directions, direction
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 EVALUATION_PREFIXES = ("test/", "val/", "personal/")
@@ -27,12 +28,12 @@ class Scoreboard:
     rounds: int = 0
     seconds: float = 0.0
     last: dict[str, float] = field(default_factory=dict)
-    best: dict[str, Any] | None = None
+    best: Tree | None = None
     watched_best: float | None = None
     rounds_at_last_gain: int = 0
     stopped_by: str = ""
     #: The budgets under which the run ended. Under others it may go on.
-    ended_under: dict[str, Any] | None = None
+    ended_under: Tree | None = None
 
     def record(self, row: Mapping[str, float]) -> None:
         """Take in a round that was evaluated."""

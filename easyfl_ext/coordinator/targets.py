@@ -16,6 +16,7 @@ from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch, list_tensors
 from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, DataError, suggest
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.tasks import MASK, SINGLE, Objective, Task, fitting
 from easyfl_ext.tasks.labels import IGNORED, with_ignored_as
 from easyfl_ext.tasks.measuring import tag_of
@@ -83,7 +84,7 @@ def _find_task(name: str, target: Any, data: DataBundle, conf: DictConfig) -> Ta
 
 def _declared_task(name: str, data: DataBundle, conf: DictConfig) -> Task | None:
     registered = registry.tasks.named.get(name)
-    if registered is not None and registered is not KINDS.get(name) and not registry.is_built_in(registered.loss):
+    if registered is not None and registered is not KINDS.get(name) and not is_built_in(registered.loss):
         return registered
     if name in conf.data.target_types and name not in data.tasks:
         return registry.tasks[conf.data.target_types[name]]
@@ -102,7 +103,7 @@ def _fit_to_targets(name: str, task: Task, target: Any, data: DataBundle, conf: 
     if not isinstance(target, Tensor) or (task.kind or _kind_by_type(target)) == "regression":
         return task
     # Data that is registered as it is comes from a function of this package too, but declares no outputs.
-    is_built_in_data = registry.is_built_in(registry.datasets.named.get(conf.data.dataset)) and name in data.outputs
+    is_built_in_data = is_built_in(registry.datasets.named.get(conf.data.dataset)) and name in data.outputs
     # A built-in set that brings its tasks has numbered the classes itself.
     if conf.data.ignored_label is not None and not (is_built_in_data and name in data.tasks):
         return fitting.passing_over(task, (conf.data.ignored_label,))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.tasks.task import Task
+from easyfl_ext.types import Tree
 
 
 @dataclass
@@ -28,7 +28,7 @@ class DataBundle:
     tasks: dict[str, Task] = field(default_factory=dict)
     outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
     default_model: str = ""
-    extra: dict[str, Any] = field(default_factory=dict)
+    extra: Tree = field(default_factory=dict)
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     after_division: "Callable[[DataBundle], DataBundle] | None" = None
     digest: str = ""
@@ -40,7 +40,7 @@ class DataSpec:
 
     input_shape: tuple[int, ...]
     outputs: dict[str, tuple[int, ...]]
-    extra: dict[str, Any] = field(default_factory=dict)
+    extra: Tree = field(default_factory=dict)
 
     @property
     def is_multi_task(self) -> bool:

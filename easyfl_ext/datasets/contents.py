@@ -17,6 +17,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.digest import Digest, Summary
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
+from easyfl_ext.datasets.readers.taskonomy.reader import TaskonomyImages
 from easyfl_ext.datasets.samples import (
     Samples,
     SubsetSamples,
@@ -25,8 +26,8 @@ from easyfl_ext.datasets.samples import (
     TransformedSamples,
     list_tensors,
 )
-from easyfl_ext.datasets.taskonomy.reader import TaskonomyImages
 from easyfl_ext.seeding import seeded
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 SPLITS = ("train", "test", "val", "client_test")
@@ -123,7 +124,7 @@ class _Survey:
     def _add_attributes(self, split: str, source: Any) -> bool:
         """The arrays, tables, files and data sets that an object holds, and its lists with an item a sample."""
         transient = getattr(source, "transient", ())
-        held: dict[str, Any] = {}
+        held: Tree = {}
         for name, value in getattr(source, "__dict__", {}).items():
             if name not in ([transient] if isinstance(transient, str) else transient):
                 held |= _columns(name, value)
@@ -213,7 +214,7 @@ def _fetch(pool: Samples, count: int) -> tuple[Digest, int]:
     return digest, max(1, size)
 
 
-def _columns(name: str, value: Any) -> dict[str, Any]:
+def _columns(name: str, value: Any) -> Tree:
     """An attribute by name. A small dict, or a data frame, gives each of its columns."""
     is_frame = hasattr(value, "columns") and hasattr(value, "items")
     if is_frame or (isinstance(value, dict) and len(value) <= _MOST_COLUMNS and all(type(key) is str for key in value)):

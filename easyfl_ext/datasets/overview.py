@@ -10,6 +10,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.seeding import seeded
+from easyfl_ext.types import Tree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -65,7 +66,7 @@ def draw(bundle: DataBundle, path: str | Path) -> None:
         raise StorageError(f"Cannot write {file}: {error.strerror}.") from None
 
 
-def outline(bundle: DataBundle, may_read_samples: bool = False) -> dict[str, Any]:
+def outline(bundle: DataBundle, may_read_samples: bool = False) -> Tree:
     """The first clients' sizes and label mix, as plain values of a bounded size. A mix is (class, count) pairs."""
     train = bundle.train
     clients = _first_clients(train, _DRAWN_CLIENTS)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from easyfl_ext.datasets.json_file import read_json
+from easyfl_ext.datasets.readers.json_file import read_json
 from easyfl_ext.errors import DataError, StorageError
+from easyfl_ext.types import Tree
 
 FILE_NAME = "partition.json"
 FORMAT = 1
@@ -43,7 +44,7 @@ class Partition:
     def in_order(self, clients: list[str]) -> "Partition":
         """The same rows, with the clients in the given order."""
         parts = {key: getattr(self, key) for key in _ROW_FIELDS}
-        ordered: dict[str, Any] = {key: part and {cid: part[cid] for cid in clients} for key, part in parts.items()}
+        ordered: Tree = {key: part and {cid: part[cid] for cid in clients} for key, part in parts.items()}
         return replace(self, **ordered)
 
     def save(self, path: str | Path) -> None:
@@ -82,7 +83,7 @@ class Partition:
                 fields[key] = _checked_rows(stored[key], list(stored["train"]), size, f"In {file}, '{key}'")
         return cls(**fields)
 
-    def _plain(self) -> dict[str, Any]:
+    def _plain(self) -> Tree:
         facts = {key: value for key, value in vars(self).items() if key not in _ROW_FIELDS}
         rows = {key: getattr(self, key) for key in _ROW_FIELDS if getattr(self, key) is not None}
         lists = {key: {cid: held.tolist() for cid, held in by_client.items()} for key, by_client in rows.items()}

@@ -18,6 +18,7 @@ from easyfl_ext.datasets.samples import Samples, TorchSamples, TransformedSample
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.registry import WithTarget
 from easyfl_ext.seeding import numpy_generator, preserved_streams
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -74,10 +75,10 @@ class FederatedTensorDataset(IndexedDataset):
         self.has_own_clients = bool(rows) and not is_stand_in
 
     @property
-    def data(self) -> dict[str, Any]:
+    def data(self) -> Tree:
         """A copy of the tensors before any transform: by client, or as {"x":, "y":} where there are no clients."""
 
-        def as_dict(rows: Tensor) -> dict[str, Any]:
+        def as_dict(rows: Tensor) -> Tree:
             return dict(zip("xy", self._tensors.fetch(rows), strict=True))
 
         return {cid: as_dict(rows) for cid, rows in self.rows.items()} or as_dict(torch.arange(len(self.pool)))
@@ -149,9 +150,7 @@ def as_bundle(value: Any) -> DataBundle:
     if value.train is None:
         raise DataError("The data set has no training data. Give it first: (train, test).")
     given = {name: getattr(value, name) for name in ("train", "test", "val", "client_test")}
-    splits: dict[str, Any] = {
-        name: _as_federated(data, name, target) for name, data in given.items() if data is not None
-    }
+    splits: Tree = {name: _as_federated(data, name, target) for name, data in given.items() if data is not None}
     if target is not None and not any(isinstance(data, FederatedTorchDataset) for data in splits.values()):
         raise DataError(
             "target picks y out of a torch Dataset's samples, and this data has its y already. Leave it out."

@@ -1,4 +1,4 @@
-"""The namesake of `easyfl.distributed`. Spreading work over processes is `easyfl_ext.execution`'s job."""
+"""The namesake of `easyfl.distributed`. Spreading work over processes is `easyfl_ext.transport`'s job."""
 
 from easyfl_ext.distributed.distributed import CPU
 

@@ -1,3 +1,5 @@
 """EasyFL's name for the default device."""
 
-CPU = "cpu"
+from easyfl_ext.types import CPU
+
+__all__ = ["CPU"]

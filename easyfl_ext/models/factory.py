@@ -8,14 +8,14 @@ from torch import nn
 
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.errors import ConfigError, EasyFLError, suggest
-from easyfl_ext.models.weights import ModelStamp
-from easyfl_ext.registry import is_built_in
+from easyfl_ext.inspection import is_built_in
+from easyfl_ext.weights import ModelCopier
 
 
 def build_model(source: Any, spec: DataSpec, arguments: Mapping[str, Any]) -> nn.Module:
     """A fresh module from an instance, which is copied, or from a class or factory."""
     if isinstance(source, nn.Module):
-        return ModelStamp(source).copy()
+        return ModelCopier(source).copy()
     signature = inspect.signature(source)
     accepted = [name for name in signature.parameters if name != "spec"]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):

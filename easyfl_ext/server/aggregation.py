@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from omegaconf import DictConfig
 from torch import Tensor
 
-from easyfl_ext.client.upload import Upload
 from easyfl_ext.datasets.samples import list_tensors
-from easyfl_ext.models.weights import Layout, Weights
+from easyfl_ext.messages import Reply
+from easyfl_ext.transforms import Transform, transforms_of
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Layout, Weights
 
 ROBUST_STRATEGIES = ("median", "trimmed_mean")
 Names = tuple[str, ...]
@@ -21,11 +23,15 @@ class Rule:
 
     strategy: str = "FedAvg"
     trim_ratio: float = 0.2
-    clip_norm: float | None = None
+    #: What each update goes through first.
+    transforms: tuple[Transform, ...] = ()
 
     @classmethod
-    def of(cls, server_conf: Any) -> "Rule":
-        return cls(server_conf.aggregation_strategy, server_conf.trim_ratio, server_conf.clip_norm)
+    def of(cls, conf: DictConfig) -> "Rule":
+        return cls(conf.server.aggregation_strategy, conf.server.trim_ratio, transforms_of(conf, "on_arrival"))
+
+    def start(self, layout: Layout) -> "Aggregate":
+        return Aggregate(layout, self)
 
 
 @dataclass
@@ -36,24 +42,24 @@ class Aggregate:
     rule: Rule
     #: Where the sums are kept. Without one, they stay where the updates were made.
     device: str | None = None
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: Tree = field(default_factory=dict)
     #: By the names of tensors that weigh alike, so that one call adds them all.
     _sums: dict[Names, list[Tensor]] = field(default_factory=dict)
     _weights: dict[Names, float] = field(default_factory=dict)
     _held: dict[str, list[Tensor]] = field(default_factory=dict)
 
-    def add(self, upload: Upload) -> None:
-        """Take in one client's upload, whose tensors become this object's to change."""
-        update, layout = upload.update, self.layout
-        _add_extras(self.extras, upload.extras, self.device)
+    def add(self, reply: Reply) -> None:
+        """Take in one client's reply, whose tensors become this object's to change."""
+        update, layout = reply.update, self.layout
+        _add_extras(self.extras, reply.extras, self.device)
         if not update:
             return
-        if self.rule.clip_norm is not None:
-            _clip([update[name] for name in layout.parameters], self.rule.clip_norm)
-        for names, weight in ((layout.parameters, upload.weight), (layout.buffers, upload.buffer_weight)):
+        for transform in self.rule.transforms:
+            transform.on_arrival(reply, layout)
+        for names, weight in ((layout.parameters, reply.weight), (layout.buffers, reply.buffer_weight)):
             groups = (
-                [((name,), weight * upload.shares.get(name, 1.0)) for name in names]
-                if upload.shares
+                [((name,), weight * reply.shares.get(name, 1.0)) for name in names]
+                if reply.shares
                 else [(names, weight)]
             )
             for group, share in groups:
@@ -107,13 +113,7 @@ class Aggregate:
         return stacked.sort(0).values[cut : len(stacked) - cut].mean(0)
 
 
-def _clip(changes: list[Tensor], limit: float) -> None:
-    if changes:
-        norms = torch.stack([torch.linalg.vector_norm(change, dtype=torch.float64) for change in changes])
-        torch._foreach_mul_(changes, (limit / torch.linalg.vector_norm(norms)).clamp(max=1))
-
-
-def _add_extras(totals: dict[str, Any], extras: dict[str, Any], device: str | None) -> None:
+def _add_extras(totals: Tree, extras: Tree, device: str | None) -> None:
     for name, value in extras.items():
         if isinstance(value, dict):
             _add_extras(totals.setdefault(name, {}), value, device)

@@ -1,30 +1,36 @@
 """The server: the stages of a round, each of which a subclass may override."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import torch
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.context import Dispatch
-from easyfl_ext.client.upload import Upload
+from easyfl_ext.client.runtime import Download
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.distributed import CPU
-from easyfl_ext.errors import TrainingError
-from easyfl_ext.models.weights import Layout, ModelStamp, Weights, load_weights, moved, named_tensors
-from easyfl_ext.registry import overrides
-from easyfl_ext.seeding import numpy_generator
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.errors import EasyFLError, TrainingError, blame
+from easyfl_ext.inspection import is_built_in, names_reached, overrides
+from easyfl_ext.messages import Instruction, Reply
+from easyfl_ext.scope import TurnScope
+from easyfl_ext.seeding import numpy_generator, seed_globals
 from easyfl_ext.server import evaluation
 from easyfl_ext.server.aggregation import Aggregate, Rule
+from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.federation import Federation
-from easyfl_ext.server.gathering import Gathered, Gathering
-from easyfl_ext.server.handles import cid_of
+from easyfl_ext.server.handles import ClientHandle, cid_of
+from easyfl_ext.types import CPU, Device, Tree
+from easyfl_ext.weights import Layout, ModelCopier, Weights, load_weights, moved, named_tensors
 
+logger = logging.getLogger(__name__)
+Value = TypeVar("Value")
+Table = Mapping[str, Mapping[str, float]]
 MODEL, DATA_SIZE = "model", "data_size"
 
 
@@ -43,51 +49,62 @@ class BaseServer:
     _federation: Federation
 
     def __init__(
-        self, conf: Any, test_data: Any = None, val_data: Any = None, is_remote: bool = False, local_port: Any = None
+        self,
+        conf: DictConfig,
+        test_data: FederatedDataset | None = None,
+        val_data: FederatedDataset | None = None,
+        is_remote: bool = False,
+        local_port: int | None = None,
     ) -> None:
         self.conf = conf
         self.test_data = test_data
         self.val_data = val_data
         #: What every client finds in `received`.
-        self.broadcast: dict[str, Any] = {}
+        self.broadcast: Tree = {}
         #: What ends up in summary.json.
-        self.summary: dict[str, Any] = {}
+        self.summary: Tree = {}
         #: This round's figures so far, by tag.
         self.round_metrics: dict[str, float] = {}
-        self.selected_clients: Sequence[Any] = []
-        self._clients: Sequence[Any] = []
-        self._model: Any = None
-        self._compressed_model: Any = None
+        self.selected_clients: Sequence[ClientHandle] = []
+        self._clients: Sequence[ClientHandle] = []
+        self._model = cast(nn.Module, None)
+        self._compressed_model: nn.Module | None = None
         self._current_round = -1
         self._is_stop = False
-        self._gathered: Gathered | None = None
+        self._cohort: Cohort | None = None
+        self._trains_in_update: bool | None = None
         self._client_figures: dict[str, dict[str, dict[str, float]]] = {}
-        self._heat_maps: dict[str, Mapping[str, Mapping[str, float]]] = {}
+        self._heat_maps: dict[str, Table] = {}
         self._wants_model_saved = False
 
     # What an algorithm declares.
 
     @classmethod
-    def arrange_data(cls, data: DataBundle, conf: Any) -> DataBundle:
+    def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:
         """The data that the run trains on, given the partitioned data."""
         return data
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         """Raise a `ConfigError` if this server cannot work with the model or the config. It may fill in `conf`."""
 
     @classmethod
-    def check_batch(cls, model: nn.Module, x: Any, conf: Any) -> None:
+    def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:
         """As `check_setup`, for a check that must run the model. It gets a copy of it, and a few inputs."""
 
     @classmethod
-    def check_resume(cls, before: Any, after: Any) -> None:
+    def check_resume(cls, before: DictConfig, after: DictConfig) -> None:
         """Raise a `ConfigError` if a run with the config `before` must not go on with `after`."""
 
     @classmethod
     def restore_architecture(cls, model: nn.Module, summary: Mapping[str, Any]) -> nn.Module:
         """Repeat on the initial `model` any change of architecture that a run with this `summary` has made."""
         return model
+
+    @classmethod
+    def upgrade_summary(cls, summary: Tree) -> Tree:
+        """A stored summary as a report should read it, where an earlier version of this class meant something else."""
+        return summary
 
     @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
@@ -99,10 +116,13 @@ class BaseServer:
     def pre_run(self) -> None:
         """Runs once before round 0, with `_model` and `_clients` in place. A resumed run does not repeat it."""
 
+    def on_resume(self) -> None:
+        """Runs in place of `pre_run` once a checkpoint has been restored. Rebuild `transient` attributes here."""
+
     def pre_train(self) -> None:
         """Runs at the start of a round."""
 
-    def selection(self, clients: Sequence[Any], clients_per_round: int) -> Sequence[Any] | None:
+    def selection(self, clients: Sequence[ClientHandle], clients_per_round: int) -> Sequence[ClientHandle] | None:
         """Choose this round's clients: return them, or set `selected_clients`."""
         count = min(clients_per_round, len(clients))
         self.selected_clients = [clients[place] for place in self._draw(len(clients), count, "selection")]
@@ -117,13 +137,13 @@ class BaseServer:
         cls, cids = type(self), map(cid_of, self.selected_clients)
         keeps_models = self.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
         decompress = self.decompression if overrides(cls, BaseServer, "decompression") else None
-        gathering = Gathering(
-            self._federation, self._dispatch(self._compressed_model), self.conf.server, decompress, keeps_models
-        )
-        self._gathered = gathered = gathering.run(list(dict.fromkeys(cids)))
-        for tag, value in gathered.metrics.means().items():
+        download = self._download("train", self._compressed_model, wants_weights=keeps_models or bool(decompress))
+        cohort = Cohort(self._federation, download, self.conf, decompress, keeps_models)
+        cohort.train(list(dict.fromkeys(cids)))
+        self._cohort = cohort
+        for tag, value in cohort.tracked.means().items():
             self.track(tag, value)
-        self.round_metrics.update({"bytes/up": gathered.bytes_up, "bytes/down": gathered.bytes_down})
+        self.round_metrics.update({"bytes/up": cohort.bytes_up, "bytes/down": cohort.bytes_down})
 
     def decompression(self, model: nn.Module) -> nn.Module:
         """Undo a client's `compression` on one upload."""
@@ -131,41 +151,42 @@ class BaseServer:
 
     def aggregation(self) -> None:
         """Combine the uploads into the new global model. It does not run in a round that has none."""
-        gathered = self._uploads()
-        if gathered.models:
-            combined = named_tensors(self.aggregate(list(gathered.models.values()), list(gathered.weights.values())))
+        cohort = self._uploads()
+        if cohort.models:
+            combined = named_tensors(self.aggregate(list(cohort.models.values()), list(cohort.weights.values())))
             mean = {name: combined[name].detach() for name in self._layout(self._model).sent}
         else:
-            mean = moved(gathered.start, gathered.aggregate.result())
+            mean = moved(cohort.start, cohort.aggregate.result())
         try:
-            with torch.no_grad():
-                self.apply_update(mean, gathered.aggregate.extras)
+            with torch.set_grad_enabled(self._update_needs_gradients()):
+                self.apply_update(mean, cohort.aggregate.extras)
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 raise
             raise TrainingError(
-                "apply_update runs under torch.no_grad(). To train a model there, do so `with torch.enable_grad():`."
+                "apply_update ran without gradients. To train a model there, do so `with torch.enable_grad():`."
             ) from error
 
     def aggregate(self, models: Sequence[nn.Module], weights: Sequence[float]) -> nn.Module:
         """A new model that combines `models` by `server.aggregation_strategy`."""
-        dispatch, rule = self._dispatch(), Rule.of(self.conf.server)
-        aggregate = Aggregate(dispatch.layout, rule, self._federation.server_device)
+        download, rule = self._download(), Rule.of(self.conf)
+        aggregate = Aggregate(download.layout, rule, self._federation.server_device)
         for model, weight in zip(models, weights, strict=True):
             # An upload at its own weight counts as it does when streamed, where buffers and decoders may weigh apart.
-            upload = self._gathered.uploads.get(id(model)) if self._gathered else None
-            if upload is None or upload.weight != weight:
+            reply = self._cohort.replies.get(id(model)) if self._cohort else None
+            if reply is None or reply.weight != weight:
                 share = 1.0 if rule.strategy == "equal" else float(weight)
-                upload = Upload({}, weight=share, buffer_weight=share)
-            aggregate.add(replace(upload, update=dispatch.layout.update(model, dispatch.weights)))
-        combined = ModelStamp(self._model).copy(self._federation.server_device)
-        load_weights(combined, moved(dispatch.weights, aggregate.result()))
+                reply = Reply("", weight=share, buffer_weight=share)
+            aggregate.add(replace(reply, update=download.layout.update(model, download.weights)))
+        combined = ModelCopier(self._model).copy(self._federation.server_device)
+        load_weights(combined, moved(download.weights, aggregate.result()))
         return combined
 
-    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
         """Make the new global model from the uploads' `mean`, by name, and the sum of the clients' `extras`.
 
-        Server mathematics goes here: change the entries of `mean`, then call `super().apply_update`.
+        Server mathematics goes here: change the entries of `mean`, then call `super().apply_update`. Gradients are
+        recorded only if your code asks for them, by `backward` or `torch.autograd`, so it may also train a model.
         """
         load_weights(self._model, mean)
 
@@ -177,41 +198,39 @@ class BaseServer:
 
     def test(self) -> None:
         """Evaluate the global model as `test/...` and `val/...`, and personal ones as `personal/...`."""
-        data, client_class = self._federation.site.data, self._federation.site.client_class
+        federation = self._federation
         has_local_parts = bool(self._layout(self._model).local)
         # With parts that only clients train, the global model is not a whole model, and its figures would mislead.
         if not has_local_parts:
             if self.conf.test_mode == "test_in_client":
                 self._track_figures("test", self.test_in_client())
-            elif data.test is not None or overrides(type(self), BaseServer, "test_in_server"):
-                self._track_figures("test", self.test_in_server(self._federation.site.device))
-            if data.val is not None:
+            elif "test" in federation.own_splits or overrides(type(self), BaseServer, "test_in_server"):
+                self._track_figures("test", self.test_in_server(federation.device))
+            if "val" in federation.own_splits:
                 self._track_figures("val", self._test_global("val"))
-        if has_local_parts or overrides(client_class, BaseClient, "personalize"):
+        if has_local_parts or overrides(federation.client_class, BaseClient, "personalize"):
             self._track_figures("personal", self.test_in_client(personal=True))
-            if data.val is not None and len(data.val.users):
+            if len(federation.transport.clients("val")):
                 self._track_figures("val/personal", self.test_in_client(personal=True, split="val"))
 
-    def test_in_server(self, device: Any = CPU) -> dict[str, float]:
+    def test_in_server(self, device: Device = CPU) -> dict[str, float]:
         """The global model's figures on the whole test set, as `loss`, `accuracy` and so on."""
         return self._test_global("test")
 
     def test_in_client(self, personal: bool = False, split: str = "client_test") -> dict[str, float]:
         """The figures of the global model, or of each client's own, on the clients' test data, with their spread."""
-        federation, data = self._federation, getattr(self._federation.site.data, split)
-        if data is None:
+        transport = self._federation.transport
+        users = transport.clients(split)
+        if not len(users):
             return {}
-        users, count = data.users, min(self.conf.server.clients_per_round, len(data.users))
-        chosen = (
-            users if self.conf.server.test_all else [users[place] for place in self._draw(len(users), count, "test")]
-        )
-        cids = [cid for cid in chosen if data.size(cid)]
+        if not self.conf.server.test_all:
+            count = min(self.conf.server.clients_per_round, len(users))
+            users = [users[place] for place in self._draw(len(users), count, "test")]
         if self._compressed_model is None and self._current_round >= 0:
             self.compression()
-        results = federation.test_clients(
-            self._dispatch(self._compressed_model), cids, split, personal, self._tests_left()
-        )
-        figures = evaluation.combine(results, federation.site.objective, self.conf.test_method)
+        download = self._download("test", self._compressed_model, split=split, personal=personal)
+        replies = transport.test(download, [cid for cid in users if transport.size(cid, split)], self._tests_left())
+        figures = evaluation.combine(replies, self._federation.objective, self.conf.test_method)
         if split == "client_test":
             self._client_figures["personal" if personal else "global"] = figures.by_client
         self.round_metrics.update(
@@ -233,23 +252,23 @@ class BaseServer:
 
     # Parts.
 
-    def client_config(self) -> dict[str, Any]:
+    def client_config(self) -> Tree:
         """This round's `conf` for clients: the `client` section, the round's facts and the algorithms' sections."""
         conf = self.conf
-        sections = {name: conf[name] for name in conf if name not in CORE_KEYS}
+        sections = {str(name): conf[name] for name in conf if name not in CORE_KEYS}
         sections = {name: as_tree(value) if OmegaConf.is_config(value) else value for name, value in sections.items()}
         facts = {"round_id": max(self._current_round, 0), "rounds": conf.server.rounds, "seed": conf.seed}
         return {**sections, **as_tree(conf.client), **facts, "task_id": conf.task_id}
 
-    def get_client_uploads(self) -> dict[str, dict[str, Any]]:
+    def get_client_uploads(self) -> dict[str, Tree]:
         """This round's accepted uploads: {MODEL: {cid: model}, DATA_SIZE: {cid: samples}}."""
-        gathered = self._uploads()
-        is_streamed = gathered.sizes and not gathered.models
-        return _Uploads({DATA_SIZE: gathered.sizes} | ({} if is_streamed else {MODEL: gathered.models}))
+        cohort = self._uploads()
+        is_streamed = cohort.sizes and not cohort.models
+        return _Uploads({DATA_SIZE: cohort.sizes} | ({} if is_streamed else {MODEL: cohort.models}))
 
     def client_sums(self) -> dict[str, tuple[float, float]]:
         """What this round's clients tracked, by tag: the weighted sum and the total weight behind each mean."""
-        return self._uploads().metrics.sums()
+        return self._uploads().tracked.sums()
 
     def global_parameters(self) -> Weights:
         """The global model's trainable parameters that are averaged: those on which server mathematics acts."""
@@ -264,12 +283,12 @@ class BaseServer:
         else:
             self._model = model
 
-    def track(self, name: str, value: Any) -> None:
+    def track(self, name: str, value: object) -> None:
         """Log a number, or the mean of several, under `name` for this round. `round` stays the run's own count."""
         if name != "round":
             self.round_metrics[name] = float(torch.as_tensor(value, dtype=torch.float64).detach().mean())
 
-    def track_heat_map(self, name: str, table: Mapping[str, Mapping[str, float]]) -> None:
+    def track_heat_map(self, name: str, table: Table) -> None:
         """Log a table, row -> column -> number, as a picture."""
         self._heat_maps[name] = table
 
@@ -281,18 +300,32 @@ class BaseServer:
         """Make this round the last."""
         self._is_stop = True
 
-    def _uploads(self) -> Gathered:
-        if self._gathered is None:
+    def _uploads(self) -> Cohort:
+        if self._cohort is None:
             raise TrainingError("There are no uploads yet: they arrive in distribution_to_train.")
-        return self._gathered
+        return self._cohort
 
-    def _layout(self, model: nn.Module, client_conf: dict[str, Any] | None = None) -> Layout:
-        local = self._federation.site.client_class.local_keys(model, as_settings(client_conf or self.client_config()))
+    def _layout(self, model: nn.Module, client_conf: Tree | None = None) -> Layout:
+        local = self._federation.client_class.local_keys(model, as_settings(client_conf or self.client_config()))
         return Layout.of(model, local, with_buffers=self.conf.server.aggregation_content == "all")
 
-    def _dispatch(self, model: nn.Module | None = None) -> Dispatch:
-        model, conf = self._model if model is None else model, self.client_config()
-        return Dispatch(max(self._current_round, 0), model, self._layout(model, conf), conf, self.broadcast)
+    def _download(
+        self, action: Literal["train", "test"] = "test", model: nn.Module | None = None, **details: Any
+    ) -> Download:
+        """An instruction on `model`, or else on the global one."""
+        model, conf, round_id = self._model if model is None else model, self.client_config(), self._current_round
+        layout = self._layout(model, conf)
+        instruction = Instruction(action, max(round_id, 0), {}, layout, conf, self.broadcast, self.summary, **details)
+        return Download(instruction, model)
+
+    def _update_needs_gradients(self) -> bool:
+        """Code that never asks for a gradient may change parameters in place, which recording them would forbid."""
+        if self._trains_in_update is None:
+            names = set() if is_built_in(type(self)) else names_reached(self, "apply_update")
+            self._trains_in_update = bool(names & {"backward", "autograd"}) and "enable_grad" not in names
+            if self._trains_in_update:
+                logger.info("apply_update asks for gradients, so it records them. torch.no_grad() overrules that.")
+        return self._trains_in_update
 
     def _draw(self, population: int, count: int, purpose: str) -> list[int]:
         if not self.conf.server.random_selection or count == population:
@@ -302,10 +335,10 @@ class BaseServer:
 
     def _test_global(self, split: str) -> dict[str, float]:
         federation = self._federation
-        if getattr(federation.site.data, split) is None:
+        if split not in federation.own_splits:
             return {}
-        metrics = federation.test_global(self._dispatch(), split, self.conf.server.batch_size, self._tests_left())
-        return evaluation.whole_figures(metrics, federation.site.objective)
+        metrics = federation.evaluate(self._download(split=split), self.conf.server.batch_size, self._tests_left())
+        return evaluation.whole_figures(metrics, federation.objective)
 
     def _tests_left(self) -> float:
         return max(1.0, (self.conf.server.rounds - self._current_round) / self.conf.server.test_every)
@@ -321,8 +354,8 @@ class BaseServer:
             self.track(f"{prefix}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
 
 
-class _Uploads(dict[str, dict[str, Any]]):
-    def __missing__(self, key: str) -> dict[str, Any]:
+class _Uploads(dict[str, Tree]):
+    def __missing__(self, key: str) -> Tree:
         if key == MODEL:
             raise TrainingError(
                 "The uploads were summed as they arrived. Set keep_uploads = True on your server class."
@@ -330,5 +363,55 @@ class _Uploads(dict[str, dict[str, Any]]):
         raise KeyError(key)
 
 
+class _Protected(Generic[Value]):
+    """On a driver, the server's attribute of the same name with an underscore before it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"_{name}"
+
+    def __get__(self, driver: "ServerDriver", owner: type) -> Value:
+        return getattr(driver.server, self._name)
+
+    def __set__(self, driver: "ServerDriver", value: Value) -> None:
+        setattr(driver.server, self._name, value)
+
+
+class ServerDriver:
+    """Runs a server's stages, and is the framework's one way to its protected attributes, many of them EasyFL's."""
+
+    model = _Protected[nn.Module]()
+    compressed_model = _Protected[nn.Module | None]()
+    clients = _Protected[Sequence[ClientHandle]]()
+    current_round = _Protected[int]()
+    is_stop = _Protected[bool]()
+    federation = _Protected[Federation]()
+    cohort = _Protected[Cohort | None]()
+    client_figures = _Protected[dict[str, dict[str, dict[str, float]]]]()
+    heat_maps = _Protected[dict[str, Table]]()
+    wants_model_saved = _Protected[bool]()
+
+    def __init__(self, server: BaseServer) -> None:
+        self.server = server
+
+    def run(self, stage: str, *arguments: object) -> Any:
+        # An address for each stage, so that what one draws, or whether it ran, changes no other.
+        address = (self.federation.seed, self.current_round, "server", stage)
+        seed_globals(*address)
+        try:
+            with TurnScope(address).entered():
+                return getattr(self.server, stage)(*arguments)
+        except Exception as error:
+            if not isinstance(error, EasyFLError):
+                raise blame(error, "The server", self.current_round, stage, TrainingError) from error
+            raise
+
+    def evaluate(self) -> None:
+        for stage in ("pre_test", "test", "post_test"):
+            self.run(stage)
+
+    def download(self) -> Download:
+        return self.server._download()
+
+
 #: The attributes that each run or round sets anew, and that checkpoints therefore leave out.
-MANAGED_ATTRIBUTES = frozenset({*vars(BaseServer(None)), "_federation"} - {"broadcast", "summary"})
+MANAGED_ATTRIBUTES = frozenset({*vars(BaseServer(DictConfig({}))), "_federation"} - {"broadcast", "summary"})

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from easyfl_ext.directions import direction
+from easyfl_ext.messages import Reply
 from easyfl_ext.metrics import Metrics
-from easyfl_ext.server.jobs import Tested
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.measuring import STRAYS, tag_of
 
@@ -24,16 +24,18 @@ class ClientFigures:
     tracked: dict[str, float] = field(default_factory=dict)
 
 
-def combine(results: Iterable[Tested], objective: Objective, method: str) -> ClientFigures:
+def combine(replies: Iterable[Reply], objective: Objective, method: str) -> ClientFigures:
     """`method` is `weighted`, a mean over samples, or `average`, a mean over clients."""
     pooled, tracked, by_client = Metrics(), Metrics(), {}
-    for tested in results:
-        for failure in tested.failures:
-            logger.warning("Skipped: %s", failure)
-        tracked.merge(tested.tracked)
-        for cid, metrics in tested.by_client.items():
-            pooled.merge(metrics)
-            by_client[cid] = objective.figures(metrics)
+    for reply in replies:
+        if reply.status == "failed":
+            logger.warning("Skipped: %s", reply.error)
+            continue
+        for warning in reply.warnings:
+            objective.warn_once(warning)
+        tracked.merge(reply.tracked)
+        pooled.merge(reply.measured)
+        by_client[reply.cid] = objective.figures(reply.measured)
     overall = whole_figures(pooled, objective)
     for tag in list(overall):
         values = [figures[tag] for figures in by_client.values() if tag in figures]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 class ClientHandle:
     """`cid` is free. Any other attribute is read from, or written to, the client's saved state.
 
-    A value that is read is a copy: to change it, assign it back.
+    A value that is read is a copy: to change it, assign it back. Only a simulation offers this.
     """
 
     __slots__ = ("_federation", "cid")
@@ -24,15 +24,15 @@ class ClientHandle:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in self.__slots__:
             raise AttributeError(name)
-        return self._federation.read_attribute(self.cid, name)
+        return self._federation.transport.read_attribute(self._federation.current_download(), self.cid, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._federation.write_attribute(self.cid, name, value)
+    def __setattr__(self, name: str, value: object) -> None:
+        self._federation.transport.write_attribute(self._federation.current_download(), self.cid, name, value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ClientHandle, (self._federation, self.cid)
 
-    def __deepcopy__(self, memo: Any) -> "ClientHandle":
+    def __deepcopy__(self, memo: object) -> "ClientHandle":
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -45,7 +45,7 @@ class ClientHandle:
         return f"<client {self.cid!r}>"
 
 
-def cid_of(client: Any) -> str:
+def cid_of(client: object) -> str:
     """The id of a client that a server gives as a handle or as an id."""
     return str(getattr(client, "cid", client))
 
@@ -89,7 +89,7 @@ class ClientList(MutableSequence[ClientHandle]):
     def __copy__(self) -> list[ClientHandle]:
         return list(self)
 
-    def __deepcopy__(self, memo: Any) -> list[ClientHandle]:
+    def __deepcopy__(self, memo: object) -> list[ClientHandle]:
         return list(self)
 
     def sort(self, *, key: Callable[[ClientHandle], Any], reverse: bool = False) -> None:

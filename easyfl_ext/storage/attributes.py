@@ -19,12 +19,13 @@ from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.samples import Samples
 from easyfl_ext.errors import StateError
-from easyfl_ext.registry import is_built_in
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.scope import current_turn
 from easyfl_ext.storage import functions, sharing, values
 from easyfl_ext.storage.optimizers import named_trainables, own_attributes, swap_parameters
 from easyfl_ext.storage.pickling import ObjectPickler
 from easyfl_ext.tasks import Objective
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 #: Before a name, it marks the state of what `__init__` put there, once the object goes by another name alone.
@@ -71,11 +72,11 @@ class AttributeKeeper:
         Optimisers over `model` are saved with their parameters' names.
         """
         tensors: list[Tensor] = []
-        tree: dict[str, Any] = {"beside": values.encode(dict(beside), tensors)} if beside else {}
+        tree: Tree = {"beside": values.encode(dict(beside), tensors)} if beside else {}
         if self._loader_generators:
             states = {name: generator.get_state() for name, generator in self._loader_generators.items()}
             tree["generators"] = values.encode(states, tensors)
-        kept: dict[str, Any] = {}
+        kept: Tree = {}
         for name, value in vars(self._owner).items():
             is_fresh = name in self._fresh and value is self._fresh[name]
             if name in self._skipped or (is_fresh and isinstance(value, _REBUILT_KINDS)):
@@ -90,9 +91,7 @@ class AttributeKeeper:
             self._write(kept, tree, tensors, model)
         return values.Held(tree, tensors) if tree else None
 
-    def restore(
-        self, blob: bytes | values.Held, model: nn.Module | None, device: str, may_unpickle: bool
-    ) -> dict[str, Any]:
+    def restore(self, blob: bytes | values.Held, model: nn.Module | None, device: str, may_unpickle: bool) -> Tree:
         """Set the saved attributes, with kept optimisers bound to `model`. Returns what was saved beside them."""
         tree, tensors = values.split(blob)
         saved = {name: values.decode(item, tensors, device) for name, item in tree.get("plain", {}).items()}
@@ -115,14 +114,14 @@ class AttributeKeeper:
                 sharing.refill(fresh, value)
         return values.decode(tree["beside"], tensors, device) if "beside" in tree else {}
 
-    def rebind(self, model: Any) -> None:
+    def rebind(self, model: nn.Module) -> None:
         """Point kept optimisers at `model`, in case a hook has replaced what they were bound to, or a part of it."""
         if self._optimizers and isinstance(model, nn.Module):
             new = dict(model.named_parameters())
             swap_parameters(self._optimizers, self._bound_parameters, new)
             self._bound_parameters.update(new)
 
-    def _held_in_place(self) -> dict[str, Any]:
+    def _held_in_place(self) -> Tree:
         """What `__init__` has built that has a state, and that other objects from `__init__` may hold too."""
         found = {name: value for name, value in self._fresh.items() if _has_state_dict(value) or _is_trainable(value)}
         mutable = {name: value for name, value in self._fresh.items() if sharing.can_refill(value)}
@@ -137,9 +136,7 @@ class AttributeKeeper:
             found |= {name: value for name, value in mutable.items() if id(value) in held}
         return found
 
-    def _write(
-        self, kept: dict[str, Any], tree: dict[str, Any], tensors: list[Tensor], model: nn.Module | None
-    ) -> None:
+    def _write(self, kept: Tree, tree: Tree, tensors: list[Tensor], model: nn.Module | None) -> None:
         """Plain values as they are, and in one pickle the rest, with whatever shares an object with another name."""
         plain, mark = {}, len(tensors)
         for name, value in kept.items():
@@ -169,7 +166,7 @@ class AttributeKeeper:
         if opaque:
             tree["pickled"] = values.encode(pickled, tensors)
 
-    def _former_states(self, met: set[int], known: Collection[str]) -> dict[str, Any]:
+    def _former_states(self, met: set[int], known: Collection[str]) -> Tree:
         """The states of objects from `__init__` that have lost their first name, and that a pickle still refers to."""
         return {
             _FORMER + name: sharing.state_of(self._fresh[name])
@@ -195,7 +192,7 @@ class AttributeKeeper:
         if built := [other for other in self._fresh.values() if isinstance(other, Optimizer)]:
             swap_parameters(built, named_trainables(fresh), named_trainables(value))
 
-    def _pickle_all(self, opaque: dict[str, Any], model: nn.Module | None) -> tuple[bytes, set[int]]:
+    def _pickle_all(self, opaque: Tree, model: nn.Module | None) -> tuple[bytes, set[int]]:
         """One pickle for all, so that a scheduler and its optimiser stay linked, and the ids of what it has met."""
         try:
             pickler = self._pickle(opaque, model)
@@ -221,7 +218,7 @@ class AttributeKeeper:
         pickler.dump(value)
         return pickler
 
-    def _warn_of_frozen_globals(self, opaque: dict[str, Any], model: nn.Module | None) -> None:
+    def _warn_of_frozen_globals(self, opaque: Tree, model: nn.Module | None) -> None:
         for name, value in opaque.items():
             if name not in self._warned and (frozen := self._pickle(value, model).frozen_globals):
                 self._warned.add(name)
@@ -232,10 +229,10 @@ class AttributeKeeper:
                     f"so once restored it sees no later change. Define it in the file of {cls}, or in a module."
                 )
 
-    def _unpickle(self, data: bytes, model: nn.Module | None, device: str) -> dict[str, Any]:
+    def _unpickle(self, data: bytes, model: nn.Module | None, device: str) -> Tree:
         unpickler = _StateUnpickler(data, self.references, model, device)
         try:
-            saved: dict[str, Any] = unpickler.load()
+            saved: Tree = unpickler.load()
         except Exception as error:
             raise StateError(f"The saved state of {self._label} cannot be restored: {error!r}.") from error
         self._optimizers = unpickler.optimizers
@@ -256,14 +253,14 @@ def _is_trainable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
 
 
-def _named_parts(name: str, value: Any) -> dict[str, Any]:
+def _named_parts(name: str, value: Any) -> Tree:
     prefix = f"self.{name}"
     if not isinstance(value, nn.Module):
         return {prefix: value}
     return dict([*value.named_modules(prefix=prefix), *value.named_parameters(prefix), *value.named_buffers(prefix)])
 
 
-def _parts_of(model: nn.Module | None) -> dict[str, dict[str, Any]]:
+def _parts_of(model: nn.Module | None) -> dict[str, Tree]:
     if model is None:
         return {"parameter": {}, "module": {}}
     return {"parameter": dict(model.named_parameters()), "module": dict(model.named_modules())}

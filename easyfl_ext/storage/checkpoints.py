@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from easyfl_ext.errors import StorageError
-from easyfl_ext.models.weights import Weights
 from easyfl_ext.storage import values
 from easyfl_ext.storage.files import PARTIAL_SUFFIX, write_atomically
 from easyfl_ext.storage.run_folder import FORMAT, RunFolder, check_format, config_digest
 from easyfl_ext.storage.state_store import Location, StateStore
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 logger = logging.getLogger(__name__)
 _CHECKSUM = struct.Struct("<I")
@@ -26,7 +27,7 @@ class Checkpoint:
 
     rounds: int
     weights: Weights
-    facts: dict[str, Any]
+    facts: Tree
     log_sizes: dict[str, int]
     states: dict[str, Location] = field(default_factory=dict)
 

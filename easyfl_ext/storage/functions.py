@@ -15,8 +15,9 @@ from typing import Any
 
 import cloudpickle
 
-from easyfl_ext.registry import is_built_in
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.storage.sharing import inside
+from easyfl_ext.types import Tree
 
 _TRAITS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 
@@ -38,7 +39,7 @@ def reduce_cell(cell: types.CellType) -> Any:
     return new_cell, (), [inside(cell)], None, None, fill_cell
 
 
-def globals_read(function: types.FunctionType) -> dict[str, Any]:
+def globals_read(function: types.FunctionType) -> Tree:
     return {name: function.__globals__[name] for name in _global_names(function.__code__) & function.__globals__.keys()}
 
 
@@ -53,7 +54,7 @@ def new_function(code: types.CodeType, closure: Any, owner: Any, home: str | Non
     return types.FunctionType(code, vars(importlib.import_module(module)) if space is None else space, closure=closure)
 
 
-def fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+def fill_function(function: types.FunctionType, state: tuple[Tree, Tree]) -> None:
     traits, saved_globals = state
     for trait, value in traits.items():
         setattr(function, trait, value)
@@ -71,7 +72,7 @@ def fill_cell(cell: types.CellType, state: list[Any]) -> None:
         cell.cell_contents = content
 
 
-def _namespaces(cls: type) -> Iterator[tuple[str, dict[str, Any]]]:
+def _namespaces(cls: type) -> Iterator[tuple[str, Tree]]:
     """The globals of each of the user's methods in a class, by the method's full name."""
     for base in itertools.filterfalse(is_built_in, cls.__mro__):
         for name, method in vars(base).items():
@@ -79,7 +80,7 @@ def _namespaces(cls: type) -> Iterator[tuple[str, dict[str, Any]]]:
                 yield f"{base.__name__}.{name}", getattr(inspect.unwrap(method), "__globals__", method.__globals__)
 
 
-def _is_importable(module: str, space: dict[str, Any]) -> bool:
+def _is_importable(module: str, space: Tree) -> bool:
     by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
     return module not in by_value and getattr(sys.modules.get(module), "__dict__", None) is space
 

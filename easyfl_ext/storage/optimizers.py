@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from easyfl_ext.types import Tree
 
-def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+
+def own_attributes(optimizer: Optimizer) -> Tree:
     """What to save of an optimiser. torch's `__getstate__` would lose whatever a subclass has set on itself."""
     if type(optimizer).__getstate__ is not Optimizer.__getstate__:
         return dict(optimizer.__getstate__())

@@ -12,7 +12,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.models.weights import is_plain_tensor, reduce_script
+from easyfl_ext.weights import is_plain_tensor, reduce_script
 
 _TOKEN = "__easyfl_ext_token__"
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()

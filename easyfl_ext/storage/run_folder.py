@@ -1,4 +1,4 @@
-"""The files of a run. docs/storage.md describes their format."""
+"""The files of a run. docs/reference/storage.md describes their format."""
 
 import hashlib
 import json
@@ -18,10 +18,11 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext.config.resolve import as_tree
-from easyfl_ext.config.sources import Tree, read_source
+from easyfl_ext.config.sources import read_source
 from easyfl_ext.errors import ConfigError, StorageError
-from easyfl_ext.models.weights import Weights
 from easyfl_ext.storage.files import sync_folder, to_json, write_atomically, writing
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 FORMAT = 1
 
@@ -128,7 +129,7 @@ class RunFolder:
     def write_json(self, path: Path, content: Any) -> None:
         write_atomically(path, f"{to_json(content, indent=2)}\n".encode())
 
-    def read_json(self, path: Path) -> dict[str, Any]:
+    def read_json(self, path: Path) -> Tree:
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
@@ -137,10 +138,10 @@ class RunFolder:
             raise StorageError(f"{path} is damaged. Restore it from a copy.")
         return content
 
-    def read_summary(self) -> dict[str, Any]:
+    def read_summary(self) -> Tree:
         return self.read_json(self.summary) if self.summary.exists() else {"format": FORMAT, "status": "running"}
 
-    def read_history(self) -> list[dict[str, Any]]:
+    def read_history(self) -> list[Tree]:
         """A dict a round. Until the run finishes, that includes the rounds which a resume has yet to repeat."""
         rows = _read_rows(self.metrics)
         if self.undone.exists() and self.read_summary()["status"] != "finished":
@@ -155,7 +156,7 @@ class RunFolder:
         }
         write_atomically(self.model, safetensors.torch.save(tensors, {"summary": to_json(summary)}))
 
-    def read_model(self) -> tuple[Weights, dict[str, Any]]:
+    def read_model(self) -> tuple[Weights, Tree]:
         if not self.model.exists():
             if self.read_summary()["status"] == "finished":
                 raise StorageError(f"{self.model} is missing. To restore it: easyfl-ext resume {self.path}")
@@ -190,7 +191,7 @@ class RunFolder:
         return self._secret.exists()
 
 
-def _read_rows(path: Path) -> list[dict[str, Any]]:
+def _read_rows(path: Path) -> list[Tree]:
     """A last line that a kill cut short is left out."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     try:

@@ -14,6 +14,7 @@ from easyfl_ext.tasks import measuring
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.task import MASK, Task
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names, taskonomy_tasks
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 #: The name of the only task of a model whose output and target are plain tensors.
@@ -31,7 +32,7 @@ class Objective:
     items: dict[str, int | str] = field(default_factory=dict)
     _told: set[str] = field(default_factory=set, compare=False, repr=False)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks the newer fields.
         vars(self).update({"items": {}, "_told": set(), **state})
 

@@ -12,6 +12,7 @@ from easyfl_ext import registry
 from easyfl_ext.directions import STANDARD
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tasks.labels import IGNORED, count_labelled, with_ignored_as
+from easyfl_ext.types import Tree
 
 #: The key in a multi-task `y` of the pixels that count, shaped (batch, 1, height, width).
 MASK = "mask"
@@ -42,7 +43,7 @@ class Task:
     #: Those of `metrics` that are means over samples, and so are taken a batch at a time.
     batch_means: Collection[str] = ()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks this field, and the class has no default for it.
         vars(self).update({"directions": {}, **state})
 

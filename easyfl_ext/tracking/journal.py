@@ -18,6 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from easyfl_ext.storage.files import to_json, write_atomically, writing
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 EVENTS_PREFIX = "events.out.tfevents."
@@ -71,7 +72,7 @@ class Journal:
         """The run's config by dotted key, for the HParams tab."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        shown: dict[str, Any] = {}
+        shown: Tree = {}
         # A key without a number is left out: as text it would turn the column to text, and hide runs that have one.
         for key, value in settings.items():
             if not isinstance(value, int | float | None):

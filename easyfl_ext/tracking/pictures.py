@@ -2,16 +2,18 @@
 
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
+
+from easyfl_ext.types import Tree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-LABEL: dict[str, Any] = {"fontsize": 8, "parse_math": False}
+LABEL: Tree = {"fontsize": 8, "parse_math": False}
 
 
 def new_figure(width: float, height: float) -> "Figure":

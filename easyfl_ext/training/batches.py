@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.datasets.samples import list_tensors, map_tensors
-from easyfl_ext.models.weights import floating_type
 from easyfl_ext.scope import turn_scope
+from easyfl_ext.types import Device
+from easyfl_ext.weights import floating_type
 
 
-def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool = False) -> Any:
+def move_batch(batch: Any, device: Device, dtype: torch.dtype, channels_last: bool = False) -> Any:
     """(x, y, ...) on `device`, with floating tensors in the model's type. Targets keep at least float32.
 
     A user's own loader may give a lone tensor or a dict instead, all of which counts as input.
@@ -37,7 +38,7 @@ def move_batch(batch: Any, device: Any, dtype: torch.dtype, channels_last: bool 
     return batch._make(parts) if hasattr(batch, "_make") else parts
 
 
-def batch_mover(model: nn.Module, device: Any) -> Callable[[Any], Any]:
+def batch_mover(model: nn.Module, device: Device) -> Callable[[Any], Any]:
     channels_last = turn_scope().channels_last
     return functools.partial(move_batch, device=device, dtype=floating_type(model), channels_last=channels_last)
 
@@ -67,7 +68,7 @@ def local_epochs(loader: Iterable[Any], epochs: int, steps: int | None) -> Itera
             return
 
 
-def autocast(device: Any) -> AbstractContextManager[Any]:
+def autocast(device: Device) -> AbstractContextManager[Any]:
     """Runs a forward pass in bfloat16 under `execution.mixed_precision`."""
     return torch.autocast(torch.device(device).type, torch.bfloat16) if turn_scope().mixed_precision else nullcontext()
 

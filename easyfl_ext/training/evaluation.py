@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.metrics import Metrics
-from easyfl_ext.registry import is_built_in
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import batch_mover, sample_count, widened
 from easyfl_ext.training.replay import Program, not_replayed, own_copy
 from easyfl_ext.training.step import model_obstacle, models_code, models_key
+from easyfl_ext.types import Device
 
 #: Outputs and targets that wait to be measured together take about this much memory.
 JOINED_BYTES = 32 * 2**20
@@ -23,7 +24,7 @@ Answer = tuple[Any, Any, int]
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, batches: Iterable[Any], objective: Objective, device: Any, loss_fn: Any = None
+    model: nn.Module, batches: Iterable[Any], objective: Objective, device: Device, loss_fn: Any = None
 ) -> Metrics:
     """The model's losses and metrics over samples, with dropout off and statistics at rest."""
     modes = [(module, module.training) for module in model.modules()]

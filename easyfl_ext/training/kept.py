@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.models.weights import ModelStamp, Weights, named_tensors
 from easyfl_ext.training.watch import Watch
+from easyfl_ext.weights import ModelCopier, Weights, named_tensors
 
 address_of = torch._C._data_address  # type: ignore[attr-defined]
 is_shared = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -27,12 +27,12 @@ class Blueprint:
     those of the `earlier` blueprint they stay the same memory, and so do the graphs that read them.
     """
 
-    def __init__(self, stamp: ModelStamp, device: str, shares: bool, earlier: "Blueprint | None" = None) -> None:
-        self.stamp, self.device = stamp, device
-        self.tensors = [tensor.detach() for tensor in stamp.tensors]
+    def __init__(self, copier: ModelCopier, device: str, shares: bool, earlier: "Blueprint | None" = None) -> None:
+        self.copier, self.device = copier, device
+        self.tensors = [tensor.detach() for tensor in copier.tensors]
         self.frozen = [
             place
-            for place, tensor in enumerate(stamp.tensors)
+            for place, tensor in enumerate(copier.tensors)
             if shares and type(tensor) is nn.Parameter and not tensor.requires_grad
         ]
         for place in self.frozen:
@@ -56,12 +56,12 @@ class KeptModel:
     """
 
     def __init__(self, blueprint: Blueprint, storage: Mapping[str, Tensor] | None, has_own_client: bool) -> None:
-        stamp, self._has_own_client = blueprint.stamp, has_own_client
+        copier, self._has_own_client = blueprint.copier, has_own_client
         # Built-in clients and torch's own layers change values and flags alone, which saves looking.
-        self._may_change = has_own_client or not all(code.__module__.startswith(_TAME) for code in stamp.code)
+        self._may_change = has_own_client or not all(code.__module__.startswith(_TAME) for code in copier.code)
         homes = {place: torch._lazy_clone(blueprint.tensors[place]) for place in blueprint.frozen}
-        homes |= {stamp.place_of(name): tensor for name, tensor in (storage or {}).items()}
-        self.model, self._tensors = stamp.build(blueprint.device, homes)
+        homes |= {copier.place_of(name): tensor for name, tensor in (storage or {}).items()}
+        self.model, self._tensors = copier.build(blueprint.device, homes)
         # On a GPU this lets recurrent layers lay out their weights.
         self.model.to(blueprint.device)
         #: Changes whenever a tensor moves, which ends the graphs that were captured on it.
@@ -69,7 +69,7 @@ class KeptModel:
         self.modules, self.parameters = list(self.model.modules()), list(self.model.parameters())
         self.named: Weights = named_tensors(self.model)
         #: The classes and functions that the model runs.
-        self.code = stamp.code
+        self.code = copier.code
         has_hidden_draws = any(isinstance(module, nn.RNNBase) and module.dropout for module in self.modules)
         self.replay_obstacle = "a recurrent layer's dropout has a random state of its own" if has_hidden_draws else None
         self._shared = list(blueprint.frozen)

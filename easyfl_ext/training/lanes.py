@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from easyfl_ext.models.weights import ModelStamp
 from easyfl_ext.training.cuda import Stream
 from easyfl_ext.training.kept import Blueprint, KeptModel
 from easyfl_ext.training.optimizers import Buffers, KeptUpdater, Updater
 from easyfl_ext.training.replay import Replayer
+from easyfl_ext.weights import ModelCopier
 
 #: A turn that asks for more models or optimisers than this gets new ones.
 MOST_LENT = 4
@@ -60,9 +60,9 @@ class Lane:
 
     def lend(self, blueprint: Blueprint) -> nn.Module:
         """A copy of the blueprint's model, which is the turn's own to change."""
-        signature, place = blueprint.stamp.signature, len(self.lent)
+        signature, place = blueprint.copier.signature, len(self.lent)
         if signature is None or place == MOST_LENT:
-            return blueprint.stamp.copy(blueprint.device)
+            return blueprint.copier.copy(blueprint.device)
         models = self._models.setdefault(signature, [])
         if place < len(models) and not (models[place].blind_spot or models[place].refill(blueprint)):
             self.forget()
@@ -71,7 +71,7 @@ class Lane:
             models.append(KeptModel(blueprint, None, self.runs_own_code))
             models[place].note_holders()
         if models[place].blind_spot:
-            return blueprint.stamp.copy(blueprint.device)
+            return blueprint.copier.copy(blueprint.device)
         self.lent.append(models[place])
         return models[place].model
 
@@ -141,17 +141,17 @@ class Engine:
             self._lanes.append(Lane(self))
         return self._lanes[number % self.width]
 
-    def blueprint(self, stamp: ModelStamp) -> Blueprint:
+    def blueprint(self, copier: ModelCopier) -> Blueprint:
         """What this pass's models are filled from. Call it outside any lane."""
-        if stamp.signature is None:
-            return Blueprint(stamp, self.device, False)
-        earlier = self._blueprints.pop(stamp.signature, None)
+        if copier.signature is None:
+            return Blueprint(copier, self.device, False)
+        earlier = self._blueprints.pop(copier.signature, None)
         blueprint = (
             earlier
-            if earlier and earlier.stamp is stamp
-            else Blueprint(stamp, self.device, self._shares_frozen, earlier)
+            if earlier and earlier.copier is copier
+            else Blueprint(copier, self.device, self._shares_frozen, earlier)
         )
-        self._blueprints = dict([*self._blueprints.items(), (stamp.signature, blueprint)][-MOST_BLUEPRINTS:])
+        self._blueprints = dict([*self._blueprints.items(), (copier.signature, blueprint)][-MOST_BLUEPRINTS:])
         for lane in self._lanes:
             lane.keep_only(list(self._blueprints))
         return blueprint
@@ -177,8 +177,10 @@ class Engine:
             lane.forget()
         self._lanes.clear()
 
-    def can_shrink(self) -> bool:
-        return self.streams is not None and (self.width > 1 or self.graphs)
+    def could_avoid(self, error: BaseException) -> bool:
+        """Whether memory ran out, and `shrink` has a way to use less."""
+        is_short = any(isinstance(cause, torch.cuda.OutOfMemoryError) for cause in (error, error.__cause__))
+        return is_short and self.streams is not None and (self.width > 1 or self.graphs)
 
     def shrink(self) -> None:
         """Go on with less memory: half the lanes, or on the last lane no graphs."""

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.ledger import Later
 from easyfl_ext.scope import TurnScope
-from easyfl_ext.training import schedule
+from easyfl_ext.training import rates
 from easyfl_ext.training.batches import local_epochs, sample_count
 from easyfl_ext.training.step import LOSS, Figures, Step, Stepper
 
@@ -57,19 +58,19 @@ class Learner:
     means: list[Later] = field(default_factory=list)
 
 
-def train(step: Step, learner: Learner, conf: Any, epochs: int) -> list[Later]:
+def train(step: Step, learner: Learner, conf: Settings, epochs: int) -> list[Later]:
     """Train one client. Returns each epoch's mean loss."""
     run_steps(Stepper(step, learner.scope), [learner], conf, epochs)
     return learner.means
 
 
-def follow_plateau(plateau: schedule.PlateauSchedule, epoch: Epoch, optimizer: Optimizer, scope: TurnScope) -> None:
+def follow_plateau(plateau: rates.PlateauSchedule, epoch: Epoch, optimizer: Optimizer, scope: TurnScope) -> None:
     """The one schedule that needs the losses at once."""
     scope.ledger.read()
-    schedule.set_rate(optimizer, plateau.observe(epoch.losses, optimizer.param_groups[0]["lr"]))
+    rates.set_rate(optimizer, plateau.observe(epoch.losses, optimizer.param_groups[0]["lr"]))
 
 
-def run_steps(steps: Steps, learners: Sequence[Learner], conf: Any, epochs: int) -> None:
+def run_steps(steps: Steps, learners: Sequence[Learner], conf: Settings, epochs: int) -> None:
     """Learners that train together share one ledger."""
     accumulated, limit = getattr(conf, "virtual_batch_multiplier", 1), getattr(conf, "local_steps", None)
     schedules = [local_epochs(learner.loader, epochs, limit and limit * accumulated) for learner in learners]
@@ -77,8 +78,8 @@ def run_steps(steps: Steps, learners: Sequence[Learner], conf: Any, epochs: int)
         passes = list(map(_next_pass, learners, schedules))
         if all(batches is None for batches in passes):
             break
-        if schedule.has_run_out(conf, steps.rate()):
-            learners[0].scope.warn(schedule.run_out_warning(conf))
+        if rates.has_run_out(conf, steps.rate()):
+            learners[0].scope.warn(rates.run_out_warning(conf))
             break
         steps.next_epoch()
         records = [Epoch() for _ in learners]

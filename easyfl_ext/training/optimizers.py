@@ -14,7 +14,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.models.weights import ModelStamp
+from easyfl_ext.weights import ModelCopier
 
 _UNUSUAL_OPTIONS = ("dampening", "maximize", "amsgrad", "differentiable")
 
@@ -50,7 +50,7 @@ def check_optimizer(model: torch.nn.Module, settings: Any) -> None:
         raise ConfigError("client.optimizer.nesterov needs type SGD and a momentum above 0. For Adam, use type NAdam.")
     if settings.type in ("SGD", "Adam", "AdamW") and not settings.args:
         return
-    model = ModelStamp(model).copy()
+    model = ModelCopier(model).copy()
     sparse = {id(module.weight) for module in model.modules() if getattr(module, "sparse", False) is True}
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in parameters:

@@ -17,6 +17,7 @@ from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.lanes import Lane
 from easyfl_ext.training.optimizers import KeptUpdater, Updater
 from easyfl_ext.training.replay import Program, Replay, not_replayed, own_copy
+from easyfl_ext.types import Device
 
 #: The tag under which a step notes each batch's loss.
 LOSS = ""
@@ -67,7 +68,7 @@ class Step:
     model: nn.Module
     optimizer: Optimizer
     loss: Callable[[Any, Any, Any], Tensor]
-    device: Any
+    device: Device
     clip: float | None = None
     proximal: float = 0.0
     offsets: Mapping[Tensor, Tensor] = field(default_factory=dict)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.registry import is_built_in
+from easyfl_ext.inspection import is_built_in
 
 _UNCHANGING = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, type(...), enum.Enum, PurePath, re.Pattern),

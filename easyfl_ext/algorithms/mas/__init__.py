@@ -7,7 +7,7 @@ from easyfl_ext.algorithms.mas.server import MASOptions, MASServer
 from easyfl_ext.algorithms.mas.trainer import Trainer
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.tasks import get_losses
-from easyfl_ext.training.schedule import LR_CUSTOM, LR_POLY
+from easyfl_ext.training.rates import LR_CUSTOM, LR_POLY
 
 __all__ = ["LR_CUSTOM", "LR_POLY", "GroupedModel", "MASClient", "MASServer", "Trainer", "get_losses", "group_tasks"]
 

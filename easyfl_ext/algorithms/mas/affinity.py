@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
 from easyfl_ext.training.tracing import Draws
@@ -17,7 +17,7 @@ class Lookahead:
     runs on stepped copies of the encoder's tensors and on copies of the buffers, so the model is never touched.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         self._draws = Draws()
@@ -31,7 +31,7 @@ class Lookahead:
         weight_decay: float,
     ) -> Tensor:
         """(1 - L_target(stepped) / L_target) / rate, by source and then target in the order of `losses`."""
-        in_encoder = {id(parameter) for parameter in self._model.encoder.parameters()}
+        in_encoder = {id(parameter) for parameter in self._model.get_submodule("encoder").parameters()}
         encoder = {
             name: parameter
             for name, parameter in self._model.named_parameters()

@@ -1,18 +1,24 @@
 """The MAS client."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from easyfl_ext.algorithms.mas.trainer import Trainer
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
-from easyfl_ext.distributed import CPU
+from easyfl_ext.config.settings import Settings
+from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.scope import turn_scope
+from easyfl_ext.tasks import Objective
 from easyfl_ext.tracking.console import details
+from easyfl_ext.training.step import Step
+from easyfl_ext.types import CPU, Device
 
 
 @dataclass
@@ -24,20 +30,27 @@ class MASClientOptions:
 class MASClient(BaseClient):
     """Trains all tasks with a `Trainer`, and holds no model between turns."""
 
+    transient = ("_task_loss",)
+    unused_hooks = ("pretrain_setup", "run_epochs")
+    #: While `compute_loss` runs within the trainer's step: the loss of the group whose step it is.
+    _task_loss: Callable[[Batch], Tensor] | None = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         conf = self.conf
-        self.trainer = Trainer(self.cid, conf, self.load_loader(conf), None, None, self.load_loss_fn(conf), self.device)
+        loader, criteria = self.load_loader(conf), cast(Objective, self.load_loss_fn(conf))
+        self.trainer = Trainer(self.cid, conf, loader, None, None, criteria, self.device)
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
         require_multi_task(model)
 
-    def scheduled_rate(self, conf: Any) -> float:
+    def scheduled_rate(self, conf: Settings) -> float:
         is_own = conf.optimizer.lr_type == "custom" and self.trainer.lr is not None
         return float(self.trainer.lr or 0) if is_own else super().scheduled_rate(conf)
 
-    def train(self, conf: Any, device: Any = CPU) -> None:
+    def train(self, conf: Settings, device: Device = CPU) -> None:
         self._put_model_on(device)
         self.trainer.update(self.model, self.load_optimizer(conf), device)
         transference = self.trainer.train()
@@ -45,8 +58,29 @@ class MASClient(BaseClient):
         if conf.lookahead == "y":
             turn_scope().ledger.then(functools.partial(_log_transference, conf.round_id, self.cid, transference))
 
+    def compute_loss(self, batch: Batch) -> Tensor:
+        """After the split it runs for each group in turn, with that group's model as `self.model`."""
+        return super().compute_loss(batch) if self._task_loss is None else self._task_loss(batch)
+
+    def _adapt_step(self, step: Step) -> None:
+        super()._adapt_step(step)
+        self._add_penalty(step, self.penalty())
+        if not is_built_in(self.compute_loss):
+            step.loss = functools.partial(self._through_compute_loss, step.model, step.loss)
+            step.describe = self._describe_steps
+
+    def _through_compute_loss(
+        self, part: nn.Module, loss: Callable[..., Tensor], batch: Batch, *more: object
+    ) -> Tensor:
+        whole, self.model, self._task_loss = self.model, part, lambda changed: loss(changed, *more)
+        try:
+            return self.compute_loss(batch)
+        finally:
+            self.model, self._task_loss = whole, None
+
     def post_upload(self) -> None:
-        self.model = self.compressed_model = None
+        super().post_upload()
+        self.model = self.compressed_model = cast(nn.Module, None)
 
 
 def _log_transference(round_id: int, cid: str, transference: dict[str, dict[str, float]]) -> None:

@@ -1,11 +1,11 @@
 """The global model after the split."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 
-from easyfl_ext.models.weights import ModelStamp
+from easyfl_ext.weights import ModelCopier
 
 
 class GroupedModel(nn.Module):
@@ -14,12 +14,13 @@ class GroupedModel(nn.Module):
     def __init__(self, merged: nn.Module, groups: Sequence[Sequence[str]]) -> None:
         """Each group gets a copy of the merged encoder, and its own decoders."""
         super().__init__()
-        stamp = ModelStamp(merged)
+        copier = ModelCopier(merged)
         self.groups = nn.ModuleList()
         for tasks in groups:
-            model: Any = stamp.copy()
-            for task in [task for task in model.decoders if task not in tasks]:
-                del model.decoders[task]
+            model = copier.copy()
+            decoders = cast(nn.ModuleDict, model.decoders)
+            for task in [task for task in decoders if task not in tasks]:
+                del decoders[task]
             self.groups.append(model)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import ListConfig
+from omegaconf import DictConfig, ListConfig
 from torch import nn
 
 from easyfl_ext.algorithms.mas.affinity import transference_tag
@@ -18,6 +18,7 @@ from easyfl_ext.errors import ConfigError, TrainingError, suggest
 from easyfl_ext.server import BaseServer
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names
 from easyfl_ext.tracking.text import table
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 MERGED_SHARE, AFFINITY_ROUNDS = 0.3, 10
@@ -38,8 +39,9 @@ class MASServer(BaseServer):
         self.measured: dict[str, tuple[float, float]] = {}
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         """Also writes the phases' lengths into the config, so that extending a run does not move them."""
+        super().check_setup(model, conf)
         require_multi_task(model)
         mas, tasks = conf.mas, _tasks(conf)
         if missing := [task for task in tasks if task not in model.decoders]:  # type: ignore[operator]
@@ -65,8 +67,9 @@ class MASServer(BaseServer):
             )
 
     @classmethod
-    def check_batch(cls, model: nn.Module, x: Any, conf: Any) -> None:
+    def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:
         """A `forward` that names its decoders one by one would fail only at the split, hours later."""
+        super().check_batch(model, x, conf)
         if conf.mas.splits > 1:
             try:
                 GroupedModel(model, [_tasks(conf)[:1]]).eval()(x)
@@ -78,11 +81,12 @@ class MASServer(BaseServer):
 
     @classmethod
     def restore_architecture(cls, model: nn.Module, summary: Mapping[str, Any]) -> nn.Module:
+        model = super().restore_architecture(model, summary)
         return GroupedModel(model, summary["groups"]) if len(summary.get("groups", ())) > 1 else model
 
     @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
-        parts = []
+        parts = [text] if (text := super().describe(summary)) else []
         if affinity := summary.get("affinity"):
             rows = [
                 [f"{place} {source}", *(f"{score:.3f}" for score in row.values())]
@@ -106,16 +110,18 @@ class MASServer(BaseServer):
         return "\n\n".join(parts)
 
     def pre_run(self) -> None:
+        super().pre_run()
         figures = self.test_in_client() if self.conf.test_mode == "test_in_client" else self.test_in_server()
         self.summary["initial_metrics"] = {f"test/{tag}": value for tag, value in figures.items()}
         if self.conf.mas.merge_rounds == 0 or self.conf.mas.splits == 1:
             self._split()
 
-    def client_config(self) -> dict[str, Any]:
+    def client_config(self) -> Tree:
         conf = super().client_config()
         return conf if conf["round_id"] < self.conf.mas.affinity_rounds else {**conf, "lookahead": "n"}
 
     def post_train(self) -> None:
+        super().post_train()
         mas, done = self.conf.mas, self._current_round + 1
         if done <= mas.affinity_rounds and self.conf.client.lookahead == "y":
             self._take_measurements()
@@ -154,7 +160,7 @@ class MASServer(BaseServer):
             self.set_model(GroupedModel(self._model, groups))
 
 
-def _tasks(conf: Any) -> list[str]:
+def _tasks(conf: DictConfig) -> list[str]:
     return list(conf.client.tasks) or task_names(conf.client.task_str)
 
 

@@ -10,15 +10,17 @@ from torch import Tensor, nn
 
 from easyfl_ext.algorithms.mas.affinity import Lookahead, transference_tag
 from easyfl_ext.algorithms.mas.groups import parts_of
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.ledger import Later, settle
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
-from easyfl_ext.training import loop, schedule
+from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import sample_count, widened
 from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, Tape, losses_code
+from easyfl_ext.types import Device, Tree
 
 Table = dict[str, dict[str, float]]
 
@@ -31,7 +33,14 @@ class Trainer:
     """
 
     def __init__(
-        self, cid: str, conf: Any, train_loader: Any, model: Any, optimizer: Any, criteria: Objective, device: Any
+        self,
+        cid: str,
+        conf: Settings,
+        train_loader: Any,
+        model: nn.Module | None,
+        optimizer: Any,
+        criteria: Objective,
+        device: Device,
     ) -> None:
         if not isinstance(criteria, Objective) or not criteria.is_multi_task:
             raise ConfigError("A Trainer needs several tasks' losses, as get_losses or BaseClient.load_loss_fn gives.")
@@ -39,10 +48,10 @@ class Trainer:
         self.lr: float | None = None
         #: The mean loss of each epoch of the last `train`, summed over the groups.
         self.epoch_losses: list[float] = []
-        self._schedules: list[schedule.PlateauSchedule] = []
+        self._schedules: list[rates.PlateauSchedule] = []
         self.update(model, optimizer, device)
 
-    def update(self, model: Any, optimizer: Any, device: Any) -> None:
+    def update(self, model: Any, optimizer: Any, device: Device) -> None:
         """Take this round's model and optimiser."""
         self.model, self.optimizer, self.device = model, optimizer, device
         if optimizer is not None:
@@ -73,23 +82,23 @@ class Trainer:
             settle(self.epoch_losses)
         return table
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Tree:
         return {"lr": self.lr, "schedules": [kept.state_dict() for kept in self._schedules]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.lr, self._schedules = state["lr"], [schedule.PlateauSchedule(**kept) for kept in state["schedules"]]
+    def load_state_dict(self, state: Tree) -> None:
+        self.lr, self._schedules = state["lr"], [rates.PlateauSchedule(**kept) for kept in state["schedules"]]
 
     def _starting_rates(self, parts: int) -> list[float]:
         """Under the custom schedule each group halves its own rate, going on from where the merged model's stood."""
         if len(self._schedules) != parts:
             merged = self._schedules[0].state_dict() if self._schedules else {}
-            self._schedules = [schedule.PlateauSchedule(**merged) for _ in range(parts)]
+            self._schedules = [rates.PlateauSchedule(**merged) for _ in range(parts)]
         rate, highest = self.optimizer.param_groups[0]["lr"], max(kept.rate or 0 for kept in self._schedules)
         return [rate * kept.rate / highest if kept.rate else rate for kept in self._schedules]
 
     def _train_part(self, model: nn.Module, place: int, rate: float, measured: Metrics) -> list[Later]:
         conf, optimizer, scope, metrics = self.conf, self.optimizer, turn_scope(), turn_scope().metrics
-        schedule.set_rate(optimizer, rate)
+        rates.set_rate(optimizer, rate)
         looks_ahead = getattr(conf, "lookahead", "n") in ("y", True)
         every, numbers = getattr(conf, "lookahead_step", 10), itertools.count()
 
@@ -100,14 +109,14 @@ class Trainer:
             (measured if tag.startswith("transference/") else metrics).add(tag, value, weight)
 
         def after_epoch(epoch: loop.Epoch) -> None:
-            if schedule.rate_type(conf) == schedule.LR_CUSTOM:
+            if rates.rate_type(conf) == rates.LR_CUSTOM:
                 loop.follow_plateau(self._schedules[place], epoch, optimizer, scope)
 
         step = Step(
             model, optimizer, functools.partial(self._loss, model), self.device, getattr(conf, "clip_grad", None)
         )
         step.variant, step.describe = is_measured, self._describe_steps
-        scope.add_step_hooks(step)
+        scope.adapt_step(step)
         return loop.train(step, loop.Learner(self.train_loader, scope, None, log, after_epoch), conf, conf.local_epoch)
 
     def _describe_steps(self) -> Program | str:

@@ -1,11 +1,11 @@
 """SGDMF (Li et al., VLDB 2022): federated matrix factorisation under differential privacy."""
 
 from easyfl_ext.algorithms.sgdmf.client import SGDMFClient
+from easyfl_ext.algorithms.sgdmf.dataset import DEFAULT_CLIENTS, DEFAULT_TRAIN_SHARE
 from easyfl_ext.algorithms.sgdmf.model import MatrixFactorization
 from easyfl_ext.algorithms.sgdmf.options import SGDMFOptions
 from easyfl_ext.algorithms.sgdmf.recommender import Recommender
 from easyfl_ext.algorithms.sgdmf.server import SGDMFServer
-from easyfl_ext.datasets.ratings import DEFAULT_CLIENTS, DEFAULT_TRAIN_SHARE
 from easyfl_ext.registry import register_algorithm
 
 __all__ = ["MatrixFactorization", "Recommender", "SGDMFClient", "SGDMFServer"]

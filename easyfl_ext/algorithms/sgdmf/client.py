@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.algorithms.sgdmf.dataset import ITEM, OWNED_COLUMN, USER, RatingsDataset
 from easyfl_ext.algorithms.sgdmf.draws import Draws
 from easyfl_ext.algorithms.sgdmf.gradients import Rated
 from easyfl_ext.algorithms.sgdmf.model import MatrixFactorization, project
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
 from easyfl_ext.algorithms.sgdmf.steps import Steps
 from easyfl_ext.client import BaseClient
-from easyfl_ext.datasets.ratings import ITEM, OWNED_COLUMN, USER
-from easyfl_ext.distributed import CPU
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.types import CPU, Device
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +28,20 @@ class SGDMFClient(BaseClient):
     With `local_keys` every client would save the whole table. This way all of them together save one.
     """
 
+    unused_hooks = (
+        *("pretrain_setup", "load_loader", "load_optimizer", "run_epochs"),
+        *("compute_loss", "penalty", "pre_step", "post_step"),
+    )
+    train_data: RatingsDataset
+    model: MatrixFactorization
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.own_rows: Tensor | None = None
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
         if not isinstance(model, MatrixFactorization) or type(model).forward is not MatrixFactorization.forward:
             raise ConfigError("SGDMF's gradients are those of the model mf, and of no other. Set model=mf.")
         optimizer = conf.optimizer
@@ -51,7 +60,7 @@ class SGDMFClient(BaseClient):
         model.table(OWNED_COLUMN[conf.sgdmf.partition]).requires_grad_(False)
 
     @torch.no_grad()
-    def train(self, conf: Any, device: Any = CPU) -> None:
+    def train(self, conf: Settings, device: Device = CPU) -> None:
         if "key" not in self.received:
             raise ConfigError("SGDMFClient gets its noise level from an SGDMFServer. Use that, or a subclass of it.")
         column, owned = self.train_data.owned_column, self.train_data.owned(self.cid)
@@ -78,6 +87,7 @@ class SGDMFClient(BaseClient):
 
     @torch.no_grad()
     def personalize(self) -> None:
+        super().personalize()
         if self.own_rows is not None:
             self.model.table(self.train_data.owned_column)[self.train_data.owned(self.cid)] = self.own_rows
 
@@ -87,7 +97,7 @@ class SGDMFClient(BaseClient):
         super().test_local()
         self.model = uploaded
 
-    def _ratings(self, owned: Tensor, device: Any) -> Rated:
+    def _ratings(self, owned: Tensor, device: Device) -> Rated:
         """The training ratings, with the owned ids as places in `own_rows`."""
         samples, column = self.train_data.samples(self.cid), self.train_data.owned_column
         places = torch.empty(len(self.train_data.owners), dtype=torch.long)

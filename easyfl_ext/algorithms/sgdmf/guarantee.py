@@ -7,8 +7,10 @@ tables' shapes, a step's divisor, a client's weight, which clients train, or whe
 from collections.abc import Mapping
 from typing import Any
 
+from omegaconf import DictConfig
+
+from easyfl_ext.algorithms.sgdmf.dataset import USER, RatingsDataset, training_share
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
-from easyfl_ext.datasets.ratings import USER, RatingsDataset, training_share
 
 HOLDS = "holds"
 VOID = "void for whoever knows sgdmf.noise_seed"
@@ -17,25 +19,27 @@ RELATION = "add_or_remove"
 _UNCHECKED = "unchecked, as the run was stored without the checks of its lists, divisor and weights"
 
 
-def expected_size(train: RatingsDataset, conf: Any) -> float | None:
+def expected_size(train: RatingsDataset | None, clients: int, conf: DictConfig) -> float | None:
     """A client's number of training ratings as public figures give it, or None where there are none."""
     total = conf.sgdmf.expected_ratings
-    if total is None and conf.sgdmf.epsilon is not None:
+    if total is None and conf.sgdmf.epsilon is not None and train is not None:
         total = train.generated
     if total is None or conf.sgdmf.unit != "rating" or conf.sgdmf.calibration != "accountant":
         return None
-    return total * training_share(conf.data) / len(train.users)
+    return total * training_share(conf.data) / clients
 
 
-def gaps(train: RatingsDataset, conf: Any, has_public_size: bool) -> list[str]:
-    """What else one unit changes in this run, each with its remedy."""
+def gaps(train: RatingsDataset | None, conf: DictConfig, has_public_size: bool) -> list[str]:
+    """What else one unit changes in this run, each with its remedy. Only a simulation has `train`."""
     options, found = conf.sgdmf, []
     unlisted = [f"sgdmf.{key}" for key in ("user_ids", "item_ids") if options[key] in (None, "")]
-    if unlisted and train.generated is None:
+    if unlisted and (train is None or train.generated is None):
         found.append(f"the ids, and so the model's shape, come from the ratings (set {' and '.join(unlisted)})")
     if options.unit == "rating" and not has_public_size:
         found.append("the divisor and the weights are the clients' true counts (set sgdmf.expected_ratings)")
-    if (cid := _nearly_empty_client(train, options.unit)) is not None:
+    if train is None:
+        found.append(f"the server cannot see whether each client trains on more than one {options.unit}")
+    elif (cid := _nearly_empty_client(train, options.unit)) is not None:
         found.append(
             f"client '{cid}' trains on one {options.unit} or none, and a client without any is skipped "
             "(lower data.num_of_clients)"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from easyfl_ext.algorithms.sgdmf.dataset import DEFAULT_HIGHEST, OWNED_COLUMN
 from easyfl_ext.config import option
-from easyfl_ext.datasets.ratings import DEFAULT_HIGHEST, OWNED_COLUMN
 
 
 @dataclass
@@ -22,8 +22,8 @@ class SGDMFOptions:
     sample_rate: float = option(0.1, above=0, at_most=1)
     noise_seed: int | None = None
     # A table file, a range or a list.
-    user_ids: Any = None
-    item_ids: Any = None
+    user_ids: Any = option(None, holds_names=True)
+    item_ids: Any = option(None, holds_names=True)
     expected_ratings: int | None = option(None, at_least=1)
 
     def __post_init__(self) -> None:
@@ -36,10 +36,10 @@ class SGDMFOptions:
             raise ValueError("without clip_norm no noise gives a guarantee. Set it, or set sgdmf.epsilon=null too.")
 
 
-def is_accounted(options: Any) -> bool:
+def is_accounted(options: "SGDMFOptions") -> bool:
     """Whether a run with these options has a guarantee, and so a budget."""
     return options.epsilon is not None and options.calibration == "accountant"
 
 
-def is_per_user(options: Any) -> bool:
+def is_per_user(options: "SGDMFOptions") -> bool:
     return options.unit == "user" and options.calibration == "accountant"

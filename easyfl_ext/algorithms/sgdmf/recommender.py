@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from easyfl_ext.datasets.public_ids import spell_id
-from easyfl_ext.datasets.ratings import ITEM, USER, RatingsDataset
+from easyfl_ext.algorithms.sgdmf.dataset import ITEM, USER, RatingsDataset
+from easyfl_ext.algorithms.sgdmf.public_ids import spell_id
 from easyfl_ext.errors import ConfigError
 
 

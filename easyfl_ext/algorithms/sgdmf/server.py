@@ -6,20 +6,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from easyfl_ext.algorithms.sgdmf import guarantee
 from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
 from easyfl_ext.algorithms.sgdmf.client import SGDMFClient
+from easyfl_ext.algorithms.sgdmf.dataset import RatingsDataset
 from easyfl_ext.algorithms.sgdmf.draws import key_of_seed
 from easyfl_ext.algorithms.sgdmf.model import project
 from easyfl_ext.algorithms.sgdmf.options import is_accounted, is_per_user
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.ratings import RatingsDataset
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.models.weights import Weights
 from easyfl_ext.server import BaseServer
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ class SGDMFServer(BaseServer):
         self.steps_spent: dict[str, int] = {}
 
     @classmethod
-    def arrange_data(cls, data: DataBundle, conf: Any) -> DataBundle:
+    def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:
+        data = super().arrange_data(data, conf)
         train, options, client = data.train, conf.sgdmf, conf.client
         if not isinstance(train, RatingsDataset):
             raise ConfigError(
@@ -56,7 +58,8 @@ class SGDMFServer(BaseServer):
         return replace(data, train=train)
 
     @classmethod
-    def check_setup(cls, model: nn.Module, conf: Any) -> None:
+    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
+        super().check_setup(model, conf)
         if not conf.client.local_steps:
             raise ConfigError("SGDMF needs client.local_steps of at least 1.")
         if is_per_user(conf.sgdmf) and conf.server.aggregation_strategy == "FedAvg":
@@ -64,7 +67,8 @@ class SGDMFServer(BaseServer):
             conf.server.aggregation_strategy = "equal"
 
     @classmethod
-    def check_resume(cls, before: Any, after: Any) -> None:
+    def check_resume(cls, before: DictConfig, after: DictConfig) -> None:
+        super().check_resume(before, after)
         if before.sgdmf.epsilon is None:
             return
         replay = "lost steps must be replayed exactly, or they would be spent twice"
@@ -83,6 +87,12 @@ class SGDMFServer(BaseServer):
                 )
 
     @classmethod
+    def upgrade_summary(cls, summary: Tree) -> Tree:
+        summary = super().upgrade_summary(summary)
+        privacy = summary.get("privacy")
+        return summary | {"privacy": privacy | {"guarantee": guarantee.stored_verdict(privacy)}} if privacy else summary
+
+    @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
         privacy = summary.get("privacy")
         if privacy is None:
@@ -99,10 +109,13 @@ class SGDMFServer(BaseServer):
         return f"Privacy: the guarantee is {verdict}. The noise is that for {spent}."
 
     def pre_run(self) -> None:
+        super().pre_run()
         options = self.conf.sgdmf
-        if not issubclass(self._federation.site.client_class, SGDMFClient):
+        if not issubclass(self._federation.client_class, SGDMFClient):
             raise ConfigError("Only an SGDMFClient adds the noise that SGDMFServer reports. Use that, or a subclass.")
-        self.expected_size = guarantee.expected_size(self._ratings(), self.conf)
+        self.expected_size = guarantee.expected_size(
+            self._ratings(), len(self._federation.transport.clients("train")), self.conf
+        )
         if self.expected_size:
             logger.info(
                 "Clients weigh equally, and each takes its training ratings to be %.6g (see sgdmf.expected_ratings).",
@@ -112,7 +125,7 @@ class SGDMFServer(BaseServer):
             return
         if options.calibration == "formula":
             logger.warning("sgdmf.calibration=formula is for comparison, and gives no privacy guarantee.")
-            self.noise_std = formula_std(self.conf, self._model.embed_user.num_embeddings)
+            self.noise_std = formula_std(self.conf, cast(nn.Embedding, self._model.embed_user).num_embeddings)
             privacy = dict.fromkeys(("epsilon", "delta", "unit", "noise_multiplier", "sample_rate"))
             privacy |= {"steps": 0, "guarantee": guarantee.NO_GUARANTEE}
         else:
@@ -140,7 +153,7 @@ class SGDMFServer(BaseServer):
         finally:
             del self.broadcast["key"]
 
-    def apply_update(self, mean: Weights, extras: dict[str, Any]) -> None:
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
         # A mean of rows in the set stays in it, but a lossy codec or a median may not.
         super().apply_update({name: project(table, self.conf.sgdmf.R) for name, table in mean.items()}, extras)
 
@@ -149,8 +162,8 @@ class SGDMFServer(BaseServer):
         self._track_figures("test", self.test_in_client(personal=True))
         self._track_figures("val", self.test_in_client(personal=True, split="val"))
 
-    def _ratings(self) -> RatingsDataset:
-        return cast(RatingsDataset, self._federation.site.data.train)
+    def _ratings(self) -> RatingsDataset | None:
+        return cast(RatingsDataset | None, self._federation.transport.training_data())
 
     def _claim(self) -> dict[str, str]:
         """Worked out once in each process, so that a resume does not take a stored claim on trust."""
@@ -203,7 +216,7 @@ class SGDMFServer(BaseServer):
         return min(epsilon_after(steps, noise_multiplier, budget), budget.epsilon)
 
 
-def formula_std(conf: Any, users: int) -> float:
+def formula_std(conf: DictConfig, users: int) -> float:
     """FederatedScope's noise on each entry of a batch's mean gradient."""
     options, steps = conf.sgdmf, conf.server.rounds * conf.client.local_steps
     under_root = options.constant * (conf.client.batch_size / users) ** 2 * steps * math.log(1 / options.delta)

@@ -1,0 +1,161 @@
+"""The batched path: when it is certain to apply, and how turns go through it."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from easyfl_ext.client.base import STEP_HOOKS, BaseClient
+from easyfl_ext.client.penalty import Penalty
+from easyfl_ext.client.turn import Turn
+from easyfl_ext.config.settings import Settings
+from easyfl_ext.errors import first_line
+from easyfl_ext.inspection import overrides
+from easyfl_ext.seeding import RandomState, preserved_streams
+from easyfl_ext.tasks import Objective
+from easyfl_ext.training import rates
+from easyfl_ext.training.batches import move_batch
+from easyfl_ext.training.kept import Blueprint
+from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.loop import run_steps
+from easyfl_ext.training.stacked_sgd import StepRule
+from easyfl_ext.training.stacked_trainer import Bench, StackedTrainer, stack_parameters
+from easyfl_ext.weights import ModelCopier, floating_type, has_batch_norm
+
+#: Whoever overrides one of these may train in a way that the stack would not follow.
+TRAINING_METHODS = (
+    *("download", "decompression", "pre_train", "train", "pretrain_setup", "run_epochs", "compute_loss"),
+    *("load_loss_fn", "load_optimizer", "load_loader", "scheduled_rate", *STEP_HOOKS),
+)
+#: Beyond these, a lone client already keeps a core busy, and stacking only costs memory.
+LARGEST_MODEL, LARGEST_BATCH, SMALLEST_COHORT = 1_000_000, 64, 8
+TRIAL_STEPS, TRIAL_RATE = 2, 0.01
+
+
+def config_obstacle(conf: Settings) -> str | None:
+    """Why a client with this config must take the ordinary path, if it must."""
+    if conf["optimizer"]["type"] != "SGD":
+        return f"the optimiser is {conf['optimizer']['type']}, not SGD"
+    if conf["optimizer"]["nesterov"] or conf["optimizer"]["args"]:
+        return "the optimiser has nesterov or args"
+    if conf["virtual_batch_multiplier"] > 1:
+        return "client.virtual_batch_multiplier accumulates gradients"
+    if conf["optimizer"]["lr_type"] == rates.LR_CUSTOM:
+        return "the custom schedule gives each client its own rate"
+    return "client.clip_grad needs whole gradients" if conf["clip_grad"] else None
+
+
+def client_obstacle(client_class: type) -> str | None:
+    changed = overrides(client_class, BaseClient, *TRAINING_METHODS)
+    return f"{client_class.__name__} overrides {', '.join(changed)}" if changed else None
+
+
+def lack_of_gain(model: nn.Module, batch_size: int, cohort: int) -> str | None:
+    """Why `execution.batched: auto` leaves the batched path off where it would be right."""
+    if any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
+        return "convolutions gain nothing from stacking"
+    if sum(parameter.numel() for parameter in model.parameters()) > LARGEST_MODEL or batch_size > LARGEST_BATCH:
+        return "the model or its batches are too large to gain from stacking"
+    return f"a round has fewer than {SMALLEST_COHORT} clients" if cohort < SMALLEST_COHORT else None
+
+
+def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: str) -> str | None:
+    """Why this model cannot be stacked. It is tried: stacked steps must equal ordinary ones."""
+    if objective.is_multi_task:
+        return "the model has several tasks"
+    if any(isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod") for module in model.modules()):
+        return "the model is compiled or scripted"
+    if has_batch_norm(model):
+        return "the model has BatchNorm"
+    if any(getattr(module, "sparse", False) is True for module in model.modules()):
+        return "the model has sparse gradients"
+    if floating_type(model) not in (torch.float32, torch.float64):
+        return "the model is in half precision"
+    if any(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks for module in model.modules()):
+        return "the model has hooks"
+    try:
+        with preserved_streams():
+            return _trial_obstacle(ModelCopier(model), objective, batch, device)
+    except Exception as error:
+        if "randomness" in str(error):
+            return "the model draws random numbers, as dropout does"
+        return f"vmap cannot run the model ({first_line(error)[:100]})"
+
+
+def _trial_obstacle(copier: ModelCopier, objective: Objective, batch: Any, device: str) -> str | None:
+    alone = copier.copy(device).train()
+    stacked = stack_parameters(alone, 2, device)
+    traces_before = _traces(alone)
+    x, y = move_batch(batch, device, floating_type(alone))[:2]
+    streams = RandomState()
+    for _ in range(TRIAL_STEPS):
+        alone.zero_grad()
+        objective(alone(x), y).backward()
+        for parameter in alone.parameters():
+            if parameter.grad is not None:
+                parameter.data.sub_(parameter.grad, alpha=TRIAL_RATE)
+    if not streams.is_current():
+        return "the model draws random numbers, as dropout does"
+    if _traces(alone) != traces_before:
+        return "the model's forward changes its own buffers or attributes"
+    trainer = StackedTrainer(copier.copy(device), stacked, objective, StepRule(TRIAL_RATE))
+    for _ in range(TRIAL_STEPS):
+        trainer.take(slice(0, 2), [[(x, y)]] * 2)
+    trainer.close()
+    for name, expected in alone.named_parameters():
+        if name in stacked and not torch.allclose(stacked[name][1], expected, rtol=1e-4, atol=1e-5):
+            return "a stacked step of this model differs from an ordinary one"
+    return None
+
+
+def _traces(model: nn.Module) -> list[Any]:
+    """Something that changes if a forward pass leaves a mark on the model."""
+    plain = [
+        (name, len(value) if isinstance(value, list | dict) else value if isinstance(value, int | float) else id(value))
+        for module in model.modules()
+        for name, value in vars(module).items()
+    ]
+    return [*plain, *((id(tensor), tensor._version) for tensor in (*model.buffers(), *model.parameters()))]
+
+
+class NotStackableError(Exception):
+    """A client's `__init__` or saved state has changed how it trains."""
+
+
+def _fits_stack(turn: Turn) -> bool:
+    client = turn.client
+    return (
+        client.conf == turn.download.instruction.conf
+        and client.train_data is turn.runtime.device_data.train
+        and client.train_loader is None
+        and client.loss_fn is None
+        and not any(name in vars(client) for name in TRAINING_METHODS)
+    )
+
+
+def train_together(turns: Sequence[Turn], lane: Lane) -> None:
+    """Take turns, which share a ledger, to the end of their `train` stage. Their models are rows of one stack."""
+    runtime, download = turns[0].runtime, turns[0].download
+    # In order of size, clients with equal batches are neighbours at every step.
+    turns = sorted(turns, key=lambda turn: -runtime.data.train.size(turn.cid))
+    bench, penalties = Bench.of(lane, cast(Blueprint, download.blueprint), len(turns)), []
+    for place, turn in enumerate(turns):
+        with turn.active():
+            turn.begin(bench.models[place], bench.kept[place] if bench.kept else None)
+            if not (bench.kept and all(bench.kept[place].flags()[0])):
+                turn.client.model.train()
+            penalties.append(turn.client.penalty() or Penalty())
+    conf, proximal = turns[0].client.conf, penalties[0].proximal
+    if obstacle := config_obstacle(conf):
+        raise NotStackableError(obstacle)
+    if not all(map(_fits_stack, turns)) or any(other.proximal != proximal for other in penalties):
+        raise NotStackableError("a client has its own config, loader, loss or proximal term")
+    rate, optimizer = turns[0].client.scheduled_rate(conf), conf.optimizer
+    stacked = {name: values[: len(turns)] for name, values in bench.values.items()}
+    offsets = [{name: penalty.offset(name, download.weights[name]) for name in stacked} for penalty in penalties]
+    rule = StepRule(rate, optimizer.momentum, optimizer.weight_decay + proximal)
+    trainer = StackedTrainer(bench.template, stacked, runtime.objective, rule, offsets, download.layout.local, lane)
+    del offsets
+    trainer.replay_on(bench, turns[0].scope)
+    run_steps(trainer, [turn.join_stack(rate) for turn in turns], conf, conf.local_epoch)

@@ -1,0 +1,93 @@
+"""Builds the data set in two steps: the rows for the run to divide, then their encoding, from the training ones."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+
+from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets.partition import SPLIT_TYPES, group_positions
+from easyfl_ext.datasets.readers.table.baselines import baselines
+from easyfl_ext.datasets.readers.table.columns import Columns, is_filled, listed, read_columns
+from easyfl_ext.datasets.readers.table.losses import column_task
+from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing, Scale, class_indices
+from easyfl_ext.datasets.readers.table_files import TextColumn
+from easyfl_ext.datasets.readers.table_files.arrow import release_memory
+from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.registry import register_dataset
+from easyfl_ext.tasks.objective import SINGLE, read_weights
+
+logger = logging.getLogger(__name__)
+TRAINING_SHARE = 0.8
+#: Where in a run's `spec.extra` the preprocessing is kept.
+EXTRA_KEY = "table"
+
+
+@register_dataset(name="table")
+def table(conf: DictConfig) -> DataBundle:
+    """Rows of `data.root`, by `data.client_column`, with a task for each of `data.targets`."""
+    columns = read_columns(conf.data)
+    release_memory()
+    if conf.data.train_test_split is None:
+        conf.data.train_test_split = TRAINING_SHARE
+    count = len(is_filled(next(iter(columns.targets.values()))))
+    # Dividing needs only the classes, by which held-out rows are stratified and simulated clients skewed.
+    classes = {
+        name: class_indices(target) for name, target in columns.targets.items() if isinstance(target, TextColumn)
+    }
+    undivided = IndexedDataset(TensorSamples(torch.empty(count, 0), classes), _rows_by_client(columns.clients))
+    return DataBundle(undivided, digest=columns.digest(), after_division=partial(_encode, columns, count, conf))
+
+
+def _rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:
+    if clients is None:
+        return {}
+    groups = group_positions(clients.codes, len(clients.values))
+    return {cid: torch.from_numpy(rows) for cid, rows in zip(clients.values, groups, strict=True) if len(rows)}
+
+
+def _encode(columns: Columns, count: int, conf: DictConfig, divided: Any) -> DataBundle:
+    preprocessing = Preprocessing.fit(columns, np.concatenate([rows.numpy() for rows in divided.train.rows.values()]))
+    preprocessing.check_size(count)
+    _announce(preprocessing, columns)
+    y, encodings, tasks = {}, {}, {}
+    for name, task in preprocessing.tasks.items():
+        column, encodings[task] = columns.targets[name], preprocessing.targets[name]
+        y[task] = preprocessing.encoded_target(name, column)
+        tasks[task] = column_task(encodings[task], has_gaps=not is_filled(column).all())
+    pool = TensorSamples(preprocessing.inputs(columns.features, np.arange(count)), y.get(SINGLE, y))
+    train = IndexedDataset(pool, divided.train.rows)
+    test, val = (split and IndexedDataset(pool, split.rows) for split in (divided.client_test, divided.val))
+    in_use = [task for task in conf.client.tasks if task in tasks] or list(tasks)
+    weights = {} if SINGLE in tasks else read_weights(as_tree(conf.client)["task_weights"], in_use)
+    has_own_clients = columns.clients is not None and conf.data.split_type not in SPLIT_TYPES
+    # The picture of the partition shows the first classified target.
+    classes = next((encoding.values for encoding in encodings.values() if isinstance(encoding, Categories)), [])
+    return replace(
+        divided,
+        train=train,
+        test=test,
+        client_test=test,
+        val=val,
+        tasks=tasks,
+        outputs={task: (kept.width if isinstance(kept, Categories) else 1,) for task, kept in encodings.items()},
+        extra={EXTRA_KEY: {**preprocessing.to_plain(), "has_own_clients": has_own_clients}, "classes": classes},
+        baselines=baselines(train, test, {task: (y[task], encodings[task]) for task in in_use}, weights)
+        if test
+        else {},
+    )
+
+
+def _announce(preprocessing: Preprocessing, columns: Columns) -> None:
+    for kind, words in ((Scale, "numbers"), (Categories, "categories")):
+        if names := [name for name, encoding in preprocessing.features.items() if isinstance(encoding, kind)]:
+            logger.info("Features read as %s: %s", words, listed(names, 40))
+    if gaps := [name for name, column in columns.features.items() if not is_filled(column).all()]:
+        logger.info("Gaps in %s are filled: a number by the training mean, a category by none.", listed(gaps))

@@ -1,0 +1,126 @@
+"""One table file, or a folder of them, as a single sequence of rows."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easyfl_ext.config.checking import as_texts
+from easyfl_ext.datasets.readers.compressed import unpacked_name
+from easyfl_ext.datasets.readers.table_files import Table, TextColumn, read_table, table_files
+from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
+from easyfl_ext.datasets.readers.table_files.names import clean_name, name_key, shown
+from easyfl_ext.datasets.readers.table_files.numbers import code_key
+from easyfl_ext.errors import DataError
+from easyfl_ext.types import Tree
+
+#: The keys of `data` that say how a file is written.
+FORM_KEYS = ("decimal", "columns", "encoding", "missing_values")
+
+
+def file_form(data: Any) -> Tree:
+    """The options of `read_table` that a config's `data` section gives."""
+    lists = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "missing_values")}
+    return {key: lists.get(key, data[key]) for key in FORM_KEYS}
+
+
+class Source:
+    """The rows of each file in turn. In a file that lacks a column, that column's cells are missing."""
+
+    def __init__(self, path: str | os.PathLike[str], expected: Sequence[str], data: Any) -> None:
+        form = file_form(data)
+        self.path = Path(path).expanduser()
+        self.is_folder = self.path.is_dir()
+        files = table_files(self.path) if self.is_folder else [self.path]
+        if not files:
+            raise DataError(f"{self.path} holds no table. Give a file, or a folder with a file for each client.")
+        if self.is_folder:
+            check_limit(self.path, "bytes", sum(file.stat().st_size for file in files))
+        self.tables = [read_table(file, expected, **form) for file in files]
+        self._codes = set(map(code_key, form["missing_values"]))
+        self._keys = [{name_key(column) for column in table.columns} for table in self.tables]
+        self._ends = np.cumsum([len(table) for table in self.tables])
+        check_shape(self.path, len(self), len(self.tables[0].columns))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    @property
+    def columns(self) -> list[str]:
+        """Every column, as the first file that has it spells it."""
+        columns: list[str] = []
+        seen: set[str] = set()
+        for table, keys in zip(self.tables, self._keys, strict=True):
+            columns += [column for column in table.columns if name_key(column) not in seen]
+            seen |= keys
+        return columns
+
+    def has(self, column: str) -> bool:
+        return bool(self._having(column))
+
+    def find(self, column: str) -> str:
+        """The column's entry in `columns`."""
+        return (self._having(column) or self.tables)[0].find(column)
+
+    def require(self, column: str) -> None:
+        """Refuse unless every file has the column."""
+        for table in self.tables:
+            table.find(column)
+
+    def where(self, row: int, column: str) -> str:
+        place = int(np.searchsorted(self._ends, row, side="right"))
+        table = self.tables[place]
+        return table.where(row - int(self._ends[place]) + len(table), column)
+
+    def is_numeric(self, column: str) -> bool:
+        numeric, filled = np.sum([table.count_numeric(column) for table in self._having(column)], axis=0)
+        return bool(0 < filled <= 2 * numeric)
+
+    def numbers(self, column: str) -> NDArray[np.float64]:
+        key = name_key(column)
+        return np.concatenate(
+            [
+                table.numbers(column) if key in keys else np.full(len(table), np.nan)
+                for table, keys in zip(self.tables, self._keys, strict=True)
+            ]
+        )
+
+    def text(self, column: str) -> TextColumn:
+        """The column with its values sorted, so that their codes do not depend on the rows' order."""
+        key = name_key(column)
+        parts = [
+            table.text(column) if key in keys else TextColumn(np.full(len(table), -1, dtype=np.int32), [])
+            for table, keys in zip(self.tables, self._keys, strict=True)
+        ]
+        values = sorted({value for part in parts for value in part.values})
+        places = {value: place for place, value in enumerate(values)}
+        return TextColumn(np.concatenate([recoded(part, places) for part in parts]), values)
+
+    def categories(self, column: str) -> TextColumn:
+        """`text`, where a code for a missing value counts as an empty cell."""
+        text = self.text(column)
+        values = [value for value in text.values if not self._codes or code_key(value) not in self._codes]
+        return TextColumn(recoded(text, {value: place for place, value in enumerate(values)}), values)
+
+    def file_stems(self) -> TextColumn:
+        """Each row's file name without its suffix."""
+        files: dict[str, Path] = {}
+        for table in self.tables:
+            stem = clean_name(unpacked_name(table.path).stem)
+            if files.setdefault(stem, table.path) != table.path:
+                raise DataError(f"{files[stem]} and {table.path} would both be the client {shown(stem)}. Rename one.")
+        places = {stem: place for place, stem in enumerate(sorted(files))}
+        codes = np.array([places[stem] for stem in files], dtype=np.int32)
+        return TextColumn(np.repeat(codes, [len(table) for table in self.tables]), list(places))
+
+    def _having(self, column: str) -> list[Table]:
+        key = name_key(column)
+        return [table for table, keys in zip(self.tables, self._keys, strict=True) if key in keys]
+
+
+def recoded(column: TextColumn, places: dict[str, int]) -> NDArray[np.int32]:
+    """Each row's entry in `places`, with -1 for an empty cell and for a value that has none."""
+    return np.array([*(places.get(value, -1) for value in column.values), -1], dtype=np.int32)[column.codes]

@@ -1,0 +1,58 @@
+"""Reads the sheet of an .xlsx workbook that holds the table."""
+
+import itertools
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from easyfl_ext.datasets.readers.table_files.limits import check_shape
+from easyfl_ext.datasets.readers.table_files.rows import SAMPLE_LINES, as_block, build_table, find_layout, sample_rows
+from easyfl_ext.datasets.readers.table_files.table import Request, Table
+from easyfl_ext.errors import DataError, import_extra
+
+logger = logging.getLogger(__name__)
+
+
+def read_workbook(stream: BinaryIO, request: Request) -> Table:
+    openpyxl, path = import_extra("openpyxl", "tables"), request.path
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # About styles and extensions, which hold no values.
+            sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
+            sheets = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+            tops = {sheet: sample_rows(itertools.islice(_rows(sheet, request), SAMPLE_LINES)) for sheet in sheets}
+            fits = {sheet: max(row.matches(request.keys) for row in top) for sheet, top in tops.items() if top}
+            best = [sheet for sheet in fits if fits[sheet] == max(fits.values())]
+            rows = list(_rows(best[0], request)) if best else []
+    except DataError:
+        raise
+    except Exception as error:  # openpyxl's failures share no narrower class.
+        raise DataError(f"{path} is damaged, or no .xlsx workbook ({error}). Save the sheet as CSV.") from None
+    if not best:
+        raise DataError(f"{path} is empty.")
+    if len(fits) > 1:
+        level, title = logging.WARNING if len(best) > 1 else logging.INFO, best[0].title
+        logger.log(level, "%s: only the sheet %r is read. Put another first, or in a file of its own.", path, title)
+    layout = find_layout(request, tops[best[0]], separator="")
+    width = max(len(layout.names), *(len(cells) for _, cells in rows))
+    check_shape(path, len(rows), width)
+    padded = ((line, cells + [""] * (width - len(cells))) for line, cells in rows[layout.first_line - 1 :])
+    return build_table(request, layout, [as_block(padded)])
+
+
+def _rows(sheet: Any, request: Request) -> Iterator[tuple[int, list[str]]]:
+    sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the table short.
+    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        check_shape(request.path, line, len(values))
+        yield line, [_as_text(value, request.decimal or ".") for value in values]
+
+
+def _as_text(value: object, decimal: str) -> str:
+    if isinstance(value, float):
+        # With a fourth decimal, 1.234 cannot pass for a thousand, whatever the cells that hold text look like.
+        return re.sub(r"^-?[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", repr(value).removesuffix(".0")).replace(".", decimal)
+    if isinstance(value, bool | None):
+        return {True: "TRUE", False: "FALSE", None: ""}[value]
+    return value if isinstance(value, str) else str(value).removesuffix(" 00:00:00")

@@ -1,5 +1,0 @@
-"""`rooms`: generated indoor scenes with all nine Taskonomy targets. Each client is a building."""
-
-from easyfl_ext.datasets.rooms.dataset import build_rooms
-
-__all__ = ["build_rooms"]

@@ -1,5 +1,0 @@
-"""The data set `table`: a user's own file, or a folder with a file a client. docs/tables.md gives the rules."""
-
-from easyfl_ext.datasets.table_dataset.dataset import table
-
-__all__ = ["table"]

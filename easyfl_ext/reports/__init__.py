@@ -1,5 +1,0 @@
-"""Tables and figures over seeds, from run folders alone."""
-
-from easyfl_ext.reports.publish import Report, report
-
-__all__ = ["Report", "report"]

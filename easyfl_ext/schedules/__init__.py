@@ -1,0 +1,5 @@
+"""When clients train, and when their updates reach the model."""
+
+from easyfl_ext.schedules.synchronous import Schedule, SynchronousRounds
+
+__all__ = ["Schedule", "SynchronousRounds"]

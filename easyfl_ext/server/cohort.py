@@ -1,0 +1,139 @@
+"""Has a round's cohort train, and gathers its replies. Clients that cannot train, drop out or fail are left out."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from omegaconf import DictConfig
+from torch import nn
+
+from easyfl_ext.client.runtime import Download
+from easyfl_ext.client.upload import payload_bytes
+from easyfl_ext.datasets.finite import first_non_finite
+from easyfl_ext.errors import TrainingError
+from easyfl_ext.messages import Reply
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.seeding import derive_seed, seeded
+from easyfl_ext.server.aggregation import Aggregate, Rule
+from easyfl_ext.server.federation import Federation
+from easyfl_ext.weights import all_finite, load_weights, named_tensors
+
+logger = logging.getLogger(__name__)
+
+
+class Cohort:
+    """A round's accepted replies: their aggregate, and by client their sizes, weights and, if asked for, models."""
+
+    def __init__(
+        self,
+        federation: Federation,
+        download: Download,
+        conf: DictConfig,
+        decompress: Callable[[nn.Module], nn.Module | None] | None,
+        keeps_models: bool,
+    ) -> None:
+        """`decompress` is the server's hook, if it has one. With `keeps_models` the uploads are listed, not summed."""
+        self._federation, self._download, self._conf = federation, download, conf.server
+        self._round, self._decompress, self._keeps_models = download.instruction.round_id, decompress, keeps_models
+        #: The weights that were sent out, from which the updates are measured.
+        self.start = download.weights
+        self.aggregate = Aggregate(download.layout, Rule.of(conf), federation.server_device)
+        self.sizes: dict[str, int] = {}
+        self.weights: dict[str, float] = {}
+        self.models: dict[str, nn.Module] = {}
+        #: What came with each of `models`, by the model's id.
+        self.replies: dict[int, Reply] = {}
+        self.tracked = Metrics()
+        self.bytes_up = self.bytes_down = 0
+        self._failures: list[str] = []
+        self._bad_data: list[str] = []
+
+    def train(self, selected: Sequence[str]) -> None:
+        download, transport = self._download, self._federation.transport
+        cids = [cid for cid in selected if self._is_present(cid) and self._can_train(cid)]
+        self.bytes_down = len(cids) * (download.model_bytes + payload_bytes(download.instruction.broadcast))
+        for delivery in transport.train(download, cids, self.aggregate.rule, self._conf.rounds - self._round):
+            self.aggregate.merge(delivery.total)
+            for reply in delivery.replies:
+                self._judge(reply, delivery.models.get(reply.cid))
+        if not cids:
+            logger.warning("Round %d has no usable client.", self._round)
+        elif not self.sizes:
+            raise TrainingError(self._why_none_counts(len(cids)))
+
+    def _is_present(self, cid: str) -> bool:
+        rate = self._conf.dropout_rate
+        return not rate or derive_seed(self._federation.seed, self._round, cid, "dropout") / 2**63 >= rate
+
+    def _can_train(self, cid: str) -> bool:
+        size, conf = self._federation.transport.size(cid, "train"), self._download.instruction.conf
+        if size == 0:
+            reason = "has no training samples"
+        elif conf["drop_last"] and size < conf["batch_size"]:
+            reason = f"has fewer samples ({size}) than a batch, and client.drop_last is on"
+        elif size == 1 and self._download.has_batch_norm:
+            reason = "has one sample, which BatchNorm cannot train on"
+        else:
+            return True
+        self._federation.warn_once(f"Client '{cid}' {reason}. It is skipped and has no weight.")
+        return False
+
+    def _judge(self, reply: Reply, model: nn.Module | None) -> None:
+        """Accept a client's upload and its new state together, or drop both."""
+        if reply.status == "failed":
+            logger.warning("Skipped: %s", reply.error)
+            self._failures.append(reply.error)
+        elif reply.status == "not_finite" or (
+            self._download.instruction.wants_weights and not self._take(reply, model)
+        ):
+            self._note_not_finite(reply.cid)
+        else:
+            self._federation.transport.commit(reply.cid)
+            self.sizes[reply.cid], self.weights[reply.cid] = reply.size, reply.weight
+            self.tracked.merge(reply.tracked)
+            self.bytes_up += reply.bytes
+            for warning in reply.warnings:
+                self._federation.warn_once(warning)
+
+    def _take(self, reply: Reply, model: nn.Module | None) -> bool:
+        """Take in a whole model, unless it is not finite."""
+        download, device = self._download, self._federation.server_device
+        if model is None:
+            model = download.copier.copy(device)
+            load_weights(model, reply.weights)
+            reply.weights = {}
+        elif device != "cpu":
+            model.to(device)
+        if self._decompress is not None:
+            with seeded(self._federation.seed, self._round, reply.cid, "decompression"):
+                restored = self._decompress(model)
+            model = model if restored is None else restored
+        constants = download.weights.keys() - set(download.layout.sent)
+        tensors = [value for name, value in named_tensors(model).items() if name not in constants]
+        if not all_finite(tensor.detach() for tensor in tensors if not tensor.is_quantized):
+            return False
+        if self._keeps_models:
+            self.models[reply.cid], self.replies[id(model)] = model, reply
+        else:
+            reply.update = download.layout.update(model, download.weights)
+        self.aggregate.add(reply)
+        return True
+
+    def _note_not_finite(self, cid: str) -> None:
+        logger.warning(
+            "Client '%s' returned NaN or infinity in round %d. Its upload and its new state are dropped.",
+            *(cid, self._round),
+        )
+        federation = self._federation
+        data = federation.transport.training_data()
+        if data is not None and (found := first_non_finite(data.samples(cid), federation.objective.tasks_with_gaps)):
+            self._bad_data.append(f"the data of client '{cid}' holds {found[1]}")
+            federation.warn_once(f"The likely cause: {self._bad_data[-1]}.")
+
+    def _why_none_counts(self, asked: int) -> str:
+        if len(self._failures) == asked:
+            return f"Every client of round {self._round} failed. The first: {self._failures[0]}"
+        if self._bad_data:
+            cause = f", and {self._bad_data[0]}. Fill in or remove such samples."
+        else:
+            cause = ": training has diverged. Try a lower learning rate (client.optimizer.lr), or client.clip_grad."
+        return f"No client of round {self._round} returned finite weights{cause}"

@@ -1,5 +1,0 @@
-"""Runs a grid of configs across the cores."""
-
-from easyfl_ext.sweeps.conduct import SweepResult, SweepRun, sweep
-
-__all__ = ["SweepResult", "SweepRun", "sweep"]

@@ -1,0 +1,48 @@
+"""Collects a model's outputs, and turns them back into the targets' own units and classes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easyfl_ext.datasets.readers.table.columns import Column
+from easyfl_ext.datasets.readers.table.preprocessing import Preprocessing, Scale
+from easyfl_ext.datasets.readers.table_files import TextColumn
+
+
+class Answers:
+    """Predictions for `count` rows. A row that no model answered for stays missing."""
+
+    def __init__(self, preprocessing: Preprocessing, tasks: list[str], count: int) -> None:
+        self._encodings = preprocessing.targets
+        self._tasks = {name: task for name, task in preprocessing.tasks.items() if not task or task in tasks}
+        # A regression's standardised value, or the likeliest class's probability.
+        self._values = {name: np.full(count, np.nan) for name in self._tasks}
+        self._classes = {name: np.full(count, -1, dtype=np.int32) for name in self._tasks}
+
+    def add(self, rows: NDArray[np.int64], outputs: Any) -> None:
+        for name, task in self._tasks.items():
+            output = (outputs[task] if task else outputs).double()
+            if isinstance(self._encodings[name], Scale):
+                self._values[name][rows] = output.reshape(-1).numpy()
+            else:
+                # A user's own model may be wider than there are classes.
+                best = output.softmax(1)[:, : self._encodings[name].width].max(1)
+                self._values[name][rows], self._classes[name][rows] = best.values.numpy(), best.indices.numpy()
+
+    def columns(self) -> dict[str, Column]:
+        columns: dict[str, Column] = {}
+        for name, values in self._values.items():
+            encoding = self._encodings[name]
+            if isinstance(encoding, Scale):
+                # The model's float32 holds about seven digits of the target's spread, and more would be noise.
+                digits = 7 - int(np.floor(np.log10(encoding.unit)))
+                columns[f"predicted_{name}"] = _rounded(values * encoding.unit + encoding.mean, digits)
+            else:
+                columns[f"predicted_{name}"] = TextColumn(self._classes[name], encoding.values)
+                columns[f"probability_{name}"] = values.round(6)
+        return columns
+
+
+def _rounded(values: NDArray[np.float64], digits: int) -> NDArray[np.float64]:
+    return values.round(digits) if abs(digits) < 20 else values

@@ -1,0 +1,120 @@
+"""Means and spreads over seeds, of the methods and of the baselines."""
+
+import fnmatch
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from easyfl_ext.config.comparison import Flat
+from easyfl_ext.directions import direction
+from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.tools.reports.grouping import Group, Study
+from easyfl_ext.tools.reports.stored import SCOPES, StoredRun
+
+_SPREAD_SUFFIXES = ("_mean", "_std", "_worst10", "_lowest10", "_highest10")
+_PREFERRED = ("accuracy", "rmse")
+
+
+class Score(NamedTuple):
+    """`std` is the sample standard deviation, which one seed does not have."""
+
+    mean: float
+    std: float | None
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Score":
+        """A seed without a finite value is not dropped, as that would flatter a method that diverges."""
+        given = list(values)
+        numbers = [value for value in given if isinstance(value, int | float) and math.isfinite(value)]
+        if len(numbers) < len(given):
+            return cls(math.nan, None)
+        return cls(statistics.fmean(numbers), statistics.stdev(numbers) if len(numbers) > 1 else None)
+
+
+@dataclass(eq=False)
+class Row:
+    """A group's `global` or `personal` figures, or a `baseline`'s, which has no group."""
+
+    label: str
+    values: Flat
+    scope: str
+    seeds: int
+    scores: dict[str, Score]
+    group: Group | None = None
+
+    def unbeaten(self, metric: str) -> list[str]:
+        """The baselines that are at least as good as this row, on its own seeds."""
+        if self.group is None or metric not in self.scores or not (way := shared_direction([self.group], metric)):
+            return []
+        sign = -1 if way == "min" else 1
+        return [
+            name
+            for name, scores in _baselines(self.group.runs).items()
+            if metric in scores
+            and math.isfinite(scores[metric].mean)
+            and not sign * self.scores[metric].mean > sign * scores[metric].mean
+        ]
+
+
+def shared_direction(groups: Iterable[Group], metric: str) -> str | None:
+    """Which way the metric is better, unless no run declares that, or they disagree."""
+    ways = {direction(metric, run.summary.get("directions")) for group in groups for run in group.runs} - {None}
+    return ways.pop() if len(ways) == 1 else None
+
+
+def method_rows(study: Study, moment: str) -> list[Row]:
+    return [
+        Row(group.label, group.values, scope, len(group.runs), scores, group)
+        for scope in SCOPES
+        for group in study.groups
+        if (scores := _over_seeds([run.figures(scope, moment) for run in group.runs]))
+    ]
+
+
+def baseline_rows(study: Study) -> list[Row]:
+    """Each baseline once for each problem, over all the seeds that were run on it."""
+    problems: dict[str, tuple[Flat, dict[int, StoredRun]]] = {}
+    for group in study.groups:
+        by_seed = problems.setdefault(repr(group.problem), (group.problem, {}))[1]
+        by_seed.update({run.seed: run for run in group.runs if run.summary.get("baselines")})
+    return [
+        Row(study.label(values := {"algorithm": name, **problem}), values, "baseline", len(by_seed), scores)
+        for problem, by_seed in problems.values()
+        for name, scores in _baselines(list(by_seed.values())).items()
+    ]
+
+
+def choose_metrics(rows: Sequence[Row], patterns: Sequence[str]) -> list[str]:
+    """Those that match `patterns`. Without any: the overall figures, and the most telling one of each task."""
+    known = list(dict.fromkeys(metric for row in rows for metric in row.scores))
+    chosen = []
+    for pattern in patterns:
+        matches = [pattern] if pattern in known else [name for name in known if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise ConfigError(f"No run has the metric '{pattern}'. {suggest(pattern, known)}")
+        chosen += matches
+    if chosen:
+        return list(dict.fromkeys(chosen))
+    by_task: dict[str, list[str]] = {}
+    for metric in known:
+        by_task.setdefault(metric.partition("/")[2], []).append(metric)
+    overall = [metric for metric in by_task.pop("", []) if not metric.endswith(_SPREAD_SUFFIXES)]
+    return [*sorted(overall, key=_rank), *(min(metrics, key=_rank) for metrics in by_task.values())]
+
+
+def _rank(metric: str) -> int:
+    name = metric.partition("/")[0]
+    return _PREFERRED.index(name) if name in _PREFERRED else len(_PREFERRED) + (name != "loss")
+
+
+def _over_seeds(figures: Sequence[Mapping[str, float | None]]) -> dict[str, Score]:
+    metrics = dict.fromkeys(metric for of_seed in figures for metric in of_seed)
+    return {metric: Score.of(of_seed.get(metric) for of_seed in figures) for metric in metrics}
+
+
+def _baselines(runs: Sequence[StoredRun]) -> dict[str, dict[str, Score]]:
+    stored = [run.summary.get("baselines") or {} for run in runs]
+    names = dict.fromkeys(name for baselines in stored for name in baselines)
+    return {name: _over_seeds([baselines.get(name, {}) for baselines in stored]) for name in names}

@@ -1,0 +1,210 @@
+"""The tables of a report."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from easyfl_ext.config.comparison import Flat, as_typed
+from easyfl_ext.tools.reports.document import Cell, Number, Table
+from easyfl_ext.tools.reports.grouping import DATA, Group, Study
+from easyfl_ext.tools.reports.scores import Row, Score, baseline_rows, method_rows, shared_direction
+from easyfl_ext.tracking.text import number
+from easyfl_ext.types import Tree
+
+EPSILON = "epsilon spent"
+_NAMED_METHODS = 8
+
+
+def build_tables(study: Study, metrics: list[str]) -> list[Table]:
+    tables = [
+        _results(study, metrics, "last"),
+        _results(study, metrics, "best"),
+        Table("Runs left out", ["run", "reason"], [list(entry) for entry in study.left_out]),
+        _data_versions(study),
+        _costs(study),
+        _task_groups(study),
+        _other_differences(study),
+        _shared_settings(study),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def best_chosen_by(group: Group) -> str:
+    """The figure that picked the best round, and its split."""
+    bests = [run.summary["best"] for run in group.runs if run.summary.get("best")]
+    return ", ".join(sorted({f"{best['metric']} ({best['split']})" for best in bests}))
+
+
+def cost_scores(group: Group) -> dict[str, Score]:
+    costs = {
+        "rounds": Score.of(run.summary["rounds"] for run in group.runs),
+        "training seconds": Score.of(run.totals["round_seconds"] for run in group.runs),
+        "MB up": Score.of(run.totals["bytes/up"] / 1e6 for run in group.runs),
+        "MB down": Score.of(run.totals["bytes/down"] / 1e6 for run in group.runs),
+    }
+    if any(run.summary.get("privacy") for run in group.runs):
+        # An infinite epsilon is stored as null.
+        epsilon = Score.of((run.summary.get("privacy") or {}).get("epsilon") for run in group.runs)
+        costs[EPSILON] = epsilon if math.isfinite(epsilon.mean) else Score(math.inf, None)
+    return costs
+
+
+def _results(study: Study, metrics: list[str], moment: str) -> Table:
+    methods = [row for row in method_rows(study, moment) if not row.scores.keys().isdisjoint(metrics)]
+    rows = [*methods, *(baseline_rows(study) if methods else [])]
+    arrows = [
+        metric + {"min": " ↓", "max": " ↑", None: ""}[shared_direction(study.groups, metric)] for metric in metrics
+    ]
+    table = Table(f"Test figures at the {moment} round", [*study.keys.values(), "models", "seeds", *arrows], [])
+    columns = [_column([row.scores.get(metric) for row in rows]) for metric in metrics]
+    for place, row in enumerate(rows):
+        numbers = [
+            cell._replace(flagged=bool(row.unbeaten(metric))) if isinstance(cell := column[place], Number) else cell
+            for metric, column in zip(metrics, columns, strict=True)
+        ]
+        table.rows.append([*_key_cells(study, row.values), row.scope, Number(str(row.seeds)), *numbers])
+        if place and row.scope != rows[place - 1].scope:
+            table.breaks.append(place)
+    table.findings = _verdicts(methods, metrics)
+    if moment == "last":
+        table.notes.append("Mean ± standard deviation over seeds.")
+        if any(row.scope == "personal" for row in rows):
+            table.notes.append("A global row tests the server's model, and a personal row each client's own.")
+    else:
+        table.notes.append(_how_best_was_chosen(study))
+    if table.findings:
+        table.notes.append("† No better than a baseline, by the means over the same seeds.")
+    if any(math.isnan(row.scores[metric].mean) for row in rows for metric in metrics if metric in row.scores):
+        table.notes.append("nan: a seed has no finite value.")
+    return table
+
+
+def _how_best_was_chosen(study: Study) -> str:
+    choosers: dict[tuple[str, str], dict[str, None]] = {}
+    for group in study.groups:
+        for best in filter(None, (run.summary.get("best") for run in group.runs)):
+            choosers.setdefault((best["metric"], best["split"]), {})[group.label] = None
+    sentences = []
+    for (metric, split), labels in choosers.items():
+        subject = f"For {_listed(list(labels))}, the" if len(choosers) > 1 else "The"
+        data = "validation data" if split == "val" else "test data, so the figures are optimistic"
+        sentences.append(f"{subject} round was chosen by {metric}, on {data}.")
+    return " ".join(sentences)
+
+
+def _verdicts(rows: Sequence[Row], metrics: list[str]) -> list[str]:
+    """A sentence for each baseline and set of methods that fail to beat it."""
+    losers: dict[tuple[str, str], list[Row]] = {}
+    for metric in metrics:
+        for row in rows:
+            for baseline in row.unbeaten(metric):
+                losers.setdefault((baseline, metric), []).append(row)
+    lost_on: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for (baseline, metric), beaten in losers.items():
+        is_everyone = len(beaten) > 1 and len(beaten) == sum(metric in row.scores for row in rows)
+        names = () if is_everyone else tuple(f"{row.label} ({row.scope})" for row in beaten)
+        lost_on.setdefault((baseline, names), []).append(metric)
+    return [
+        f'{_listed(names)} {"do" if len(names) > 1 else "does"} not beat the baseline "{baseline}" '
+        f"on {_listed(lost, 'or')}."
+        if names
+        else f'No method beats the baseline "{baseline}" on {_listed(lost, "or")}.'
+        for (baseline, names), lost in sorted(lost_on.items(), key=lambda item: bool(item[0][1]))
+    ]
+
+
+def _listed(names: Sequence[str], word: str = "and") -> str:
+    if len(names) > _NAMED_METHODS:
+        names = [*names[: _NAMED_METHODS - 1], f"{len(names) - _NAMED_METHODS + 1} more"]
+    return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _data_versions(study: Study) -> Table:
+    rows: list[list[Cell]] = [
+        [group.label, _listed([run.name for run in group.runs])] for group in study.groups if DATA in group.values
+    ]
+    note = "These runs' configs name the same data, but its content differed. Versions are never averaged together."
+    return Table("Runs on different data", ["setting", "runs"], rows, [note])
+
+
+def _costs(study: Study) -> Table:
+    costs = [cost_scores(group) for group in study.groups]
+    names = list(dict.fromkeys(name for scores in costs for name in scores))
+    columns = [_column([scores.get(name) for scores in costs], digits=3, hides_zero_spread=True) for name in names]
+    rows = [
+        [*_key_cells(study, group.values), *(column[place] for column in columns)]
+        for place, group in enumerate(study.groups)
+    ]
+    note = "Training seconds are wall time without evaluation, so they depend on what else the machine was doing."
+    return Table("Cost of a run", [*study.keys.values(), *names], rows, [note, *_privacy_terms(study)])
+
+
+def _privacy_terms(study: Study) -> list[str]:
+    """An epsilon means little without its delta and its unit, and nothing where the run says that it is void."""
+    labels: dict[str, list[str]] = {}
+    for group in study.groups:
+        for terms in filter(None, dict.fromkeys(_terms_of(run.summary) for run in group.runs)):
+            labels.setdefault(terms, []).append(group.label)
+    return [f"Epsilon{f' of {_listed(named)}' if len(labels) > 1 else ''}: {terms}." for terms, named in labels.items()]
+
+
+def _terms_of(summary: Tree) -> str:
+    privacy = summary.get("privacy") or {}
+    return "; ".join(f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)).rstrip(".")
+
+
+def _task_groups(study: Study) -> Table:
+    rows: list[list[Cell]] = []
+    for group in study.groups:
+        seeds: dict[str, list[str]] = {}
+        for run in group.runs:
+            if found := run.summary.get("groups"):
+                parts = sorted(", ".join(sorted(map(str, tasks))) for tasks in found)
+                seeds.setdefault(" ".join(f"{{{part}}}" for part in parts), []).append(str(run.seed))
+        rows += [[group.label, groups, ", ".join(listed)] for groups, listed in seeds.items()]
+    return Table("Task groups", ["setting", "groups", "at seeds"], rows)
+
+
+def _other_differences(study: Study) -> Table:
+    rows: list[list[Cell]] = []
+    for key, labels in _values_by_key(study).items():
+        if len(labels) > 1 and key not in study.keys:
+            rows += [[key, value, _listed(named)] for value, named in labels.items()]
+    note = "These follow from an algorithm's defaults, or a run chose them."
+    return Table("Other settings that differ", ["key", "value", "in"], rows, [note], is_detail=True)
+
+
+def _shared_settings(study: Study) -> Table:
+    shared = {key: next(iter(labels)) for key, labels in _values_by_key(study).items() if len(labels) == 1}
+    rows: list[list[Cell]] = [[key, value] for key, value in shared.items() if value not in ("", "null", "[]")]
+    return Table("Shared settings", ["key", "value"], rows, is_detail=True)
+
+
+def _values_by_key(study: Study) -> dict[str, dict[str, list[str]]]:
+    values: dict[str, dict[str, list[str]]] = {}
+    for group in study.groups:
+        for key, value in group.settings.items():
+            values.setdefault(key, {}).setdefault(as_typed(value), []).append(group.label)
+    return values
+
+
+def _key_cells(study: Study, values: Flat) -> list[Any]:
+    return [as_typed(values[key]) if key in values else "" for key in study.keys]
+
+
+def _column(scores: Sequence[Score | None], digits: int = 4, hides_zero_spread: bool = False) -> list[Cell]:
+    """The same decimals throughout, enough to give the smallest mean `digits` digits."""
+    sizes = [abs(score.mean) for score in scores if score and 1e-4 <= abs(score.mean) < 1e6]
+    decimals = min(5, max(0, digits - 1 - math.floor(math.log10(min(sizes, default=1)))))
+    if all(score.mean.is_integer() and not score.std for score in scores if score):
+        decimals = 0
+
+    def spell(value: float, is_mean: bool) -> str:
+        is_plain = abs(value) < 1e6 and not (is_mean and 0 < abs(value) < 1e-4)
+        return f"{value:.{decimals}f}" if is_plain else number(value)
+
+    def cell(score: Score) -> Number:
+        has_spread = score.std is not None and (score.std > 0 or not hides_zero_spread)
+        return Number(spell(score.mean, True), spell(score.std or 0.0, False) if has_spread else "")
+
+    return ["" if score is None else cell(score) for score in scores]

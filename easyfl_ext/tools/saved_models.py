@@ -1,0 +1,76 @@
+"""A finished run's global and personal models. For built-in clients they need none of the run's data."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from omegaconf import DictConfig
+from torch import nn
+
+from easyfl_ext.client.base import BaseClient
+from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.turn import Turn
+from easyfl_ext.config.settings import as_settings
+from easyfl_ext.config.sources import Source
+from easyfl_ext.coordinator import resuming
+from easyfl_ext.coordinator.choices import choose_classes
+from easyfl_ext.coordinator.result import load_model
+from easyfl_ext.coordinator.runs import open_session
+from easyfl_ext.coordinator.session import Session
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.messages import Instruction
+from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.server.base import BaseServer
+from easyfl_ext.storage.checkpoints import CheckpointShelf
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.state_store import Location, StateStore
+from easyfl_ext.tasks import Objective
+from easyfl_ext.weights import Layout
+
+
+class SavedModels:
+    """`shared` is the global model, or None where clients keep parts of it, which leaves those parts untrained."""
+
+    def __init__(self, folder: RunFolder, conf: DictConfig, changes: Source) -> None:
+        self._folder, self._conf, self._changes = folder, conf, changes
+        resuming.check_registrations(conf, folder.read_json(folder.manifest))
+        self._client_class = client_class = choose_classes(conf)[0]
+        model, client_conf = load_model(folder.path), BaseServer(conf).client_config()
+        layout = Layout.of(model, client_class.local_keys(model, as_settings(client_conf)))
+        self._download = Download(Instruction("test", 0, {}, layout, client_conf), model)
+        self.shared = None if layout.local else model
+        self.has_personal = bool(layout.local or overrides(client_class, BaseClient, "personalize"))
+
+    def personal(self, cid: str) -> nn.Module | None:
+        """The model that the run evaluated for this client, or None if the client has none."""
+        if not self.has_personal:
+            return None
+        if not is_built_in(self._client_class):
+            # A user's own client may personalise on its training rows, so it gets the whole run.
+            train = self._session.assembly.data.train
+            is_known = cid in self._states if self.shared is None else train.has_client(cid)
+            return self._session.client_model(cid) if is_known else None
+        if cid not in self._states:
+            return None
+        turn = Turn(self._runtime, self._download, cid, self._states[cid], is_visit=True)
+        with preserved_streams(), turn.active():
+            return turn.receive(personal=True).eval()
+
+    @cached_property
+    def _states(self) -> Mapping[str, Location]:
+        return CheckpointShelf(self._folder).final().states
+
+    @cached_property
+    def _session(self) -> Session:
+        return open_session(self._folder, self._changes)
+
+    @cached_property
+    def _runtime(self) -> ClientRuntime:
+        no_data = DataBundle(IndexedDataset(TensorSamples(torch.empty(0), {})))
+        states, model = StateStore(self._folder.states, 0, self._states), self._download.model
+        return ClientRuntime(
+            self._client_class, no_data, Objective({}), self._conf.seed, "cpu", states, lambda _: model
+        )

@@ -1,0 +1,69 @@
+"""One run of a sweep, started or resumed, with its failure and its warnings as values."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from omegaconf import OmegaConf
+
+from easyfl_ext.config.settings import escaped
+from easyfl_ext.coordinator import runs
+from easyfl_ext.errors import EasyFLError
+from easyfl_ext.tools.sweeps.plan import PlannedRun
+from easyfl_ext.tracking.console import is_for_console
+from easyfl_ext.training.numerics import warm_up_optimizers
+from easyfl_ext.types import Tree
+
+
+class Attempt(NamedTuple):
+    error: str
+    warnings: list[str]
+
+
+def attempt(run: PlannedRun) -> Attempt:
+    warm_up_optimizers()
+    with collected_warnings() as warnings:
+        try:
+            if run.is_started:
+                runs.resume(run.folder.path, _present_root(run.tree))
+            else:
+                runs.run(run.tree)
+        except EasyFLError as error:
+            return Attempt(str(error), [])
+        except Exception:
+            return Attempt(traceback.format_exc().rstrip(), [])
+    return Attempt("", warnings)
+
+
+def _present_root(tree: Tree) -> Tree:
+    """The stored path is absolute, and the project may have moved since."""
+    root = OmegaConf.create({"root": tree["data"]["root"]}).root
+    return {"data": {"root": escaped(str(Path(root).expanduser().absolute()))}} if root else {}
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.addFilter(is_for_console)
+        self.messages: list[str] = []
+        # A run takes this for the console's handler, and adds none of its own.
+        self.stream = sys.stderr
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self.messages:
+            self.messages.append(record.getMessage())
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Keep runs' logs off the console, where they would mingle. Each run's own log file stays whole."""
+    collector = _Collector()
+    logging.getLogger().addHandler(collector)
+    try:
+        yield collector.messages
+    finally:
+        logging.getLogger().removeHandler(collector)

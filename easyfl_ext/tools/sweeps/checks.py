@@ -1,0 +1,63 @@
+"""What a sweep refuses before its first run starts."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from easyfl_ext.config.comparison import as_typed, default_settings
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.coordinator import resuming, runs
+from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tools.sweeps.plan import PlannedRun, blaming
+from easyfl_ext.types import Tree
+
+_WAY_OUT = "Move that folder away, or give this sweep a folder of its own with task_id=NAME."
+
+
+def check_runs(planned: list[PlannedRun]) -> None:
+    """Prepare a run of each setting. Also see that the folders that exist hold these very runs, on this very data.
+
+    Loading data is the costly part, so further seeds are prepared only to compare stored data not yet compared.
+    """
+    checked_settings, checked_data = set(), set()
+    for run in sorted(planned, key=lambda run: not run.is_started):
+        with blaming(run.varied):
+            setting, data, manifest = _as_key({**run.settings, "seed": None}), "", {}
+            if run.is_started:
+                manifest = run.folder.read_json(RunFolder.existing(run.folder.path).manifest)
+                _check_same_config(run, manifest)
+                data = _as_key([run.tree["data"], run.tree["seed"], manifest["data"]])
+            else:
+                run.folder.refuse_if_used()
+            if setting not in checked_settings or (data and data not in checked_data):
+                _prepare(run, manifest)
+                checked_settings.add(setting)
+                checked_data.add(data)
+
+
+def _as_key(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def _check_same_config(run: PlannedRun, manifest: Mapping[str, Any]) -> None:
+    stored = flatten(run.folder.read_config())
+    asked = default_settings(stored.get("algorithm", "")) | stored | manifest.get("filled_in", {})
+    for key, value in run.settings.items():
+        if value != asked.get(key) and key not in resuming.ROUNDING_KEYS:
+            raise ConfigError(
+                f"{run.folder.path} now has {key}={as_typed(asked.get(key))}, and the sweep asks for "
+                f"{as_typed(value)}. {_WAY_OUT}"
+            )
+
+
+def _prepare(run: PlannedRun, manifest: Tree) -> None:
+    assembly = runs.prepare(OmegaConf.create(run.tree))
+    if not manifest:
+        return
+    try:
+        resuming.as_stored(assembly, runs.prepare, run.folder)
+    except DataError:
+        raise DataError(f"The data has changed since {run.folder.path} was run on it. {_WAY_OUT}") from None

@@ -1,0 +1,126 @@
+"""Plans, checks and carries out a sweep, and tells how it goes."""
+
+import sys
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.config.sources import Source
+from easyfl_ext.coordinator.resuming import mend_finished
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.tools.sweeps.attempt import attempt, collected_warnings
+from easyfl_ext.tools.sweeps.checks import check_runs
+from easyfl_ext.tools.sweeps.grid import Grid, points_of
+from easyfl_ext.tools.sweeps.plan import PlannedRun, describe_point, plan_runs
+from easyfl_ext.tools.sweeps.workers import attempt_in_workers
+from easyfl_ext.tracking.console import HEADLINE_TAGS
+from easyfl_ext.training.numerics import allowed_cores, resolve_device
+from easyfl_ext.types import Tree
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    """`values` are the run's place in the grid. `status` is finished, resumed, skipped or failed."""
+
+    run_dir: Path
+    values: Tree
+    status: str
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """`folder` holds the runs, and is what `report` takes."""
+
+    folder: Path
+    runs: list[SweepRun]
+
+    @property
+    def failed(self) -> list[SweepRun]:
+        return [run for run in self.runs if run.status == "failed"]
+
+
+def sweep(conf: Source, grid: Grid, jobs: int | None = None) -> SweepResult:
+    """Run `conf` at each point of `grid`, such as `{"algorithm": ["fedavg", "moon"], "seed": range(3)}`.
+
+    A mistake in any config raises before the first run starts. Finished runs are skipped and broken ones resumed.
+    A run that fails does not stop the others: see the result's `failed`. `jobs` runs go on at once, by default one
+    for each core. A single job runs in this process.
+    """
+    if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
+        raise ConfigError(f"jobs must be a whole number of at least 1, not {jobs!r}.")
+    planned = plan_runs(read_layers(conf), points_of(grid))
+    console = _Console(planned[0].tree["tracking"]["log_level"])
+    console.inform(f"Checking {_count(len(planned), 'run')}.")
+    with collected_warnings() as warnings:
+        check_runs(planned)
+        for run in planned:
+            if run.is_finished:
+                mend_finished(run.folder)
+    console.warn([*(warning for run in planned for warning in run.warnings), *warnings])
+
+    pending = [run for run in planned if not run.is_finished]
+    broken = {run.folder.path for run in pending if run.is_started}
+    jobs = min(jobs or _default_jobs(planned), len(pending))
+    console.inform(
+        f"{len(pending) - len(broken)} to start, {len(broken)} to resume and {len(planned) - len(pending)} finished"
+        + (f"; {jobs} at a time." if pending else ".")
+    )
+    ended = {run.folder.path: SweepRun(run.folder.path, run.varied, "skipped") for run in planned}
+    outcomes = attempt_in_workers(pending, jobs) if jobs > 1 else ((run, attempt(run)) for run in pending)
+    try:
+        with closing(outcomes):
+            for done, (run, outcome) in enumerate(outcomes, 1):
+                status = "failed" if outcome.error else "resumed" if run.folder.path in broken else "finished"
+                ended[run.folder.path] = SweepRun(run.folder.path, run.varied, status, outcome.error)
+                console.warn(outcome.warnings)
+                line = f"[{done}/{len(pending)}] {describe_point(run.varied) or run.folder.path.name} {status}"
+                if outcome.error:
+                    console.say(f"{line}: {outcome.error}")
+                else:
+                    console.inform(line + _headline(run))
+    except KeyboardInterrupt:
+        console.say("The sweep was stopped. Start it again to go on from the runs' last checkpoints.")
+        raise
+    return SweepResult(planned[0].folder.path.parent, list(ended.values()))
+
+
+def _default_jobs(planned: list[PlannedRun]) -> int:
+    """Runs on a GPU go one by one, as only the user knows how many fit there."""
+    if any(resolve_device(run.tree["device"], must_be_here=False) != "cpu" for run in planned):
+        return 1
+    return max(1, allowed_cores() // max(run.tree["execution"]["threads"] for run in planned))
+
+
+def _headline(run: PlannedRun) -> str:
+    summary = run.folder.read_summary()
+    figures = [f": {tag} {value:.4g}" for tag in HEADLINE_TAGS if (value := summary["metrics"].get(tag)) is not None]
+    return f" in {summary['seconds']:.1f} s{figures[0] if figures else ''}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+class _Console:
+    """The sweep's own lines. They bypass logging, which the runs in this process fill."""
+
+    def __init__(self, level: str) -> None:
+        self._level = level
+        self._warned: set[str] = set()
+
+    def say(self, line: str) -> None:
+        # A closed pipe is no reason to lose a sweep.
+        with suppress(OSError, ValueError):
+            print(line, file=sys.stderr, flush=True)
+
+    def inform(self, line: str) -> None:
+        if self._level in ("DEBUG", "INFO"):
+            self.say(line)
+
+    def warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warned and self._level not in ("ERROR", "CRITICAL"):
+                self._warned.add(warning)
+                self.say(f"Warning: {warning}")

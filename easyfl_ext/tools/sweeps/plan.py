@@ -1,0 +1,120 @@
+"""The runs of a sweep: the config of each, and the folder that it has or will get."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from easyfl_ext import registry
+from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
+from easyfl_ext.config.resolve import as_tree, resolve
+from easyfl_ext.config.settings import escaped, flatten
+from easyfl_ext.config.sources import merge
+from easyfl_ext.coordinator.choices import class_in_use
+from easyfl_ext.errors import ConfigError, EasyFLError
+from easyfl_ext.inspection import is_built_in
+from easyfl_ext.storage.files import writing
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tools.sweeps.grid import Point
+from easyfl_ext.types import Tree
+
+_LONGEST_NAME = 80
+
+
+@dataclass
+class PlannedRun:
+    """`tree` is the whole config, and `settings` the part of it that decides the result."""
+
+    tree: Tree
+    settings: Flat
+    varied: Flat
+    folder: RunFolder
+    warnings: list[str]
+
+    @property
+    def is_started(self) -> bool:
+        return self.folder.config.is_file()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.is_started and self.folder.read_summary()["status"] == "finished"
+
+
+def plan_runs(base: Tree, points: list[Point]) -> list[PlannedRun]:
+    """One run for each distinct config, in `<tracking.log_dir>/<task_id>`."""
+    planned: dict[str, PlannedRun] = {}
+    existing: dict[str, str] | None = None
+    for point in points:
+        with blaming(point.varied):
+            conf, warnings = resolve(base, point.overrides)
+            conf.execution.backend, conf.execution.address, conf.execution.workers = "inline", "", None
+            # Not from the number of jobs, since the threads affect rounding.
+            conf.execution.threads = conf.execution.threads or 1
+            own_classes = _own_classes(conf)
+        unread = () if own_classes else sections_of_others(conf.algorithm)
+        settings = essential(flatten(as_tree(conf)), unread)
+        digest = _digest(settings, own_classes)
+        if digest in planned:
+            continue
+        home = _home(conf)
+        existing = _folders_by_digest(home) if existing is None else existing
+        varied = essential(point.varied, unread)
+        name = existing.get(digest) or f"{_readable_name(conf, varied)}-{digest}"
+        tree = merge(as_tree(conf), {"task_id": name, "tracking": {"log_dir": escaped(str(home))}})
+        planned[digest] = PlannedRun(tree, settings, varied, RunFolder(home / name), warnings)
+    return list(planned.values())
+
+
+def describe_point(varied: Flat) -> str:
+    return " ".join(f"{key}={as_typed(varied[key])}" for key in sorted(varied, key=lambda key: key == "seed"))
+
+
+@contextmanager
+def blaming(varied: Flat) -> Iterator[None]:
+    """Say which point of the grid a refusal is about."""
+    try:
+        yield
+    except EasyFLError as error:
+        raise type(error)(f"With {describe_point(varied)}: {error}" if varied else str(error)) from None
+
+
+def _home(conf: DictConfig) -> Path:
+    name = Path(conf.task_id)
+    if name.is_absolute() or ".." in name.parts or "\0" in conf.task_id:
+        raise ConfigError(f"task_id '{conf.task_id}' must be a folder's name. The place goes in tracking.log_dir.")
+    return (Path(conf.tracking.log_dir) / name).expanduser().absolute()
+
+
+def _own_classes(conf: DictConfig) -> list[str]:
+    classes = [class_in_use(entries, conf) for entries in (registry.clients, registry.servers)]
+    return [cls.__name__ for cls in classes if not is_built_in(cls)]
+
+
+def _digest(settings: Flat, own_classes: list[str]) -> str:
+    """Keys at their defaults are left out, so that a release that adds a key renames no run."""
+    defaults = default_settings(settings["algorithm"])
+    chosen = {key: value for key, value in settings.items() if value != defaults.get(key)}
+    model = None if settings["model"] in registry.models else registry.models.unnamed
+    model_name = "" if model is None else getattr(model, "__name__", type(model).__name__)
+    identity = json.dumps([chosen, own_classes, model_name], sort_keys=True, default=str)
+    return hashlib.sha256(identity.encode()).hexdigest()[:10]
+
+
+def _folders_by_digest(home: Path) -> dict[str, str]:
+    """A run is found by its digest alone, as a wider grid would give it a longer name."""
+    with writing(home):
+        names = sorted(os.listdir(home)) if home.exists() else []
+    return {name.rpartition("-")[2]: name for name in names if (home / name).is_dir()}
+
+
+def _readable_name(conf: DictConfig, varied: Flat) -> str:
+    names = short_names([key for key in varied if key not in ("algorithm", "seed")])
+    words = [conf.algorithm, *(f"{name}_{as_typed(varied[key])}" for key, name in names.items())]
+    safe = "-".join(re.sub(r"[^A-Za-z0-9.-]+", "_", word).strip("_.-") for word in words)
+    return f"{safe[:_LONGEST_NAME].strip('-') or 'run'}-seed{conf.seed}"

@@ -1,0 +1,20 @@
+"""What happens to an update between a client's last hook and the server's rule, under any algorithm."""
+
+from omegaconf import DictConfig
+
+from easyfl_ext.inspection import overrides
+from easyfl_ext.transforms.base import Transform
+from easyfl_ext.transforms.clipping import Clipping
+from easyfl_ext.transforms.codecs import Codec, Coding, make_codec, register_codec
+
+__all__ = ["Codec", "Transform", "register_codec"]
+
+
+def transforms_of(conf: DictConfig, side: str) -> tuple[Transform, ...]:
+    """The run's transforms that have the method `side`, in the one order in which they apply."""
+    codec, limit = make_codec(conf.compression.upload, conf.compression.ratio), conf.server.clip_norm
+    in_order = [
+        None if codec is None else Coding(codec, conf.compression.error_feedback),
+        None if limit is None else Clipping(limit),
+    ]
+    return tuple(step for step in in_order if step is not None and overrides(type(step), Transform, side))

@@ -1,0 +1,1 @@
+"""Carries instructions to clients and replies back. A simulation does so inline, on processes or on Ray."""

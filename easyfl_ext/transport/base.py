@@ -1,0 +1,107 @@
+"""What a server needs of the way to its clients."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NoReturn, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from easyfl_ext.client.runtime import Download
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.messages import Instruction, Reply
+from easyfl_ext.weights import Layout
+
+# Chunks follow from the number of clients alone, never from the workers, since they fix the order of the sums.
+LARGEST_CHUNK, FEWEST_CHUNKS = 8, 16
+
+
+class PartialSum(Protocol):
+    def add(self, reply: Reply) -> None: ...
+
+    def tensors(self) -> list[Tensor]: ...
+
+
+Sum = TypeVar("Sum", bound=PartialSum, covariant=True)
+
+
+class Summing(Protocol[Sum]):
+    """How the server wants updates combined."""
+
+    def start(self, layout: Layout) -> Sum: ...
+
+
+@dataclass
+class Delivery(Generic[Sum]):
+    """Some clients' replies, in order. Their updates and extras have gone into `total`, unless weights were wanted."""
+
+    replies: list[Reply]
+    total: Sum
+    #: By client, the very module that it uploaded, where a transport can carry one.
+    models: dict[str, nn.Module] = field(default_factory=dict)
+
+
+class Transport(ABC):
+    """Carries instructions to clients and their replies back. Only the four abstract methods are needed."""
+
+    @abstractmethod
+    def clients(self, split: str) -> Sequence[str]:
+        """The ids of the clients that have the set `split`: `train`, `client_test` or `val`."""
+
+    @abstractmethod
+    def size(self, cid: str, split: str) -> int:
+        """How many samples a client has in that set."""
+
+    @abstractmethod
+    def exchange(self, instruction: Instruction, cids: Sequence[str]) -> Iterator[Reply]:
+        """Each client's reply, in the order of `cids`."""
+
+    @abstractmethod
+    def commit(self, cid: str) -> None:
+        """Tell a client that its last training reply was accepted, so that it keeps its new state."""
+
+    # Shortcuts. They may be quicker than `exchange`, and give the same bits.
+
+    def train(
+        self, download: Download, cids: Sequence[str], summing: Summing[Sum], repeats: float
+    ) -> Iterator[Delivery[Sum]]:
+        """The replies in chunks, each summed. `repeats` is how often such an exchange is yet to come."""
+        replies, size = self.exchange(download.instruction, cids), chunk_size(len(cids))
+        for start in range(0, len(cids), size):
+            delivery = Delivery([next(replies) for _ in cids[start : start + size]], summing.start(download.layout))
+            for reply in delivery.replies:
+                add_to_sum(delivery.total, reply, download.instruction)
+            yield delivery
+
+    def test(self, download: Download, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
+        return self.exchange(download.instruction, cids)
+
+    # Looks into a client, which only a simulation can give.
+
+    def training_data(self) -> FederatedDataset | None:
+        return None
+
+    def client_model(self, download: Download, cid: str) -> nn.Module:
+        _needs_simulation("A client's personal model stays with it")
+
+    def read_attribute(self, download: Download, cid: str, name: str) -> object:
+        _needs_simulation(f"A server cannot read a client's '{name}'. Send it in extras, or track it")
+
+    def write_attribute(self, download: Download, cid: str, name: str, value: object) -> None:
+        _needs_simulation(f"A server cannot set a client's '{name}'. Send it in broadcast")
+
+
+def chunk_size(clients: int) -> int:
+    return max(1, min(LARGEST_CHUNK, clients // FEWEST_CHUNKS))
+
+
+def add_to_sum(total: PartialSum, reply: Reply, instruction: Instruction) -> None:
+    """Move a reply's update and extras into a sum, so that they need not travel or be held."""
+    if reply.status == "done" and not instruction.wants_weights:
+        total.add(reply)
+        reply.update, reply.extras = {}, {}
+
+
+def _needs_simulation(what: str) -> NoReturn:
+    raise ConfigError(f"{what}: only messages pass between the server and the clients of this run.")

@@ -1,6 +1,0 @@
-"""What is done with a finished run: predicting for new rows, and evaluating it again."""
-
-from easyfl_ext.using.evaluation import evaluate
-from easyfl_ext.using.prediction import predict
-
-__all__ = ["evaluate", "predict"]

@@ -1,0 +1,291 @@
+"""A model's tensors by name: which of them travel, and quick independent copies."""
+
+import copy
+import io
+import pickle
+import types
+import warnings
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from easyfl_ext.errors import ConfigError, TrainingError
+from easyfl_ext.ledger import all_finite as all_finite
+
+Weights = dict[str, Tensor]
+
+
+def named_tensors(model: nn.Module) -> Weights:
+    """The parameters and persistent buffers themselves, not copies. A tied tensor comes under each of its names."""
+    return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
+def distinct(tensors: Mapping[str, Tensor]) -> Weights:
+    """Each tensor once, under its first name."""
+    first_names: dict[int, str] = {}
+    return {name: tensor for name, tensor in tensors.items() if first_names.setdefault(id(tensor), name) == name}
+
+
+def changing_names(model: nn.Module) -> list[str]:
+    """The names of the tensors that training may change: all but frozen parameters."""
+    frozen = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
+    return [name for name, tensor in named_tensors(model).items() if id(tensor) not in frozen]
+
+
+def snapshot(model: nn.Module, names: Collection[str] | None = None) -> Weights:
+    """Copies of a model's tensors, all or the named ones."""
+    tensors = named_tensors(model)
+    return {name: tensors[name].detach().clone() for name in (tensors if names is None else names)}
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Copy `weights`, which may be only some of the model's, into it."""
+    tensors = named_tensors(model)
+    for name, value in weights.items():
+        tensors[name].copy_(value)
+
+
+def load_exactly(model: nn.Module, weights: Weights, source: str = "the run stored") -> None:
+    """Load weights, which must be the model's, all of them."""
+    for name, tensor in named_tensors(model).items():
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) and name in weights:
+            tensor.materialize(weights[name].shape)
+    shapes, stored = (
+        {name: tuple(value.shape) for name, value in side.items()} for side in (named_tensors(model), weights)
+    )
+    for name in {**stored, **shapes}:
+        if shapes.get(name) != stored.get(name):
+            raise ConfigError(
+                f"The model is not the one that {source}: '{name}' is {shapes.get(name, 'absent')} here and "
+                f"{stored.get(name, 'absent')} there. Register, or pass, the model that the run used."
+            )
+    load_weights(model, weights)
+
+
+def moved(start: Mapping[str, Tensor], update: Mapping[str, Tensor]) -> Weights:
+    """start + update. Floating tensors keep the update's precision; integers and booleans keep their own type."""
+    weights = {}
+    for name, change in update.items():
+        old = start[name].to(change.device)
+        if old.is_floating_point() or old.is_complex():
+            weights[name] = old + change
+        else:
+            weights[name] = (old.long() + change.round().long()).to(old.dtype)
+    return weights
+
+
+def structure(model: nn.Module) -> list[Any]:
+    """What a server may change in a model beside its weights: its parts, and settings such as a dropout's rate."""
+    tensors = [(name, value.shape, value.dtype, value.requires_grad) for name, value in named_tensors(model).items()]
+    settings = [
+        (name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and name != "training"
+    ]
+    return [*tensors, *settings, *map(type, model.modules())]
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(
+        isinstance(module, nn.modules.batchnorm._BatchNorm)
+        or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name)
+        for module in model.modules()
+    )
+
+
+def own_classes(model: nn.Module) -> frozenset[str]:
+    """The names of the model's module classes that come from neither torch nor this package."""
+    classes = set(map(type, model.modules()))
+    return frozenset(cls.__name__ for cls in classes if cls.__module__.split(".")[0] not in ("torch", "easyfl_ext"))
+
+
+def floating_type(model: nn.Module) -> torch.dtype:
+    return next((parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()), torch.float32)
+
+
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a parameter's changes are summed: at least float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def difference(new: Tensor, old: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """new - old on `new`'s device, in `dtype` or else the type for sums."""
+    dtype = dtype or sum_type(old.dtype)
+    if new.dtype == old.dtype == dtype and new.device == old.device:
+        return new.detach() - old
+    return new.detach().to(dtype) - old.to(new.device, dtype)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model's tensors are treated in a round. Tied tensors are listed once, under their first name.
+
+    `parameters` and `buffers` are sent and averaged, `local` ones stay with each client, and the rest never change.
+    """
+
+    parameters: tuple[str, ...]
+    buffers: tuple[str, ...]
+    local: tuple[str, ...]
+
+    @property
+    def sent(self) -> tuple[str, ...]:
+        return self.parameters + self.buffers
+
+    def update(self, model: nn.Module, start: Mapping[str, Tensor]) -> Weights:
+        """How far `model` has moved from `start`. Buffers go in float64, so that a small variance stays positive."""
+        tensors = named_tensors(model)
+        for name in self.sent:
+            if name not in tensors or tensors[name].shape != start[name].shape:
+                raise TrainingError(
+                    f"The uploaded model has no '{name}' of shape {tuple(start[name].shape)}, as the global one has. "
+                    "Undo the change before the upload, or in the server's decompression."
+                )
+        changes = {name: difference(tensors[name], start[name]) for name in self.parameters}
+        for name in self.buffers:
+            widest = torch.complex128 if start[name].is_complex() else torch.float64
+            changes[name] = difference(tensors[name], start[name], widest)
+        return changes
+
+    @classmethod
+    def of(cls, model: nn.Module, local_keys: Collection[str] = (), with_buffers: bool = True) -> "Layout":
+        tensors = named_tensors(model)
+        local_ids = {id(tensors[name]) for name in local_keys}
+        # A TorchScript module's parameters are no instances of `nn.Parameter`.
+        parameter_ids = set(map(id, model.parameters()))
+        parameters, buffers, local = [], [], []
+        # A buffer that holds infinities is a constant, such as an attention mask.
+        constants = _not_finite({name: value for name, value in tensors.items() if id(value) not in parameter_ids})
+        for name, tensor in distinct(tensors).items():
+            is_parameter = id(tensor) in parameter_ids
+            if name in constants or (is_parameter and not tensor.requires_grad):
+                continue
+            if id(tensor) in local_ids:
+                local.append(name)
+            elif is_parameter:
+                parameters.append(name)
+            elif with_buffers:
+                buffers.append(name)
+        return cls(tuple(parameters), tuple(buffers), tuple(local))
+
+
+def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    if all_finite(tensors.values()):
+        return []
+    return [name for name, tensor in tensors.items() if not torch.isfinite(tensor).all()]
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether a tensor is fully described by its type, shape, values and `requires_grad`."""
+    return (
+        type(value) in (Tensor, nn.Parameter)
+        and value.layout is torch.strided
+        and not value.is_quantized
+        and not value.__dict__
+    )
+
+
+class ModelCopier:
+    """Makes independent copies of a model several times faster than `copy.deepcopy`.
+
+    The structure is pickled once, without `tensors` and `code`. A copy unpickles it around clones of the tensors.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self._parameters = model, dict(model.named_parameters())
+        file = io.BytesIO()
+        pickler = _HoldingPickler(file)
+        try:
+            pickler.dump(model)
+            self._structure: bytes | None = file.getvalue()
+        except (pickle.PickleError, TypeError, AttributeError, RuntimeError):
+            self._structure = None
+        self._held, self._holds_every_tensor = pickler.held, pickler.holds_every_tensor
+        self.tensors: list[Tensor] = [value for value in self._held if isinstance(value, Tensor)]
+        self.code = tuple(value for value in self._held if not isinstance(value, Tensor))
+
+    @cached_property
+    def signature(self) -> Hashable | None:
+        """Equal for models that differ only in their tensors' values, and None for one that `build` cannot make."""
+        if self._structure is None or not self._holds_every_tensor:
+            return None
+        traits = [(type(own), own.shape, own.dtype, own.requires_grad and own.is_leaf) for own in self.tensors]
+        return self._structure, repr(traits), self.code
+
+    def place_of(self, parameter: str) -> int:
+        return next(place for place, tensor in enumerate(self.tensors) if tensor is self._parameters[parameter])
+
+    def build(self, device: torch.device | str, homes: Mapping[int, Tensor]) -> tuple[nn.Module, list[Tensor]]:
+        """A copy, and its counterparts of `tensors`. `homes` has memory for some of them to live in, by place."""
+        own = [
+            _like(tensor, homes[place] if place in homes else _clone(tensor, device))
+            for place, tensor in enumerate(self.tensors)
+        ]
+        unpickler, tensors = _HeldUnpickler(io.BytesIO(self._structure or b"")), iter(own)
+        unpickler.held = [next(tensors) if isinstance(value, Tensor) else value for value in self._held]
+        return unpickler.load(), own
+
+    def copy(self, device: torch.device | str = "cpu", storage: Mapping[str, Tensor] | None = None) -> nn.Module:
+        """`storage` has tensors for some parameters to live in, by name, which already hold their values."""
+        model = copy.deepcopy(self.model) if self._structure is None else self.build(device, {})[0]
+        if self.signature is None:
+            # Tensors that are not plain, such as a parameter with an attribute, were pickled where they lay.
+            model.to(device)
+        for name, tensor in (storage or {}).items():
+            model.get_parameter(name).data = tensor
+        return model
+
+
+def reduce_script(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
+    """How a TorchScript module is pickled. `copy.deepcopy` would give it parameters that cannot train."""
+    return load_script, (module.save_to_buffer(),)
+
+
+def load_script(saved: bytes) -> nn.Module:
+    """Named in stored runs."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deprecated")
+        return torch.jit.load(io.BytesIO(saved), map_location="cpu")
+
+
+class _HoldingPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.held: list[Any] = []
+        self.holds_every_tensor = True
+        self._places: dict[int, int] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule):
+            self.holds_every_tensor = False
+            return reduce_script(value)
+        return NotImplemented
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not (isinstance(value, type | types.FunctionType) or is_plain_tensor(value)):
+            self.holds_every_tensor &= not isinstance(value, Tensor)
+            return None
+        if id(value) not in self._places:
+            self._places[id(value)] = len(self.held)
+            self.held.append(value)
+        return self._places[id(value)]
+
+
+class _HeldUnpickler(pickle.Unpickler):
+    held: list[Any]
+
+    def persistent_load(self, place: int) -> Any:
+        return self.held[place]
+
+
+def _clone(tensor: Tensor, device: torch.device | str) -> Tensor:
+    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _like(original: Tensor, values: Tensor) -> Tensor:
+    return nn.Parameter(values, original.requires_grad) if type(original) is nn.Parameter else values

@@ -1,0 +1,71 @@
+"""The README's and the guides' examples run, and their links lead somewhere."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from easyfl_ext.cli import main
+from tests.support import REPOSITORY, needs_fashion_mnist
+
+PAGES = [
+    REPOSITORY / "README.md",
+    *sorted(REPOSITORY.glob("docs/**/*.md")),
+    *REPOSITORY.glob("applications/*/README.md"),
+]
+#: A command is tried for its keys and files, not for its length.
+SHORT = ["server.rounds=2", "server.clients_per_round=2", "data.data_amount=0.1", "execution.backend=inline"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return str(page.relative_to(REPOSITORY))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
+def test_python_examples_run(page):
+    Path("examples.py").write_text("\n".join(blocks(page, "python")))
+    runpy.run_path("examples.py", run_name="examples")
+
+
+def self_contained_commands():
+    """Those that need no file of the user's. The tutorial's own test runs its commands."""
+    for page in PAGES:
+        for block in blocks(page, "sh|bash|console"):
+            for line in block.replace("\\\n", " ").splitlines():
+                words = shlex.split(line, comments=True)
+                needs_more = re.search(r"data\.root|partition_file|--import|backend=ray|dataset=(mnist|cifar)", line)
+                files = [word for word in words if word.endswith(".yaml") and not word.startswith("configs/")]
+                if words[:2] == ["easyfl-ext", "run"] and not needs_more and not files:
+                    yield " ".join(map(shlex.quote, words[1:]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", sorted(set(self_contained_commands())))
+def test_commands_run(command):
+    needs_fashion_mnist()
+    words = [str(REPOSITORY / word) if word.startswith("configs/") else word for word in shlex.split(command)]
+    phases = ["mas.merge_rounds=1"] if "mas" in command and "merge_rounds=0" not in command else []
+    assert main([*words, *SHORT, *phases]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", re.sub(r"`[^`]*`", "", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_mas_application_compares_three_runs(capsys):
+    small = ["data.image_size=8", "data.samples_per_client=8", "server.rounds=2", "client.task_str=dnk"]
+    results = runpy.run_path(REPOSITORY / "applications/mas/main.py")["main"](small)
+    assert {name: len(result.summary["groups"]) for name, result in results.items()} == {
+        "MAS": 2,
+        "all-in-one": 1,
+        "one-by-one": 3,
+    }
+    assert f"{results['one-by-one'].metrics['test/loss']:.4f}" in capsys.readouterr().out

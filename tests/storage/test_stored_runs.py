@@ -1,0 +1,72 @@
+"""Run folders of every released format open and resume. Run this file to write those of a new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import easyfl_ext
+from benchmarks import kills
+from easyfl_ext.storage.run_folder import FORMAT
+
+STORED = Path(__file__).parents[1] / "stored_runs"
+TINY = {"data": {"image_size": 4, "samples_per_client": 8}, "model_args.hidden": [3]}
+CASES = {
+    "scaffold": TINY,
+    "fedrep": TINY,
+    "stateful": TINY,
+    "mas": {"client.task_str": "dk", "mas.merge_rounds": 1, "model_args.width": 2},
+    "sgdmf": {},
+}
+
+
+def outcome(result):
+    """Few enough numbers to store, and each depends on all that the folder holds."""
+    models = {"global": result.model, "personal": result.client_model(result.clients[0])}
+    sums = {name: sum(float(p.detach().abs().sum()) for p in model.parameters()) for name, model in models.items()}
+    return {**sums, **{tag: value for tag, value in result.metrics.items() if "accuracy" not in tag}}
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.glob("v*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_run_opens_and_resumes(stored):
+    kills.cases()
+    folder = shutil.copytree(stored, "run")
+    expected = json.loads((stored / "expected.json").read_text())
+
+    opened = easyfl_ext.open_run(folder)
+    assert len(opened.history) == 3
+    assert outcome(opened) == pytest.approx(expected["stored"], rel=1e-5)
+    resumed = easyfl_ext.resume(folder)
+    assert [row["round"] for row in resumed.history] == list(range(kills.ROUNDS))
+    assert resumed.history[:2] == opened.history[:2]
+    assert outcome(resumed) == pytest.approx(expected["resumed"], rel=2e-3)
+
+
+def test_the_current_format_has_stored_runs():
+    assert {path.name for path in (STORED / f"v{FORMAT}").iterdir()} == set(CASES)
+
+
+def write_stored_runs():
+    import os
+
+    from tests.coordinator.test_resume import interrupted
+
+    kills.cases()
+    (STORED / f"v{FORMAT}").mkdir(parents=True)
+    os.chdir(STORED / f"v{FORMAT}")
+    for case, settings in CASES.items():
+        conf = kills.config(case, Path(case), settings, {"server.save_model_every": 2})
+        interrupted(lambda conf=conf: easyfl_ext.run(conf), after_rounds=3)
+        expected = {"stored": outcome(easyfl_ext.open_run(case))}
+        expected["resumed"] = outcome(easyfl_ext.resume(shutil.copytree(case, "copy")))
+        shutil.rmtree("copy")
+        for name in ("run.log", ".lock"):
+            Path(case, name).unlink(missing_ok=True)
+        Path(case, "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    write_stored_runs()

@@ -1,0 +1,268 @@
+import base64
+import csv
+import json
+import os
+import re
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import markdown
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import easyfl_ext
+from easyfl_ext import ConfigError, FederatedTorchDataset
+from easyfl_ext.cli import main
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.overview import outline
+from easyfl_ext.tools.reports.curves import BYTES, ROUNDS, SECONDS, curve_of
+from easyfl_ext.tools.reports.grouping import group_runs
+from easyfl_ext.tools.reports.stored import read_runs
+from tests.support import BASE, SIZES, register_problem, run
+
+
+def store(name, metrics, config=None, history=(), filled_in=None, **summary):
+    """A run folder with the text files alone."""
+    folder = Path("runs", name)
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(yaml.safe_dump({"algorithm": "fedavg", "seed": 0, **(config or {})}))
+    (folder / "run.json").write_text(json.dumps({"format": 1, "own_classes": {}, "filled_in": filled_in or {}}))
+    summary = {"format": 1, "status": "finished", "rounds": 2, "metrics": metrics, **summary}
+    (folder / "summary.json").write_text(json.dumps(summary))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in history))
+    return folder
+
+
+def tables(**options):
+    """The terminal's text, with each stretch of blanks as one."""
+    return re.sub(" +", " ", easyfl_ext.report("runs", figures=False, **options).text)
+
+
+def csv_rows():
+    with open("runs/report/report.csv", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def varied_keys():
+    return list(group_runs(*read_runs([Path("runs")])).keys)
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.cells, self.pictures, self.links = [], [], {}, []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        named = dict(attributes)
+        self.links += [named[key] for key in ("src", "href") if key in named]
+        if tag == "img":
+            drawing = ElementTree.fromstring(base64.b64decode(named["src"].partition(",")[2]))
+            self.pictures[named["alt"]] = [text.text for text in drawing.iterfind(".//{*}text")]
+
+    def handle_data(self, data):
+        if self.tags and self.tags[-1] in ("td", "th"):
+            self.cells.append(data)
+
+
+def test_means_and_spreads_keep_global_personal_last_and_best_apart():
+    for seed, accuracy in enumerate([50.0, 60.0, 70.0]):
+        best = {"split": "test", "metric": "personal/accuracy", "metrics": {"personal/accuracy": 90.0 + 2 * seed}}
+        metrics = {"test/accuracy": accuracy, "personal/accuracy": 80.0 + seed, "val/accuracy": 1.0}
+        store(f"deep/down/{seed}", metrics, {"algorithm": "ditto", "seed": seed}, best=best)
+    best = {"split": "val", "metric": "val/accuracy", "metrics": {"test/accuracy": 45.5}}
+    store("alone", {"test/accuracy": 40.25}, best=best)
+    last, best = tables().split("at the best round")
+    assert "ditto global 3 60.00 ± 10.00\nfedavg global 1 40.25\n" in last and "ditto personal 3 81.00 ± 1.00" in last
+    assert "fedavg global 1 45.50\n" in best and "ditto personal 3 92.00 ± 2.00" in best
+    assert "For ditto, the round was chosen by personal/accuracy, on test data, so the figures are optimistic" in best
+    assert "For fedavg, the round was chosen by val/accuracy, on validation data" in best
+    figures = {(row["algorithm"], row["models"], row["round"]): row for row in csv_rows() if row["models"]}
+    assert list(figures["ditto", "personal", "best"].values())[3:] == [
+        *("personal/accuracy (test)", "accuracy", "92.0", "2.0", "3")
+    ]
+    assert figures["fedavg", "global", "last"]["std"] == ""
+
+
+def test_unfinished_damaged_and_repeated_runs_are_named_and_not_averaged():
+    store("good", {"test/loss": 1.5})
+    os.utime(store("older", {"test/loss": 100.0}) / "summary.json", (0, 0))
+    store("crashed", {"test/loss": 100.0}, {"seed": 1}, status="failed", error="It blew up.\nTraceback")
+    store("busy", {"test/loss": 100.0}, {"seed": 2}, status="running")
+    (store("torn", {"test/loss": 100.0}, {"seed": 3}) / "summary.json").write_text("{")
+    (store("blank", {"test/loss": 100.0}) / "config.yaml").write_text("")
+    text = tables()
+    assert "fedavg global 1 1.500\n" in text and "Runs left out: 5" in text
+    for line in ("older it repeats", "crashed failed: It blew up.\n", "busy still running", "torn summary.json is"):
+        assert line in text
+
+
+def test_a_seed_that_diverged_is_not_dropped():
+    for seed, loss in enumerate([1.0, None]):
+        store(str(seed), {"test/loss": loss}, {"seed": seed}, baselines={"mean": {"loss": 5.0}})
+    assert "fedavg global 2 nan†" in tables()
+
+
+def test_baselines_are_rows_and_a_method_that_loses_is_named():
+    baselines = {"mean": {"rmse/a": 9.0, "accuracy/hearing_loss": 50.0}, "own mean": {"rmse/a": 2.0}}
+    for name, rmse, accuracy in [("fedavg", 9.0, 60.0), ("moon", 3.0, 40.0)]:
+        metrics = {"test/loss/a": 0.1, "test/rmse/a": rmse, "test/accuracy/hearing_loss": accuracy}
+        store(name, metrics, {"algorithm": name}, baselines=baselines)
+    text = tables()
+    assert "rmse/a ↓ accuracy/hearing_loss ↑\n" in text and "loss/a" not in text
+    assert "fedavg global 1 9† 60\nmoon global 1 3† 40†\n" in text
+    assert "mean baseline 1 9 50\nown mean baseline 1 2\n" in text
+    assert 'No method beats the baseline "own mean" on rmse/a.' in text
+    assert 'fedavg (global) does not beat the baseline "mean" on rmse/a.' in text
+    assert 'moon (global) does not beat the baseline "mean" on accuracy/hearing_loss.' in text
+    for suffix in ("md", "tex", "html"):
+        assert "No method beats the baseline" in Path(f"runs/report/report.{suffix}").read_text(encoding="utf-8")
+    assert "seeds loss/a ↓\n" in tables(metrics=["loss/*"])
+
+
+def test_a_method_meets_the_baseline_of_its_own_data():
+    for alpha, loss, baseline in [(0.1, 3.0, 4.0), (0.9, 2.0, 1.0)]:
+        store(str(alpha), {"test/loss": loss}, {"data.alpha": alpha}, baselines={"mean": {"loss": baseline}})
+    text = tables()
+    assert "fedavg 0.1 global 1 3\nfedavg 0.9 global 1 2†\n" in text
+    assert "mean 0.1 baseline 1 4\nmean 0.9 baseline 1 1\n" in text
+
+
+def test_only_keys_that_the_user_varied_make_columns():
+    register_problem()
+    conf = {key: value for key, value in BASE.items() if key != "client.optimizer.lr"} | {"server.rounds": 1}
+    # FedRep has a rate of its own, centralized sets clients_per_round, and each resolves execution.batched.
+    easyfl_ext.sweep(conf, {"algorithm": ["fedavg", "fedrep", "centralized", "fedprox"]}, jobs=1)
+    assert varied_keys() == ["algorithm"]
+    easyfl_ext.run({**conf, "algorithm": "fedprox", "fedprox.mu": 3, "execution.threads": 2})
+    assert varied_keys() == ["algorithm", "fedprox.mu"]
+    assert re.search(r"fedavg global 1 .*\nfedprox 0.01 global 1 .*\nfedprox 3.0 global 1 ", tables())
+    # A key that was set for one algorithm alone must not hide behind that algorithm's name.
+    easyfl_ext.run({**conf, "algorithm": "ditto", "client.local_epoch": 2})
+    assert set(varied_keys()) == {"algorithm", "fedprox.mu", "client.local_epoch"}
+
+
+def test_a_key_that_runs_fill_in_counts_where_the_user_set_it():
+    for rounds in (10, 20):
+        config = {"algorithm": "mas", "server.rounds": rounds, "mas.merge_rounds": rounds * 3 // 10}
+        store(str(rounds), {}, config, filled_in={"mas.merge_rounds": None})
+    assert varied_keys() == ["algorithm", "server.rounds"]
+    store("set", {}, {"algorithm": "mas", "server.rounds": 10, "mas.merge_rounds": 5, "model_args": {"width": 2}})
+    assert set(varied_keys()) == {"algorithm", "server.rounds", "mas.merge_rounds", "model_args.width"}
+
+
+def test_runs_of_an_unnamed_class_are_not_mixed_with_others():
+    register_problem()
+    run({"server.rounds": 1})
+    easyfl_ext.register_client(type("Mine", (easyfl_ext.BaseClient,), {}))
+    run({"server.rounds": 1}, seed=1)
+    assert re.search(r"fedavg Mine global 1 .*\nfedavg global 1 ", tables())
+
+
+def test_curves_add_up_time_and_bytes_over_the_rounds_that_all_seeds_have():
+    for seed, losses in enumerate([{1: 4.0, 3: 2.0, 5: 1.0}, {1: 6.0, 3: 8.0}]):
+        history = [{"round": n, "round_seconds": 1 + seed, "bytes/up": 10, "bytes/down": 5} for n in range(6)]
+        for n, loss in losses.items():
+            history[n]["test/loss"] = loss
+        store(str(seed), {}, {"seed": seed}, history)
+    curve = curve_of(group_runs(*read_runs([Path("runs")])).groups[0], "test/loss")
+    assert [curve.spent[axis].tolist() for axis in (ROUNDS, SECONDS, BYTES)] == [[2, 4], [3, 6], [30, 60]]
+    np.testing.assert_allclose([curve.mean, curve.std], [[5, 5], [2**0.5, 18**0.5]])
+
+
+def test_a_real_runs_report_needs_only_its_text_files():
+    _, train = register_problem()
+    folder = run({"server.rounds": 2}, algorithm="ditto").run_dir
+    stored = json.loads((folder / "data.json").read_text())
+    assert dict(zip(stored["ids"], stored["sizes"], strict=True)) == SIZES
+    assert dict(stored["mixes"][2]) == {k: n for k, n in enumerate(train["c"]["y"].bincount().tolist()) if n}
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "model.safetensors").unlink()
+    easyfl_ext.reset()
+    made = easyfl_ext.report(folder, out="paper")
+    page = Page(Path("paper/report.html").read_text(encoding="utf-8"))
+    assert list(page.pictures) == ["Curves", "Spread over clients", "Partition"]
+    assert {"rounds", "training seconds", "bytes up and down", "personal models"} <= set(page.pictures["Curves"])
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+    assert [file.read_bytes()[:5] for file in made.files if file.suffix == ".pdf"] == [b"%PDF-"] * 3
+    Path("paper/figures/mine.pdf").touch()
+    easyfl_ext.report(folder, out="paper", figures=False)
+    assert os.listdir("paper/figures") == ["mine.pdf"]
+
+
+def test_the_outline_is_bounded_and_reads_no_lazy_sample():
+    class Lazy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            raise AssertionError("a sample was read")
+
+    users = [str(number) for number in range(150)]
+    outlined = outline(DataBundle(FederatedTorchDataset(dict.fromkeys(users, Lazy()), users)))
+    assert (outlined["clients"], outlined["sizes"], outlined["mixes"]) == (150, [3] * 100, [])
+
+
+def test_error_against_epsilon():
+    for epsilon, rmse in [(1.0, 1.2), (8.0, 1.0), (None, 0.9)]:
+        config = {"algorithm": "private", "private.epsilon": epsilon}
+        store(str(epsilon), {"test/rmse": rmse}, config, privacy={"epsilon": epsilon, "delta": 0.001, "unit": "user"})
+    assert "Epsilon: delta 0.001; unit user." in easyfl_ext.report("runs").text
+    drawn = Page(Path("runs/report/report.html").read_text(encoding="utf-8")).pictures["Error against epsilon"]
+    assert {"1", "8", "epsilon", "private (global)", "private (global), not private"} <= set(drawn)
+    assert [row["mean"] for row in csv_rows() if row["metric"] == "epsilon spent"] == ["1.0", "8.0", "inf"]
+
+
+def test_users_text_stays_text_in_every_format():
+    names = ["=1+1", "<b>a|b</b>", r"_$\x$ 5% #&", "[*a*](b) `c`"]
+    task = "$t^$<i>"
+    for place, name in enumerate(names):
+        history = [{"round": 0, "round_seconds": 1, "bytes/up": 1, f"test/rmse/{task}": 1.0}]
+        summary = {"groups": [[task], ["b"]], "affinity": {task: {task: 1.0, "b": 0.5}, "b": {task: 0.1, "b": 1.0}}}
+        store(str(place), {f"test/rmse/{task}": 1.0}, {"algorithm": name}, history, **({} if place else summary))
+    store("red", {}, status="failed", error="\x1b[31m")
+    assert "\x1b" not in easyfl_ext.report("runs").text
+    written = {file.suffix: file.read_text(encoding="utf-8") for file in Path("runs/report").glob("report.*")}
+
+    page = Page(written[".html"])
+    for rendered in (page, Page(markdown.markdown(written[".md"], extensions=["tables"]))):
+        assert {*names, f"rmse/{task} ↓", f"{{{task}}} {{b}}"} <= set(rendered.cells)
+        assert not {"b", "i", "em", "code", "script"} & set(rendered.tags)
+    assert {*names, f"rmse/{task}"} <= set(page.pictures["Curves"]) and task in page.pictures["Affinity: =1+1"]
+    assert {row["algorithm"] for row in csv_rows()} == {"'=1+1", *names[1:]}
+    assert r"\_\$\textbackslash{}x\$ 5\% \#\&" in written[".tex"]
+    assert r"\textless{}b\textgreater{}a\textbar{}b" in written[".tex"] and "\n{[}{*}a{*}{]}(b)" in written[".tex"]
+
+
+def test_mistakes_exit_2(capsys):
+    assert main(["report", "runs"]) == 2
+    store("busy", {}, status="interrupted")
+    assert main(["report", "runs"]) == 2
+    errors = capsys.readouterr().err
+    assert "no folder runs" in errors and "busy: interrupted" in errors
+    store("done", {"test/accuracy": 1.0})
+    with pytest.raises(ConfigError, match="Did you mean 'accuracy'"):
+        easyfl_ext.report("runs", metrics=["acuracy"])
+
+
+def test_a_run_that_is_older_than_a_key_counts_as_made_with_its_default():
+    store("old", {"test/loss": 1.0})
+    store("plain", {"test/loss": 3.0}, {"seed": 1, "client": {"optimizer": {"nesterov": False}}})
+    store("other", {"test/loss": 8.0}, {"seed": 2, "client": {"optimizer": {"nesterov": True}}})
+    text = tables()
+    assert "fedavg false global 2 2.000 ± 1.414\n" in text and "fedavg true global 1 8.000" in text
+    shutil.rmtree("runs/plain")
+    assert varied_keys() == ["algorithm", "client.optimizer.nesterov"]
+
+
+def test_a_guarantee_that_was_stored_unchecked_is_not_repeated():
+    privacy = {"epsilon": 4.0, "calibration": "accountant", "guarantee": "holds"}
+    store("old", {"test/loss": 1.0}, {"seed": 1}, privacy=privacy)
+    assert "guarantee unchecked" in tables() and "holds" not in tables()
+    store("new", {"test/loss": 1.0}, privacy={**privacy, "relation": "add_or_remove"})
+    assert "guarantee unchecked" in tables() and "guarantee holds" in tables()

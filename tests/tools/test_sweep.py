@@ -1,0 +1,237 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.hparams import metadata
+
+import easyfl_ext
+from easyfl_ext import BaseServer, ConfigError, DataError, sweep
+from easyfl_ext.cli import main
+from easyfl_ext.tools.sweeps.grid import points_of
+from tests.support import BASE, assert_identical, has_ended, register_problem, run, wait_until
+
+CONF = {**BASE, "server.rounds": 2}
+
+
+def statuses(result):
+    return [run.status for run in result.runs]
+
+
+@pytest.mark.parametrize(
+    ("word", "values"),
+    [
+        ("seed=0,1, 2", [0, 1, 2]),
+        ("data.root=007,Bob's file,'a,b'", ["007", "Bob's file", "a,b"]),
+        ("data.root='it''s,here',b", ["it's,here", "b"]),
+        ("data.decimal=,", [","]),
+        ("data.targets=a,b", ["a,b"]),
+        ("data.targets=[a,b]", [["a", "b"]]),
+        ("data.targets=[a,b],['c],d']", [["a", "b"], ["c],d"]]),
+        ("mas.groups=[[a],[b,c]],[[a,b],[c]]", [[["a"], ["b", "c"]], [["a", "b"], ["c"]]]),
+        ("server.clip_norm=null,0.5", [None, 0.5]),
+    ],
+)
+def test_which_commas_split(word, values):
+    section, _, leaf = word.partition("=")[0].rpartition(".")
+    trees = [point.overrides for point in points_of([word])]
+    assert [(tree[section] if section else tree)[leaf] for tree in trees] == values
+
+
+def test_grids_from_python():
+    points = points_of({"algorithm": ["a", "b"], "seed": range(2), "data": {"targets": ["x", "y"], "root": "r"}})
+    assert [(point.varied["seed"], point.varied["algorithm"]) for point in points] == [
+        *[(0, "a"), (0, "b")],
+        *[(1, "a"), (1, "b")],
+    ]
+    assert points[0].overrides["data"] == {"targets": ["x", "y"], "root": "r"}
+    joined = points_of([{"algorithm": "a"}, {"algorithm": "b", "b.mu": [1, 2]}])
+    assert [list(point.varied.values()) for point in joined] == [["a"], ["b", 1], ["b", 2]]
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        (["algorithm=fedavg,fedavgg"], "With algorithm=fedavgg: .*Did you mean 'fedavg'"),
+        (["server.rounds=1,0"], "With server.rounds=0: .*at least 1"),
+        (["sead=0,1"], "Did you mean seed"),
+        (["algorithm=fedavg,mas", "seed=0,1"], "With algorithm=mas seed=0: "),
+        (["seed=0,1,"], "empty value"),
+        (["seed"], "not an override"),
+        (["task_id=a,b"], "cannot vary"),
+        (["task_id=../up"], "folder's name"),
+        ({"seed": []}, "no value"),
+        ({"seed": range(101), "server.rounds": range(1, 101)}, "10,100 points"),
+        ("seed=0,1", "A grid is"),
+    ],
+)
+def test_a_mistake_anywhere_is_refused_before_any_run(grid, message):
+    register_problem()
+    with pytest.raises(ConfigError, match=message):
+        sweep(CONF, grid, jobs=1)
+    assert not os.listdir()
+
+
+def test_a_sweeps_run_is_the_run_that_its_config_gives():
+    register_problem()
+    result = sweep(CONF, {"algorithm": ["fedavg", "fedprox"], "fedprox.mu": [0.1, 1.0], "seed": 3}, jobs=1)
+    # FedAvg does not read fedprox.mu, so it runs once.
+    assert [re.sub("-[0-9a-f]{10}$", "", run.run_dir.name) for run in result.runs] == [
+        *("fedavg-seed3", "fedprox-mu_0.1-seed3", "fedprox-mu_1.0-seed3")
+    ]
+    alone = run({**CONF, "fedprox.mu": 1.0}, algorithm="fedprox", seed=3)
+    assert_identical(easyfl_ext.load_model(result.runs[2].run_dir), alone)
+
+
+def test_the_same_seed_gives_the_same_partition():
+    x = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+    register_problem()
+    easyfl_ext.register_dataset(easyfl_ext.FederatedTensorDataset({"x": x, "y": x[:, :3].argmax(1)}))
+    conf = {**CONF, "server.rounds": 1, "data.num_of_clients": 3, "data.train_test_split": 0.8}
+    result = sweep(conf, {"algorithm": ["fedavg", "local"], "seed": [0, 1]}, jobs=1)
+    rows = [json.loads((run.run_dir / "partition.json").read_text())["train"] for run in result.runs]
+    assert rows[0] == rows[1] != rows[2] == rows[3]
+
+
+def test_a_wider_grid_skips_what_is_done_and_another_config_does_not():
+    register_problem()
+    (first,) = sweep(CONF, {"seed": [0]}, jobs=1).runs
+    written = (first.run_dir / "summary.json").stat().st_mtime_ns
+    wider = sweep({**CONF, "tracking.log_level": "ERROR"}, {"client.batch_size": [4, 5]}, jobs=1)
+    assert statuses(wider) == ["skipped", "finished"] and wider.runs[0].run_dir == first.run_dir
+    assert (first.run_dir / "summary.json").stat().st_mtime_ns == written
+    assert statuses(sweep({**CONF, "client.optimizer.lr": 0.2}, {}, jobs=1)) == ["finished"]
+    easyfl_ext.register_server(type("Mine", (BaseServer,), {}))
+    assert statuses(sweep(CONF, {}, jobs=1)) == ["finished"]
+
+
+def test_a_folder_whose_run_or_data_has_changed_is_not_taken_for_done():
+    register_problem()
+    result = sweep(CONF, {"seed": [0, 1]}, jobs=1)
+    register_problem(sizes={"a": 8, "b": 8})
+    with pytest.raises(DataError, match="data has changed"):
+        sweep(CONF, {"seed": [2, 1]}, jobs=1)
+    register_problem()
+    easyfl_ext.resume(result.runs[1].run_dir, {"server.rounds": 3})
+    with pytest.raises(ConfigError, match=r"now has server\.rounds=3, and the sweep asks for 2"):
+        sweep(CONF, {"seed": [0, 1]}, jobs=1)
+
+
+def test_values_never_become_paths():
+    register_problem()
+    easyfl_ext.register_algorithm("../a/<b>")
+    result = sweep(
+        {**CONF, "task_id": "study"}, {"algorithm": "../a/<b>", "stop.metric": ["../../x", "../../X", "y" * 300]}, 1
+    )
+    assert statuses(result) == ["finished"] * 3 and os.listdir() == ["runs"]
+    names = os.listdir("runs/study")
+    assert len({name.lower() for name in names}) == 3
+    assert all(re.fullmatch(r"\w[\w.-]{0,110}", name) for name in names)
+
+
+def test_a_failure_stops_no_other_run_and_is_resumed(capsys):
+    class Fragile(BaseServer):
+        def pre_train(self):
+            with open("rounds.txt", "a") as file:
+                file.write(f"{self.conf.seed}:{self._current_round} ")
+            if self.conf.seed == 0 and self._current_round == 1 and not os.path.exists("mended"):
+                raise RuntimeError("out of luck")
+
+    register_problem()
+    easyfl_ext.register_server(Fragile)
+    words = ["sweep", *(f"{key}={value}" for key, value in CONF.items()), "checkpoint.every=1", "seed=0,1", "--jobs=1"]
+    assert main(words) == 1
+    errors = capsys.readouterr().err
+    assert "out of luck" in errors and "1 of 2 runs failed" in errors
+    Path("mended").touch()
+    assert main(words) == 0
+    assert Path("rounds.txt").read_text() == "0:0 0:1 1:0 1:1 0:1 "
+    (resumed,) = Path("runs").glob("*seed0*")
+    assert_identical(easyfl_ext.load_model(resumed), run(CONF))
+
+
+def test_runs_warnings_are_shown_once_and_their_logs_kept(capsys):
+    register_problem()
+    result = sweep({**CONF, "server.clients_per_round": 9}, {"seed": [0, 1]}, jobs=1)
+    shown = capsys.readouterr().err
+    assert shown.count("only 4 clients") == 1 and "Algorithm fedavg" not in shown
+    assert "Algorithm fedavg" in (result.runs[1].run_dir / "run.log").read_text()
+
+
+def test_each_run_tells_tensorboard_its_settings():
+    register_problem()
+    for done in sweep(CONF, {"client.batch_size": [2, 3]}, jobs=1).runs:
+        (file,) = done.run_dir.glob("events.*")
+        values = [value for event in LegacyEventFileLoader(str(file)).Load() for value in event.summary.value]
+        (start,) = (value for value in values if value.tag == metadata.SESSION_START_INFO_TAG)
+        settings = metadata.parse_session_start_info_plugin_data(start.metadata.plugin_data.content).hparams
+        assert settings["client.batch_size"].number_value == done.values["client.batch_size"]
+
+
+SCRIPT = """
+import os, sys, time
+sys.path.insert(0, {tests!r})
+import easyfl_ext
+from tests.support import BASE, register_problem
+
+class Mine(easyfl_ext.BaseServer):
+    def pre_train(self):
+        if self._current_round == 1:
+            open(f"pid-{{self.conf.seed}}-{{os.getpid()}}", "w").close()
+            {hook}
+
+register_problem()
+easyfl_ext.register_server(Mine)
+result = easyfl_ext.sweep({{**BASE, "checkpoint.every": 1}}, {{"seed": range({seeds})}}, jobs=2)
+print(*(run.status for run in result.runs), *(run.error for run in result.failed))
+"""
+
+
+def start_script(hook, seeds):
+    """A script with a class in `__main__` and no guard."""
+    Path("script.py").write_text(SCRIPT.format(tests=str(Path(__file__).parents[2]), hook=hook, seeds=seeds))
+    return subprocess.Popen([sys.executable, "script.py"], stdout=subprocess.PIPE, text=True, start_new_session=True)
+
+
+@pytest.mark.slow
+def test_workers_last_give_the_same_weights_and_may_die():
+    script = start_script("self.conf.seed == 1 and os._exit(9)", seeds=5)
+    assert script.communicate(timeout=240)[0].startswith("finished failed finished finished finished Its worker")
+    workers = {int(file.name.split("-")[2]) for file in Path().glob("pid-*")}
+    assert len(workers) <= 3 and script.pid not in workers
+    register_problem()
+    for seed in (0, 4):
+        (model,) = Path("runs").glob(f"*seed{seed}-*/model.safetensors")
+        assert_identical(load_file(model), run(seed=seed))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs process groups")
+@pytest.mark.parametrize("stop", ["ctrl-c", "kill"])
+def test_a_stopped_sweep_leaves_no_process_and_goes_on(stop):
+    script = start_script("time.sleep(300)", seeds=2)
+    try:
+        wait_until(lambda: len(list(Path().glob("pid-*"))) == 2)
+        children = psutil.Process(script.pid).children(recursive=True)
+        if stop == "ctrl-c":
+            os.killpg(script.pid, signal.SIGINT)
+        else:
+            script.kill()
+        assert script.wait(timeout=30) != 0
+        wait_until(lambda: all(map(has_ended, children)), 30)
+    finally:
+        script.kill()
+        script.stdout.close()
+    register_problem()
+    easyfl_ext.register_server(type("Mine", (BaseServer,), {}))
+    result = sweep({**BASE, "checkpoint.every": 1}, {"seed": range(2)}, jobs=1)
+    assert statuses(result) == ["resumed"] * 2
+    assert_identical(easyfl_ext.load_model(result.runs[1].run_dir), run(seed=1))
