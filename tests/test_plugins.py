@@ -53,7 +53,7 @@ def test_load_model_finds_a_plug_ins_model(offer):
     easyfl_ext.register_model(Net, name="net")
     result = run({"server.rounds": 1}, model="net")
     del registry.models.named["net"]
-    offer("modelled", "from support import Net\neasyfl_ext.register_model(Net, name='net')")
+    offer("modelled", "from tests.support import Net\neasyfl_ext.register_model(Net, name='net')")
     assert easyfl_ext.load_model(result.run_dir).head.weight.equal(result.model.head.weight)
 
 

@@ -50,7 +50,7 @@ def test_an_application_prints_its_algorithm_beside_the_baselines(launch, algori
 
 
 def test_the_guide_rebuilds_fedprox_in_under_25_lines():
-    guide = (REPOSITORY / "docs" / "writing-an-algorithm.md").read_text(encoding="utf-8")
+    guide = (REPOSITORY / "docs/guides/writing-an-algorithm.md").read_text(encoding="utf-8")
     code = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0]
     exec(code, {"__name__": __name__})
     register_problem()

@@ -13,7 +13,7 @@ import yaml
 from easyfl_ext.cli import main
 from tests.support import REPOSITORY
 
-TUTORIAL = (REPOSITORY / "docs" / "tutorial.md").read_text(encoding="utf-8")
+TUTORIAL = (REPOSITORY / "docs/guides/tutorial.md").read_text(encoding="utf-8")
 CONFIG = REPOSITORY / "configs" / "parkinsons.yaml"
 
 
