@@ -6,6 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.inspection import is_built_in
+
+__all__ = [
+    "is_built_in",
+    "register_algorithm",
+    "register_client",
+    "register_dataset",
+    "register_model",
+    "register_server",
+]
 
 Entry = TypeVar("Entry")
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+__all__ = ["derive_seed", "numpy_generator", "preserved_streams", "seeded", "torch_generator"]
+
 
 def derive_seed(*address: object) -> int:
     """A 63-bit seed for an address such as (seed, round, client id, purpose), made of ints and strings."""

@@ -14,7 +14,23 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, TrainingError
-from easyfl_ext.ledger import all_finite as all_finite
+from easyfl_ext.ledger import all_finite
+
+__all__ = [
+    "Layout",
+    "ModelCopier",
+    "Weights",
+    "all_finite",
+    "changing_names",
+    "difference",
+    "distinct",
+    "has_batch_norm",
+    "load_exactly",
+    "load_weights",
+    "moved",
+    "named_tensors",
+    "snapshot",
+]
 
 Weights = dict[str, Tensor]
 

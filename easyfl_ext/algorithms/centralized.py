@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from omegaconf import DictConfig
 
-from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
+from easyfl_ext.datasets import DataBundle, IndexedDataset, consecutive_rows
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from easyfl_ext.client import BaseClient, Penalty
-from easyfl_ext.config import option
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings, option
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.types import CPU, Device
 from easyfl_ext.weights import Weights, changing_names, load_weights, snapshot

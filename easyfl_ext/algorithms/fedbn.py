@@ -3,7 +3,7 @@
 from torch import nn
 
 from easyfl_ext.client import BaseClient
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
 

@@ -7,8 +7,7 @@ from torch import nn
 
 from easyfl_ext.algorithms.heads import head_keys
 from easyfl_ext.client import BaseClient
-from easyfl_ext.config import option
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings, option
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.training.rates import round_factor

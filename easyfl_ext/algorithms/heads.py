@@ -6,6 +6,8 @@ from torch import nn
 
 from easyfl_ext.errors import ConfigError, suggest
 
+__all__ = ["head_keys"]
+
 
 def head_keys(model: nn.Module, local_param: Sequence[str] | None, section: str) -> list[str]:
     """The `state_dict` names under the submodules `local_param`: by default `head`, or else `decoders`."""

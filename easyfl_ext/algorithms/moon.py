@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from easyfl_ext.client import BaseClient
-from easyfl_ext.config import option
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings, option
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.weights import Weights, changing_names, load_weights, snapshot

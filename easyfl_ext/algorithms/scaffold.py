@@ -10,8 +10,7 @@ from torch import nn
 
 from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
 from easyfl_ext.client import BaseClient, Penalty
-from easyfl_ext.config import option
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings, option
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree

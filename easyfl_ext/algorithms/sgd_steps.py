@@ -1,7 +1,9 @@
 """What SCAFFOLD and FedNova share: both turn a client's movement back into a mean gradient."""
 
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
+
+__all__ = ["effective_steps", "require_steady_sgd"]
 
 
 def effective_steps(steps: int, momentum: float, nesterov: bool = False) -> float:

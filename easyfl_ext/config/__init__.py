@@ -2,6 +2,6 @@
 
 from easyfl_ext.config.resolve import load_config
 from easyfl_ext.config.schema import option
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config.settings import Settings, escaped
 
-__all__ = ["Settings", "load_config", "option"]
+__all__ = ["Settings", "escaped", "load_config", "option"]

@@ -2,6 +2,7 @@
 
 from easyfl_ext.tasks.objective import SINGLE, Objective, get_losses
 from easyfl_ext.tasks.task import BINARY, CLASSIFICATION, MASK, MULTILABEL, REGRESSION, TOKENS, Task, register_task
+from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names
 
 __all__ = [
     "BINARY",
@@ -10,9 +11,11 @@ __all__ = [
     "MULTILABEL",
     "REGRESSION",
     "SINGLE",
+    "TASK_LETTERS",
     "TOKENS",
     "Objective",
     "Task",
     "get_losses",
     "register_task",
+    "task_names",
 ]

@@ -1,1 +1,27 @@
 """The one step loop, and its three forms: ordinary steps, stacked clients and replayed graphs."""
+
+from easyfl_ext.ledger import Later, settle
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.scope import TurnScope, turn_scope
+from easyfl_ext.training import loop, rates
+from easyfl_ext.training.batches import sample_count, widened
+from easyfl_ext.training.replay import Program
+from easyfl_ext.training.step import Step, Tape, losses_code
+from easyfl_ext.training.tracing import Draws
+
+__all__ = [
+    "Draws",
+    "Later",
+    "Metrics",
+    "Program",
+    "Step",
+    "Tape",
+    "TurnScope",
+    "loop",
+    "losses_code",
+    "rates",
+    "sample_count",
+    "settle",
+    "turn_scope",
+    "widened",
+]

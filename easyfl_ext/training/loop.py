@@ -16,6 +16,8 @@ from easyfl_ext.training import rates
 from easyfl_ext.training.batches import local_epochs, sample_count
 from easyfl_ext.training.step import LOSS, Figures, Step, Stepper
 
+__all__ = ["Epoch", "Learner", "follow_plateau", "train"]
+
 
 class Steps(Protocol):
     """A form of the step: `Stepper` for one client, `StackedTrainer` for several."""

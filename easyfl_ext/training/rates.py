@@ -8,6 +8,8 @@ from typing import Any
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.types import Tree
 
+__all__ = ["LR_CONSTANT", "LR_CUSTOM", "LR_POLY", "PlateauSchedule", "rate_type", "round_factor", "set_rate"]
+
 LR_CONSTANT, LR_POLY, LR_CUSTOM = "constant", "poly", "custom"
 DEFAULT_MINIMUM_RATE = 3e-5
 

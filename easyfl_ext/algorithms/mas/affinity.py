@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from easyfl_ext.training.tracing import Draws
+from easyfl_ext.training import Draws
 
 
 class Lookahead:

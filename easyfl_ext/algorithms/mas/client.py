@@ -9,15 +9,13 @@ from torch import Tensor, nn
 
 from easyfl_ext.algorithms.mas.trainer import Trainer
 from easyfl_ext.client import BaseClient
-from easyfl_ext.config import option
-from easyfl_ext.config.settings import Settings
-from easyfl_ext.datasets.samples import Batch
+from easyfl_ext.config import Settings, option
+from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in
-from easyfl_ext.scope import turn_scope
+from easyfl_ext.registry import is_built_in
 from easyfl_ext.tasks import Objective
-from easyfl_ext.tracking.console import details
-from easyfl_ext.training.step import Step
+from easyfl_ext.tracking import details
+from easyfl_ext.training import Step, turn_scope
 from easyfl_ext.types import CPU, Device
 
 

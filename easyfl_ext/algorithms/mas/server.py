@@ -16,8 +16,8 @@ from easyfl_ext.algorithms.mas.groups import GroupedModel
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError, TrainingError, suggest
 from easyfl_ext.server import BaseServer
-from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tasks import TASK_LETTERS, task_names
+from easyfl_ext.tracking import table
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)

@@ -10,16 +10,23 @@ from torch import Tensor, nn
 
 from easyfl_ext.algorithms.mas.affinity import Lookahead, transference_tag
 from easyfl_ext.algorithms.mas.groups import parts_of
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.ledger import Later, settle
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
-from easyfl_ext.training import loop, rates
-from easyfl_ext.training.batches import sample_count, widened
-from easyfl_ext.training.replay import Program
-from easyfl_ext.training.step import Step, Tape, losses_code
+from easyfl_ext.training import (
+    Later,
+    Metrics,
+    Program,
+    Step,
+    Tape,
+    loop,
+    losses_code,
+    rates,
+    sample_count,
+    settle,
+    turn_scope,
+    widened,
+)
 from easyfl_ext.types import Device, Tree
 
 Table = dict[str, dict[str, float]]

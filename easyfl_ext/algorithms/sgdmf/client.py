@@ -15,7 +15,7 @@ from easyfl_ext.algorithms.sgdmf.model import MatrixFactorization, project
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
 from easyfl_ext.algorithms.sgdmf.steps import Steps
 from easyfl_ext.client import BaseClient
-from easyfl_ext.config.settings import Settings
+from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.types import CPU, Device
 

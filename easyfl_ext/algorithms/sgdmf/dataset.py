@@ -14,13 +14,8 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from easyfl_ext.algorithms.sgdmf.public_ids import on_public_lists
-from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.federated import FederatedDataset
-from easyfl_ext.datasets.memory import ID_BYTES, check_fits
-from easyfl_ext.datasets.partition import client_id
-from easyfl_ext.datasets.readers.table.source import file_form
+from easyfl_ext.datasets import ID_BYTES, DataBundle, FederatedDataset, TensorSamples, check_fits, client_id, file_form
 from easyfl_ext.datasets.readers.table_files import Ratings, read_ratings
-from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.seeding import derive_seed, numpy_generator

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.algorithms.sgdmf.dataset import ITEM, USER
-from easyfl_ext.datasets.bundle import DataSpec
+from easyfl_ext.datasets import DataSpec
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_model
 

@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig, ListConfig
 
-from easyfl_ext.config.settings import escaped
-from easyfl_ext.datasets.memory import ID_BYTES, check_fits
-from easyfl_ext.datasets.readers.table_files import Ratings, read_table
-from easyfl_ext.datasets.readers.table_files.names import name_key, shown
-from easyfl_ext.datasets.readers.table_files.ratings import USUAL_NAMES
+from easyfl_ext.config import escaped
+from easyfl_ext.datasets import ID_BYTES, check_fits
+from easyfl_ext.datasets.readers.table_files import USUAL_NAMES, Ratings, name_key, read_table, shown
 from easyfl_ext.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)

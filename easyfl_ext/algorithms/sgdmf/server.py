@@ -16,7 +16,7 @@ from easyfl_ext.algorithms.sgdmf.dataset import RatingsDataset
 from easyfl_ext.algorithms.sgdmf.draws import key_of_seed
 from easyfl_ext.algorithms.sgdmf.model import project
 from easyfl_ext.algorithms.sgdmf.options import is_accounted, is_per_user
-from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets import DataBundle
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
