@@ -30,6 +30,8 @@ class TurnScope:
     may_defer: bool = False
     #: Gives a trainer's `Step` what the client adds to it, such as `pre_step` and `post_step`.
     adapt_step: Callable[[Any], None] = lambda _: None
+    #: The client's `TaskWeighting`, unless its tasks' weights are fixed.
+    task_weighting: Any = None
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -23,6 +23,7 @@ from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.optimizers import make_optimizer
 from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, losses_code
+from easyfl_ext.training.task_weighting import TaskWeighting, weighted, weighting_of
 from easyfl_ext.types import CPU, Device, Tree
 from easyfl_ext.weights import Weights, difference, named_tensors
 
@@ -86,6 +87,8 @@ class BaseClient:
         self._loss_tag = "train/loss"
         if hasattr(conf, "optimizer") and rates.rate_type(conf) == rates.LR_CUSTOM:
             self._plateau = rates.PlateauSchedule()
+        if weighting := weighting_of(conf):
+            self._task_weighting = weighting
 
     @property
     def train_loss(self) -> Any:
@@ -218,7 +221,8 @@ class BaseClient:
             self.loss_fn = self.load_loss_fn(self.conf)
         output = widened(self.model(batch[0]))
         if isinstance(self.loss_fn, Objective) and self.loss_fn.is_multi_task:
-            return self.loss_fn.tracked(output, batch[1], sample_count(batch), turn_scope().metrics, self._loss_tag)[0]
+            found = self.loss_fn.tracked(output, batch[1], sample_count(batch), turn_scope().metrics, self._loss_tag)
+            return weighted(*found, self.loss_fn, self.model, self._loss_tag)
         return self.loss_fn(output, batch[1])
 
     def run_epochs(
@@ -328,6 +332,8 @@ class BaseClient:
 def attach(client: BaseClient, download: "Download", scope: TurnScope) -> None:
     """Make a new client the one of this turn."""
     client._global_source, scope.adapt_step = download, client._adapt_step
+    if isinstance(weighting := getattr(client, "_task_weighting", None), TaskWeighting):
+        scope.task_weighting = weighting
 
 
 def learner_of(client: BaseClient) -> loop.Learner:

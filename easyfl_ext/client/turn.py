@@ -259,6 +259,11 @@ class Turn:
             self.scope.ledger.then(functools.partial(_log_unless_logged, metrics, losses, self._size))
         if "lr" not in metrics:
             metrics.add("lr", client.conf.optimizer.lr * rates.round_factor(client.conf))
+        if (weighting := self.scope.task_weighting) and not weighting.was_used and not is_built_in(type(client)):
+            self.scope.warn(
+                f"client.task_weighting has no effect on {type(client).__name__}, which takes its loss neither "
+                "from the built-in compute_loss, with the tasks' own losses, nor from a Trainer."
+            )
         if self.runtime.keeps_train_record:
             self.train_record().update(train_loss=losses, train_time=client.train_time)
 

@@ -123,6 +123,9 @@ class ClientConfig:
     tasks: list[str] = field(default_factory=list)
     task_str: str = ""
     task_weights: Any = None
+    # Checked when the run is assembled: a user's own class may mean something else by it.
+    task_weighting: Any = "fixed"
+    task_weighting_lr: float = option(0.025, at_least=0)
     output_item: Any = None
     rotate_loss: bool = False
 

@@ -30,6 +30,7 @@ from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import move_batch
+from easyfl_ext.training.task_weighting import check_weighting
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier, floating_type
 
@@ -170,6 +171,7 @@ def _check(assembly: Assembly) -> None:
     server_class.check_setup(assembly.model, conf)
     client_conf = as_settings(BaseServer(conf).client_config())
     client_class.check_setup(assembly.model, client_conf)
+    check_weighting(client_conf, assembly.objective, assembly.has_own_classes)
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
     if unknown:
         raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")

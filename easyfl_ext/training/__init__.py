@@ -7,6 +7,7 @@ from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import sample_count, widened
 from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, Tape, losses_code
+from easyfl_ext.training.task_weighting import weighted
 from easyfl_ext.training.tracing import Draws
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "sample_count",
     "settle",
     "turn_scope",
+    "weighted",
     "widened",
 ]

@@ -189,6 +189,8 @@ class Stepper:
             return None
         step, scope = self._step, self._scope
         described = model_obstacle(step.model, lane) or self._optimizer_obstacle(optimizer_key) or step.describe()
+        if scope.task_weighting:
+            described = "client.task_weighting chooses each batch's weights on the CPU"
         if isinstance(described, str):
             scope.warn(not_replayed(described))
             return None

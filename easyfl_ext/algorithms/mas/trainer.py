@@ -25,6 +25,7 @@ from easyfl_ext.training import (
     sample_count,
     settle,
     turn_scope,
+    weighted,
     widened,
 )
 from easyfl_ext.types import Device, Tree
@@ -144,7 +145,7 @@ class Trainer:
             counts = is_present[:, None] & is_present & scores.isfinite()
             tags = [transference_tag(source, target) for source in losses for target in losses]
             cast(Tape, tape).add_each(tags, torch.where(counts, scores, 0.0), counts)
-        return total
+        return weighted(total, losses, self.criteria, model)
 
 
 def _total(means: Sequence[Any]) -> float:
