@@ -16,6 +16,7 @@ from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.state_store import SavedState, StateStore
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.decoders import decoder_paths
 from easyfl_ext.training.cuda import Stream
 from easyfl_ext.training.kept import Blueprint, KeptModel
 from easyfl_ext.training.lanes import Engine, Lane
@@ -189,12 +190,8 @@ class Download:
     @cached_property
     def decoder_tensors(self) -> dict[str, list[str]]:
         """The names of the tensors in each task's decoder."""
-        return {
-            task: [f"{path}.{task}.{key}" for key in decoder.state_dict()]
-            for path, module in self.model.named_modules()
-            if isinstance(module, nn.ModuleDict) and path.rpartition(".")[2] == "decoders"
-            for task, decoder in module.items()
-        }
+        paths = decoder_paths(self.model)
+        return {task: [name for name in self.weights if name.startswith(path)] for task, path in paths.items()}
 
     @cached_property
     def model_bytes(self) -> int:

@@ -28,7 +28,7 @@ from easyfl_ext.models.factory import build_model, default_model_name
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import FORMAT
-from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
 from easyfl_ext.types import Tree
@@ -89,8 +89,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
         batch = targets.first_batch(data.train)
         objective = targets.build_objective(data, batch[1], names, conf)
         model, spec = _build_model(conf, data, batch, objective)
-        decoders = getattr(model, "decoders", None)
-        if objective.is_multi_task and not names and isinstance(decoders, nn.ModuleDict):
+        if objective.is_multi_task and not names and (decoders := decoder_keys(model)):
             objective = targets.build_objective(
                 data, batch[1], [name for name in objective.tasks if name in decoders], conf
             )

@@ -1,5 +1,6 @@
 """Losses and metrics, by task."""
 
+from easyfl_ext.tasks.decoders import decoder_keys, keep_decoders
 from easyfl_ext.tasks.objective import SINGLE, Objective, get_losses
 from easyfl_ext.tasks.task import BINARY, CLASSIFICATION, MASK, MULTILABEL, REGRESSION, TOKENS, Task, register_task
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names
@@ -15,7 +16,9 @@ __all__ = [
     "TOKENS",
     "Objective",
     "Task",
+    "decoder_keys",
     "get_losses",
+    "keep_decoders",
     "register_task",
     "task_names",
 ]

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.metrics import Metrics
+from easyfl_ext.scope import current_turn
 from easyfl_ext.tasks import measuring
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.task import MASK, Task
-from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names, taskonomy_tasks
+from easyfl_ext.tasks.taskonomy import TASK_LETTERS, WEIGHT_ORDER, task_names, taskonomy_tasks
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -128,9 +129,23 @@ class Objective:
 
 
 def get_losses(task_str: str, rotate_loss: bool = False, task_weights: Any = None) -> Objective:
-    """The Taskonomy losses that `task_str` spells, as the `criteria` of a `Trainer`."""
+    """The Taskonomy losses that `task_str` spells, as the `criteria` of a `Trainer`.
+
+    `task_weights` is a dict by task, a list in the order of `task_str`, or, as in the original MAS code, text with
+    commas that has the chosen tasks' weights in the order sdnkertac.
+    """
     names, known = task_names(task_str), taskonomy_tasks(bool(rotate_loss))
-    return Objective({name: known[name] for name in names}, read_weights(task_weights, names))
+    weights = read_weights(task_weights, names)
+    if isinstance(task_weights, str):
+        as_spelt, order = weights, "".join(sorted(task_str, key=WEIGHT_ORDER.index))
+        weights = read_weights(task_weights, task_names(order))
+        if weights != as_spelt:
+            scope = current_turn.get()
+            (scope.warn if scope else logger.warning)(
+                f"get_losses reads the text '{task_weights}' in the order {order}, as the original MAS code does, "
+                f"but client.task_weights goes by {task_str}. Give a dict by task, which both read alike."
+            )
+    return Objective({name: known[name] for name in names}, weights)
 
 
 def read_weights(task_weights: Any, names: Sequence[str]) -> dict[str, float]:

@@ -31,6 +31,8 @@ CHANNELS: dict[str, int] = {
     "principal_curvature": 2,
 }
 IGNORED_CLASS = 0
+#: The order in which the original MAS code reads weights that are given as text.
+WEIGHT_ORDER = "sdnkertac"
 
 
 def task_names(task_str: str) -> list[str]:
@@ -88,7 +90,7 @@ def _masked_errors(output: Tensor, target: Tensor, mask: Tensor | None) -> Tenso
 
 
 def taskonomy_tasks(rotate_loss: bool = False) -> dict[str, Task]:
-    """All nine tasks by name. `rotate_loss` lets depth, normals and occlusion edges be off by a pixel."""
+    """All nine tasks by name. `rotate_loss` lets depth and normals be off by a pixel."""
     plain, masked = Task(l1_loss), Task(masked_l1_loss, masked=True)
     geometric = Task(shifted_l1_loss, masked=True) if rotate_loss else masked
     return {
@@ -99,7 +101,7 @@ def taskonomy_tasks(rotate_loss: bool = False) -> dict[str, Task]:
         "normal": geometric,
         "keypoints2d": plain,
         "edge_texture": plain,
-        "edge_occlusion": geometric,
+        "edge_occlusion": masked,
         "reshading": masked,
         "rgb": plain,
         "principal_curvature": masked,

@@ -7,6 +7,7 @@ import torch
 
 from easyfl_ext import registry
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.tasks import get_losses
 from easyfl_ext.tasks.taskonomy import CHANNELS, TASK_LETTERS, task_names, taskonomy_tasks
 
 SEGMENTATION = taskonomy_tasks()["segment_semantic"]
@@ -65,12 +66,12 @@ def test_a_target_without_a_channel_axis_is_not_broadcast():
     assert taskonomy_tasks()["keypoints2d"].loss(output, output[:, 0] + 2).item() == pytest.approx(2)
 
 
-def test_rotate_loss_forgives_a_one_pixel_shift_in_three_tasks():
+def test_rotate_loss_forgives_a_one_pixel_shift_in_depth_and_normals():
     target = draw(2, 1, 6, 7)
     output = torch.stack([target[0].roll((1, -1), (1, 2)), target[1].roll(1, 2)])
     tasks = taskonomy_tasks(rotate_loss=True)
     forgiving = [letter for letter in "dnktreac" if tasks[TASK_LETTERS[letter]].loss(output, target) == 0]
-    assert forgiving == list("dne")
+    assert forgiving == list("dn")
     assert tasks["depth_zbuffer"].loss(target.roll(2, 3), target) > 0.5
     assert taskonomy_tasks()["depth_zbuffer"].loss(output, target) > 0.5
 
@@ -89,3 +90,12 @@ def test_rotate_loss_and_its_gradient_match_a_search_image_by_image(layout):
     loss = taskonomy_tasks(rotate_loss=True)["normal"].loss(output, target, mask)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(torch.autograd.grad(loss, output), torch.autograd.grad(expected, output))
+
+
+def test_weights_as_text_go_by_the_originals_order_and_a_list_by_the_tasks(caplog):
+    assert get_losses("sde", False, "1,2,3").weights == get_losses("sde", False, [1, 2, 3]).weights
+    assert not caplog.text
+    assert get_losses("tec", False, [1, 2, 3]).weights["edge_texture"] == 1
+    by_text = get_losses("tec", False, "1, 2,3").weights
+    assert by_text == {"edge_occlusion": 1, "edge_texture": 2, "principal_curvature": 3}
+    assert "in the order etc" in caplog.text

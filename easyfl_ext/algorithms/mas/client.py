@@ -13,7 +13,7 @@ from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import is_built_in
-from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.tracking import details
 from easyfl_ext.training import Step, turn_scope
 from easyfl_ext.types import CPU, Device
@@ -89,10 +89,9 @@ def _log_transference(round_id: int, cid: str, transference: dict[str, dict[str,
 
 
 def require_multi_task(model: nn.Module) -> None:
-    if not isinstance(getattr(model, "encoder", None), nn.Module) or not isinstance(
-        getattr(model, "decoders", None), nn.ModuleDict
-    ):
+    if not isinstance(getattr(model, "encoder", None), nn.Module) or not decoder_keys(model):
         raise ConfigError(
-            "MAS needs several tasks, and a model with an `encoder` and `decoders` (a ModuleDict, task -> module) "
-            "that returns a dict, task -> output. Try data.dataset=rooms model=multitask."
+            "MAS needs several tasks, and a model with an `encoder` and `decoders` (a ModuleDict, task -> module, or a "
+            "ModuleList beside such a dict `task_to_decoder`) that returns a dict, task -> output. "
+            "Try data.dataset=rooms model=multitask."
         )

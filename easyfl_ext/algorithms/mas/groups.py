@@ -1,10 +1,10 @@
 """The global model after the split."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from torch import Tensor, nn
 
+from easyfl_ext.tasks import keep_decoders
 from easyfl_ext.weights import ModelCopier
 
 
@@ -18,9 +18,7 @@ class GroupedModel(nn.Module):
         self.groups = nn.ModuleList()
         for tasks in groups:
             model = copier.copy()
-            decoders = cast(nn.ModuleDict, model.decoders)
-            for task in [task for task in decoders if task not in tasks]:
-                del decoders[task]
+            keep_decoders(model, tasks)
             self.groups.append(model)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:

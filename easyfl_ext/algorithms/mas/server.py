@@ -16,7 +16,7 @@ from easyfl_ext.algorithms.mas.groups import GroupedModel
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError, TrainingError, suggest
 from easyfl_ext.server import BaseServer
-from easyfl_ext.tasks import TASK_LETTERS, task_names
+from easyfl_ext.tasks import TASK_LETTERS, decoder_keys, task_names
 from easyfl_ext.tracking import table
 from easyfl_ext.types import Tree
 
@@ -44,7 +44,7 @@ class MASServer(BaseServer):
         super().check_setup(model, conf)
         require_multi_task(model)
         mas, tasks = conf.mas, _tasks(conf)
-        if missing := [task for task in tasks if task not in model.decoders]:  # type: ignore[operator]
+        if missing := [task for task in tasks if task not in decoder_keys(model)]:
             raise ConfigError(f"The model's decoders must be named after the tasks, and there is none for {missing}.")
         if mas.merge_rounds is None:
             mas.merge_rounds = math.ceil(round(MERGED_SHARE * conf.server.rounds, 9))
@@ -73,7 +73,7 @@ class MASServer(BaseServer):
         if conf.mas.splits > 1:
             try:
                 GroupedModel(model, [_tasks(conf)[:1]]).eval()(x)
-            except (KeyError, AttributeError) as error:
+            except (LookupError, AttributeError) as error:
                 raise ConfigError(
                     f"After the split a model has only some of its decoders, and this one then fails ({error!r}). "
                     "Let its forward loop over self.decoders.items()."
