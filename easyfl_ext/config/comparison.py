@@ -41,9 +41,10 @@ def essential(settings: Mapping[str, Any], unread_sections: Collection[str] = ()
     }
 
 
-def sections_of_others(algorithm: str) -> set[str]:
-    """The other algorithms' sections. Only a user's own class, which may build on any algorithm's, reads them."""
-    return {other.name for other in registry.algorithms.named.values() if other.options} - {algorithm}
+def sections_of_others(settings: Mapping[str, Any], also: Collection[str] = ()) -> set[str]:
+    """The sections of algorithms that a run neither is nor mixes in. Only a user's own class may read them."""
+    in_use = {settings["algorithm"], *settings.get("client.mixins", ()), *settings.get("server.mixins", ())}
+    return {*also, *(other.name for other in registry.algorithms.named.values() if other.options)} - in_use
 
 
 def short_names(keys: Collection[str]) -> dict[str, str]:

@@ -78,6 +78,13 @@ def _warn_of_losses(entries: Registry[type], conf: DictConfig) -> None:
     mixins, composed = registry.find_mixins(entries, conf[entries.kind].mixins), class_in_use(entries, conf)
     for clash in clashes(mixins, composed, BASES[entries.kind]) if mixins else ():
         logger.warning(clash)
+    other = "server" if entries.kind == "client" else "client"
+    for mixin in conf[entries.kind].mixins:
+        half = None if mixin in entries else getattr(registry.algorithms[mixin], other)
+        if half is not None and mixin not in conf[other].mixins:
+            logger.warning(
+                "The %s of '%s' does not run. To have it, add '%s' to %s.mixins.", other, mixin, mixin, other
+            )
     if unnamed is not None and unnamed is not chosen and unnamed not in mixins:
         reason = (
             f"{entries.kind}.name is '{name}'"

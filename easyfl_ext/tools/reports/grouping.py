@@ -90,7 +90,7 @@ def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
 def _settings(run: StoredRun, defaults: dict[str, Flat], stored_keys: set[str]) -> Flat:
     has_own_class = "client" in run.own_classes or "server" in run.own_classes
     # The algorithms of the other runs count too, since they need not be registered here.
-    others = (sections_of_others(run.algorithm) | set(defaults)) - {run.algorithm, "client", "server", "data", "model"}
+    others = sections_of_others(run.used, defaults) - {"client", "server", "data", "model"}
     # A run that is older than a key was made as its default says.
     lacking = stored_keys - run.used.keys()
     newer = {key: value for key, value in defaults[run.algorithm].items() if key in lacking}

@@ -57,8 +57,9 @@ def plan_runs(base: Tree, points: list[Point]) -> list[PlannedRun]:
             # Not from the number of jobs, since the threads affect rounding.
             conf.execution.threads = conf.execution.threads or 1
             own_classes = _own_classes(conf)
-        unread = () if own_classes else sections_of_others(conf.algorithm)
-        settings = essential(flatten(as_tree(conf)), unread)
+        given = flatten(as_tree(conf))
+        unread = () if own_classes else sections_of_others(given)
+        settings = essential(given, unread)
         digest = _digest(settings, own_classes)
         if digest in planned:
             continue
