@@ -13,6 +13,7 @@ from easyfl_ext.metrics import Metrics
 from easyfl_ext.scope import current_turn
 from easyfl_ext.tasks import measuring
 from easyfl_ext.tasks.measuring import tag_of
+from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import MASK, Task
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS, WEIGHT_ORDER, task_names, taskonomy_tasks
 from easyfl_ext.types import Tree
@@ -49,7 +50,17 @@ class Objective:
     @property
     def directions(self) -> dict[str, str]:
         """What the tasks declare for their metrics, by tag."""
-        return {tag_of(key, name): way for name, task in self.tasks.items() for key, way in task.directions.items()}
+        ways = {tag_of(key, name): way for name, task in self.tasks.items() for key, way in task.directions.items()}
+        return ways | {key: score.direction for key, score in self.common_scores.items()}
+
+    @property
+    def common_scores(self) -> dict[str, Score]:
+        """The scores without a unit, such as AUC, that each of several tasks has. Their means are figures too."""
+        tasks = list(self.tasks.values())
+        if not self.is_multi_task or not tasks or any(task.kind == "regression" for task in tasks):
+            return {}
+        scores = {key: score for key, score in tasks[0].metrics.items() if isinstance(score, Score)}
+        return {key: score for key, score in scores.items() if all(task.metrics.get(key) == score for task in tasks)}
 
     @property
     def tasks_with_gaps(self) -> list[str]:
@@ -119,6 +130,9 @@ class Objective:
                 measuring.compute(name, task, metrics, self.warn_once)
         # A mean under the same tag is what a client's own `test` has set.
         figures |= {tag: value for tag, value in metrics.computed.items() if math.isnan(figures.get(tag, math.nan))}
+        for key in self.common_scores:
+            if values := [figures[tag] for name in self.tasks if (tag := tag_of(key, name)) in figures]:
+                figures = {key: sum(values) / len(values), **figures}
         losses = {name: figures[f"loss/{name}"] for name in self.tasks if f"loss/{name}" in figures}
         return {"loss": self.total(losses), **figures} if losses else figures
 
