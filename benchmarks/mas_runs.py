@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 import easyfl_ext
+from benchmarks.mas_measures import measuring_by
 from easyfl_ext import registry
 from easyfl_ext.algorithms.mas import GroupedModel, MASServer
 from easyfl_ext.config.resolve import read_layers
@@ -23,6 +24,7 @@ FINISHED = Path("runs/mas_study.jsonl")
 CONFIGS = Path(__file__).parents[1] / "configs"
 #: Each data set's config, and what makes it small enough to train every grouping.
 SETS: dict[str, tuple[str, Tree]] = {
+    "tox21": ("mas_tox21.yaml", {}),
     "multi_fashion": (
         "mas_multi_fashion.yaml",
         {"data.samples_per_client": 320, "data.validation_split": 0.2, "server.rounds": 16, "mas.merge_rounds": 5},
@@ -32,6 +34,8 @@ SETS: dict[str, tuple[str, Tree]] = {
         {"data.samples_per_client": 80, "data.validation_split": 0.2, "server.rounds": 20, "model_args.width": 16},
     ),
 }
+#: The file or folder of each data set that needs one.
+ROOTS: dict[str, str] = {}
 COMMON = {"execution": {"backend": "inline", "threads": 1}, "tracking.log_level": "ERROR", "server.test_every": 1000}
 UNMEASURED = {"client.lookahead": "n"}
 TRIAL_ROUNDS = 2
@@ -90,7 +94,8 @@ def _train(data: str, seed: int, settings: Tree) -> tuple[Tree, nn.Module]:
         easyfl_ext.register_dataset(_built_once(registry.datasets[data]), name=name)
     with tempfile.TemporaryDirectory() as folder:
         own = {"seed": seed, "server.name": "timed", "data.dataset": name, "tracking.log_dir": folder}
-        result = easyfl_ext.run(read_layers(CONFIGS / config, sizes, COMMON, own, settings))
+        layers = read_layers(CONFIGS / config, sizes, COMMON, own, {"data.root": ROOTS.get(data, "")}, settings)
+        result = easyfl_ext.run(layers)
         return result.summary | {"cpu_seconds": sum(row["cpu_seconds"] for row in result.history)}, result.model
 
 
@@ -101,12 +106,15 @@ def _finished() -> dict[str, Tree]:
     return dict(map(json.loads, FINISHED.read_text().splitlines()))
 
 
-def summary(data: str, seed: int, settings: Tree, prepare: Callable[[], None] = lambda: None) -> Tree:
+def summary(
+    data: str, seed: int, settings: Tree, measure: str = "", prepare: Callable[[], None] = lambda: None
+) -> Tree:
     """A run's summary, with its CPU seconds of training. It is trained only if no such run has finished."""
-    key = json.dumps([data, SETS[data][1], seed, settings], sort_keys=True)
+    key = json.dumps([data, SETS[data][1], seed, settings, *filter(None, [measure])], sort_keys=True)
     if key not in _finished():
         prepare()
-        _finished()[key] = _train(data, seed, settings)[0]
+        with measuring_by(measure or "lookahead"):
+            _finished()[key] = _train(data, seed, settings)[0]
         with FINISHED.open("a") as file:
             print(json.dumps([key, _finished()[key]]), file=file)
     return _finished()[key]
@@ -124,4 +132,9 @@ def group_summary(data: str, seed: int, tasks: Sequence[str]) -> Tree:
         easyfl_ext.register_model(GroupedModel(_merged_model(data, seed), [tasks]).groups[0], name="group")
 
     group = {"model": "group", "client.task_str": "", "client.tasks": sorted(tasks), "mas.splits": 1}
-    return summary(data, seed, {**UNMEASURED, **group, "server.name": "split_only"}, prepare)
+    return summary(data, seed, {**UNMEASURED, **group, "server.name": "split_only"}, prepare=prepare)
+
+
+def merged_summary(data: str, seed: int, measure: str) -> Tree:
+    """Of the merged phase alone, with the `affinity` by that measure."""
+    return summary(data, seed, {"mas.splits": 1, "server.name": "merge_only"}, measure)
