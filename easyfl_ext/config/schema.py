@@ -44,7 +44,7 @@ class DataConfig:
     dataset: str = ""
     root: str = ""
     num_of_clients: int | None = option(None, at_least=1)
-    split_type: str | None = option(None, choices=("iid", "dir", "class", "quantity", "niid"))
+    split_type: str | None = option(None, choices=("iid", "dir", "class", "quantity", "niid", "scaffold"))
     alpha: float = option(0.5, above=0)
     class_per_client: int = option(2, at_least=1)
     min_size: int = option(10, at_least=0)

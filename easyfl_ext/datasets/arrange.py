@@ -96,6 +96,8 @@ def _joined(rows: Rows) -> np.ndarray:
 
 def _draw(train: _Pool, bundle: DataBundle, conf: DictConfig) -> Partition:
     data, seed = conf.data, conf.seed
+    if data.split_type not in (None, "niid", *SPLIT_TYPES, getattr(train.data, "own_split_type", None)):
+        raise ConfigError(f"This data has no data.split_type={data.split_type}. Use one of {', '.join(SPLIT_TYPES)}.")
     simulated = not train.own or data.split_type in SPLIT_TYPES
     rows = _simulate(train, data, seed) if simulated else dict(train.own)
     if simulated and train.own:

@@ -79,7 +79,7 @@ def read_columns(data: Any) -> Columns:
     columns = Columns(
         {name: _read_feature(source, name, source.find(name) in categories, bool(data.features)) for name in names},
         {name: _read_target(source, name, types.get(name, "")) for name in data.targets},
-        _read_clients(source, data.client_column),
+        read_clients(source, data.client_column),
     )
     _warn_of_suspects(source, columns, bool(data.features))
     usable = np.logical_or.reduce([is_filled(target) for target in columns.targets.values()])
@@ -139,7 +139,7 @@ def _stated_categories(source: Source, features: list[str], data: Any) -> set[st
     return set(map(source.find, filter(None, [*data.categories, data.client_column])))
 
 
-def _read_clients(source: Source, column: str) -> TextColumn | None:
+def read_clients(source: Source, column: str) -> TextColumn | None:
     if not column:
         return source.file_stems() if source.is_folder else None
     source.require(column)

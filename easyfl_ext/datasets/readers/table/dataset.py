@@ -42,11 +42,11 @@ def table(conf: DictConfig) -> DataBundle:
     classes = {
         name: class_indices(target) for name, target in columns.targets.items() if isinstance(target, TextColumn)
     }
-    undivided = IndexedDataset(TensorSamples(torch.empty(count, 0), classes), _rows_by_client(columns.clients))
+    undivided = IndexedDataset(TensorSamples(torch.empty(count, 0), classes), rows_by_client(columns.clients))
     return DataBundle(undivided, digest=columns.digest(), after_division=partial(_encode, columns, count, conf))
 
 
-def _rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:
+def rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:
     if clients is None:
         return {}
     groups = group_positions(clients.codes, len(clients.values))
