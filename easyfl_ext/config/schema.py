@@ -40,6 +40,17 @@ def option(
 
 
 @dataclass
+class TaskonomyConfig:
+    buildings: Any = option("", holds_names=True)
+    test_images: list[int] | None = None
+    val_images: list[int] | None = None
+    train_on_all: bool = False
+    inputs: str = option("centred", choices=("centred", "unit"), aliases={"centered": "centred"})
+    resize: str = option("area", choices=("area", "bilinear"))
+    half_sized_output: bool = False
+
+
+@dataclass
 class DataConfig:
     dataset: str = ""
     root: str = ""
@@ -70,6 +81,7 @@ class DataConfig:
     # Lists of texts, checked where a table is read: a user's own class may mean something else by these two.
     columns: Any = option([], holds_names=True)
     missing_values: Any = option([], holds_names=True)
+    taskonomy: TaskonomyConfig = field(default_factory=TaskonomyConfig)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Built-in models. Importing the modules registers them."""
 
+from easyfl_ext.models import xception
 from easyfl_ext.models.classifiers import Classifier
 from easyfl_ext.models.multitask import MultiTaskModel
 
-__all__ = ["Classifier", "MultiTaskModel"]
+__all__ = ["Classifier", "MultiTaskModel", "xception"]

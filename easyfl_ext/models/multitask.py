@@ -93,7 +93,7 @@ def _convolution(inputs: int, outputs: int, norm: str, stride: int = 1, kernel: 
     return [layer, *norm_layer(norm, outputs, spatial=True), nn.ReLU(inplace=True)]
 
 
-def _outputs(spec: DataSpec) -> dict[str, tuple[int, ...]]:
+def task_outputs(spec: DataSpec) -> dict[str, tuple[int, ...]]:
     if not spec.is_multi_task:
         raise ConfigError(
             "A multi-task model needs data whose y is a dict, task -> target. "
@@ -114,7 +114,7 @@ def _for_vectors(spec: DataSpec, width: int, norm: str) -> MultiTaskModel:
     encoder = nn.Sequential(*dense_layers([math.prod(spec.input_shape), width, width], norm))
     decoders = {
         task: nn.Sequential(nn.Linear(width, math.prod(shape)), nn.Unflatten(1, shape))
-        for task, shape in _outputs(spec).items()
+        for task, shape in task_outputs(spec).items()
     }
     return MultiTaskModel(encoder, decoders)
 
@@ -130,7 +130,7 @@ def _for_images(spec: DataSpec, width: int, norm: str) -> MultiTaskModel:
     )
     cells = math.ceil(rows // 4 / 3) * math.ceil(columns // 4 / 3)
     decoders: dict[str, nn.Module] = {}
-    for task, shape in _outputs(spec).items():
+    for task, shape in task_outputs(spec).items():
         if len(shape) == 1:
             pool = nn.AvgPool2d(3, ceil_mode=True)
             decoders[task] = nn.Sequential(pool, nn.Flatten(), nn.Linear(width * cells, shape[0]))
@@ -151,7 +151,7 @@ def resnet_multitask(spec: DataSpec, encoder: str = "resnet18", weights: str | N
     stem = net.conv1 if channels == 3 else nn.Conv2d(channels, 64, 7, 2, 3, bias=False)
     stages = [net.bn1, net.relu, net.maxpool, net.layer1, net.layer2, net.layer3, net.layer4]
     decoders: dict[str, nn.Module] = {}
-    for task, shape in _outputs(spec).items():
+    for task, shape in task_outputs(spec).items():
         if len(shape) == 1:
             decoders[task] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(features, shape[0]))
             continue

@@ -8,10 +8,11 @@ from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
+from easyfl_ext.datasets.readers.taskonomy.buildings import listed_buildings
 from easyfl_ext.datasets.readers.taskonomy.folders import DEPTH, LAYOUTS, MASK_FOLDERS, RGB, Building, find_buildings
 from easyfl_ext.datasets.readers.taskonomy.images import random_flip
-from easyfl_ext.datasets.readers.taskonomy.reader import MASKED_TASKS, TaskonomyImages
-from easyfl_ext.datasets.readers.taskonomy.splits import SPLITS, split_views
+from easyfl_ext.datasets.readers.taskonomy.reader import MASKED_TASKS, Preparation, TaskonomyImages
+from easyfl_ext.datasets.readers.taskonomy.splits import SPLITS, check_ranges, split_views
 from easyfl_ext.datasets.samples import TorchSamples
 from easyfl_ext.errors import DataError, suggest
 from easyfl_ext.registry import register_dataset
@@ -25,23 +26,36 @@ DEFAULT_IMAGE_SIZE = 256
 @register_dataset(name="taskonomy")
 def build_taskonomy(conf: DictConfig) -> DataBundle:
     """List the files under `data.root`. No image is opened until a batch needs it."""
-    buildings = find_buildings(conf.data.root)
+    options = conf.data.taskonomy
+    check_ranges(conf.data)
+    buildings = listed_buildings(find_buildings(conf.data.root), conf)
     tasks = _choose_tasks(buildings, conf)
     views = _choose_views(buildings, [*tasks, *_mask_sources(buildings, tasks)], conf)
     buildings = [building for building in buildings if building.name in views]
     size = conf.data.image_size or DEFAULT_IMAGE_SIZE
+    target_size = size // 2 if options.half_sized_output else size
+    preparation = Preparation(size, target_size, options.resize == "bilinear", options.inputs == "centred")
 
     def gather(split: str) -> IndexedDataset:
         chosen = {name: splits[split] for name, splits in views.items()}
         rows = consecutive_rows({name: len(own) for name, own in chosen.items()})
-        return IndexedDataset(TorchSamples(TaskonomyImages(buildings, chosen, tasks, size)), rows)
+        return IndexedDataset(TorchSamples(TaskonomyImages(buildings, chosen, tasks, preparation)), rows)
 
     train, val, test = map(gather, SPLITS)
+    if not test.size() and options.test_images:
+        raise DataError(
+            f"No building in {conf.data.root} has labelled images among its files {options.test_images[0]:,} to "
+            f"{options.test_images[1]:,}, counted from 0. Download more, or lower data.taskonomy.test_images."
+        )
     if not test.size():
         raise DataError(
             f"No image in {conf.data.root} is left for testing. A building needs labelled images of at least "
             "two points (point_P in the file names): download more of them."
         )
+    if untested := [name for name, splits in views.items() if options.test_images and not splits["test"]]:
+        logger.warning("data.taskonomy.test_images finds no image in %s.", ", ".join(untested))
+    if options.train_on_all:
+        logger.warning("Under data.taskonomy.train_on_all the test images are trained on, so test losses flatter.")
     train.augment = None if conf.data.augment is False else random_flip
     losses = taskonomy_tasks(conf.client.rotate_loss)
     return DataBundle(
@@ -50,7 +64,7 @@ def build_taskonomy(conf: DictConfig) -> DataBundle:
         val=val if val.size() else None,
         client_test=test,
         tasks={task: losses[task] for task in tasks},
-        outputs={task: (CHANNELS[task], size, size) for task in tasks},
+        outputs={task: (CHANNELS[task], target_size, target_size) for task in tasks},
         default_model="resnet_multitask",
     )
 
@@ -102,6 +116,8 @@ def _choose_views(
             f"{buildings[0].folders[RGB]} holds no file named like point_0_view_0_domain_rgb.png. "
             f"Unpack the images into {LAYOUTS}."
         )
+    if not chosen and not left_out:
+        raise DataError(f"data.taskonomy.test_images and val_images leave no image in {conf.data.root} to train on.")
     if not chosen:
         raise DataError(
             f"No training image in {conf.data.root} has all its labels ({_describe(lacking)}). "

@@ -1,6 +1,7 @@
 """Turns one view's PNG files into an input and its targets."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +31,24 @@ _FORMATS = {
 }
 
 
+@dataclass(frozen=True)
+class Preparation:
+    """How files become an input of `size` and targets of `target_size`."""
+
+    size: int
+    target_size: int
+    #: As the original MAS code does: each file is resized as it is read, so classes blend and holes bleed.
+    is_bilinear: bool
+    centres_input: bool
+
+
 class TaskonomyImages(Dataset[tuple[Tensor, dict[str, Tensor]]]):
     """The given views of each building, one building after another. A file is opened when its view is asked for."""
 
     def __init__(
-        self, buildings: Sequence[Building], views: Mapping[str, Sequence[str]], tasks: Sequence[str], size: int
+        self, buildings: Sequence[Building], views: Mapping[str, Sequence[str]], tasks: Sequence[str], how: Preparation
     ) -> None:
-        self.buildings, self.tasks, self.size = list(buildings), list(tasks), size
+        self.buildings, self.tasks, self.how = list(buildings), list(tasks), how
         # Millions of names pickle quickly as arrays, and stay shared between forked workers.
         self._views = np.array([view.encode() for building in buildings for view in views[building.name]])
         self._owners = np.arange(len(buildings), dtype=np.int32).repeat([len(views[each.name]) for each in buildings])
@@ -46,20 +58,25 @@ class TaskonomyImages(Dataset[tuple[Tensor, dict[str, Tensor]]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         building, view = self.buildings[self._owners[index]], self._views[index].decode()
-        needs_mask = not MASKED_TASKS.isdisjoint(self.tasks)
-        stored = {task: _read_task(task, building.file(task, view)) for task in self._sources(building)}
-        rgb = normalise(RGB, _average(stored[RGB], self.size))
+        needs_mask, how, size = not MASKED_TASKS.isdisjoint(self.tasks), self.how, self.how.target_size
+        stored = {
+            task: _read_task(task, building.file(task, view), size if how.is_bilinear else None)
+            for task in self._sources(building)
+        }
         valid = _valid_pixels(stored, building.mask_files(view)) if needs_mask else torch.ones(1, 1, 1)
-        mask = _average(valid, self.size) > 0.5
+        mask = _average(valid, size) > 0.5
         y = {}
         for task in self.tasks:
             if task == _SEGMENTATION:
-                y[task] = _nearest(stored[task], (self.size, self.size))[0].long()
+                y[task] = _nearest(stored[task], (size, size))[0].long()
             elif task in MASKED_TASKS:
-                y[task] = normalise(task, _average_valid(stored[task], valid, self.size)) * mask
+                y[task] = normalise(task, _average_valid(stored[task], valid, size)) * mask
             else:
-                y[task] = rgb if task == RGB else normalise(task, _average(stored[task], self.size))
-        return to_input(rgb), {**y, MASK: mask} if needs_mask else y
+                y[task] = normalise(task, _average(stored[task], size))
+        is_shrunk = how.is_bilinear and how.size != size
+        colours = _read_task(RGB, building.file(RGB, view), how.size) if is_shrunk else stored[RGB]
+        x = normalise(RGB, _average(colours, how.size))
+        return to_input(x) if how.centres_input else x, {**y, MASK: mask} if needs_mask else y
 
     def files(self) -> Iterator[Path]:
         """Every file that a sample reads."""
@@ -73,19 +90,25 @@ class TaskonomyImages(Dataset[tuple[Tensor, dict[str, Tensor]]]):
         return list(dict.fromkeys([RGB, *self.tasks, *([DEPTH] if needs_depth else [])]))
 
 
-def _read(path: Path) -> tuple[Tensor, str]:
+def _read(path: Path, size: int | None = None) -> tuple[Tensor, str]:
     """The stored values as (channels, height, width), without alpha, and Pillow's name for their format."""
     try:
         with Image.open(path) as image:
             # Straight to float: by way of int16, the 65535 of a hole would become -1.
-            values, mode = np.asarray(image).astype(np.float32), image.mode
+            values, mode = np.asarray(_bilinear(image, size) if size else image).astype(np.float32), image.mode
     except (OSError, SyntaxError, ValueError) as error:
         raise DataError(f"Cannot read {path} ({error}). Download it again, or delete it to skip its image.") from None
     return torch.from_numpy(np.atleast_3d(values)).permute(2, 0, 1)[:3].contiguous(), mode
 
 
-def _read_task(task: str, path: Path) -> Tensor:
-    values, mode = _read(path)
+def _bilinear(image: Image.Image, size: int) -> Image.Image:
+    # Pillow would weigh colours by their alpha, and only its later releases resize 16 bits.
+    mode = "I" if image.mode in _SIXTEEN_BIT[1] else "RGB" if image.mode == "RGBA" else None
+    return (image.convert(mode) if mode else image).resize((size, size), Image.Resampling.BILINEAR)
+
+
+def _read_task(task: str, path: Path, size: int | None) -> Tensor:
+    values, mode = _read(path, size)
     description, modes = _FORMATS[task]
     if mode not in modes:
         raise DataError(f"{path} has image mode {mode}, but {task} is stored as {description}. Use the original file.")
