@@ -61,11 +61,12 @@ class Algorithm:
 
 
 @dataclass(frozen=True)
-class WithTarget:
-    """Registered data, and the index or key of the target in its samples."""
+class WithCollation:
+    """Registered data, the function that batches its samples, and the index or key of the target."""
 
-    data: Any
-    target: int | str
+    data: object
+    collate_fn: Callable[..., object] | None
+    target: int | str | None
 
 
 algorithms: Registry[Algorithm] = Registry("algorithm")
@@ -113,23 +114,30 @@ def register_dataset(
     val_data: Any = None,
     name: str | None = None,
     *,
+    collate_fn: Callable[..., object] | None = None,
     target: int | str | None = None,
     **splits: Any,
 ) -> Any:
     """Register data, unnamed or by name. The splits may also be given as `train=`, `test=` and `val=`.
 
-    `target` is the index or key of y in a torch `Dataset`'s samples, where they are not (x, y).
+    `collate_fn` makes a batch of a list of samples, as for a `DataLoader`. `target` is the index or key of the target
+    in a sample, or in what `collate_fn` returns, where that is not (x, y).
     As a decorator it registers a function from the config to a `DataBundle`, or to (train, test).
     """
     given = splits.pop("train", train_data), splits.pop("test", test_data), splits.pop("val", val_data)
     if splits:
-        raise ConfigError(f"register_dataset takes train, test, val, name and target, not {', '.join(splits)}.")
+        raise ConfigError(
+            f"register_dataset takes train, test, val, name, collate_fn and target, not {', '.join(splits)}."
+        )
+    if not (collate_fn is None or callable(collate_fn)) or not isinstance(target, int | str | None):
+        raise ConfigError("register_dataset takes a function as collate_fn, and an index or a key as target.")
     train = given[0]
     if train is None:
-        return lambda builder: register_dataset(builder, name=name, target=target)
+        return lambda builder: register_dataset(builder, name=name, collate_fn=collate_fn, target=target)
     is_builder = callable(train) and not hasattr(train, "__getitem__")
     build = train if is_builder else lambda conf: given
-    datasets.add(build if target is None else lambda conf: WithTarget(build(conf), target), name)
+    is_plain = collate_fn is None and target is None
+    datasets.add(build if is_plain else lambda conf: WithCollation(build(conf), collate_fn, target), name)
     return train
 
 

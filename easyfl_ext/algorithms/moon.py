@@ -10,8 +10,10 @@ from torch.nn import functional
 
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
+from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
+from easyfl_ext.training import held_tensors
 from easyfl_ext.weights import Weights, changing_names, load_weights, snapshot
 
 
@@ -48,20 +50,20 @@ class MoonClient(BaseClient):
             self.frozen_encoders = [_encoder(self.downloaded_model()).eval() for _ in range(2)]
             load_weights(self.frozen_encoders[1], self.previous_encoder)
 
-    def compute_loss(self, batch: Any) -> Tensor:
+    def compute_loss(self, batch: Batch) -> Tensor:
         if not self.frozen_encoders:
             return super().compute_loss(batch)
         # The model's own forward runs, whatever it does around its encoder, and the hook sees what that is given.
         seen: list[Any] = []
-        hook = _encoder(self.model).register_forward_hook(lambda _, inputs, output: seen.extend((inputs, output)))
+        hook = _encoder(self.model).register_forward_hook(lambda _, *call: seen.extend(call), with_kwargs=True)
         # Compiled code would not notice the hook.
         is_compiled = hasattr(self.model, "_orig_mod") or self.model._compiled_call_impl is not None
         with hook, torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
             loss = super().compute_loss(batch)
-        inputs, features = seen[:2]
+        inputs, keywords, output = seen[:3]
         with torch.no_grad():
-            anchors = [encoder(*inputs).flatten(1) for encoder in self.frozen_encoders]
-        likeness = torch.stack([functional.cosine_similarity(features.flatten(1), anchor) for anchor in anchors], dim=1)
+            anchors = [_features(encoder(*inputs, **keywords)) for encoder in self.frozen_encoders]
+        likeness = torch.stack([functional.cosine_similarity(_features(output), anchor) for anchor in anchors], dim=1)
         contrast = -functional.log_softmax(likeness.float() / self.conf.moon.tau, dim=1)[:, 0].mean()
         return loss + self.conf.moon.mu * contrast
 
@@ -69,6 +71,11 @@ class MoonClient(BaseClient):
         super().post_train()
         encoder = _encoder(self.model)
         self.previous_encoder, self.frozen_encoders = snapshot(encoder, changing_names(encoder)), []
+
+
+def _features(output: object) -> Tensor:
+    """Of an encoder that returns several things, as a recurrent one or a transformer does, the first."""
+    return held_tensors(output)[0].flatten(1)
 
 
 def _encoder(model: nn.Module) -> nn.Module:

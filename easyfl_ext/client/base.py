@@ -17,7 +17,7 @@ from easyfl_ext.metrics import Metrics
 from easyfl_ext.scope import TurnScope, turn_scope
 from easyfl_ext.tasks import CLASSIFICATION, SINGLE, Objective, get_losses
 from easyfl_ext.training import loop, rates
-from easyfl_ext.training.batches import sample_count, widened
+from easyfl_ext.training.batches import model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.optimizers import make_optimizer
@@ -216,10 +216,10 @@ class BaseClient:
         """Runs after each optimiser step."""
 
     def compute_loss(self, batch: Batch) -> Tensor:
-        """The mean loss of a batch (x, y), which is already on the device."""
+        """The mean loss of a batch (inputs, target), which is already on the device."""
         if self.loss_fn is None:
             self.loss_fn = self.load_loss_fn(self.conf)
-        output = widened(self.model(batch[0]))
+        output = model_output(self.model, batch)
         if isinstance(self.loss_fn, Objective) and self.loss_fn.is_multi_task:
             found = self.loss_fn.tracked(output, batch[1], sample_count(batch), turn_scope().metrics, self._loss_tag)
             return weighted(*found, self.loss_fn, self.model, self._loss_tag)

@@ -12,6 +12,7 @@ from easyfl_ext.client.turn import Turn
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import first_line
 from easyfl_ext.inspection import overrides
+from easyfl_ext.nested import Batch
 from easyfl_ext.seeding import RandomState, preserved_streams
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training import rates
@@ -60,7 +61,7 @@ def lack_of_gain(model: nn.Module, batch_size: int, cohort: int) -> str | None:
     return f"a round has fewer than {SMALLEST_COHORT} clients" if cohort < SMALLEST_COHORT else None
 
 
-def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: str) -> str | None:
+def model_obstacle(model: nn.Module, objective: Objective, batch: Batch, device: str) -> str | None:
     """Why this model cannot be stacked. It is tried: stacked steps must equal ordinary ones."""
     if objective.is_multi_task:
         return "the model has several tasks"
@@ -83,7 +84,7 @@ def model_obstacle(model: nn.Module, objective: Objective, batch: Any, device: s
         return f"vmap cannot run the model ({first_line(error)[:100]})"
 
 
-def _trial_obstacle(copier: ModelCopier, objective: Objective, batch: Any, device: str) -> str | None:
+def _trial_obstacle(copier: ModelCopier, objective: Objective, batch: Batch, device: str) -> str | None:
     alone = copier.copy(device).train()
     stacked = stack_parameters(alone, 2, device)
     traces_before = _traces(alone)
@@ -91,7 +92,7 @@ def _trial_obstacle(copier: ModelCopier, objective: Objective, batch: Any, devic
     streams = RandomState()
     for _ in range(TRIAL_STEPS):
         alone.zero_grad()
-        objective(alone(x), y).backward()
+        objective(objective.call(alone, x, y), y).backward()
         for parameter in alone.parameters():
             if parameter.grad is not None:
                 parameter.data.sub_(parameter.grad, alpha=TRIAL_RATE)

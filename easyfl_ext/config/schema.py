@@ -139,6 +139,8 @@ class ClientConfig:
     task_weighting: Any = "fixed"
     task_weighting_lr: float = option(0.025, at_least=0)
     output_item: Any = None
+    model_inputs: str = option("auto", choices=("auto", "whole", "keywords", "positions"))
+    model_loss: bool | None = None
     rotate_loss: bool = False
 
 

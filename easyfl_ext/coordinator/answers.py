@@ -1,93 +1,172 @@
-"""Finds the answer in what a model returns: which item of several it is, and on which axis its classes lie."""
+"""Finds the answer in what a model returns: which item of several it is, where its classes lie, and its own loss."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
+from omegaconf import DictConfig
 from torch import Tensor, nn
 
+from easyfl_ext.coordinator.inputs import TARGET_NAMES
 from easyfl_ext.coordinator.targets import kind_setting
-from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.tasks import SINGLE, Objective
+from easyfl_ext.nested import Batch, Key, Target, entries, entry
+from easyfl_ext.tasks import SINGLE, Objective, Task
+from easyfl_ext.tasks.calling import loss_in, parameters_of
 from easyfl_ext.tasks.fitting import with_classes_last
-from easyfl_ext.tasks.labels import class_axis
-from easyfl_ext.training.batches import move_batch, widened
-from easyfl_ext.weights import ModelCopier, floating_type
+from easyfl_ext.tasks.labels import class_axis, target_of
+from easyfl_ext.tasks.measuring import is_own
+from easyfl_ext.tasks.scores import Score
+from easyfl_ext.training.batches import move_batch
+from easyfl_ext.weights import floating_type
 
 logger = logging.getLogger(__name__)
+LOGITS = "logits"
 
 
 @torch.no_grad()
-def locate_answers(model: nn.Module, batch: Batch, objective: Objective, stated_item: int | str | None) -> None:
-    """Tell `objective` how to read the model's output. `stated_item` is `client.output_item`."""
-    if stated_item is not None:
-        objective.items[SINGLE] = stated_item
-    trial = ModelCopier(model).copy()
-    x, y = move_batch(batch, "cpu", floating_type(trial))[:2]
+def locate_answers(trial: nn.Module, batches: Iterable[Batch], objective: Objective, conf: DictConfig) -> None:
+    """Tell `objective` how to read the output of `trial`, a copy of the model, on the first batch that shows it."""
+    stated = conf.client.output_item
+    if stated is not None:
+        objective.items[SINGLE] = stated
+    if conf.client.model_loss and objective.is_multi_task:
+        raise ConfigError("client.model_loss takes one loss from the model, and this run has several tasks. Unset it.")
     try:
-        evaluated, trained = widened(trial.eval()(x)), widened(trial.train()(x))
+        for batch in batches:
+            evaluated, y = _run(trial.eval(), batch, objective)
+            if not any(_fits_both_ways(part, y) for part in (evaluated, *entries(evaluated).values())):
+                break
+        trained = _run(trial.train(), batch, objective)[0]
     except Exception:
         # A user's own loop may call the model in another way. Where a built-in one does, `check_fit` says more.
+        objective.takes_model_loss = bool(conf.client.model_loss)
         return
-    if stated_item is not None and stated_item not in _items(trained):
-        found = f"the items {list(_items(trained))}" if _items(trained) else "one tensor"
-        raise ConfigError(f"client.output_item is {stated_item!r}, but in training mode the model returns {found}.")
-    answer = objective.answer(evaluated)
-    answers = _items(answer) if objective.is_multi_task else {SINGLE: answer}
-    for name in objective.tasks.keys() & answers.keys():
-        _locate_classes(name, answers[name], y[name] if name else y, objective)
-    if _has_loss(objective, trained, y):
-        return
-    if stated_item is None:
-        _locate_item(SINGLE, trained, answer, objective)
-    for name, own in _items(objective.answer(trained)).items() if objective.is_multi_task else ():
-        if name in objective.tasks and name in answers:
-            _locate_item(name, own, answers[name], objective)
+    if stated is not None and entry(trained, stated) is None:
+        found = f"the items {list(entries(trained))}" if entries(trained) else "one tensor"
+        raise ConfigError(f"client.output_item is {stated!r}, but in training mode the model returns {found}.")
+    for name, part in _by_task(objective, evaluated).items():
+        if name not in objective.items:
+            _locate_in_evaluation(name, part, target_of(y, name), objective)
+        _locate_classes(name, objective.answer(part, name), target_of(y, name), objective)
+    if not _has_loss(objective, trained, y):
+        _locate_in_training(trained, evaluated, objective)
+    if not objective.is_multi_task and conf.client.model_loss is not False:
+        _locate_loss(trial, trained, evaluated, y, objective, bool(conf.client.model_loss))
 
 
-def _items(output: Any) -> dict[Any, Any]:
-    if isinstance(output, Mapping):
-        return dict(output)
-    return dict(enumerate(output)) if isinstance(output, tuple | list) else {}
+def _run(model: nn.Module, batch: Batch, objective: Objective) -> tuple[object, Target]:
+    x, y = move_batch(batch, "cpu", floating_type(model))[:2]
+    return objective.call(model, x, y), y
 
 
-def _has_loss(objective: Objective, output: Any, y: Any) -> bool:
+def _by_task(objective: Objective, output: object) -> dict[str, object]:
+    if not objective.is_multi_task:
+        return {SINGLE: output}
+    return {name: part for name in objective.tasks if (part := entry(objective.answer(output), name)) is not None}
+
+
+def _has_loss(objective: Objective, output: object, y: Target) -> bool:
     try:
         return isinstance(objective(output, y), Tensor)
     except Exception:
         return False
 
 
-def _is_like(output: Any, answer: Any) -> bool:
+def _fits(task: Task, output: object, target: Target) -> bool:
+    readings = (task, with_classes_last(task)) if task.kind == "classification" else (task,)
+    return any(_has_loss(Objective({SINGLE: replace(one, masked=False)}), output, target) for one in readings)
+
+
+def _fits_both_ways(output: object, target: object) -> bool:
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or output.ndim < 3:
+        return False
+    return class_axis(output, target) == 1 and target.shape == output.shape[:-1]
+
+
+def _is_like(output: object, answer: object) -> bool:
     if isinstance(answer, Tensor):
         return isinstance(output, Tensor) and output.shape == answer.shape
     return isinstance(output, Mapping) and isinstance(answer, Mapping) and answer.keys() <= output.keys()
 
 
-def _locate_item(name: str, trained: Any, answer: Any, objective: Objective) -> None:
-    item = next((key for key, part in _items(trained).items() if _is_like(part, answer)), None)
-    if item is not None and not _is_like(trained, answer):
-        objective.items[name] = item
-        logger.info(
-            "In training mode the model returns a %s%s. The loss is taken on item %r, the first that is shaped as in "
-            "evaluation, and on no other. %s",
-            *(type(trained).__name__, f" for '{name}'" if name else "", item),
-            "A registered loss gets them all." if name else "client.output_item names another.",
-        )
-
-
-def _locate_classes(name: str, output: Any, target: Any, objective: Objective) -> None:
+def _locate_in_evaluation(name: str, output: object, target: Target, objective: Objective) -> None:
+    """A loss that takes the whole output gets it."""
     task = objective.tasks[name]
-    if task.kind != "classification" or class_axis(output, target) is None or output.ndim < 3:
+    if isinstance(output, Tensor) or task.masked or _fits(task, output, target):
+        return
+    if entry(output, LOGITS) is not None:
+        _take_item(name, LOGITS, output, "The model returns", "by its name", objective)
+        return
+    fitting = (key for key, part in entries(output).items() if isinstance(part, Tensor) and _fits(task, part, target))
+    if (item := next(fitting, None)) is not None:
+        _take_item(name, item, output, "The model returns", "the first that fits the targets", objective)
+
+
+def _locate_in_training(trained: object, evaluated: object, objective: Objective) -> None:
+    def locate(name: str, output: object, answer: object) -> None:
+        like = (key for key in (LOGITS, *entries(output)) if _is_like(entry(output, key), answer))
+        if name not in objective.items and not _is_like(output, answer) and (item := next(like, None)) is not None:
+            reason = "the first that is shaped as in evaluation"
+            _take_item(name, item, output, "In training mode the model returns", reason, objective)
+
+    locate(SINGLE, trained, evaluated)
+    answers = _by_task(objective, evaluated)
+    for name, own in _by_task(objective, trained).items():
+        locate(name, own, answers.get(name))
+
+
+def _take_item(name: str, item: Key, output: object, opening: str, reason: str, objective: Objective) -> None:
+    objective.items[name] = item
+    logger.info(
+        "%s a %s%s. Its answer is taken to be item %r, %s. %s",
+        *(opening, type(output).__name__, f" for '{name}'" if name else "", item, reason),
+        "A registered loss gets them all." if name else "client.output_item names another.",
+    )
+
+
+def _locate_classes(name: str, output: object, target: Target, objective: Objective) -> None:
+    task = objective.tasks[name]
+    if task.kind != "classification" or not isinstance(output, Tensor) or output.ndim < 3:
         return
     subject = f"The output{f' for {name!r}' if name else ''}, of shape {tuple(output.shape[1:])} a sample,"
     if class_axis(output, target) == -1:
         objective.tasks[name] = with_classes_last(task)
         logger.info("%s fits the targets only with its classes on the last axis: the task is tokens.", subject)
-    elif target.shape == output.shape[:-1]:
+    elif _fits_both_ways(output, target):
         logger.warning(
             "%s fits the targets in two ways. It is read as (batch, classes, ...). For classes last, set %s.",
             *(subject, kind_setting(name, "tokens")),
         )
+
+
+def _locate_loss(
+    model: nn.Module, trained: object, evaluated: object, y: Target, objective: Objective, is_stated: bool
+) -> None:
+    """Train on the model's own loss, unless the user has registered one."""
+    task = objective.tasks[SINGLE]
+    if is_own(getattr(task.loss, "loss", task.loss)) and not is_stated:
+        return
+    # A number in a tuple may as well be a regulariser, unless the model has seen the target.
+    is_loss = is_stated or objective.call.target_name or entry(trained, "loss") is not None or not entries(trained)
+    if loss_in(trained) is None or not is_loss:
+        if is_stated:
+            raise ConfigError("client.model_loss is true, but the model returns no `loss` in training. Unset it.")
+        if not objective.call.target_name and (names := [one for one in TARGET_NAMES if one in parameters_of(model)]):
+            logger.info(
+                "The loss is the task's. client.model_loss=true takes the model's, and gives it '%s'.", names[0]
+            )
+        return
+    logger.info("The model returns a loss, and is trained on it. client.model_loss=false takes the task's instead.")
+    if not _has_loss(objective, evaluated, y):
+        if any(isinstance(metric, Score) for metric in task.metrics.values()):
+            raise ConfigError("The config's metrics need `logits` that fit the targets, beside the model's `loss`.")
+        logger.info("It returns no logits that fit the targets, so its loss is the only figure.")
+        objective.tasks[SINGLE] = replace(task, metrics={}, classifies=False, kind="")
+    elif task.kind == "tokens" and (own := loss_in(evaluated)) is not None:
+        gaps = [abs(replace(objective, predicts_next=shift)(evaluated, y) - own) for shift in (False, True)]
+        objective.predicts_next = bool(gaps[1] < min(gaps[0], 1e-5 * own))
+        if objective.predicts_next:
+            logger.info("That loss compares each position's logits with the next label, and so do the metrics.")
+    objective.takes_model_loss = True

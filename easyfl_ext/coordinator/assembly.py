@@ -5,7 +5,6 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import torch
 from omegaconf import DictConfig
 from torch import nn
 
@@ -16,15 +15,17 @@ from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named
+from easyfl_ext.coordinator.inputs import announce_call, find_call
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
-from easyfl_ext.datasets.samples import Batch
-from easyfl_ext.datasets.user_data import as_bundle
+from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
+from easyfl_ext.nested import Batch, Key
+from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import FORMAT
@@ -86,9 +87,9 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
     with seeded(conf.seed, "setup"):
         data = server_class.arrange_data(data, conf)
-        batch = targets.first_batch(data.train)
+        batch, target_key = targets.first_batch(data.train), find_target(data.train)
         objective = targets.build_objective(data, batch[1], names, conf)
-        model, spec = _build_model(conf, data, batch, objective)
+        model, spec = _build_model(conf, data, batch, objective, target_key)
         if objective.is_multi_task and not names and (decoders := decoder_keys(model)):
             objective = targets.build_objective(
                 data, batch[1], [name for name in objective.tasks if name in decoders], conf
@@ -97,7 +98,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
             conf.client.tasks = list(objective.tasks)
         assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch, source)
         targets.complete_objective(objective, data, spec, batch[1], conf, assembly.has_own_classes)
-        _check(assembly)
+        _check(assembly, target_key)
     return assembly
 
 
@@ -126,8 +127,7 @@ def _build_data(conf: DictConfig) -> tuple[DataBundle, bool]:
         if conf.data[key]:
             conf.data[key] = escaped(str(Path(conf.data[key]).expanduser().absolute()))
     with seeded(conf.seed, "data"):
-        built, follows_seed = fingerprint.watching_seed(builder, conf)
-        return as_bundle(built), follows_seed
+        return fingerprint.watching_seed(lambda watched: as_bundle(builder(watched)), conf)
 
 
 def _divide(
@@ -148,7 +148,9 @@ def _check_cohorts(clients: int, conf: DictConfig, evaluates_clients: bool) -> N
         check_fits(clients * ID_BYTES, f"Evaluating all {clients:,} clients", "Set server.test_all=false.")
 
 
-def _build_model(conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective) -> tuple[nn.Module, DataSpec]:
+def _build_model(
+    conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective, target_key: Key | None
+) -> tuple[nn.Module, DataSpec]:
     spec = targets.describe_data(data, batch, objective, reads_all=False)
     source, conf.model = choose_named(registry.models, "model", conf, data.default_model or default_model_name(spec))
     takes_spec = not isinstance(source, nn.Module) and "spec" in inspect.signature(source).parameters
@@ -157,12 +159,12 @@ def _build_model(conf: DictConfig, data: DataBundle, batch: Batch, objective: Ob
     with seeded(conf.seed, "model"):
         model = build_model(source, spec, as_tree(conf)["model_args"]).cpu()
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
-            with torch.no_grad():
-                model.eval()(batch[0].to(floating_type(model)) if batch[0].is_floating_point() else batch[0])
+            # A first call gives lazy layers their sizes.
+            preflight.try_model(model, find_call(model, batch, target_key, conf), batch, "training")
     return model.train(), spec
 
 
-def _check(assembly: Assembly) -> None:
+def _check(assembly: Assembly, target_key: Key | None) -> None:
     conf, client_class, server_class = assembly.conf, assembly.client_class, assembly.server_class
     if not any(parameter.requires_grad for parameter in assembly.model.parameters()):
         raise ConfigError("The model has no trainable parameter. Leave at least one with requires_grad=True.")
@@ -174,11 +176,20 @@ def _check(assembly: Assembly) -> None:
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
     if unknown:
         raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")
-    locate_answers(assembly.model, assembly.batch, assembly.objective, conf.client.output_item)
+    _adapt_objective(assembly, target_key)
     preflight.check_fit(assembly.model, assembly.data, assembly.objective, _splits_to_check(assembly))
     if overrides(server_class, BaseServer, "check_batch"):
         x = move_batch(assembly.batch, "cpu", floating_type(assembly.model))[0]
-        server_class.check_batch(ModelCopier(assembly.model).copy(), x, conf)
+        with TurnScope((), assembly.objective).entered():
+            server_class.check_batch(ModelCopier(assembly.model).copy(), x, conf)
+
+
+def _adapt_objective(assembly: Assembly, target_key: Key | None) -> None:
+    """Find how the model is called, and how its output is read."""
+    trial, batch, objective = ModelCopier(assembly.model).copy(), assembly.batch, assembly.objective
+    objective.call = find_call(trial, batch, target_key, assembly.conf)
+    announce_call(objective.call, batch[0])
+    locate_answers(trial, targets.probes(assembly.data.train, batch), objective, assembly.conf)
 
 
 def _splits_to_check(assembly: Assembly) -> dict[str, bool]:

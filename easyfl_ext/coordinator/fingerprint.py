@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import contents_of, division_of
 from easyfl_ext.datasets.digest import Summary
-from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.nested import held_tensors
 from easyfl_ext.seeding import RandomState, seeded
 from easyfl_ext.types import Tree
 
@@ -61,11 +61,8 @@ def of_run(source: Source, data: DataBundle) -> Tree:
     samples = data.train.samples()
     count = min(len(samples), 8 if samples.draws_random else 512)
     with seeded("fingerprint"):
-        batch = samples.fetch(torch.arange(count) * (len(samples) // count))
-    ramp = torch.linspace(1, 2, count, dtype=torch.float64)
-    means = [
-        float(tensor.double().nan_to_num().abs().reshape(count, -1).mean(1) @ ramp) for tensor in list_tensors(batch)
-    ]
+        batches = list(samples.scan(torch.arange(count) * (len(samples) // count), count))
+    means = [_ramped_mean(tensor, len(rows)) for rows, batch in batches for tensor in held_tensors(batch)]
     return {
         "sizes": [len(data.train.users), len(samples), data.test.size(None) if data.test else 0],
         "means": means,
@@ -73,6 +70,15 @@ def of_run(source: Source, data: DataBundle) -> Tree:
         **source._asdict(),
         "division": division_of(data),
     }
+
+
+def _ramped_mean(tensor: torch.Tensor, samples: int) -> float:
+    """Later values weigh more, so that their order shows. A batch of graphs has no row for each sample."""
+    values = tensor.detach().to_dense().double().nan_to_num().abs().cpu()
+    if not values.numel():
+        return 0.0
+    rows = values.reshape(samples if values.numel() % samples == 0 else values.numel(), -1).mean(1)
+    return float(rows @ torch.linspace(1, 2, len(rows), dtype=torch.float64))
 
 
 def difference(stored: Fingerprint, now: Fingerprint) -> str:

@@ -11,6 +11,7 @@ from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.choices import displacing_classes
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.nested import list_tensors
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically
 from easyfl_ext.storage.run_folder import FORMAT
@@ -90,7 +91,7 @@ class Outputs:
     def _draw_predictions(self, round_id: int) -> None:
         """For multi-task runs on images whose global model is whole."""
         assembly, server = self._session.assembly, self._session.server
-        is_on_images = isinstance(assembly.batch[0], torch.Tensor) and assembly.batch[0].ndim == 4
+        is_on_images = any(tensor.ndim == 4 for tensor in list_tensors(assembly.batch[0])[:1])
         if not (assembly.objective.is_multi_task and is_on_images and "test/loss" in self._session.scoreboard.last):
             return
         if assembly.data.test is None or not is_built_in(type(server).test_in_server):
@@ -99,11 +100,10 @@ class Outputs:
         with seeded(assembly.conf.seed, "predictions"):
             rows = torch.linspace(0, len(samples) - 1, PICTURE_SAMPLES).long()
             x, y = move_batch(samples.fetch(rows), "cpu", floating_type(model))[:2]
-            outputs = model(x)
-        shown = {
-            name: outputs[name].float() for name in assembly.objective.tasks if _is_comparable(outputs[name], y[name])
-        }
-        png = pictures.as_png(pictures.predictions(x.float(), y, shown))
+            output = assembly.objective.call(model, x, y)
+        pairs = {name: assembly.objective.compared(output, y, name) for name in assembly.objective.tasks}
+        shown = {name: pair[0].float() for name, pair in pairs.items() if _is_comparable(*pair)}
+        png = pictures.as_png(pictures.predictions(list_tensors(x)[0].float(), y, shown))
         self.journal.add_picture("predictions", png, round_id)
         write_atomically(self._folder.path / "predictions.png", png)
 

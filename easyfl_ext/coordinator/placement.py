@@ -166,6 +166,8 @@ def _batching_obstacle(assembly: Assembly) -> str | None:
         return "server.turn_timeout times each turn by itself"
     if conf.execution.mixed_precision:
         return "execution.mixed_precision is on"
+    if assembly.data.train.samples().is_ragged:
+        return "batches that are padded or collated one by one may differ in shape"
     is_auto = conf.execution.batched == "auto"
     return (
         stacking.client_obstacle(assembly.client_class)

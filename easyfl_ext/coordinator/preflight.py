@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from omegaconf import DictConfig
@@ -13,17 +12,19 @@ from easyfl_ext.coordinator.targets import PROBE_SAMPLES, first_batch, kind_sett
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.finite import first_non_finite, memory_holds_non_finite
-from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.datasets.samples import TorchSamples
 from easyfl_ext.errors import ConfigError, DataError, first_line
 from easyfl_ext.metrics import Metrics
+from easyfl_ext.nested import Batch, Inputs, Target, entries, held_tensors, list_tensors
 from easyfl_ext.server.aggregation import ROBUST_STRATEGIES
 from easyfl_ext.storage.values import is_storable
 from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task
+from easyfl_ext.tasks.calling import Call, has_entries, parameters_of
 from easyfl_ext.tasks.labels import class_axis
 from easyfl_ext.tasks.measuring import RAISES, is_own, needs_outputs
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import KINDS
-from easyfl_ext.training.batches import move_batch, widened
+from easyfl_ext.training.batches import move_batch, sample_count
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier, floating_type, named_tensors
@@ -32,11 +33,49 @@ logger = logging.getLogger(__name__)
 #: Outputs that are kept for whole-set metrics get a warning above this size.
 MUCH_MEMORY = 2**30
 _BATCH_SIZE = 64
+#: So many samples, from all over a split that is read lazily, show whether they make a batch.
+_SPREAD_SAMPLES = 16
 _SPLIT_NAMES = {"train": "training", "test": "test", "client_test": "test", "val": "validation"}
 
 
-def _shapes(value: Any) -> str:
-    return ", ".join(f"{tuple(tensor.shape[1:])} of {str(tensor.dtype)[6:]}" for tensor in list_tensors(value))
+def _shapes(value: object) -> str:
+    return ", ".join(f"{tuple(tensor.shape[1:])} of {str(tensor.dtype)[6:]}" for tensor in held_tensors(value))
+
+
+def _outline(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{tuple(value.shape)} of {str(value.dtype)[6:]}"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{key}: {_outline(part)}' for key, part in value.items())}}}"
+    if has_entries(value) and held_tensors(value):
+        return f"[{', '.join(map(_outline, list(entries(value).values())[:6]))}]"
+    return f"a {type(value).__name__}"
+
+
+@torch.no_grad()
+def try_model(model: nn.Module, call: Call, batch: Batch, split: str) -> tuple[object, Target]:
+    """The model's output and the target, or an error that says what it was given."""
+    x, y = move_batch(batch, "cpu", floating_type(model))[:2]
+    try:
+        return call(model, x, y), y
+    except Exception as error:
+        raise DataError(_refusal(model, call, x, y, split, error)) from error
+
+
+def _refusal(model: nn.Module, call: Call, x: Inputs, y: Target, split: str, error: Exception) -> str:
+    if isinstance(x, Tensor) and not call.target_name and not isinstance(error, TypeError):
+        return (
+            f"The model cannot take the {split} inputs, each of shape {_shapes(x)}: {first_line(error)}."
+            f"{_expected_input(model)} Reshape the data, or change the model."
+        )
+    arguments, keywords = call.arguments(model, x, y)
+    given = [*map(_outline, arguments), *(f"{name}={_outline(value)}" for name, value in keywords.items())]
+    left_out = f" It has no parameter for {list(call.dropped)}." * bool(call.dropped)
+    return (
+        f"The model cannot take the {split} inputs: forward({', '.join(list(parameters_of(model))[:8])}) was given "
+        f"{', '.join(given) or 'nothing'}, and raised {type(error).__name__}: {first_line(error).rstrip('.')}."
+        f"{left_out} Change the samples, collate_fn or the model, so that they agree."
+    )
 
 
 def _expected_input(model: nn.Module) -> str:
@@ -82,16 +121,9 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
         split, name = getattr(data, key), _SPLIT_NAMES[key]
         if split is None or not split.size(None):
             continue
-        x, y = move_batch(first_batch(split), "cpu", floating_type(trial))[:2]
-        try:
-            output = widened(trial(x))
-        except Exception as error:
-            raise DataError(
-                f"The model cannot take the {name} inputs, each of shape {_shapes(x)}: {first_line(error)}."
-                f"{_expected_input(model)} Reshape the data, or change the model."
-            ) from error
-        output = objective.answer(output)
-        _check_structure(output, y, objective, name)
+        _check_batching(split)
+        output, y = try_model(trial, objective.call, first_batch(split), name)
+        _check_structure(objective.answer(output), y, objective, name)
         if takes_loss:
             if not has_checked_labels:
                 _check_labels(output, y, labels_to_check, objective)
@@ -99,11 +131,20 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
             _check_loss(output, y, objective)
         if key != "train":
             _check_metrics(trial, split, output, y, objective)
+        if (samples := split.samples()).is_ragged:
+            # The first samples may happen to have the one length that the model takes.
+            try_model(trial, objective.call, samples.fetch(torch.tensor([len(samples) // 2, len(samples) - 1])), name)
         if takes_loss and memory_holds_non_finite(split, objective.tasks_with_gaps):
             _check_values(trial, split, name, objective)
 
 
-def _check_structure(output: Any, y: Any, objective: Objective, split: str) -> None:
+def _check_batching(data: FederatedDataset) -> None:
+    if isinstance(getattr(data, "pool", None), TorchSamples):
+        samples = data.samples()
+        samples.fetch(torch.linspace(0, len(samples) - 1, min(len(samples), _SPREAD_SAMPLES), dtype=torch.long))
+
+
+def _check_structure(output: object, y: Target, objective: Objective, split: str) -> None:
     if not objective.is_multi_task:
         return
     if not isinstance(output, Mapping):
@@ -118,9 +159,9 @@ def _check_structure(output: Any, y: Any, objective: Objective, split: str) -> N
             raise DataError(f"The {split} data has no target for the task '{name}'.")
 
 
-def _check_labels(output: Any, y: Any, data: DataBundle, objective: Objective) -> None:
+def _check_labels(output: object, y: Target, data: DataBundle, objective: Objective) -> None:
     for name, task in objective.tasks.items():
-        scores, labels = (output, y) if name == SINGLE else (output[name], y[name])
+        scores, labels = objective.compared(output, y, name)
         is_yes_or_no = getattr(task.loss, "loss", task.loss) is BINARY.loss or (
             task.kind in ("binary", "multilabel") and any(isinstance(one, Score) for one in task.metrics.values())
         )
@@ -150,7 +191,7 @@ def _check_labels(output: Any, y: Any, data: DataBundle, objective: Objective) -
 
 def _check_values(trial: nn.Module, data: FederatedDataset, split: str, objective: Objective) -> None:
     """Name the samples whose NaN or infinity reaches the loss. A model or a loss may be made to pass over them."""
-    owners: list[Any] = [cid for cid in data.users if data.size(cid)] or [None]
+    owners: list[str | None] = [cid for cid in data.users if data.size(cid)] or [None]
     faults = []
     for cid in owners:
         samples = data.samples(cid)
@@ -160,7 +201,7 @@ def _check_values(trial: nn.Module, data: FederatedDataset, split: str, objectiv
         # Beside it, some others: a loss that masks it would be a mean over nothing.
         rows = (found[0] + torch.arange(PROBE_SAMPLES)) % len(samples)
         x, y = move_batch(samples.fetch(rows), "cpu", floating_type(trial))[:2]
-        if not objective(widened(trial(x)), y).isfinite():
+        if not objective(objective.call(trial, x, y), y).isfinite():
             faults.append(found[1] if cid is None else f"client '{cid}' has {found[1]}")
     if not faults:
         return
@@ -174,10 +215,11 @@ def _check_values(trial: nn.Module, data: FederatedDataset, split: str, objectiv
         raise DataError(cause)
 
 
-def _check_loss(output: Any, y: Any, objective: Objective) -> None:
+def _check_loss(output: object, y: Target, objective: Objective) -> None:
     try:
-        loss = replace(objective, items={})(output, y)
+        loss = objective(output, y)
     except Exception as error:
+        output = objective.answer(output)
         raise DataError(
             f"The loss cannot compare the model's output, of shape {_shapes(output)}, with targets of shape "
             f"{_shapes(y)}: {first_line(error)}. {_advice(output, objective)}"
@@ -186,16 +228,16 @@ def _check_loss(output: Any, y: Any, objective: Objective) -> None:
         raise ConfigError("A task's loss must return one number, as a tensor: the mean over the batch.")
 
 
-def _check_metrics(trial: nn.Module, data: FederatedDataset, output: Any, y: Any, objective: Objective) -> None:
+def _check_metrics(trial: nn.Module, data: FederatedDataset, output: object, y: Target, objective: Objective) -> None:
     for name, task in objective.tasks.items():
-        scores, labels = (output, y) if name == SINGLE else (output[name], y[name])
+        scores, labels = objective.compared(output, y, name)
         for metric in task.metrics:
             try:
                 _try_metric(trial, data, scores, labels, name, metric, objective)
             except Exception as error:
                 raise DataError(
-                    f"The metric '{metric}' gives no number for the model's output, of shape {_shapes(output)}, and "
-                    f"targets of shape {_shapes(y)}: {first_line(error)}. {_advice(output, objective)}"
+                    f"The metric '{metric}' gives no number for the model's output, of shape {_shapes(scores)}, and "
+                    f"targets of shape {_shapes(labels)}: {first_line(error)}. {_advice(scores, objective)}"
                 ) from error
         kept = [metric for metric in task.metrics if _keeps_outputs(task, metric)]
         size = sum(tensor.nbytes for tensor in list_tensors((scores, labels))) / PROBE_SAMPLES * data.size(None)
@@ -211,12 +253,18 @@ def _keeps_outputs(task: Task, metric: str) -> bool:
     return needs_outputs(task, metric) or getattr(task.metrics[metric], "evidence", "") == "rows"
 
 
-def _no_loss(*_: Any) -> Tensor:
+def _no_loss(*_: object) -> Tensor:
     return torch.zeros(())
 
 
 def _try_metric(
-    trial: nn.Module, data: FederatedDataset, scores: Any, labels: Any, name: str, metric: str, objective: Objective
+    trial: nn.Module,
+    data: FederatedDataset,
+    scores: object,
+    labels: Tensor,
+    name: str,
+    metric: str,
+    objective: Objective,
 ) -> None:
     function = objective.tasks[name].metrics[metric]
     task = replace(objective.tasks[name], loss=_no_loss, metrics={metric: function}, masked=False)
@@ -230,7 +278,7 @@ def _try_metric(
     if not measured.undefined.get(metric, "").startswith(RAISES):
         return
     # A few samples may be too few for it, as for an AUC where they have one class. The whole set must not be.
-    samples, whole = data.samples(), Objective({name: task}, items=objective.items)
+    samples, whole = data.samples(), replace(objective, tasks={name: task}, takes_model_loss=False)
     measured = evaluate(trial, map(samples.fetch, torch.arange(len(samples)).split(_BATCH_SIZE)), whole, "cpu")
     whole.figures(measured)
     for reason in measured.undefined.values():
@@ -238,7 +286,7 @@ def _try_metric(
             raise ValueError(reason)
 
 
-def _advice(output: Any, objective: Objective) -> str:
+def _advice(output: object, objective: Objective) -> str:
     own_task = "register_task a loss and metrics of your own, and name that task in client.tasks"
     if objective.is_multi_task or isinstance(output, Tensor):
         kind = kind_setting("TASK" if objective.is_multi_task else SINGLE, "KIND")
@@ -249,17 +297,16 @@ def _advice(output: Any, objective: Objective) -> str:
     )
 
 
-def takes_channels_last(model: nn.Module, batch: Any, objective: Objective) -> bool:
+def takes_channels_last(model: nn.Module, batch: Batch, objective: Objective) -> bool:
     """Whether the model has convolutions and trains on channels-last inputs, which a `view` after one would break."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return False
     trial = ModelCopier(model).copy().train()
     x, y = move_batch(batch, "cpu", floating_type(trial), channels_last=True)[:2]
     try:
-        output = widened(trial(x))
-        objective(output, y).backward()
+        objective(objective.call(trial, x, y), y).backward()
         with torch.no_grad():
-            objective.measure(widened(trial.eval()(x)), y, len(x), Metrics())
+            objective.measure(objective.call(trial.eval(), x, y), y, sample_count(batch), Metrics())
     except Exception:
         return False
     return True

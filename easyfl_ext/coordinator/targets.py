@@ -1,9 +1,8 @@
 """Reads off the data which tasks there are, and what shapes a model must give."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from omegaconf import DictConfig
@@ -12,13 +11,14 @@ from torch import Tensor
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
+from easyfl_ext.datasets.collation import UnequalSamplesError
 from easyfl_ext.datasets.federated import FederatedDataset
-from easyfl_ext.datasets.samples import Batch, list_tensors
 from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.nested import Batch, Target, held_tensors, is_movable, list_tensors
 from easyfl_ext.tasks import MASK, SINGLE, Objective, Task, fitting
-from easyfl_ext.tasks.labels import IGNORED, with_ignored_as
+from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.objective import read_weights
 from easyfl_ext.tasks.task import KINDS
@@ -33,11 +33,28 @@ def first_batch(data: FederatedDataset, count: int = PROBE_SAMPLES) -> Batch:
     owners: Sequence[str | None] = data.users
     for cid in owners or [None]:
         if size := data.size(cid):
-            batch = data.samples(cid).fetch(torch.arange(count) % size)
-            if not list_tensors(batch[0]) or not list_tensors(batch[1]):
-                raise DataError("A sample's x and y must be numbers or tensors. Give the data set a transform.")
+            samples = data.samples(cid)
+            try:
+                batch = samples.fetch(torch.arange(count) % size)
+            except UnequalSamplesError:
+                # A user's own loader may pad them. Where a built-in one reads them, `check_fit` refuses.
+                batch = samples.fetch(torch.zeros(count, dtype=torch.long))
+            has_inputs = held_tensors(batch[0]) or is_movable(batch[0]) or samples.is_ragged
+            if not has_inputs or not list_tensors(batch[1]) or (samples.is_ragged and isinstance(batch[1], list)):
+                raise DataError(
+                    "A batch's inputs and target must be tensors. Give the data set a transform, or register_dataset a "
+                    "collate_fn, that makes them."
+                )
             return batch
     raise DataError("The data has no samples.")
+
+
+def probes(data: FederatedDataset, first: Batch) -> Iterator[Batch]:
+    """`first`, and batches of other lengths where there may be such."""
+    yield first
+    samples = data.samples()
+    for row in range(min(len(samples), 8) if samples.is_ragged else 0):
+        yield samples.fetch(torch.full((PROBE_SAMPLES,), row))
 
 
 def listed_tasks(conf: DictConfig) -> list[str]:
@@ -50,7 +67,7 @@ def listed_tasks(conf: DictConfig) -> list[str]:
     return names or by_letter
 
 
-def build_objective(data: DataBundle, y: Any, names: list[str], conf: DictConfig) -> Objective:
+def build_objective(data: DataBundle, y: Target, names: list[str], conf: DictConfig) -> Objective:
     """The losses of the tasks `names`, or of all the data's, for targets like `y`."""
     if not isinstance(y, Mapping):
         if len(names) > 1:
@@ -78,7 +95,7 @@ def kind_setting(name: str, kind: str) -> str:
     return f"data.target_types.{name}={kind}" if name else f"client.tasks=[{kind}]"
 
 
-def _find_task(name: str, target: Any, data: DataBundle, conf: DictConfig) -> Task:
+def _find_task(name: str, target: Tensor, data: DataBundle, conf: DictConfig) -> Task:
     return _declared_task(name, data, conf) or KINDS[_kind_by_type(target)]
 
 
@@ -94,11 +111,11 @@ def _declared_task(name: str, data: DataBundle, conf: DictConfig) -> Task | None
     return {**taskonomy_tasks(conf.client.rotate_loss), **data.tasks}.get(name, registered)
 
 
-def _kind_by_type(target: Any) -> str:
+def _kind_by_type(target: Tensor) -> str:
     return "regression" if list_tensors(target)[0].is_floating_point() else "classification"
 
 
-def _fit_to_targets(name: str, task: Task, target: Any, data: DataBundle, conf: DictConfig) -> Task:
+def _fit_to_targets(name: str, task: Task, target: Tensor, data: DataBundle, conf: DictConfig) -> Task:
     task = fitting.with_known_kind(task, target)
     if not isinstance(target, Tensor) or (task.kind or _kind_by_type(target)) == "regression":
         return task
@@ -123,10 +140,10 @@ def _is_fully_labelled(data: FederatedDataset) -> bool:
 
 
 def complete_objective(
-    objective: Objective, data: DataBundle, spec: DataSpec, y: Any, conf: DictConfig, has_own_classes: bool
+    objective: Objective, data: DataBundle, spec: DataSpec, y: Target, conf: DictConfig, has_own_classes: bool
 ) -> None:
     """Say which tasks were inferred, and give them the config's `metrics`."""
-    targets = {name: y[name] if name else y for name in objective.tasks}
+    targets = {name: target_of(y, name) for name in objective.tasks}
     for name, target in targets.items():
         if _declared_task(name, data, conf) is None and (name or not listed_tasks(conf)):
             _announce_inferred(name, target, spec)
@@ -148,7 +165,7 @@ def complete_objective(
         )
 
 
-def _announce_inferred(name: str, target: Any, spec: DataSpec) -> None:
+def _announce_inferred(name: str, target: Tensor, spec: DataSpec) -> None:
     kind = _kind_by_type(target)
     if kind == "regression":
         found = "regression on the squared error, as its targets are floats"
@@ -161,7 +178,7 @@ def _announce_inferred(name: str, target: Any, spec: DataSpec) -> None:
     )
 
 
-def _add_metrics(objective: Objective, targets: Mapping[str, Any], tags: list[str]) -> None:
+def _add_metrics(objective: Objective, targets: Mapping[str, Tensor], tags: list[str]) -> None:
     guessed = {
         name: fitting.with_known_kind(replace(task, kind=_kind_by_type(targets[name])), targets[name])
         for name, task in objective.tasks.items()
@@ -186,8 +203,8 @@ def label_range(data: DataBundle, name: str, reads_all: bool, ignored: Sequence[
         if not (reads_all or samples.labels_are_cheap()):
             return None
         labels = samples.labels() if name == SINGLE else None
-        batches = (samples.fetch(rows)[1] for rows in torch.arange(len(samples)).split(512))
-        for part in [labels] if labels is not None else (y if name == SINGLE else y[name] for y in batches):
+        read = (target_of(batch[1], name) for _, batch in samples.scan(torch.arange(len(samples)), 512))
+        for part in read if labels is None else [labels]:
             extremes += label_extremes(part, ignored)
     return (min(extremes), max(extremes)) if extremes else None
 
@@ -202,7 +219,7 @@ def describe_data(data: DataBundle, batch: Batch, objective: Objective, reads_al
     """With `reads_all`, classes are counted even where every sample must be read for it."""
     outputs = {}
     for name, task in objective.tasks.items():
-        shape = tuple(list_tensors(batch[1] if name == SINGLE else batch[1][name])[0].shape[1:])
+        shape = tuple(list_tensors(target_of(batch[1], name))[0].shape[1:])
         if name in data.outputs:
             outputs[name] = tuple(data.outputs[name])
         elif task.classifies:
@@ -210,4 +227,5 @@ def describe_data(data: DataBundle, batch: Batch, objective: Objective, reads_al
             outputs[name] = (classes, *(shape[1:] if shape[:1] == (1,) else shape))
         else:
             outputs[name] = shape or (1,)
-    return DataSpec(tuple(list_tensors(batch[0])[0].shape[1:]), outputs, dict(data.extra))
+    input_shape = next((tuple(tensor.shape[1:]) for tensor in held_tensors(batch[0])), ())
+    return DataSpec(input_shape, outputs, dict(data.extra))

@@ -24,8 +24,8 @@ from easyfl_ext.datasets.samples import (
     TensorSamples,
     TorchSamples,
     TransformedSamples,
-    list_tensors,
 )
+from easyfl_ext.nested import held_tensors
 from easyfl_ext.seeding import seeded
 from easyfl_ext.types import Tree
 
@@ -166,6 +166,8 @@ class _Survey:
             self._add_value(digest, np.asarray(value), folders)
         else:
             digest.add_text(value if isinstance(value, int | bytes) else type(value).__name__)
+            for tensor in held_tensors(value):
+                digest.add_array(tensor)
 
     def _add_shared_array(self, digest: Digest, array: Tensor | np.ndarray) -> None:
         """Every client's `Dataset` may hold the same large array, with its own indices."""
@@ -207,8 +209,8 @@ def _fetch(pool: Samples, count: int) -> tuple[Digest, int]:
     """The digest of so many evenly spread samples, and their bytes."""
     digest, size = Digest(), 0
     with seeded("fingerprint"):
-        for rows in torch.tensor([place * len(pool) // count for place in range(count)]).split(32):
-            for tensor in list_tensors(pool.fetch(rows)):
+        for _, batch in pool.scan(torch.tensor([place * len(pool) // count for place in range(count)]), 32):
+            for tensor in held_tensors(batch):
                 digest.add_array(tensor)
                 size += tensor.numel() * tensor.element_size()
     return digest, max(1, size)

@@ -79,7 +79,10 @@ def _to_tensor(values: Any, name: str, is_target: bool) -> Tensor:
         if array.dtype == object and array.ndim:
             array = np.asarray(array.tolist())
     except (ValueError, RuntimeError):
-        raise DataError(f"The samples in {name} differ in shape. Pad or resize them to one shape.") from None
+        raise DataError(
+            f"The samples in {name} differ in shape. Pad or resize them to one shape, or give register_dataset a "
+            "collate_fn that pads a batch."
+        ) from None
     if not array.ndim:
         raise DataError(f"{name} must be a list, an array or a tensor of samples, not a {type(values).__name__}.")
     if array.dtype.kind not in "fiub":

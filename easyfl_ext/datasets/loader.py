@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from easyfl_ext.datasets.samples import Batch, Samples, TransformedSamples, list_tensors, map_tensors
+from easyfl_ext.datasets.samples import Batch, Samples, TransformedSamples, list_tensors
 from easyfl_ext.scope import current_turn
 from easyfl_ext.seeding import seeded, torch_generator
 
@@ -49,7 +49,7 @@ class Loader:
     _passes: int = 0
 
     @property
-    def dataset(self) -> Dataset[Batch]:
+    def dataset(self) -> Dataset[object]:
         """The samples that one pass covers, one by one, as a `DataLoader` of the user's own takes them."""
         return _Items(self._samples())
 
@@ -66,7 +66,7 @@ class Loader:
         count = len(samples)
         order = torch.randperm(count, generator=torch_generator(*address)) if self.shuffle else torch.arange(count)
         sizes = self._batch_sizes(count)
-        if not (self.num_workers or self.data.augment or samples.draws_random):
+        if not (self.num_workers or self.data.augment or samples.draws_random or samples.is_ragged):
             return _fetch_in_blocks(samples, order, sizes)
         batches = _Batches(samples, list(order[: sum(sizes)].split_with_sizes(sizes)), self.data.augment, address)
         if self.num_workers and not self._is_on_accelerator():
@@ -145,15 +145,14 @@ def _split(value: Any, sizes: list[int]) -> Any:
 
 
 @dataclass(eq=False)
-class _Items(Dataset[Batch]):
+class _Items(Dataset[object]):
     samples: Samples
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> Batch:
-        row = torch.tensor([range(len(self))[index]])
-        return map_tensors(lambda tensor: tensor[0], self.samples.fetch(row))
+    def __getitem__(self, index: int) -> object:
+        return self.samples.sample(range(len(self))[index])
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """Indexable pools of samples, read a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,42 +9,26 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
-from easyfl_ext.datasets.collation import collate
+from easyfl_ext.datasets.collation import Collation, UnequalSamplesError
 from easyfl_ext.errors import DataError
-
-Batch = tuple[Any, Any]
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to every tensor in nested dicts, lists and tuples."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return value
+from easyfl_ext.nested import Batch, list_tensors, map_tensors
 
 
-def list_tensors(value: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, value)
-    return tensors
-
-
-def class_labels(targets: Any) -> Tensor | None:
+def class_labels(targets: object) -> Tensor | None:
     """`targets` as a class index a sample, or None if they are something else. Of several tasks, the first such."""
     for tensor in list_tensors(targets):
-        if not tensor.is_floating_point() and tensor.numel() == len(tensor):
+        if not tensor.is_floating_point() and tensor.ndim and tensor.numel() == len(tensor):
             return tensor.reshape(-1).long().cpu()
     return None
 
 
 class Samples(ABC):
-    """A sequence of (x, y) pairs."""
+    """A sequence of samples, each of inputs and a target."""
 
     #: Whether `fetch` may draw from the global random streams, and so needs an address of its own.
     draws_random = False
+    #: Whether a batch's shape depends on its samples, as where they are padded. Then it is never cut or stacked.
+    is_ragged = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,6 +40,19 @@ class Samples(ABC):
     @abstractmethod
     def labels(self) -> Tensor | None:
         """Each sample's class, or None where the targets are not classes."""
+
+    def sample(self, row: int) -> object:
+        """One sample, as a `DataLoader` of the user's own takes it."""
+        return map_tensors(lambda tensor: tensor[0], self.fetch(torch.tensor([row])))
+
+    def scan(self, rows: Tensor, size: int) -> Iterator[tuple[Tensor, Batch]]:
+        """Some of `rows` at a time, with their batch. Samples that only a user's own loader can join come singly."""
+        for part in rows.split(size) if len(rows) else ():
+            try:
+                batches = [(part, self.fetch(part))]
+            except UnequalSamplesError:
+                batches = [(row, self.fetch(row)) for row in part.split(1)]
+            yield from batches
 
     def labels_are_cheap(self) -> bool:
         """Whether `labels` answers without reading every sample."""
@@ -94,40 +91,45 @@ class TensorSamples(Samples):
 
 
 class TorchSamples(Samples):
-    """A map-style torch `Dataset` of (x, y) pairs, read lazily."""
+    """A map-style torch `Dataset`, read lazily."""
 
     draws_random = True
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, collation: Collation | None = None) -> None:
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
             raise DataError(
                 f"A {type(dataset).__name__} cannot be indexed. Give a Dataset with __len__ and __getitem__."
             )
-        self.dataset = dataset
+        self.dataset, self.collation = dataset, collation or Collation()
+        self.is_ragged = self.collation.function is not None
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def fetch(self, rows: Tensor) -> Batch:
-        batch = collate([self.dataset[row] for row in rows.tolist()])
-        if not isinstance(batch, list | tuple) or len(batch) < 2:
-            raise DataError("Each item of a data set must be a pair (x, y). For several tasks y is a dict.")
-        return tuple(batch)
+        return self.collation([self.dataset[row] for row in rows.tolist()])
+
+    def sample(self, row: int) -> object:
+        return self.dataset[row] if self.is_ragged else super().sample(row)
 
     def labels(self) -> Tensor | None:
-        listed = _listed_labels(self.dataset)
+        listed = self._listed_labels()
         if listed is not None or not len(self):
             return listed
         parts = []
-        for rows in torch.arange(len(self)).split(256):
-            part = class_labels(self.fetch(rows)[1])
-            if part is None:
+        for rows, batch in self.scan(torch.arange(len(self)), 256):
+            part = class_labels(batch[1])
+            # A graph may have a label for each node.
+            if part is None or len(part) != len(rows):
                 return None
             parts.append(part)
         return torch.cat(parts)
 
     def labels_are_cheap(self) -> bool:
-        return _listed_labels(self.dataset) is not None
+        return self._listed_labels() is not None
+
+    def _listed_labels(self) -> Tensor | None:
+        return _listed_labels(self.dataset) if self.collation == Collation() else None
 
 
 def _listed_labels(dataset: Any) -> Tensor | None:
@@ -151,7 +153,7 @@ def _listed_labels(dataset: Any) -> Tensor | None:
 
 class _DerivedSamples(Samples):
     def __init__(self, base: Samples) -> None:
-        self.base = base
+        self.base, self.is_ragged = base, base.is_ragged
 
     def labels_are_cheap(self) -> bool:
         return self.base.labels_are_cheap()
@@ -169,6 +171,9 @@ class SubsetSamples(_DerivedSamples):
 
     def fetch(self, rows: Tensor) -> Batch:
         return self.base.fetch(self.rows.index_select(0, rows))
+
+    def sample(self, row: int) -> object:
+        return self.base.sample(int(self.rows[row]))
 
     def labels(self) -> Tensor | None:
         labels = self.base.labels()

@@ -1,9 +1,11 @@
 """A user's own data, in the classes that EasyFL has for it."""
 
+import copy
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,16 +13,21 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.collation import CollateFunction, Collation
 from easyfl_ext.datasets.conversion import Process, join_samples, to_samples
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
+from easyfl_ext.datasets.memory import allowed_memory
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, apportion, client_id, partition
 from easyfl_ext.datasets.samples import Samples, TorchSamples, TransformedSamples
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.registry import WithTarget
+from easyfl_ext.nested import Key, entries, held_tensors, is_movable
+from easyfl_ext.registry import WithCollation
 from easyfl_ext.seeding import numpy_generator, preserved_streams
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
+#: An iterable data set without a length is taken for endless beyond so many samples.
+MOST_STREAMED = 1_000_000
 
 
 class FederatedTensorDataset(IndexedDataset):
@@ -85,15 +92,21 @@ class FederatedTensorDataset(IndexedDataset):
 
 
 class FederatedTorchDataset(IndexedDataset):
-    """Torch `Dataset`s of (x, y) pairs, read lazily: a dict of them by client, or one with no clients.
+    """Torch `Dataset`s, read lazily: a dict of them by client, or one with no clients. An iterable one is read once.
 
-    `users` picks the clients and their order. `target` is the index or key of y in samples that are no such pair.
+    `users` picks the clients and their order. `target` and `collate_fn` are those of `register_dataset`.
     """
 
-    def __init__(self, data: Any, users: Iterable[Any] | None = None, target: int | str | None = None) -> None:
-        self.data, self.target = data, target
+    def __init__(
+        self,
+        data: object,
+        users: Iterable[object] | None = None,
+        target: Key | None = None,
+        collate_fn: CollateFunction | None = None,
+    ) -> None:
+        self.data, collation = data, Collation(collate_fn, target)
         if not isinstance(data, Mapping):
-            super().__init__(_torch_samples(data, target))
+            super().__init__(TorchSamples(_indexable(data), collation))
             return
         keys = {str(cid): cid for cid in data}
         chosen = list(data) if users is None else [cid if cid in data else keys.get(str(cid), cid) for cid in users]
@@ -102,44 +115,16 @@ class FederatedTorchDataset(IndexedDataset):
         for cid in chosen:
             if cid not in data:
                 raise DataError(f"users names {cid!r}, which has no data. The clients begin with {list(keys)[:5]}.")
-        parts = {cid: _torch_samples(data[cid], target).dataset for cid in chosen}
+        parts = {cid: TorchSamples(_indexable(data[cid])).dataset for cid in chosen}
         rows = consecutive_rows({cid: len(part) for cid, part in parts.items()})
-        super().__init__(TorchSamples(ConcatDataset(parts.values())), rows)
+        super().__init__(TorchSamples(ConcatDataset(parts.values()), collation), rows)
 
 
-class _TargetSecond(Dataset[Any]):
-    """Samples as (x, y, ...), with y taken from the index or key `target`."""
-
-    def __init__(self, samples: Any, target: int | str) -> None:
-        self._samples, self._target = samples, target
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __getitem__(self, row: int) -> tuple[Any, ...]:
-        sample, key = self._samples[row], self._target
-        if isinstance(sample, tuple | list):
-            key = key + len(sample) if isinstance(key, int) and key < 0 else key
-            items = dict(enumerate(sample))
-        else:
-            items = dict(sample) if isinstance(sample, Mapping) else {}
-        if key not in items or len(items) < 2:
-            raise DataError(
-                f"target is {self._target!r}, but a sample is a {type(sample).__name__} with the items {list(items)}. "
-                "It must hold the target and an input."
-            )
-        y = items.pop(key)
-        if isinstance(sample, Mapping) and len(items) > 1:
-            return items, y
-        x, *rest = items.values()
-        return x, y, *rest
-
-
-def as_bundle(value: Any) -> DataBundle:
+def as_bundle(value: object) -> DataBundle:
     """What a user registered, a `DataBundle` or (train, test[, val]), as a bundle of federated data sets."""
-    target = None
-    if isinstance(value, WithTarget):
-        value, target = value.data, value.target
+    collation = Collation()
+    if isinstance(value, WithCollation):
+        value, collation = value.data, Collation(value.collate_fn, value.target)
     if not isinstance(value, DataBundle):
         if not isinstance(value, tuple | list) or not 1 <= len(value) <= 3:
             raise DataError(
@@ -150,51 +135,70 @@ def as_bundle(value: Any) -> DataBundle:
     if value.train is None:
         raise DataError("The data set has no training data. Give it first: (train, test).")
     given = {name: getattr(value, name) for name in ("train", "test", "val", "client_test")}
-    splits: Tree = {name: _as_federated(data, name, target) for name, data in given.items() if data is not None}
-    if target is not None and not any(isinstance(data, FederatedTorchDataset) for data in splits.values()):
+    splits: Tree = {name: _as_federated(data, name, collation) for name, data in given.items() if data is not None}
+    if collation != Collation() and not any(isinstance(data, FederatedTorchDataset) for data in splits.values()):
         raise DataError(
-            "target picks y out of a torch Dataset's samples, and this data has its y already. Leave it out."
+            "target and collate_fn are for a torch Dataset's samples, and this data has its x and y already. "
+            "Leave them out."
         )
-    if isinstance(train := splits["train"], FederatedTorchDataset) and train.target is None and len(train.pool):
-        _check_first_sample(train.pool)
     return value if all(data is given[name] for name, data in splits.items()) else replace(value, **splits)
 
 
-def _check_first_sample(pool: Any) -> None:
+def find_target(data: FederatedDataset) -> Key | None:
+    """The target's index or key in a user's samples, with a word in the log where the user has not stated it."""
+    pool = getattr(data, "pool", None)
+    if not isinstance(pool, TorchSamples) or not len(pool):
+        return None
     with preserved_streams():
-        sample = pool.dataset[0]
-    if isinstance(sample, Mapping):
-        raise DataError(
-            f"A sample is a dict with the keys {list(sample)[:8]}, and no pair (x, y). "
-            "Name the target's key: register_dataset(..., target=KEY)."
-        )
-    if isinstance(sample, tuple | list) and len(sample) > 2:
+        batch = pool.collation.join([pool.dataset[0]] * 2)
+    key, stated = pool.collation.key_in(batch), pool.collation.target
+    if stated is None and key is not None:
+        logger.info("The target is taken to be %r. register_dataset(..., target=KEY) names another.", key)
+    elif stated is None and isinstance(batch, tuple | list) and len(batch) > 2:
         logger.warning(
             "A sample has %d items. Item 0 is taken as the input and item 1 as the target; only your own code sees the "
-            "rest. register_dataset(..., target=INDEX) states which is the target.",
-            len(sample),
+            "rest. register_dataset(..., target=INDEX) states which is the target, and gives the model all others.",
+            len(batch),
         )
+    return key
 
 
-def _as_federated(data: Any, name: str, target: int | str | None) -> FederatedDataset:
-    if isinstance(data, FederatedTorchDataset) and target is not None:
-        return FederatedTorchDataset(data.data, data.users, target)
+def _as_federated(data: object, name: str, collation: Collation) -> FederatedDataset:
+    if isinstance(data, FederatedTorchDataset) and collation != Collation():
+        data, pool = copy.copy(data), cast(TorchSamples, data.pool)
+        target = pool.collation.target if collation.target is None else collation.target
+        data.pool = TorchSamples(pool.dataset, Collation(collation.function or pool.collation.function, target))
     if isinstance(data, FederatedDataset):
         return data
-    if not isinstance(data, Mapping):
-        return FederatedTorchDataset(data, target=target)
-    if data and not {"x", "y"} & set(data) and all(_is_dataset(part) for part in data.values()):
-        return FederatedTorchDataset(data, target=target)
+    if isinstance(data, Mapping) and collation.function and data:
+        data = {cid: _paired(part) for cid, part in data.items()} if _is_by_client(data) else _paired(data)
+    is_by_client = isinstance(data, Mapping) and bool(data) and all(_is_dataset(part) for part in data.values())
+    if not isinstance(data, Mapping) or (not {"x", "y"} & set(data) and (is_by_client or collation.function)):
+        return FederatedTorchDataset(data, target=collation.target, collate_fn=collation.function)
     try:
         return FederatedTensorDataset(data, do_simulate=False)
     except DataError as error:
         raise DataError(f"In the {name} data: {error}") from None
 
 
-def _is_dataset(data: Any) -> bool:
+def _paired(data: object) -> object:
+    """{"x": ..., "y": ...} as the samples that a `collate_fn` is given."""
+    if not isinstance(data, Mapping) or set(data) != {"x", "y"}:
+        return data
+    x, y = data["x"], data["y"]
+    targets = (
+        [dict(zip(y, row, strict=True)) for row in zip(*y.values(), strict=False)] if isinstance(y, Mapping) else y
+    )
+    if len(x) != len(targets):
+        raise DataError(f"x has {len(x):,} samples, but y has {len(targets):,}. Give one for each.")
+    return list(zip(x, targets, strict=True))
+
+
+def _is_dataset(data: object) -> bool:
     if isinstance(data, list | tuple):
-        return all(isinstance(item, tuple | Mapping) for item in data[:1])
-    return hasattr(data, "__getitem__") and not isinstance(data, Mapping | str) and not hasattr(data, "__array__")
+        return all(isinstance(item, tuple | Mapping) or (is_movable(item) and entries(item)) for item in data[:1])
+    is_readable = hasattr(data, "__getitem__") or hasattr(data, "__iter__")
+    return is_readable and not isinstance(data, Mapping | str) and not hasattr(data, "__array__")
 
 
 def _is_by_client(data: Mapping[Any, Any]) -> bool:
@@ -204,19 +208,39 @@ def _is_by_client(data: Mapping[Any, Any]) -> bool:
     return any(isinstance(part, Mapping) and (key != "y" or "x" in part) for key, part in data.items())
 
 
-def _torch_samples(data: Any, target: int | str | None) -> TorchSamples:
-    if isinstance(data, IterableDataset) and type(data).__getitem__ is Dataset.__getitem__:
-        raise DataError("An IterableDataset cannot be indexed. Give a Dataset with __getitem__, or list(dataset).")
+def _indexable(data: object) -> object:
     if isinstance(data, DataLoader):
-        raise DataError("A run makes its own loaders. Give the Dataset, loader.dataset, in place of the DataLoader.")
+        raise DataError(
+            "A run makes its own loaders. Give the Dataset, loader.dataset, in place of the DataLoader, "
+            "and any collate_fn to register_dataset."
+        )
     is_pair_of_arrays = isinstance(data, tuple) and all(hasattr(part, "__array__") for part in data)
     if is_pair_of_arrays or isinstance(data, Tensor | np.ndarray | Mapping | str):
         raise DataError(
             f'A {type(data).__name__} is not a Dataset of (x, y) pairs. Give arrays as {{"x": inputs, "y": targets}}, '
             "to FederatedTensorDataset or to register_dataset."
         )
-    samples = TorchSamples(data)
-    return samples if target is None else TorchSamples(_TargetSecond(data, target))
+    has_rows = getattr(type(data), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+    if not isinstance(data, Iterable) or (has_rows and hasattr(data, "__len__")):
+        return data
+    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+        raise DataError(f"A {type(data).__name__} cannot be indexed, and can be read only once. Give list(samples).")
+    return _read_stream(data)
+
+
+def _read_stream(stream: Iterable[object]) -> list[object]:
+    """Clients shuffle, resume and run in any process, so their samples need rows."""
+    samples, room = list[object](), allowed_memory() // 2
+    length = len(stream) if isinstance(stream, Sized) else None
+    for sample in itertools.islice(stream, length):
+        samples.append(sample)
+        room -= sum(tensor.nbytes for tensor in held_tensors(sample))
+        if room < 0 or (length is None and len(samples) > MOST_STREAMED):
+            raise DataError(
+                f"An iterable data set is read into memory, and this {type(stream).__name__} has not ended after "
+                f"{len(samples):,} samples. Give it an end, or a __len__; or give a Dataset with __getitem__."
+            )
+    return samples
 
 
 def _simulate(

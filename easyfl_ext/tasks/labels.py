@@ -1,14 +1,21 @@
 """Labels that count in no loss and no figure. Nothing here reads a tensor's value, so a captured step can run it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from easyfl_ext.nested import Target
+
 #: The label that torch's losses pass over.
 IGNORED = -100
+
+
+def target_of(target: Target, task: str) -> Tensor:
+    """One task's part of a batch's target. The only task, which has no name, has all of it."""
+    return cast(Mapping[str, Tensor], target)[task] if task else cast(Tensor, target)
 
 
 def with_ignored_as(target: Tensor, ignored: Collection[int] = (), mark: int = IGNORED) -> Tensor:
@@ -24,7 +31,7 @@ def count_labelled(target: Tensor, ignored: Collection[int] = ()) -> Tensor:
     return (with_ignored_as(target, ignored) != IGNORED).sum(dtype=torch.float64)
 
 
-def class_axis(output: Any, target: Any) -> int | None:
+def class_axis(output: object, target: object) -> int | None:
     """The axis of `output`, 1 or -1, that holds a score for each class, if `target` has the shape of its labels."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or output.ndim < 2:
         return None
@@ -38,11 +45,11 @@ def class_axis(output: Any, target: Any) -> int | None:
 class PassingOver:
     """A loss that passes over the `ignored` labels as it does over its own `mark`, and is zero where none is left."""
 
-    loss: Callable[[Any, Any], Tensor]
+    loss: Callable[..., Tensor]
     ignored: tuple[int, ...]
     mark: int = IGNORED
 
-    def __call__(self, output: Any, target: Tensor) -> Tensor:
+    def __call__(self, output: object, target: Tensor) -> Tensor:
         labels = with_ignored_as(target, self.ignored, self.mark)
         has_labels = (labels != self.mark).any()
         # A mean over nothing is NaN, and under vmap so is its gradient. Such a batch gets a stand-in label instead.

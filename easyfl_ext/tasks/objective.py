@@ -4,14 +4,18 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.metrics import Metrics
+from easyfl_ext.nested import Key, Target, entry
 from easyfl_ext.scope import current_turn
 from easyfl_ext.tasks import measuring
+from easyfl_ext.tasks.calling import Call, loss_in, widened
+from easyfl_ext.tasks.labels import target_of
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import MASK, Task
@@ -31,21 +35,28 @@ class Objective:
     weights: dict[str, float] = field(default_factory=dict)
     #: Where a model returns more than its answer: the answer's index or key in the whole output, under `SINGLE`,
     #: or in a task's output.
-    items: dict[str, int | str] = field(default_factory=dict)
+    items: dict[str, Key] = field(default_factory=dict)
+    #: Calls the model: `objective.call(model, inputs, target)` is its output.
+    call: Call = field(default_factory=Call)
+    #: Whether a loss that the model returns takes the place of the single task's.
+    takes_model_loss: bool = False
+    #: Whether the answer at each position is for the next position's label, as a causal language model's is.
+    predicts_next: bool = False
     _told: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks the newer fields.
-        vars(self).update({"items": {}, "_told": set(), **state})
+        vars(self).update({"items": {}, "call": Call(), "_told": set(), **state})
 
     @property
     def is_multi_task(self) -> bool:
         return SINGLE not in self.tasks
 
     @property
-    def single_count(self) -> Callable[[Tensor], Tensor] | None:
+    def single_count(self) -> Callable[[Target], Tensor] | None:
         """Counts a batch's labels, where there is one task and its loss is not a mean over samples."""
-        return None if self.is_multi_task else self.tasks[SINGLE].count
+        count = None if self.is_multi_task else self.tasks[SINGLE].count
+        return count and (lambda target: count(self._labels(target)))
 
     @property
     def directions(self) -> dict[str, str]:
@@ -66,25 +77,34 @@ class Objective:
     def tasks_with_gaps(self) -> list[str]:
         return [name for name, task in self.tasks.items() if task.optional]
 
-    def __call__(self, output: Any, target: Any) -> Tensor:
-        if not self.is_multi_task:
-            return self.tasks[SINGLE].loss(self.answer(output), target)
-        return self.total(self.task_losses(output, target))
+    def __call__(self, output: object, target: Target) -> Tensor:
+        if self.is_multi_task:
+            return self.total(self.task_losses(output, target))
+        if self.takes_model_loss and (loss := loss_in(output)) is not None:
+            # A model's mean over no labels is NaN.
+            return torch.where(count(target) > 0, loss, 0) if (count := self.single_count) else loss
+        return self.tasks[SINGLE].loss(*self.compared(output, target))
 
-    def answer(self, output: Any, name: str = SINGLE) -> Any:
+    def answer(self, output: object, name: str = SINGLE) -> object:
         """The whole output, or a task's, without its extra items."""
-        item = self.items.get(name)
-        if item is None or isinstance(output, Tensor) or (isinstance(output, Mapping) and item not in output):
-            return output
-        return output[item]
+        item = entry(output, self.items[name]) if name in self.items else None
+        return output if item is None else widened(item)
 
-    def task_losses(self, outputs: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def compared(self, output: object, target: Target, name: str = SINGLE) -> tuple[object, Tensor]:
+        """One task's answer and target, out of a model's whole output and a batch's whole target."""
+        answer = self.answer(output)
+        if name:
+            return self.answer(entry(answer, name), name), target_of(target, name)
+        return cast(Tensor, answer)[:, :-1] if self.predicts_next else answer, self._labels(target)
+
+    def _labels(self, target: Target) -> Tensor:
+        return target_of(target, SINGLE)[:, 1:] if self.predicts_next else target_of(target, SINGLE)
+
+    def task_losses(self, outputs: object, targets: Target) -> dict[str, Tensor]:
         """The unweighted loss of each task that the model answered for."""
-        answers = self.answer(outputs)
+        answers = cast(Mapping[str, object], self.answer(outputs))
         return {
-            name: task.loss(
-                self.answer(answers[name], name), targets[name], *([targets.get(MASK)] if task.masked else [])
-            )
+            name: task.loss(*self.compared(outputs, targets, name), *([entry(targets, MASK)] if task.masked else []))
             for name, task in self.tasks.items()
             if name in answers
         }
@@ -93,7 +113,7 @@ class Objective:
         return sum(loss * self.weights[name] if name in self.weights else loss for name, loss in losses.items())
 
     def tracked(
-        self, outputs: Any, targets: Any, samples: int, into: Metrics, tag: str = "train/loss"
+        self, outputs: object, targets: Target, samples: int, into: Metrics, tag: str = "train/loss"
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The total and each task's loss on a training batch, with the latter added to `into` as `tag`/<task>."""
         losses = self.task_losses(outputs, targets)
@@ -101,23 +121,25 @@ class Objective:
             into.add(f"{tag}/{name}", loss.detach(), self.count(name, targets, samples))
         return self.total(losses), losses
 
-    def count(self, name: str, targets: Any, samples: int) -> Any:
+    def count(self, name: str, targets: Target, samples: int) -> Tensor | int:
         """The weight of a batch in a task's mean."""
         count = self.tasks[name].count
-        return samples if count is None else count(targets[name] if self.is_multi_task else targets)
+        return samples if count is None else count(target_of(targets, name))
 
-    def measure(self, output: Any, target: Any, samples: int, into: Metrics, loss_fn: Any = None) -> None:
+    def measure(
+        self, output: object, target: Target, samples: int, into: Metrics, loss_fn: Callable[..., Tensor] | None = None
+    ) -> None:
         """Add a batch's losses, and what its metrics need. `loss_fn` replaces the loss of a single task."""
-        answer = self.answer(output)
         if not self.is_multi_task:
             task = self.tasks[SINGLE]
             is_own = loss_fn is not None and not isinstance(loss_fn, Objective)
             loss = (loss_fn or self)(output, target)
-            measuring.add_batch(SINGLE, task, answer, target, samples, loss, loss_fn if is_own else task.loss, into)
+            answer, labels = self.compared(output, target)
+            measuring.add_batch(SINGLE, task, answer, labels, samples, loss, loss_fn if is_own else task.loss, into)
             return
         for name, loss in self.task_losses(output, target).items():
-            task, own = self.tasks[name], self.answer(answer[name], name)
-            measuring.add_batch(name, task, own, target[name], samples, loss, task.loss, into)
+            task = self.tasks[name]
+            measuring.add_batch(name, task, *self.compared(output, target, name), samples, loss, task.loss, into)
 
     def figures(self, metrics: Metrics) -> dict[str, float]:
         """The figures of an evaluation, with `loss` as the weighted sum where there are several tasks.
@@ -142,7 +164,7 @@ class Objective:
             logger.warning(message)
 
 
-def get_losses(task_str: str, rotate_loss: bool = False, task_weights: Any = None) -> Objective:
+def get_losses(task_str: str, rotate_loss: bool = False, task_weights: object = None) -> Objective:
     """The Taskonomy losses that `task_str` spells, as the `criteria` of a `Trainer`.
 
     `task_weights` is a dict by task, a list in the order of `task_str`, or, as in the original MAS code, text with
@@ -162,7 +184,7 @@ def get_losses(task_str: str, rotate_loss: bool = False, task_weights: Any = Non
     return Objective({name: known[name] for name in names}, weights)
 
 
-def read_weights(task_weights: Any, names: Sequence[str]) -> dict[str, float]:
+def read_weights(task_weights: object, names: Sequence[str]) -> dict[str, float]:
     """Weights by task from a dict, a list in the tasks' order, or such a list as text with commas."""
     if task_weights is None or task_weights == "":
         return {}

@@ -2,9 +2,11 @@
 
 from easyfl_ext.ledger import Later, settle
 from easyfl_ext.metrics import Metrics
+from easyfl_ext.nested import held_tensors
 from easyfl_ext.scope import TurnScope, turn_scope
+from easyfl_ext.tasks.calling import widened
 from easyfl_ext.training import loop, rates
-from easyfl_ext.training.batches import sample_count, widened
+from easyfl_ext.training.batches import model_call, model_output, sample_count
 from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, Tape, losses_code
 from easyfl_ext.training.task_weighting import weighted
@@ -18,8 +20,11 @@ __all__ = [
     "Step",
     "Tape",
     "TurnScope",
+    "held_tensors",
     "loop",
     "losses_code",
+    "model_call",
+    "model_output",
     "rates",
     "sample_count",
     "settle",

@@ -1,24 +1,27 @@
 """Getting batches to a model."""
 
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.datasets.samples import list_tensors, map_tensors
+from easyfl_ext.errors import DataError
+from easyfl_ext.nested import Batch, Value, held_tensors, is_movable, map_tensors
 from easyfl_ext.scope import turn_scope
+from easyfl_ext.tasks.calling import Call
 from easyfl_ext.types import Device
 from easyfl_ext.weights import floating_type
 
 
-def move_batch(batch: Any, device: Device, dtype: torch.dtype, channels_last: bool = False) -> Any:
+def move_batch(batch: Value, device: Device, dtype: torch.dtype, channels_last: bool = False) -> Value:
     """(x, y, ...) on `device`, with floating tensors in the model's type. Targets keep at least float32.
 
-    A user's own loader may give a lone tensor or a dict instead, all of which counts as input.
+    A user's own loader may give a lone tensor, a dict or an object instead, all of which counts as input.
     """
 
     def move_input(tensor: Tensor) -> Tensor:
@@ -32,30 +35,62 @@ def move_batch(batch: Any, device: Device, dtype: torch.dtype, channels_last: bo
         wide = torch.promote_types(dtype, torch.float32) if tensor.is_floating_point() else None
         return tensor.to(device, wide, non_blocking=tensor.is_cpu)
 
-    if type(batch) is not tuple and isinstance(batch, Tensor | Mapping):
-        return map_tensors(move_input, batch)
-    parts = (map_tensors(move_input, batch[0]), *(map_tensors(move_target, part) for part in batch[1:]))
-    return batch._make(parts) if hasattr(batch, "_make") else parts
+    def move_object(value: object) -> object:
+        if is_movable(value):
+            # A graph's `to` works in place, and a model may set its attributes.
+            return copy.copy(value).to(str(device))
+        return value._make(map_tensors(move_input, list(value), move_object)) if hasattr(value, "_make") else value  # type: ignore[call-overload]
+
+    if not isinstance(batch, tuple | list) or (type(batch) is not tuple and is_movable(batch)):
+        return map_tensors(move_input, batch, move_object)
+    others = (map_tensors(move_target, part, move_object) for part in batch[1:])
+    parts = (map_tensors(move_input, batch[0], move_object), *others)
+    return cast(Value, batch._make(parts) if hasattr(batch, "_make") else parts)
 
 
-def batch_mover(model: nn.Module, device: Device) -> Callable[[Any], Any]:
+def batch_mover(model: nn.Module, device: Device) -> Callable[[Batch], Batch]:
     channels_last = turn_scope().channels_last
     return functools.partial(move_batch, device=device, dtype=floating_type(model), channels_last=channels_last)
 
 
-def sample_count(batch: Any) -> int:
+def model_output(model: nn.Module, batch: Batch) -> object:
+    """What the run's model, or a copy of it, returns for a batch on its device, whatever form the inputs have."""
+    return model_call()(model, *as_pair(batch))
+
+
+def model_call() -> Call:
+    """How this turn's model takes its inputs."""
+    objective = turn_scope().objective
+    return Call() if objective is None else objective.call
+
+
+def as_pair(batch: object) -> Batch:
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise DataError(
+            f"Your loader gives a {type(batch).__name__}, where built-in code takes (inputs, target). Have it give "
+            "that pair, or leave the batching to register_dataset(..., collate_fn=, target=)."
+        )
+    return batch[0], batch[1]
+
+
+def sample_count(batch: object) -> int:
+    """How many rows a batch's loss is the mean of. The target tells, as inputs may be packed, or have time first."""
     parts = batch if isinstance(batch, tuple) else (batch,)
-    return (parts[0] if isinstance(parts[0], Tensor) else list_tensors(tuple(parts))[0]).shape[0]
+    if len(parts) > 1 and isinstance(parts[1], Tensor) and parts[1].ndim:
+        return parts[1].shape[0]
+    if not isinstance(batch, Tensor | Mapping | tuple) and isinstance(batch, Sized):
+        return len(batch) if is_movable(batch) else sample_count(tuple(cast(list[object], batch)))
+    return next(len(tensor) for tensor in held_tensors((parts[1:2], parts)) if tensor.ndim)
 
 
-def local_epochs(loader: Iterable[Any], epochs: int, steps: int | None) -> Iterator[Iterator[Any]]:
+def local_epochs(loader: Iterable[Batch], epochs: int, steps: int | None) -> Iterator[Iterator[Batch]]:
     """The batches of each local epoch. A number of `steps` replaces `epochs`, and may end in mid-epoch."""
     if not steps:
         yield from (iter(loader) for _ in range(epochs))
         return
     left = steps
 
-    def counted(batches: Iterator[Any]) -> Iterator[Any]:
+    def counted(batches: Iterator[Batch]) -> Iterator[Batch]:
         nonlocal left
         for batch in batches:
             left -= 1
@@ -68,11 +103,6 @@ def local_epochs(loader: Iterable[Any], epochs: int, steps: int | None) -> Itera
             return
 
 
-def autocast(device: Device) -> AbstractContextManager[Any]:
+def autocast(device: Device) -> AbstractContextManager[object]:
     """Runs a forward pass in bfloat16 under `execution.mixed_precision`."""
     return torch.autocast(torch.device(device).type, torch.bfloat16) if turn_scope().mixed_precision else nullcontext()
-
-
-def widened(output: Any) -> Any:
-    """A model's output in at least float32, in which losses are taken."""
-    return map_tensors(lambda part: part.float() if part.dtype in (torch.float16, torch.bfloat16) else part, output)

@@ -2,42 +2,49 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.metrics import Metrics
+from easyfl_ext.nested import Batch, Target, Value, list_tensors
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
-from easyfl_ext.training.batches import batch_mover, sample_count, widened
+from easyfl_ext.training.batches import as_pair, batch_mover, sample_count
 from easyfl_ext.training.replay import Program, not_replayed, own_copy
 from easyfl_ext.training.step import model_obstacle, models_code, models_key
 from easyfl_ext.types import Device
 
 #: Outputs and targets that wait to be measured together take about this much memory.
 JOINED_BYTES = 32 * 2**20
-Answer = tuple[Any, Any, int]
+Answer = tuple[object, Target, int]
 
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, batches: Iterable[Any], objective: Objective, device: Device, loss_fn: Any = None
+    model: nn.Module,
+    batches: Iterable[Batch],
+    objective: Objective,
+    device: Device,
+    loss_fn: Callable[..., Tensor] | None = None,
 ) -> Metrics:
     """The model's losses and metrics over samples, with dropout off and statistics at rest."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
-    metrics, forward, lane = Metrics(), _forward_of(model), turn_scope().lane
+    metrics, forward, lane = Metrics(), _forward_of(model, objective), turn_scope().lane
+    given = 2 if objective.call.target_name else 1
     answers: Iterable[Answer] = (
-        (forward(batch[0]), batch[1], sample_count(batch)) for batch in map(batch_mover(model, device), batches)
+        (forward(batch[:given]), batch[1], sample_count(batch))
+        for batch in map(batch_mover(model, device), map(as_pair, batches))
     )
     # A user's loss may depend on what is in a batch.
     if (
         lane
         and lane.stream
         and loss_fn in (None, objective)
+        and not objective.takes_model_loss
         and all(is_built_in(t.loss) for t in objective.tasks.values())
     ):
         answers = _joined(answers)
@@ -48,9 +55,11 @@ def evaluate(
     return metrics.settled()
 
 
-def _forward_of(model: nn.Module) -> Callable[[Any], Any]:
-    def forward(x: Any) -> Any:
-        return widened(model(x))
+def _forward_of(model: nn.Module, objective: Objective) -> Callable[[tuple[object, ...]], object]:
+    """A function of (inputs,), or of (inputs, target) for a model that takes both."""
+
+    def forward(given: tuple[object, ...]) -> object:
+        return objective.call(model, *cast(Batch, given))
 
     scope = turn_scope()
     lane = scope.lane
@@ -60,12 +69,12 @@ def _forward_of(model: nn.Module) -> Callable[[Any], Any]:
     if lane.replayer is None or obstacle:
         if lane.replayer and obstacle:
             scope.warn(not_replayed(obstacle))
-        return lambda x: forward(own_copy(x))
+        return lambda given: forward(own_copy(given))
     program = Program(
         ("evaluation", models_key(model, lane)), [model], models_code(lane.lent), counted_as="evaluation "
     )
     replay = lane.replayer.start(program, scope.warn)
-    return lambda x: replay.run(forward, x)
+    return lambda given: replay.run(forward, given)
 
 
 def _joined(answers: Iterable[Answer]) -> Iterator[Answer]:
@@ -77,9 +86,9 @@ def _joined(answers: Iterable[Answer]) -> Iterator[Answer]:
             yield (_join(outputs), _join(targets), sum(counts)) if len(group) > 1 else first
 
 
-def _outline(answer: Answer) -> Any:
+def _outline(answer: Answer) -> list[object] | None:
     """Equal for answers that can be joined along their first axis, and None for any that cannot."""
-    outline = []
+    outline: list[object] = []
     for side in answer[:2]:
         for name, part in side.items() if isinstance(side, dict) else [("", side)]:
             if not isinstance(part, Tensor) or part.shape[:1] != (answer[2],):
@@ -88,9 +97,7 @@ def _outline(answer: Answer) -> Any:
     return outline
 
 
-def _join(parts: tuple[Any, ...]) -> Any:
-    return (
-        torch.cat(parts)
-        if isinstance(parts[0], Tensor)
-        else {key: torch.cat([own[key] for own in parts]) for key in parts[0]}
-    )
+def _join(parts: tuple[Value, ...]) -> Value:
+    if isinstance(parts[0], dict):
+        return cast(Value, {key: _join(tuple(cast(dict[str, Tensor], own)[key] for own in parts)) for key in parts[0]})
+    return cast(Value, torch.cat(cast(tuple[Tensor, ...], parts)))

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.nested import Inputs, Target
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import move_batch, sample_count
@@ -160,9 +161,9 @@ class StackedTrainer:
         tape.add_each([LOSS] * len(groups), losses, sizes)
         return tape.figures()
 
-    def _step(self, clients: slice, x: Tensor, y: Any) -> Tensor:
+    def _step(self, clients: slice, x: Inputs, y: Target) -> Tensor:
         for stack in self._stacks.values():
-            if len(x) < len(stack.values):
+            if clients.stop - clients.start < len(stack.values):
                 stack.settle()
         leaves = [_leaf(stack, clients) for stack in self._stacks.values()]
         factors = [factor for stack in self._stacks.values() for factor in stack.deferred]
@@ -188,12 +189,12 @@ class StackedTrainer:
             slots[key] = original
         vars(self).clear()
 
-    def _client_loss(self, x: Tensor, y: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def _client_loss(self, x: Inputs, y: Target, *tensors: Tensor) -> tuple[Tensor, ...]:
         by_name, factors = dict(zip(self._stacks, tensors, strict=False)), iter(tensors[len(self._stacks) :])
         self._factors = {stack: (next(factors), next(factors)) for stack in self._stacks.values() if stack.deferred}
         for slots, key, name in self._slots:
             slots[key] = by_name[name]
-        return self._objective(self._template(x), y), *self._seen
+        return self._objective(self._objective.call(self._template, x, y), y), *self._seen
 
     def _linear(self, layer: nn.Linear, stack: Stack, x: Tensor) -> Tensor:
         output = x @ (stack.values[0] if stack.defers else layer.weight.detach()).mT

@@ -10,7 +10,7 @@ import torch
 from sklearn import metrics as sk
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import TensorDataset
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, TrainingError, register_dataset, register_task
@@ -314,21 +314,12 @@ def test_the_target_of_a_longer_sample_is_named_or_stated(target, caplog):
     assert "as the target" not in caplog.text
 
 
-class Stream(IterableDataset):
-    def __len__(self):
-        return 2
-
-    def __iter__(self):
-        return iter([(torch.ones(4), 0)] * 2)
-
-
 @pytest.mark.parametrize(
     ("samples", "message"),
     [
         ([(torch.ones(2), 0), (torch.ones(3), 1)], "differ in length.*Pad"),
         ([(object(), 0)] * 2, "return tensors"),
         ([{"x": torch.ones(4), "y": 0}] * 2, "target=KEY"),
-        (Stream(), "IterableDataset cannot be indexed"),
     ],
 )
 def test_samples_that_make_no_batch_are_refused_as_such(samples, message):

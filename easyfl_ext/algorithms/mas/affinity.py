@@ -1,7 +1,6 @@
 """Lookahead: how a step on one task alone changes the losses of all (Fifty et al., 2021, arXiv 2109.04617)."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,13 +23,16 @@ class Lookahead:
 
     def measure(
         self,
-        x: Any,
+        given: tuple[tuple[object, ...], dict[str, object]],
         losses: Mapping[str, Tensor],
-        task_losses: Callable[[Any], Mapping[str, Tensor]],
+        task_losses: Callable[[object], Mapping[str, Tensor]],
         rate: float | Tensor,
         weight_decay: float,
     ) -> Tensor:
-        """(1 - L_target(stepped) / L_target) / rate, by source and then target in the order of `losses`."""
+        """(1 - L_target(stepped) / L_target) / rate, by source and then target in the order of `losses`.
+
+        `given` are the arguments and keywords of the training pass.
+        """
         in_encoder = {id(parameter) for parameter in self._model.get_submodule("encoder").parameters()}
         encoder = {
             name: parameter
@@ -43,7 +45,7 @@ class Lookahead:
             buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
             # The same draws give the same dropout mask as the training pass had.
             with self._draws.again(), torch.no_grad():
-                ahead = task_losses(functional_call(self._model, {**stepped, **buffers}, (x,)))
+                ahead = task_losses(functional_call(self._model, {**stepped, **buffers}, *given))
             after.append(torch.stack([ahead[target] for target in losses]))
         # A loss of zero cannot fall by any share of itself.
         return torch.where(before == 0, 0.0, (1 - torch.stack(after).double() / before) / rate)

@@ -21,8 +21,8 @@ class GroupedModel(nn.Module):
             keep_decoders(model, tasks)
             self.groups.append(model)
 
-    def forward(self, x: Tensor) -> dict[str, Tensor]:
-        return {task: output for model in self.groups for task, output in model(x).items()}
+    def forward(self, *inputs: object, **keywords: object) -> dict[str, Tensor]:
+        return {task: output for model in self.groups for task, output in model(*inputs, **keywords).items()}
 
 
 def parts_of(model: nn.Module) -> list[nn.Module]:

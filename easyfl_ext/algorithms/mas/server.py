@@ -18,6 +18,7 @@ from easyfl_ext.errors import ConfigError, TrainingError, suggest
 from easyfl_ext.server import BaseServer
 from easyfl_ext.tasks import TASK_LETTERS, decoder_keys, task_names
 from easyfl_ext.tracking import table
+from easyfl_ext.training import model_call
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -70,9 +71,9 @@ class MASServer(BaseServer):
     def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:
         """A `forward` that names its decoders one by one would fail only at the split, hours later."""
         super().check_batch(model, x, conf)
-        if conf.mas.splits > 1:
+        if conf.mas.splits > 1 and not model_call().target_name:
             try:
-                GroupedModel(model, [_tasks(conf)[:1]]).eval()(x)
+                model_call()(GroupedModel(model, [_tasks(conf)[:1]]).eval(), x)
             except (LookupError, AttributeError) as error:
                 raise ConfigError(
                     f"After the split a model has only some of its decoders, and this one then fails ({error!r}). "

@@ -21,6 +21,8 @@ from easyfl_ext.training import (
     Tape,
     loop,
     losses_code,
+    model_call,
+    model_output,
     rates,
     sample_count,
     settle,
@@ -136,10 +138,13 @@ class Trainer:
         """A batch's weighted loss. A measured batch also logs its transference."""
         x, y, tape = batch[0], batch[1], turn_scope().metrics
         lookahead = Lookahead(model) if is_measured else None
-        total, losses = self.criteria.tracked(widened(model(x)), y, sample_count(batch), tape)
+        total, losses = self.criteria.tracked(model_output(model, batch), y, sample_count(batch), tape)
         if lookahead is not None:
             decay = self.optimizer.param_groups[0].get("weight_decay", 0.0)
-            scores = lookahead.measure(x, losses, lambda out: self.criteria.task_losses(widened(out), y), rate, decay)
+            given = model_call().arguments(model, x, y)
+            scores = lookahead.measure(
+                given, losses, lambda out: self.criteria.task_losses(widened(out), y), rate, decay
+            )
             # A pair counts only on batches that have targets for both of its tasks.
             is_present = torch.stack([scores.new_ones(()) * self.criteria.count(task, y, 1) for task in losses]) > 0
             counts = is_present[:, None] & is_present & scores.isfinite()
