@@ -8,12 +8,12 @@ from easyfl_ext.coordinator import RunResult, init, load_model, open_run, reset,
 from easyfl_ext.datasets import DataBundle, DataSpec, FederatedDataset, FederatedTensorDataset, FederatedTorchDataset
 from easyfl_ext.errors import ClientError, ConfigError, DataError, EasyFLError, StateError, StorageError, TrainingError
 from easyfl_ext.registry import register_algorithm, register_client, register_dataset, register_model, register_server
-from easyfl_ext.server import BaseServer
+from easyfl_ext.server import BaseServer, register_aggregation
 from easyfl_ext.tasks import register_task
 from easyfl_ext.tools import evaluate, predict
 from easyfl_ext.tools.reports import report
 from easyfl_ext.tools.sweeps import sweep
-from easyfl_ext.transforms import register_codec
+from easyfl_ext.transforms import Attack, register_attack, register_codec
 from easyfl_ext.types import CPU
 from easyfl_ext.version import __version__
 
@@ -21,6 +21,7 @@ keep_old_paths()
 
 __all__ = [
     "CPU",
+    "Attack",
     "BaseClient",
     "BaseServer",
     "ClientError",
@@ -45,7 +46,9 @@ __all__ = [
     "open_run",
     "option",
     "predict",
+    "register_aggregation",
     "register_algorithm",
+    "register_attack",
     "register_client",
     "register_codec",
     "register_dataset",

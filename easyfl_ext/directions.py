@@ -15,7 +15,7 @@ def direction(tag: str, declared: Directions | None = None) -> str | None:
     """The declared direction of a tag, which may begin with its split, or None."""
     if tag in _GROWING:
         return "max"
-    if tag.split("/")[:2] == ["train", "personal_loss"]:  # Ditto's.
+    if tag.split("/")[:2] == ["train", "personal_loss"] or tag.removeprefix("test/") == "attack_success":
         return "min"
     known = {**(declared or {}), **STANDARD}
     for name in (tag, *(tag.removeprefix(split) for split in _SPLITS)):

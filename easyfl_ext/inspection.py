@@ -42,10 +42,10 @@ def is_own_hook(method: Callable[..., object]) -> bool:
     return True
 
 
-def names_in(function: object) -> set[str]:
-    """The globals and attributes that a function's own code names."""
+def names_in(function: object, with_texts: bool = False) -> set[str]:
+    """The globals and attributes that a function's own code names, and perhaps its literal texts."""
     plain = inspect.unwrap(getattr(function, "__func__", function))  # type: ignore[arg-type]
-    return _names(plain.__code__) if isinstance(plain, types.FunctionType) else set()
+    return _names(plain.__code__, with_texts) if isinstance(plain, types.FunctionType) else set()
 
 
 def names_reached(owner: object, method: str) -> set[str]:
@@ -85,5 +85,6 @@ def _is_users(module: str | None) -> bool:
     return (module or "").partition(".")[0] not in ("easyfl_ext", "torch", "numpy", "omegaconf", "builtins")
 
 
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(part) for part in code.co_consts if isinstance(part, types.CodeType)))
+def _names(code: types.CodeType, with_texts: bool = False) -> set[str]:
+    inner = (_names(part, with_texts) for part in code.co_consts if isinstance(part, types.CodeType))
+    return set(code.co_names).union(*inner, (part for part in code.co_consts if with_texts and isinstance(part, str)))

@@ -76,7 +76,9 @@ models: Registry[Any] = Registry("model")
 datasets: Registry[Callable[..., Any]] = Registry("data set")
 tasks: Registry[Any] = Registry("task")
 codecs: Registry[Any] = Registry("codec")
-ALL: tuple[Registry[Any], ...] = (algorithms, clients, servers, models, datasets, tasks, codecs)
+attacks: Registry[type] = Registry("attack")
+aggregations: Registry[Any] = Registry("aggregation strategy")
+ALL: tuple[Registry[Any], ...] = (algorithms, clients, servers, models, datasets, tasks, codecs, attacks, aggregations)
 
 
 def _register(registry: Registry[Any], entry: Any, name: str | None) -> Any:

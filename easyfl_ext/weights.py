@@ -24,12 +24,14 @@ __all__ = [
     "changing_names",
     "difference",
     "distinct",
+    "from_vector",
     "has_batch_norm",
     "load_exactly",
     "load_weights",
     "moved",
     "named_tensors",
     "snapshot",
+    "to_vector",
 ]
 
 Weights = dict[str, Tensor]
@@ -81,6 +83,20 @@ def load_exactly(model: nn.Module, weights: Weights, source: str = "the run stor
                 f"{stored.get(name, 'absent')} there. Register, or pass, the model that the run used."
             )
     load_weights(model, weights)
+
+
+def to_vector(tensors: Mapping[str, Tensor]) -> Tensor:
+    """All values in one flat tensor, in the names' order."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors.values()])
+
+
+def from_vector(vector: Tensor, like: Mapping[str, Tensor]) -> Weights:
+    """Undo `to_vector`, into new tensors with the names, shapes and types of `like`."""
+    pieces = vector.split([tensor.numel() for tensor in like.values()])
+    return {
+        name: piece.reshape(old.shape).to(old, copy=True)
+        for (name, old), piece in zip(like.items(), pieces, strict=True)
+    }
 
 
 def moved(start: Mapping[str, Tensor], update: Mapping[str, Tensor]) -> Weights:

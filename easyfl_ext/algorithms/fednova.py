@@ -35,9 +35,7 @@ class FedNovaServer(BaseServer):
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
         if conf.server.aggregation_strategy not in ("FedAvg", "equal"):
-            raise ConfigError(
-                "FedNova works through its weights, which a median or a trimmed mean ignores. Use fedavg."
-            )
+            raise ConfigError("FedNova works through its weights, which the robust rules ignore. Use fedavg.")
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["size_times_steps"] * extras["size_over_steps"] / extras["size"] ** 2)

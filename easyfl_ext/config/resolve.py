@@ -10,11 +10,11 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from easyfl_ext import registry
 from easyfl_ext.config import easyfl_keys
 from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, nearest_key, schema_of
-from easyfl_ext.config.schema import Config
+from easyfl_ext.config.schema import OPTIONAL_SECTIONS, Config
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.inspection import is_built_in, names_in
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm, Registry
 from easyfl_ext.types import Tree
@@ -54,9 +54,16 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     ]
     if has_own_class:
         in_use += [other for other in registry.algorithms.named.values() if is_built_in(other.options)]
-    tree = _interpolate(merge(defaults_of(_schema(in_use)), layered, {"algorithm": algorithm.name}))
-
     schema, unknown = full_schema(), cast(list[str], [])
+    optional = [name for name in OPTIONAL_SECTIONS if name in layered and not _is_algorithms(name)]
+    own = as_texts("own_sections", layered.get("own_sections"))
+    if layered.get("own_sections") is None and has_own_class:
+        own = [name for name in optional if _is_users_own(name, layered[name], schema[name], classes)]
+        layered |= {"own_sections": own} if own else {}
+    schema = {name: entry for name, entry in schema.items() if name not in own or name not in optional}
+    defaults = defaults_of(_schema(in_use) | {name: schema[name] for name in optional if name not in own})
+    tree = _interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
+
     given, tree = tree, check_values(tree, schema, unknown)
     warnings = [_judge_unknown(path, schema, algorithm, has_own_class) for path in unknown]
     if tree["server"]["clients_per_round"] == 1 and isinstance(given["server"]["clients_per_round"], float):
@@ -77,7 +84,13 @@ def read_layers(*sources: Source) -> Tree:
 def full_schema() -> Schema:
     """The core's keys and those of every registered algorithm, so that one file can serve several algorithms."""
     load_plugins()
-    return _schema(list(registry.algorithms.named.values()))
+    optional = {name: schema_of(options) for name, options in OPTIONAL_SECTIONS.items()}
+    return optional | _schema(list(registry.algorithms.named.values()))
+
+
+def built_in_section(conf: DictConfig, name: str) -> DictConfig | None:
+    """One of the optional sections, if the run has it, and it is not the user's own."""
+    return None if name in (conf.own_sections or ()) or _is_algorithms(name) else conf.get(name)
 
 
 def as_tree(conf: DictConfig) -> Tree:
@@ -119,6 +132,20 @@ def _classes(entries: Registry[type], algorithm: Algorithm, tree: Tree) -> list[
     return [*registry.find_mixins(entries, names), *filter(None, [picked])]
 
 
+def _is_algorithms(section: str) -> bool:
+    return section in registry.algorithms and registry.algorithms[section].options is not None
+
+
+def _is_users_own(section: str, given: object, schema: Schema, classes: list[type]) -> bool:
+    """Whether a section has keys that ours lacks, or the user's own code names it."""
+    methods = [
+        value for cls in classes for base in cls.__mro__ if not is_built_in(base) for value in vars(base).values()
+    ]
+    code = [*methods, *registry.datasets.named.values(), registry.datasets.unnamed]
+    is_named = any(section in names_in(function, with_texts=True) for function in code if not is_built_in(function))
+    return is_named or not isinstance(given, dict) or not given.keys() <= schema.keys()
+
+
 def _interpolate(tree: Tree) -> Tree:
     try:
         return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
@@ -131,6 +158,11 @@ def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_clas
     """The warning for a key that may pass. Any other is refused."""
     if path in easyfl_keys.IGNORED:
         return f"EasyFL's key {path} means nothing here and is ignored."
+    if path in OPTIONAL_SECTIONS:
+        return (
+            f"The section {path} is only passed on, as your own code seems to read it: the built-in {path} is NOT "
+            "applied. To apply it, set own_sections=[]."
+        )
     nearest = nearest_key(path, flatten(schema))
     # Whoever wrote an options dataclass has listed that section's keys.
     is_declared = path.startswith(f"{algorithm.name}.") and not is_built_in(algorithm.options)

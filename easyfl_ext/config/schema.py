@@ -1,12 +1,13 @@
 """The config's keys, types, defaults and limits. docs/reference/config.md says what they mean."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import optim
 
+from easyfl_ext import registry
 from easyfl_ext.types import Tree
 
 OPTIMIZERS = tuple(name for name, cls in vars(optim).items() if optim.Optimizer in getattr(cls, "__mro__", ())[1:])
@@ -15,7 +16,7 @@ OPTIMIZERS = tuple(name for name, cls in vars(optim).items() if optim.Optimizer 
 def option(
     default: Any,
     *,
-    choices: Sequence[Any] | None = None,
+    choices: Iterable[object] | None = None,
     aliases: Mapping[Any, Any] | None = None,
     at_least: float | None = None,
     at_most: float | None = None,
@@ -37,6 +38,17 @@ def option(
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class _Named:
+    """Choices that registrations add to."""
+
+    fixed: tuple[str, ...]
+    registered: Iterable[str]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self.fixed, *self.registered))
 
 
 @dataclass
@@ -95,7 +107,10 @@ class ServerConfig:
     test_all: bool = True
     save_model_every: int = option(0, at_least=0)
     batch_size: int = option(128, at_least=1)
-    aggregation_strategy: str = option("FedAvg", choices=("FedAvg", "equal", "median", "trimmed_mean"))
+    aggregation_strategy: str = option("FedAvg", choices=_Named(("FedAvg", "equal"), registry.aggregations))
+    aggregation_args: Tree = field(default_factory=dict)
+    mixing: str = option("none", choices=("none", "nnm"), aliases={None: "none"})
+    hostile_share: float = option(0.2, at_least=0, below=0.5)
     aggregation_content: str = option("all", choices=("all", "parameters"))
     trim_ratio: float = option(0.2, at_least=0, below=0.5)
     clip_norm: float | None = option(None, above=0)
@@ -186,6 +201,17 @@ class TrackingConfig:
 
 
 @dataclass
+class AttackConfig:
+    type: str = option("none", choices=_Named(("none",), registry.attacks), aliases={None: "none"})
+    share: float = option(0.2, at_least=0, at_most=1)
+    args: Tree = field(default_factory=dict)
+
+
+#: Sections that a config has only where it sets them. Programs that are older than one may have their own of its name.
+OPTIONAL_SECTIONS: dict[str, type] = {"attack": AttackConfig}
+
+
+@dataclass
 class Config:
     task_id: str = ""
     algorithm: str = "fedavg"
@@ -196,6 +222,7 @@ class Config:
     test_mode: str = option("test_in_server", choices=("test_in_server", "test_in_client"))
     test_method: str = option("weighted", choices=("weighted", "average"))
     metrics: Any = option([])
+    own_sections: list[str] | None = None
     data: DataConfig = field(default_factory=DataConfig)
     server: ServerConfig = field(default_factory=ServerConfig)
     client: ClientConfig = field(default_factory=ClientConfig)

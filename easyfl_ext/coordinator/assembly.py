@@ -32,6 +32,7 @@ from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
+from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier, floating_type
 
@@ -50,6 +51,7 @@ class Assembly:
     model: nn.Module
     batch: Batch
     source: fingerprint.Source
+    adversary: Adversary | None = None
 
     @property
     def has_own_classes(self) -> bool:

@@ -79,7 +79,7 @@ class RoundLoop:
         return row
 
     def _evaluate(self) -> None:
-        self._driver.evaluate()
+        self._session.evaluate()
         self._board.record(self._server.round_metrics)
         self._session.is_evaluated = True
 

@@ -78,6 +78,7 @@ class Outputs:
             "versions": {**versions, "python": platform.python_version()},
             **({"baselines": baselines} if (baselines := self._session.assembly.data.baselines) else {}),
             **({"directions": ways} if (ways := self._session.assembly.objective.directions) else {}),
+            **({"hostile_clients": sorted(foe.hostile)} if (foe := self._session.assembly.adversary) else {}),
             **({"error": error} if error else {}),
         }
         added = {key: value for key, value in self._session.server.summary.items() if key not in summary}

@@ -4,6 +4,7 @@ import inspect
 import logging
 import signal
 import threading
+from dataclasses import replace
 
 import torch
 from omegaconf import DictConfig
@@ -71,16 +72,16 @@ def resolve_execution(assembly: Assembly) -> None:
 
 
 def build_runtime(assembly: Assembly, states: StateStore) -> ClientRuntime:
-    conf, restore = assembly.conf, assembly.server_class.restore_architecture
+    conf, adversary, restore = assembly.conf, assembly.adversary, assembly.server_class.restore_architecture
     return ClientRuntime(
         client_class=assembly.client_class,
-        data=assembly.data,
+        data=replace(assembly.data, train=adversary.poisoned(assembly.data.train)) if adversary else assembly.data,
         objective=assembly.objective,
         seed=conf.seed,
         device=local_device(conf.device),
         states=states,
         build_model=lambda summary: restore(ModelCopier(assembly.model).copy(), summary),
-        transforms=transforms_of(conf, "before_sending"),
+        transforms=transforms_of(conf, "before_sending", adversary),
         weighs_equally=conf.server.aggregation_strategy == "equal",
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,

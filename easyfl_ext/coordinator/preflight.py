@@ -16,7 +16,7 @@ from easyfl_ext.datasets.samples import TorchSamples
 from easyfl_ext.errors import ConfigError, DataError, first_line
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.nested import Batch, Inputs, Target, entries, held_tensors, list_tensors
-from easyfl_ext.server.aggregation import ROBUST_STRATEGIES
+from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.storage.values import is_storable
 from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task
 from easyfl_ext.tasks.calling import Call, has_entries, parameters_of
@@ -86,9 +86,7 @@ def _expected_input(model: nn.Module) -> str:
 def check_tensors(model: nn.Module, conf: DictConfig) -> None:
     """Refuse a model whose tensors a checkpoint could not hold, or the run's settings could not handle."""
     needs_real_values = (
-        conf.compression.upload != "none"
-        or conf.server.clip_norm is not None
-        or conf.server.aggregation_strategy in ROBUST_STRATEGIES
+        conf.compression.upload != "none" or conf.server.clip_norm is not None or Rule.of(conf).holds_updates
     )
     for name, tensor in named_tensors(model).items():
         if not is_storable(tensor):

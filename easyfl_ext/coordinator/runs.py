@@ -15,7 +15,7 @@ from easyfl_ext.config.comparison import filled_in
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import placement, resuming
+from easyfl_ext.coordinator import placement, resuming, robustness
 from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.outputs import Outputs
@@ -131,6 +131,8 @@ def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
         announce(assembly)
         check_budgets(conf.stop, assembly.data.val is not None)
         check_direction(conf.stop, assembly.objective.directions, folder.read_config().get("stop") if folder else None)
+        assembly.adversary = robustness.make_adversary(assembly)
+        robustness.check_defence(assembly)
         placement.resolve_execution(assembly)
     return assembly
 

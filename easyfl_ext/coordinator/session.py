@@ -64,6 +64,7 @@ class Session:
             current_download=driver.download,
             secret=folder.secret,
             warn_once=warn_once,
+            colluders=assembly.adversary if assembly.adversary and assembly.adversary.attack.uses("collude") else None,
         )
         references: Tree = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
         references |= {"clients": federation.clients, "objective": assembly.objective}
@@ -74,6 +75,17 @@ class Session:
         driver.model = ModelCopier(assembly.model).copy(federation.server_device)
         if checkpoint is not None:
             self._restore(checkpoint)
+
+    def evaluate(self) -> None:
+        """The server's test stages, and how far an attack has got with the global model."""
+        self.driver.evaluate()
+        adversary, test, federation = self.assembly.adversary, self.assembly.data.test, self.federation
+        if adversary is None or not adversary.attack.uses("succeeds"):
+            return
+        if test is None or self.driver.download().layout.local:
+            federation.warn_once("The attack's success is not measured: it takes test data, and a whole global model.")
+        elif (rate := adversary.success(self.driver.model, test, federation.objective, federation.device)) is not None:
+            self.server.round_metrics["test/attack_success"] = rate
 
     def announce_resume(self) -> None:
         if is_own_hook(self.server.on_resume):

@@ -1,19 +1,24 @@
-"""Combines clients' updates. A mean streams; a median must hold them all."""
+"""Combines clients' updates. A mean streams; any other rule must hold them all."""
 
-import math
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
+from easyfl_ext import registry
 from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.errors import TrainingError
 from easyfl_ext.messages import Reply
+from easyfl_ext.server import rules
+from easyfl_ext.server.rules import MEANS
 from easyfl_ext.transforms import Transform, transforms_of
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import Layout, Weights
+from easyfl_ext.weights import Layout, Weights, from_vector, to_vector
 
-ROBUST_STRATEGIES = ("median", "trimmed_mean")
+logger = logging.getLogger(__name__)
 Names = tuple[str, ...]
 
 
@@ -26,9 +31,27 @@ class Rule:
     #: What each update goes through first.
     transforms: tuple[Transform, ...] = ()
 
+    arguments: Tree = field(default_factory=dict)
+    mixes: bool = False
+    hostile_share: float = 0.2
+    #: Whether the rule needs each client's parameters as one vector.
+    takes_whole_updates: bool = False
+
     @classmethod
     def of(cls, conf: DictConfig) -> "Rule":
-        return cls(conf.server.aggregation_strategy, conf.server.trim_ratio, transforms_of(conf, "on_arrival"))
+        server, arriving = conf.server, transforms_of(conf, "on_arrival")
+        strategy, mixes, arguments = server.aggregation_strategy, server.mixing == "nnm", dict(server.aggregation_args)
+        is_whole = mixes or not (strategy in MEANS or registry.aggregations[strategy].by_coordinate)
+        return cls(strategy, server.trim_ratio, arriving, arguments, mixes, server.hostile_share, is_whole)
+
+    @property
+    def holds_updates(self) -> bool:
+        return self.mixes or self.strategy not in MEANS
+
+    def fewest(self, clients: int) -> int:
+        """The smallest cohort that withstands as many hostile clients as one of this size may have."""
+        hostile = rules.count_of(self.hostile_share, clients)
+        return 1 if self.strategy in MEANS else registry.aggregations[self.strategy].fewest(hostile)
 
     def start(self, layout: Layout) -> "Aggregate":
         return Aggregate(layout, self)
@@ -46,7 +69,8 @@ class Aggregate:
     #: By the names of tensors that weigh alike, so that one call adds them all.
     _sums: dict[Names, list[Tensor]] = field(default_factory=dict)
     _weights: dict[Names, float] = field(default_factory=dict)
-    _held: dict[str, list[Tensor]] = field(default_factory=dict)
+    #: For a rule that needs them all: each client's change of a tensor, and its weight.
+    _held: dict[str, list[tuple[Tensor, float]]] = field(default_factory=dict)
 
     def add(self, reply: Reply) -> None:
         """Take in one client's reply, whose tensors become this object's to change."""
@@ -63,9 +87,11 @@ class Aggregate:
                 else [(names, weight)]
             )
             for group, share in groups:
-                if share and self.rule.strategy in ROBUST_STRATEGIES:
+                if self.rule.holds_updates and (
+                    share or (self.rule.takes_whole_updates and names is layout.parameters)
+                ):
                     for name in group:
-                        self._held.setdefault(name, []).append(update[name].cpu())
+                        self._held.setdefault(name, []).append((update[name].cpu(), share))
                 elif group:
                     self._accumulate(group, [update[name] for name in group], share, share)
 
@@ -80,8 +106,8 @@ class Aggregate:
         """If these are finite, so was every upload."""
         return list_tensors([self._sums, self._held, self.extras])
 
-    def result(self) -> Weights:
-        """The combined update. It is zero for a tensor that no upload had a weight for."""
+    def result(self, memory: Tree) -> Weights:
+        """The combined update. It is zero for a tensor that no upload had a weight for. A rule may write `memory`."""
         means: Weights = {}
         weights: dict[str, float] = {}
         for names, totals in self._sums.items():
@@ -89,9 +115,18 @@ class Aggregate:
                 means[name] = means[name] + total if name in means else total
                 weights[name] = weights.get(name, 0.0) + self._weights[names]
         means = {name: total / (weights[name] or 1.0) for name, total in means.items()}
-        return means | {
-            name: self._middle(torch.stack(changes)).to(self.device) for name, changes in self._held.items()
-        }
+        held = dict(self._held)
+        if self.rule.takes_whole_updates and self.layout.parameters:
+            means |= self._of_whole_updates({name: held.pop(name) for name in self.layout.parameters}, memory)
+        for name, entries in held.items():
+            changes, shares = zip(*entries, strict=True)
+            updates = self._updates(torch.stack(changes).reshape(len(changes), -1), shares, memory)
+            # No distance tells which buffers to trust, so under the rules that go by distance they take the median.
+            is_by_distance = (
+                self.rule.strategy not in MEANS and not registry.aggregations[self.rule.strategy].by_coordinate
+            )
+            means[name] = (rules.median(updates) if is_by_distance else self._apply(updates)).view(changes[0].shape)
+        return {name: change.to(self.device) for name, change in means.items()}
 
     def _accumulate(self, names: Names, changes: list[Tensor], factor: float, weight: float) -> None:
         self._weights[names] = self._weights.get(names, 0.0) + weight
@@ -102,15 +137,29 @@ class Aggregate:
         else:
             self._sums[names] = list(torch._foreach_mul(changes, factor))
 
-    def _middle(self, stacked: Tensor) -> Tensor:
-        """The coordinate-wise trimmed mean (Yin et al., 2018). A median is one that trims all it can."""
-        most = (len(stacked) - 1) // 2
-        cut = (
-            most
-            if self.rule.strategy == "median"
-            else min(most, math.floor(self.rule.trim_ratio * len(stacked) + 1e-9))
-        )
-        return stacked.sort(0).values[cut : len(stacked) - cut].mean(0)
+    def _of_whole_updates(self, held: dict[str, list[tuple[Tensor, float]]], memory: Tree) -> Weights:
+        rows = [dict(zip(held, entries, strict=True)) for entries in zip(*held.values(), strict=True)]
+        changes = [{name: change for name, (change, _) in row.items()} for row in rows]
+        if len(rows) < self.rule.fewest(len(rows)):
+            logger.warning("Only %d uploads arrived, too few for %s. The round is lost.", len(rows), self.rule.strategy)
+            return {name: torch.zeros_like(change) for name, change in changes[0].items()}
+        weights = [max(weight for _, weight in row.values()) for row in rows]
+        updates = self._updates(torch.stack(list(map(to_vector, changes))), weights, memory)
+        if self.rule.mixes:
+            updates = replace(updates, values=rules.mix_neighbours(updates.values, updates.hostile))
+        return from_vector(self._apply(updates), changes[0])
+
+    def _updates(self, values: Tensor, weights: Sequence[float], memory: Tree) -> rules.Updates:
+        hostile = rules.count_of(self.rule.hostile_share, len(values))
+        return rules.Updates(values, torch.tensor(weights, dtype=torch.float64), hostile, self.rule.trim_ratio, memory)
+
+    def _apply(self, updates: rules.Updates) -> Tensor:
+        if self.rule.strategy in MEANS:
+            return rules.weighted_mean(updates)
+        step = registry.aggregations[self.rule.strategy].combine(updates, **self.rule.arguments)
+        if not isinstance(step, Tensor) or step.shape != updates.values.shape[1:]:
+            raise TrainingError(f"The rule {self.rule.strategy} must return one vector, as long as a client's update.")
+        return step
 
 
 def _add_extras(totals: Tree, extras: Tree, device: str | None) -> None:

@@ -137,7 +137,8 @@ class BaseServer:
         cls, cids = type(self), map(cid_of, self.selected_clients)
         keeps_models = self.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
         decompress = self.decompression if overrides(cls, BaseServer, "decompression") else None
-        download = self._download("train", self._compressed_model, wants_weights=keeps_models or bool(decompress))
+        wants_weights = keeps_models or bool(decompress) or self._federation.colluders is not None
+        download = self._download("train", self._compressed_model, wants_weights=wants_weights)
         cohort = Cohort(self._federation, download, self.conf, decompress, keeps_models)
         cohort.train(list(dict.fromkeys(cids)))
         self._cohort = cohort
@@ -156,7 +157,7 @@ class BaseServer:
             combined = named_tensors(self.aggregate(list(cohort.models.values()), list(cohort.weights.values())))
             mean = {name: combined[name].detach() for name in self._layout(self._model).sent}
         else:
-            mean = moved(cohort.start, cohort.aggregate.result())
+            mean = moved(cohort.start, self._combined(cohort.aggregate))
         try:
             with torch.set_grad_enabled(self._update_needs_gradients()):
                 self.apply_update(mean, cohort.aggregate.extras)
@@ -179,7 +180,7 @@ class BaseServer:
                 reply = Reply("", weight=share, buffer_weight=share)
             aggregate.add(replace(reply, update=download.layout.update(model, download.weights)))
         combined = ModelCopier(self._model).copy(self._federation.server_device)
-        load_weights(combined, moved(download.weights, aggregate.result()))
+        load_weights(combined, moved(download.weights, self._combined(aggregate)))
         return combined
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
@@ -317,6 +318,10 @@ class BaseServer:
         layout = self._layout(model, conf)
         instruction = Instruction(action, max(round_id, 0), {}, layout, conf, self.broadcast, self.summary, **details)
         return Download(instruction, model)
+
+    def _combined(self, aggregate: Aggregate) -> Weights:
+        # As an attribute, what a rule remembers goes into checkpoints.
+        return aggregate.result(vars(self).setdefault("_rule_memory", {}) if aggregate.rule.holds_updates else {})
 
     def _update_needs_gradients(self) -> bool:
         """Code that never asks for a gradient may change parameters in place, which recording them would forbid."""

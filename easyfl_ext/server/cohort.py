@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from omegaconf import DictConfig
 from torch import nn
@@ -15,7 +16,8 @@ from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.federation import Federation
-from easyfl_ext.weights import all_finite, load_weights, named_tensors
+from easyfl_ext.transforms.adversary import Adversary
+from easyfl_ext.weights import all_finite, load_weights, moved, named_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Cohort:
         self.bytes_up = self.bytes_down = 0
         self._failures: list[str] = []
         self._bad_data: list[str] = []
+        self._waiting: list[tuple[Reply, nn.Module]] = []
 
     def train(self, selected: Sequence[str]) -> None:
         download, transport = self._download, self._federation.transport
@@ -55,6 +58,8 @@ class Cohort:
             self.aggregate.merge(delivery.total)
             for reply in delivery.replies:
                 self._judge(reply, delivery.models.get(reply.cid))
+        if self._federation.colluders is not None:
+            self._let_collude(self._federation.colluders)
         if not cids:
             logger.warning("Round %d has no usable client.", self._round)
         elif not self.sizes:
@@ -111,12 +116,33 @@ class Cohort:
         tensors = [value for name, value in named_tensors(model).items() if name not in constants]
         if not all_finite(tensor.detach() for tensor in tensors if not tensor.is_quantized):
             return False
+        if self._federation.colluders is None:
+            self._add(reply, model)
+        else:
+            self._waiting.append((reply, model))
+        return True
+
+    def _let_collude(self, adversary: Adversary) -> None:
+        parameters = replace(self._download.layout, buffers=())
+        updates = {reply.cid: parameters.update(model, self.start) for reply, model in self._waiting}
+        with seeded(self._federation.seed, self._round, "collude"):
+            forged = adversary.forge(updates, self.weights, self._federation.warn_once)
+        del updates
+        while self._waiting:
+            reply, model = self._waiting.pop(0)
+            if reply.cid in forged and not all_finite(forged[reply.cid].values()):
+                del self.sizes[reply.cid], self.weights[reply.cid]
+                self._note_not_finite(reply.cid)
+                continue
+            load_weights(model, moved(self.start, forged.get(reply.cid, {})))
+            self._add(reply, model)
+
+    def _add(self, reply: Reply, model: nn.Module) -> None:
         if self._keeps_models:
             self.models[reply.cid], self.replies[id(model)] = model, reply
         else:
-            reply.update = download.layout.update(model, download.weights)
+            reply.update = self._download.layout.update(model, self.start)
         self.aggregate.add(reply)
-        return True
 
     def _note_not_finite(self, cid: str) -> None:
         logger.warning(

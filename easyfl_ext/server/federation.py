@@ -8,6 +8,7 @@ from easyfl_ext.client.runtime import Download
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective
+from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
 
 
@@ -30,6 +31,8 @@ class Federation:
     #: Gives the run's secret key.
     secret: Callable[[], bytes]
     warn_once: Callable[[str], None]
+    #: Hostile clients that see the honest updates before they send their own. The simulation plays them at the server.
+    colluders: Adversary | None = None
     clients: ClientList = field(init=False)
 
     def __post_init__(self) -> None:

@@ -23,5 +23,5 @@ def evaluate(run_dir: str | os.PathLike[str], overrides: Source = None) -> dict[
     load_exactly(session.driver.model, weights)
     with repeatable(conf.execution.threads, conf.device), preserved_streams():
         session.announce_resume()
-        session.driver.evaluate()
+        session.evaluate()
     return {tag: value for tag, value in server.round_metrics.items() if tag.startswith(EVALUATION_PREFIXES)}

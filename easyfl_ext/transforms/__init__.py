@@ -3,17 +3,20 @@
 from omegaconf import DictConfig
 
 from easyfl_ext.inspection import overrides
+from easyfl_ext.transforms.adversary import Adversary
+from easyfl_ext.transforms.attacks import Attack, Round, register_attack
 from easyfl_ext.transforms.base import Transform
 from easyfl_ext.transforms.clipping import Clipping
 from easyfl_ext.transforms.codecs import Codec, Coding, make_codec, register_codec
 
-__all__ = ["Codec", "Transform", "register_codec"]
+__all__ = ["Attack", "Codec", "Round", "Transform", "register_attack", "register_codec"]
 
 
-def transforms_of(conf: DictConfig, side: str) -> tuple[Transform, ...]:
+def transforms_of(conf: DictConfig, side: str, adversary: Adversary | None = None) -> tuple[Transform, ...]:
     """The run's transforms that have the method `side`, in the one order in which they apply."""
     codec, limit = make_codec(conf.compression.upload, conf.compression.ratio), conf.server.clip_norm
     in_order = [
+        adversary if adversary and adversary.attack.uses("corrupt") else None,
         None if codec is None else Coding(codec, conf.compression.error_feedback),
         None if limit is None else Clipping(limit),
     ]

@@ -1,7 +1,7 @@
 """The tables of a report."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from easyfl_ext.config.comparison import Flat, as_typed
@@ -13,12 +13,21 @@ from easyfl_ext.types import Tree
 
 EPSILON = "epsilon spent"
 _NAMED_METHODS = 8
+_DEFENCE_KEYS = (
+    "server.aggregation_",
+    "server.mixing",
+    "server.clip_norm",
+    "server.hostile_share",
+    "server.trim_ratio",
+)
+_NAMING_KEYS = ("server.aggregation_strategy", "attack.type")
 
 
 def build_tables(study: Study, metrics: list[str]) -> list[Table]:
     tables = [
         _results(study, metrics, "last"),
         _results(study, metrics, "best"),
+        *_attacks_against_defences(study, metrics),
         Table("Runs left out", ["run", "reason"], [list(entry) for entry in study.left_out]),
         _data_versions(study),
         _costs(study),
@@ -77,6 +86,33 @@ def _results(study: Study, metrics: list[str], moment: str) -> Table:
     if any(math.isnan(row.scores[metric].mean) for row in rows for metric in metrics if metric in row.scores):
         table.notes.append("nan: a seed has no finite value.")
     return table
+
+
+def _attacks_against_defences(study: Study, metrics: list[str]) -> Iterator[Table]:
+    """Where both vary: a row a defence and a column an attack, for each setting of the other keys."""
+    defence = [key for key in study.keys if key.startswith(_DEFENCE_KEYS)]
+    attack = [key for key in study.keys if key.startswith("attack.")]
+    if not (defence and attack and metrics):
+        return
+
+    def named(values: Flat, keys: list[str]) -> str:
+        main = [as_typed(values[key]) for key in keys if key in _NAMING_KEYS and key in values]
+        rest = {key: values[key] for key in keys if key not in _NAMING_KEYS and values.get(key) not in (None, "none")}
+        return " ".join([*main, study.label(rest)]).strip() or "none"
+
+    grids: dict[str, dict[tuple[str, str], Score]] = {}
+    for metric in dict.fromkeys([metrics[0], "attack_success"]):
+        for row in method_rows(study, "last"):
+            if metric in row.scores:
+                others = study.label({key: value for key, value in row.values.items() if key not in defence + attack})
+                grid = grids.setdefault(f"{row.scope} {metric}, {others}", {})
+                grid[named(row.values, defence), named(row.values, attack)] = row.scores[metric]
+    for title, grid in grids.items():
+        rules, attacks = (list(dict.fromkeys(pair[side] for pair in grid)) for side in (0, 1))
+        attacks.sort(key=lambda name: name != "none")
+        cells = iter(_column([grid.get((rule, name)) for rule in rules for name in attacks], digits=2))
+        rows: list[list[Cell]] = [[rule, *(next(cells) for _ in attacks)] for rule in rules]
+        yield Table(f"Attacks against defences: {title}", ["defence", *attacks], rows)
 
 
 def _how_best_was_chosen(study: Study) -> str:

@@ -1,0 +1,93 @@
+"""Sets up a run's attack, and checks its defence, before training starts."""
+
+import functools
+import inspect
+import logging
+import typing
+from collections.abc import Callable
+
+from easyfl_ext import registry
+from easyfl_ext.config.resolve import as_tree, built_in_section
+from easyfl_ext.coordinator import targets
+from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.datasets.loader import Loader
+from easyfl_ext.datasets.memory import check_fits
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.seeding import numpy_generator
+from easyfl_ext.server.aggregation import Rule
+from easyfl_ext.server.rules import MEANS, count_of, weighted_mean
+from easyfl_ext.transforms.adversary import Adversary
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Layout, named_tensors
+
+logger = logging.getLogger(__name__)
+#: A rule holds the updates, a copy as one matrix, and about as much again while it sorts or mixes.
+COPIES = 3
+
+
+def make_adversary(assembly: Assembly) -> Adversary | None:
+    conf, train = assembly.conf, assembly.data.train
+    options = built_in_section(conf, "attack")
+    if options is None or options.type == "none":
+        return None
+    kind, arguments = registry.attacks[options.type], as_tree(options)["args"]
+    _check_arguments("attack.args", options.type, kind, arguments)
+    attack = kind(**arguments)
+    attack.prepare(assembly.batch, _classes(assembly) if attack.uses("poison") or attack.uses("prepare") else {})
+    users, count = train.users, round(options.share * len(train.users))
+    if options.share and not count:
+        raise ConfigError(f"attack.share={options.share:g} of {len(users)} clients is none of them. Raise it.")
+    if attack.uses("poison") and not isinstance(train.loader(1, users[0]), Loader):
+        raise ConfigError(f"{options.type} changes batches, which a loader of your own hides. Try sign_flip or noise.")
+    # A prefix of one order, so that a larger share keeps the smaller one's clients.
+    places = numpy_generator(conf.seed, "attack").permutation(len(users))[:count]
+    logger.info("Attack %s: %d of %d clients are hostile. summary.json names them.", options.type, count, len(users))
+    return Adversary(attack, frozenset(users[place] for place in places.tolist()))
+
+
+def check_defence(assembly: Assembly) -> None:
+    rule, server = Rule.of(assembly.conf), assembly.conf.server
+    combine = weighted_mean if rule.strategy in MEANS else registry.aggregations[rule.strategy].combine
+    _check_arguments("server.aggregation_args", rule.strategy, functools.partial(combine, None), rule.arguments)
+    if not rule.holds_updates:
+        return
+    cohort = min(server.clients_per_round, len(assembly.data.train.users))
+    if cohort < rule.fewest(cohort):
+        raise ConfigError(
+            f"{rule.strategy} needs {rule.fewest(cohort)} clients a round to withstand "
+            f"{count_of(rule.hostile_share, cohort)} hostile ones, and there are {cohort}. "
+            "Raise server.clients_per_round, or lower server.hostile_share."
+        )
+    tensors = named_tensors(assembly.model)
+    size = cohort * sum(max(tensors[name].nbytes, 4 * tensors[name].numel()) for name in Layout.of(assembly.model).sent)
+    if rule.takes_whole_updates:
+        size *= COPIES
+        check_fits(size, f"The rule {rule.strategy} on {cohort:,} updates", "Lower server.clients_per_round.")
+    logger.info("The rule %s holds all %d updates of a round: up to %.3g MB.", rule.strategy, cohort, size / 1e6)
+
+
+def _check_arguments(key: str, name: str, function: Callable[..., object], arguments: Tree) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        known = ", ".join(signature.parameters) or "none"
+        raise ConfigError(f"{key} does not suit {name}: {error}. It takes {known}.") from None
+    for argument, value in arguments.items():
+        declared = getattr(signature.parameters.get(argument), "annotation", None)
+        kinds = set(typing.get_args(declared) or [declared])
+        allowed = (*kinds, int) if float in kinds else tuple(kinds)
+        if kinds <= {int, float, type(None)} and type(value) not in allowed:
+            raise ConfigError(f"{key}.{argument} must be a {'' if float in kinds else 'whole '}number, not {value!r}.")
+
+
+def _classes(assembly: Assembly) -> dict[str, int]:
+    """The number of classes of each task that has some."""
+    tasks, spec = assembly.objective.tasks, assembly.spec
+    if not all(spec.outputs[name][0] for name, task in tasks.items() if task.classifies):
+        spec = targets.describe_data(assembly.data, assembly.batch, assembly.objective, reads_all=True)
+    return {
+        name: spec.outputs[name][0] if task.classifies else 2
+        for name, task in tasks.items()
+        if task.classifies or task.kind in ("binary", "multilabel")
+    }
