@@ -46,6 +46,7 @@ class BaseServer:
     keep_uploads: ClassVar[bool] = False
     #: Set it on a class whose hooks work with `_model`, `mean` and `extras` on a GPU. Else they find them on the CPU.
     on_device: ClassVar[bool] = False
+    #: The way to the clients: its `client_class` and its `transport`.
     _federation: Federation
 
     def __init__(
@@ -65,11 +66,17 @@ class BaseServer:
         self.summary: Tree = {}
         #: This round's figures so far, by tag.
         self.round_metrics: dict[str, float] = {}
+        #: Handles of this round's clients.
         self.selected_clients: Sequence[ClientHandle] = []
+        #: Handles of all clients.
         self._clients: Sequence[ClientHandle] = []
+        #: The global model.
         self._model = cast(nn.Module, None)
+        #: What clients download in this round.
         self._compressed_model: nn.Module | None = None
+        #: From 0, and -1 before the first round.
         self._current_round = -1
+        #: Whether `stop` has been called.
         self._is_stop = False
         self._cohort: Cohort | None = None
         self._trains_in_update: bool | None = None
@@ -349,6 +356,7 @@ class BaseServer:
         return max(1.0, (self.conf.server.rounds - self._current_round) / self.conf.server.test_every)
 
     def _track_figures(self, prefix: str, figures: Mapping[str, Any] | None) -> None:
+        """Log an evaluation's figures as `<prefix>/<name>`."""
         if figures is not None and not isinstance(figures, Mapping):
             raise TrainingError(
                 f"A server's test_in_server or test_in_client must return a dict, not a {type(figures).__name__}: "

@@ -11,7 +11,7 @@ from easyfl_ext.cli import main
 from tests.support import REPOSITORY, needs_fashion_mnist
 
 PAGES = [
-    REPOSITORY / "README.md",
+    *sorted(REPOSITORY.glob("*.md")),
     *sorted(REPOSITORY.glob("docs/**/*.md")),
     *REPOSITORY.glob("applications/*/README.md"),
 ]

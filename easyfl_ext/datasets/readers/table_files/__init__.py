@@ -1,4 +1,4 @@
-"""Tables and ratings files as people save them. docs/guides/tables.md gives the rules."""
+"""Tables and ratings files as people save them. docs/reference/table-files.md gives the rules."""
 
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
 from easyfl_ext.datasets.readers.table_files.ratings import USUAL_NAMES, Ratings, read_ratings
