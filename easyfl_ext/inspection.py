@@ -48,6 +48,18 @@ def names_in(function: object, with_texts: bool = False) -> set[str]:
     return _names(plain.__code__, with_texts) if isinstance(plain, types.FunctionType) else set()
 
 
+def mentions(cls: type, word: str) -> bool:
+    """Whether a method that a user wrote for this class has `word` as an attribute's name or as a string."""
+
+    def has(code: types.CodeType) -> bool:
+        inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+        return word in (*code.co_names, *code.co_consts) or any(map(has, inner))
+
+    own = (value for base in cls.__mro__ if not is_built_in(base) for value in vars(base).values())
+    methods = (inspect.unwrap(value.fget if isinstance(value, property) else value) for value in own)  # type: ignore[arg-type]
+    return any(has(method.__code__) for method in methods if isinstance(method, types.FunctionType))
+
+
 def names_reached(owner: object, method: str) -> set[str]:
     """`names_in` a method, and in the user's own methods, functions and classes that it names, and so on."""
     names, seen = {method}, set[types.FunctionType]()

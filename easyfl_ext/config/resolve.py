@@ -20,8 +20,8 @@ from easyfl_ext.registry import Algorithm, Registry
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
-#: Clients get every other top-level key. That includes `metrics`, which a user's own class may read.
-CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config)) - {"metrics"}
+#: Clients get every other top-level key. That includes these two, which a user's own class may read.
+CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config)) - {"metrics", "init_from"}
 _ONE_CLIENT = (
     "server.clients_per_round=1.0 means one client a round, not all: it is a count and not a share. "
     "Give the number of clients, or write 1."

@@ -217,6 +217,8 @@ class Config:
     algorithm: str = "fedavg"
     model: str = ""
     model_args: Tree = field(default_factory=dict)
+    # Checked when the run is assembled: a user's own class may mean something else by it.
+    init_from: Any = option("", holds_names=True)
     seed: int = 0
     device: str = "auto"
     test_mode: str = option("test_in_server", choices=("test_in_server", "test_in_client"))

@@ -22,13 +22,14 @@ from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.inspection import is_built_in, mentions, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
 from easyfl_ext.nested import Batch, Key
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.run_folder import FORMAT
+from easyfl_ext.storage.starting import load_starting_weights
 from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
@@ -56,6 +57,21 @@ class Assembly:
     @property
     def has_own_classes(self) -> bool:
         return not (is_built_in(self.client_class) and is_built_in(self.server_class))
+
+    def start(self) -> None:
+        """Make `model` the one that round 0 begins with. A run that has a checkpoint never needs this."""
+        self.load_starting_weights(self.model)
+
+    def load_starting_weights(self, model: nn.Module, only_by_part: bool = False) -> None:
+        """Fill `model` from `init_from`, unless that key is one that a user's own class reads."""
+        if self.conf.init_from in ("", None):
+            return
+        if reader := next((cls for cls in (self.server_class, self.client_class) if mentions(cls, "init_from")), None):
+            logger.warning("The key init_from is only passed on, as %s reads it.", reader.__name__)
+            return
+        source = Path(str(self.conf.init_from)).expanduser().absolute()
+        self.conf.init_from = escaped(str(source))
+        load_starting_weights(model, source, only_by_part)
 
     def manifest(self) -> Tree:
         """What a resume must find unchanged, and what `load_model` needs, beside the config."""

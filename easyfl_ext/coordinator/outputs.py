@@ -15,6 +15,7 @@ from easyfl_ext.nested import list_tensors
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically
 from easyfl_ext.storage.run_folder import FORMAT
+from easyfl_ext.storage.starting import DECODERS, numbered_decoders
 from easyfl_ext.tracking import pictures
 from easyfl_ext.tracking.journal import Journal
 from easyfl_ext.training.batches import move_batch
@@ -70,6 +71,7 @@ class Outputs:
             "status": status,
             "algorithm": conf.algorithm,
             **({"displaced_by": displaced} if (displaced := displacing_classes(conf)) else {}),
+            **({DECODERS: paths} if (paths := numbered_decoders(self._driver.model)) else {}),
             "rounds": board.rounds,
             "stopped_by": board.stopped_by or None,
             "metrics": board.last,

@@ -93,6 +93,8 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResu
         assembly = _prepare_again(folder, conf)
         assembly.server_class.check_resume(before, conf)
         checkpoint = resuming.checkpoint_to_resume(folder, conf)
+        if checkpoint is None:
+            assembly.start()
         logger.info("Resuming from round %d.", checkpoint.rounds if checkpoint else 0)
         with _numerics(conf):
             session = Session(assembly, folder, checkpoint)
@@ -129,6 +131,8 @@ def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
     with repeatable(1, device), preserved_streams():
         assembly = assemble(conf, folder.partition if folder and folder.partition.exists() else None)
         announce(assembly)
+        if folder is None:
+            assembly.start()
         check_budgets(conf.stop, assembly.data.val is not None)
         check_direction(conf.stop, assembly.objective.directions, folder.read_config().get("stop") if folder else None)
         assembly.adversary = robustness.make_adversary(assembly)

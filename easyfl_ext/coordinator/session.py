@@ -62,6 +62,7 @@ class Session:
             own_splits=frozenset(split for split in ("test", "val") if getattr(data, split) is not None),
             evaluate=self.simulation.evaluate,
             current_download=driver.download,
+            start_parts=functools.partial(assembly.load_starting_weights, only_by_part=True),
             secret=folder.secret,
             warn_once=warn_once,
             colluders=assembly.adversary if assembly.adversary and assembly.adversary.attack.uses("collude") else None,

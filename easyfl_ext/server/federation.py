@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.runtime import Download
 from easyfl_ext.metrics import Metrics
@@ -28,6 +30,8 @@ class Federation:
     evaluate: Callable[[Download, int, float], Metrics]
     #: Gives what the server would send out now.
     current_download: Callable[[], Download]
+    #: Before round 0, gives each part of a model that has been split its own weights, if `init_from` has parts too.
+    start_parts: Callable[[nn.Module], None]
     #: Gives the run's secret key.
     secret: Callable[[], bytes]
     warn_once: Callable[[str], None]

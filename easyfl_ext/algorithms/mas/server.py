@@ -112,10 +112,12 @@ class MASServer(BaseServer):
 
     def pre_run(self) -> None:
         super().pre_run()
-        figures = self.test_in_client() if self.conf.test_mode == "test_in_client" else self.test_in_server()
-        self.summary["initial_metrics"] = {f"test/{tag}": value for tag, value in figures.items()}
         if self.conf.mas.merge_rounds == 0 or self.conf.mas.splits == 1:
             self._split()
+            if isinstance(self._model, GroupedModel):
+                self._federation.start_parts(self._model)
+        figures = self.test_in_client() if self.conf.test_mode == "test_in_client" else self.test_in_server()
+        self.summary["initial_metrics"] = {f"test/{tag}": value for tag, value in figures.items()}
 
     def client_config(self) -> Tree:
         conf = super().client_config()
