@@ -75,7 +75,7 @@ class _PoisonedSamples(Samples):
     draws_random = True
 
     def __init__(self, clean: Samples, attack: Attack) -> None:
-        self._clean, self._attack = clean, attack
+        self._clean, self._attack, self.is_ragged = clean, attack, clean.is_ragged
 
     def __len__(self) -> int:
         return len(self._clean)
