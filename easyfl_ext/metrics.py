@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_map_only
 
 from easyfl_ext.types import Tree
 
+#: A figure or its weight. A tensor holds one number, which stays on its device until it is read.
+Number = float | Tensor
+
 
 def _is_root_mean_square(tag: str) -> bool:
     # After a figure's name comes a task's, and a table's column may be called rmse.
@@ -23,14 +26,14 @@ class Metrics:
     """
 
     def __init__(self) -> None:
-        self._sums: dict[str, tuple[Any, Any]] = {}
+        self._sums: dict[str, tuple[Number, Number]] = {}
         self.tallies: dict[str, Tensor] = {}
         self.kept: dict[str, list[Any]] = {}
         #: The figures that have been computed from those two as they now stand, and why any has no value.
         self.computed: dict[str, float] = {}
         self.undefined: dict[str, str] = {}
 
-    def add(self, tag: str, value: Any, weight: Any = 1.0) -> None:
+    def add(self, tag: str, value: Number, weight: Number = 1.0) -> None:
         """Add the mean of `weight` samples. Tensors stay on their device until `means` or `settled`."""
         self._accumulate(tag, (value * value if _is_root_mean_square(tag) else value) * weight, weight)
 
@@ -39,7 +42,7 @@ class Metrics:
         self.tallies[key] = self.tallies.get(key, 0) + counts
         self.computed, self.undefined = {}, {}
 
-    def keep(self, key: str, batch: Any) -> None:
+    def keep(self, key: str, batch: object) -> None:
         """Keep a batch's tensors. They are copied, as they may lie in a reused buffer or in a worker's mapped file."""
         self.kept.setdefault(key, []).append(tree_map_only(Tensor, lambda part: part.detach().clone(), batch))
         self.computed, self.undefined = {}, {}
@@ -58,14 +61,15 @@ class Metrics:
 
     def settled(self) -> "Metrics":
         """Turn sums into plain numbers, and bring the rest to the CPU, in place."""
-        self._sums = self.sums()
+        self.sums()
         if self.tallies or self.kept:
             self.tallies, self.kept = tree_map_only(Tensor, Tensor.cpu, (self.tallies, self.kept))
         return self
 
     def sums(self) -> dict[str, tuple[float, float]]:
-        self._sums = {tag: (float(total), float(weight)) for tag, (total, weight) in self._sums.items()}
-        return dict(self._sums)
+        numbers = {tag: (float(total), float(weight)) for tag, (total, weight) in self._sums.items()}
+        self._sums.update(numbers)
+        return numbers
 
     def means(self) -> dict[str, float]:
         means = {tag: total / weight for tag, (total, weight) in self.sums().items() if weight > 0}
@@ -83,7 +87,7 @@ class Metrics:
     def __contains__(self, tag: str) -> bool:
         return tag in self._sums
 
-    def _accumulate(self, tag: str, total: Any, weight: Any) -> None:
+    def _accumulate(self, tag: str, total: Number, weight: Number) -> None:
         old_total, old_weight = self._sums.get(tag, (0.0, 0.0))
         self._sums[tag] = (old_total + total, old_weight + weight)
 

@@ -1,7 +1,7 @@
 """The batched path: when it is certain to apply, and how turns go through it."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import nn
@@ -110,7 +110,7 @@ def _trial_obstacle(copier: ModelCopier, objective: Objective, batch: Batch, dev
     return None
 
 
-def _traces(model: nn.Module) -> list[Any]:
+def _traces(model: nn.Module) -> list[object]:
     """Something that changes if a forward pass leaves a mark on the model."""
     plain = [
         (name, len(value) if isinstance(value, list | dict) else value if isinstance(value, int | float) else id(value))

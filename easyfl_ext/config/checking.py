@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from omegaconf import MISSING, OmegaConf
+from omegaconf import MISSING, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from easyfl_ext.errors import ConfigError, suggest
@@ -80,12 +80,12 @@ def check_values(tree: Tree, schema: Schema, unknown: list[str], prefix: str = "
     return checked
 
 
-def as_texts(path: str, value: Any) -> list[str]:
+def as_texts(path: str, value: object) -> list[str]:
     """The value of an untyped key as a list of texts."""
-    return [] if value is None else _convert(path, list(value) if OmegaConf.is_list(value) else value, list[str])
+    return [] if value is None else _convert(path, list(value) if isinstance(value, ListConfig) else value, list[str])
 
 
-def nearest_key(path: str, known: Mapping[str, Any]) -> str:
+def nearest_key(path: str, known: Mapping[str, object]) -> str:
     """The known dotted key, or section, that `path` most likely stands for."""
     section, _, leaf = path.rpartition(".")
     candidates = sorted({*known, *(key.rpartition(".")[0] for key in known)} - {""})
@@ -99,7 +99,7 @@ def nearest_key(path: str, known: Mapping[str, Any]) -> str:
     return max(candidates, key=likeness)
 
 
-def _refuse_huge(path: str, value: Any, entry: Any) -> None:
+def _refuse_huge(path: str, value: object, entry: object) -> None:
     # Any other key overflows where it meets a float.
     if isinstance(value, int) and value.bit_length() > (bits := _BITS.get(path, 1023)):
         raise ConfigError(f"{path} is too large. It must be below {2.0**bits:.2g}.")

@@ -19,7 +19,7 @@ INCIDENTAL_KEYS = (
 )
 
 
-def filled_in(asked: Mapping[str, Any], used: Mapping[str, Any]) -> Flat:
+def filled_in(asked: Mapping[str, object], used: Mapping[str, object]) -> Flat:
     """The keys that a run has set itself, each with the value that it was asked for."""
     return {key: asked.get(key) for key in used if asked.get(key) != used[key]}
 
@@ -32,7 +32,7 @@ def default_settings(algorithm: str) -> Flat:
     return defaults | {"model": "", "data.dataset": ""}
 
 
-def essential(settings: Mapping[str, Any], unread_sections: Collection[str] = ()) -> Flat:
+def essential(settings: Mapping[str, object], unread_sections: Collection[str] = ()) -> Flat:
     """Without the incidental keys, and without the sections that the run's classes do not read."""
     return {
         key: value
@@ -56,7 +56,7 @@ def short_names(keys: Collection[str]) -> dict[str, str]:
     }
 
 
-def as_typed(value: Any) -> str:
+def as_typed(value: object) -> str:
     """A value as the command line spells it."""
     if isinstance(value, list):
         return f"[{','.join(map(as_typed, value))}]"

@@ -14,7 +14,7 @@ OPTIMIZERS = tuple(name for name, cls in vars(optim).items() if optim.Optimizer 
 
 
 def option(
-    default: Any,
+    default: object,
     *,
     choices: Iterable[object] | None = None,
     aliases: Mapping[Any, Any] | None = None,

@@ -18,7 +18,7 @@ class Settings(Tree):
         except KeyError:
             raise AttributeError(f"The client's config has no key '{name}'.") from None
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
 
@@ -40,7 +40,7 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+def flatten(tree: Mapping[str, object], prefix: str = "") -> Tree:
     """The leaves of a nested config by their dotted keys."""
     leaves: Tree = {}
     for key, value in tree.items():

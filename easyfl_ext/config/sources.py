@@ -17,7 +17,7 @@ from easyfl_ext.decoding import guess_encoding
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.types import Tree
 
-Source = Mapping[str, Any] | DictConfig | str | os.PathLike[str] | Sequence[str] | None
+Source = Mapping[str, object] | DictConfig | str | os.PathLike[str] | Sequence[str] | None
 _TEXT_TYPES = (str, str | None, list[str], list[str] | None, dict[str, str])
 _YAML_FAILURES = (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError)
 
@@ -31,7 +31,7 @@ for _tag in ("int", "float", "bool", "timestamp"):
 _AsTyped.add_multi_constructor("tag:yaml.org,2002:python/", lambda *_: None)  # Paths, which OmegaConf reads.
 
 
-def read_source(source: Source, keys: Mapping[str, Any] | None = None) -> Tree:
+def read_source(source: Source, keys: Tree | None = None) -> Tree:
     """The keys that `source` sets. Of the schema's dotted `keys`, those that hold text keep what was typed."""
     if source is None:
         return {}
@@ -44,7 +44,7 @@ def read_source(source: Source, keys: Mapping[str, Any] | None = None) -> Tree:
     raise ConfigError(f"A config is a dict, a DictConfig or the path of a YAML file, not {source!r}.")
 
 
-def merge(*trees: Mapping[str, Any]) -> Tree:
+def merge(*trees: Mapping[str, object]) -> Tree:
     """Later trees over earlier ones. A section left empty changes nothing."""
     merged: Tree = {}
     for tree in trees:
@@ -81,7 +81,7 @@ def nest(tree: Mapping[Any, Any]) -> Tree:
     return merge(*branches)
 
 
-def _read_file(path: Path, keys: Mapping[str, Any]) -> Tree:
+def _read_file(path: Path, keys: Tree) -> Tree:
     try:
         raw = path.read_bytes()
         return _parse(text := raw.decode(guess_encoding(raw, path, "save the file as UTF-8")), keys)
@@ -95,7 +95,7 @@ def _read_file(path: Path, keys: Mapping[str, Any]) -> Tree:
         raise ConfigError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
 
 
-def _read_override(text: str, keys: Mapping[str, Any]) -> Tree:
+def _read_override(text: str, keys: Tree) -> Tree:
     key, equals, value = text.partition("=")
     if not equals or not (key := key.strip()):
         raise ConfigError(f"'{text}' is not an override. Write key=value, as in server.rounds=20.")
@@ -107,7 +107,7 @@ def _read_override(text: str, keys: Mapping[str, Any]) -> Tree:
         raise ConfigError(f"The value in '{text}' cannot be read. Close its brackets and quotes.") from None
 
 
-def _parse(text: str, keys: Mapping[str, Any]) -> Tree:
+def _parse(text: str, keys: Tree) -> Tree:
     if not isinstance(typed := yaml.load(text, _AsTyped), dict | None):
         raise ValueError("it must hold 'key: value' lines, with a space after each colon.")
     # OmegaConf 2.4 counts nodes, lest aliases blow a small file up. Without aliases they are fewer than the letters.
@@ -116,7 +116,7 @@ def _parse(text: str, keys: Mapping[str, Any]) -> Tree:
     return _keep_texts(_plain(OmegaConf.create(text, **limit)), typed, keys, "")
 
 
-def _keep_texts(value: Any, typed: Any, keys: Mapping[str, Any], path: str) -> Any:
+def _keep_texts(value: Any, typed: Any, keys: Tree, path: str) -> Any:
     if path in keys and keys[path].field.metadata.get("holds_names") and isinstance(value, list | int | float):
         return value if (list(map(str, value)) if isinstance(value, list) else str(value)) == typed else typed
     if path in keys:

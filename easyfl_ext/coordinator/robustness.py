@@ -47,7 +47,9 @@ def make_adversary(assembly: Assembly) -> Adversary | None:
 
 def check_defence(assembly: Assembly) -> None:
     rule, server = Rule.of(assembly.conf), assembly.conf.server
-    combine = weighted_mean if rule.strategy in MEANS else registry.aggregations[rule.strategy].combine
+    combine: Callable[..., object] = (
+        weighted_mean if rule.strategy in MEANS else registry.aggregations[rule.strategy].combine
+    )
     _check_arguments("server.aggregation_args", rule.strategy, functools.partial(combine, None), rule.arguments)
     if not rule.holds_updates:
         return

@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+
+from omegaconf import DictConfig
 
 from easyfl_ext.directions import STANDARD, Directions, direction
 from easyfl_ext.errors import ConfigError, suggest
@@ -45,7 +46,7 @@ class Scoreboard:
             split = "val" if tag.startswith("val/") else "test"
             self.best = {"round": row["round"], "split": split, "metric": tag, "value": row[tag], "metrics": self.last}
 
-    def spent_budget(self, row: Mapping[str, float], stop: Any, evaluated: bool, directions: Directions) -> str:
+    def spent_budget(self, row: Mapping[str, float], stop: DictConfig, evaluated: bool, directions: Directions) -> str:
         """The key under `stop` that ends the run after this round, if any."""
         if stop.seconds is not None and self.seconds >= stop.seconds:
             return "stop.seconds"
@@ -65,7 +66,7 @@ class Scoreboard:
         return "stop.patience" if is_stale else ""
 
 
-def check_budgets(stop: Any, has_validation: bool) -> None:
+def check_budgets(stop: DictConfig, has_validation: bool) -> None:
     if not has_validation and (stop.metric.startswith("val/") or (stop.patience is not None and not stop.metric)):
         raise ConfigError(
             "Stopping on validation figures needs validation data. Set data.validation_split, "
@@ -73,7 +74,7 @@ def check_budgets(stop: Any, has_validation: bool) -> None:
         )
 
 
-def check_direction(stop: Any, directions: Directions, stored: Mapping[str, Any] | None = None) -> None:
+def check_direction(stop: DictConfig, directions: Directions, stored: Tree | None = None) -> None:
     """Ask which way the watched figure is better, unless that is declared. `stored` is a resumed run's old `stop`."""
     if not _lacks_direction(stop, directions):
         return
@@ -90,7 +91,7 @@ def check_direction(stop: Any, directions: Directions, stored: Mapping[str, Any]
     )
 
 
-def _lacks_direction(stop: Mapping[str, Any], directions: Directions) -> bool:
+def _lacks_direction(stop: DictConfig | Tree, directions: Directions) -> bool:
     is_watched = stop["metric"] and (stop["target"] is not None or stop["patience"] is not None)
     return bool(is_watched) and stop["mode"] == "auto" and direction(stop["metric"], directions) is None
 

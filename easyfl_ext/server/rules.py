@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def register_aggregation(
     *,
     fewest: Callable[[int], int] = lambda hostile: 1,
     by_coordinate: bool = False,
-) -> Callable[..., object]:
+) -> Callable[..., Any]:
     """Make `server.aggregation_strategy: NAME` available. Also a decorator.
 
     `combine` gets `Updates`, and `server.aggregation_args` as keywords, and returns the step as one flat vector.

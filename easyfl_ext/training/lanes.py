@@ -7,7 +7,7 @@ clients at once. Nothing is read back until all of a job's turns are queued.
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -114,7 +114,7 @@ class Lane:
             self._models = {signature: kept for signature, kept in self._models.items() if signature in signatures}
             self.forget()
 
-    def _kept(self, key: Hashable, make: Any) -> Any:
+    def _kept(self, key: Hashable, make: Callable[[], object]) -> Any:
         if key not in self._buffers:
             self._buffers[key] = make()
         return self._buffers[key]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.ledger import Later
+from easyfl_ext.nested import Batch
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.training import rates
 from easyfl_ext.training.batches import local_epochs, sample_count
@@ -26,7 +27,7 @@ class Steps(Protocol):
 
     def next_epoch(self) -> None: ...
 
-    def take(self, who: slice, groups: Sequence[Sequence[Any]]) -> Figures: ...
+    def take(self, who: slice, groups: Sequence[Sequence[Batch]]) -> Figures: ...
 
     def close(self) -> None: ...
 
@@ -51,12 +52,12 @@ class Learner:
     `log` gets whatever else a step logged. `active` is entered around the start of an epoch, where a loader shuffles.
     """
 
-    loader: Iterable[Any]
+    loader: Iterable[Batch]
     scope: TurnScope
     tag: str | None
     log: Callable[[str, float, float], None] | None = None
     after_epoch: Callable[[Epoch], None] = lambda _: None
-    active: Callable[[], AbstractContextManager[Any]] = nullcontext
+    active: Callable[[], AbstractContextManager[object]] = nullcontext
     means: list[Later] = field(default_factory=list)
 
 
@@ -98,17 +99,17 @@ def run_steps(steps: Steps, learners: Sequence[Learner], conf: Settings, epochs:
     steps.close()
 
 
-def _next_pass(learner: Learner, epochs: Iterator[Iterator[Any]]) -> Iterator[Any] | None:
+def _next_pass(learner: Learner, epochs: Iterator[Iterator[Batch]]) -> Iterator[Batch] | None:
     with learner.active():
         return next(epochs, None)
 
 
-def _in_groups(batches: Iterator[Any] | None, size: int) -> Iterator[list[Any]]:
+def _in_groups(batches: Iterator[Batch] | None, size: int) -> Iterator[list[Batch]]:
     while batches is not None and (group := list(itertools.islice(batches, size))):
         yield group
 
 
-def _equal_runs(groups: Sequence[list[Any] | None]) -> Iterator[slice]:
+def _equal_runs(groups: Sequence[list[Batch] | None]) -> Iterator[slice]:
     """The stretches of neighbours with batches of one length. Stepping those together needs no padding."""
     if len(groups) == 1:
         yield slice(0, 1)

@@ -13,13 +13,16 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.metrics import Number
+from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier
 
 _UNUSUAL_OPTIONS = ("dampening", "maximize", "amsgrad", "differentiable")
 
 
-def make_optimizer(parameters: Sequence[Tensor], settings: Any, rate: float) -> Optimizer:
+def make_optimizer(parameters: Sequence[Tensor], settings: Settings, rate: float) -> Optimizer:
     """The `torch.optim` class that `client.optimizer` names, with its arguments."""
     cls, arguments = getattr(torch.optim, settings.type), dict(getattr(settings, "args", None) or {})
     if cls is SGD:
@@ -36,7 +39,7 @@ def make_optimizer(parameters: Sequence[Tensor], settings: Any, rate: float) -> 
     return optimizer
 
 
-def check_optimizer(model: torch.nn.Module, settings: Any) -> None:
+def check_optimizer(model: torch.nn.Module, settings: Settings) -> None:
     """Refuse settings that torch would refuse only in the first turn. Unusual ones are tried on a copy of `model`."""
     accepted = list(inspect.signature(getattr(torch.optim, settings.type)).parameters)[2:]
     for name in settings.args:
@@ -92,7 +95,7 @@ class Updater:
     def hand_back_state(self) -> None:
         """Leave the optimiser a state that is its own, which the user's code may keep."""
 
-    def rate(self) -> Any:
+    def rate(self) -> Number:
         """The first group's rate, in the form in which a step may use it."""
         return self.optimizer.param_groups[0]["lr"]
 
@@ -162,7 +165,7 @@ class KeptUpdater(Updater):
                 tensor.fill_(rate)
             self._filled_rates = rates
 
-    def rate(self) -> Any:
+    def rate(self) -> Number:
         return self._buffers.rates[0] if self._fused else super().rate()
 
     @torch.no_grad()
@@ -177,7 +180,7 @@ class KeptUpdater(Updater):
                 weights, gradients, own_states = map(list, zip(*used, strict=True))
                 update(weights, gradients, own_states, group, rate)
 
-    def _sgd(self, weights: list[Tensor], gradients: Any, states: list[Any], group: Any, rate: Any) -> None:
+    def _sgd(self, weights: list[Tensor], gradients: Any, states: list[Tree], group: Tree, rate: Any) -> None:
         momentum, decay, nesterov = group["momentum"], group["weight_decay"], group["nesterov"]
         if momentum and not states[0]:
             # A hook has turned momentum on.
@@ -197,14 +200,14 @@ class KeptUpdater(Updater):
             gradients = torch._foreach_add(gradients, velocities, alpha=momentum) if nesterov else velocities
         torch._foreach_add_(weights, gradients, alpha=-rate)
 
-    def _adam(self, weights: list[Tensor], gradients: list[Tensor], states: list[Any], group: Any, rate: Any) -> None:
+    def _adam(self, weights: list[Tensor], gradients: list[Tensor], states: list[Tree], group: Tree, rate: Any) -> None:
         first, second, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         update = adamw if type(self.optimizer) is AdamW or group.get("decoupled_weight_decay") else adam
         (beta1, beta2), options = group["betas"], {name: group[name] for name in ("weight_decay", "eps")}
         options |= {"fused": True, "capturable": True, "amsgrad": False, "maximize": False}
         update(weights, gradients, first, second, [], steps, beta1=beta1, beta2=beta2, lr=rate, **options)
 
-    def _new_state(self, parameter: Tensor, group: Any) -> dict[str, Tensor]:
+    def _new_state(self, parameter: Tensor, group: Tree) -> dict[str, Tensor]:
         if type(self.optimizer) is SGD:
             return {"momentum_buffer": torch.zeros_like(parameter)} if group["momentum"] else {}
         step = torch.zeros((), dtype=torch.float32, device=parameter.device)

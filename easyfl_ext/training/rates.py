@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any
+
+from torch.optim import Optimizer
 
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.types import Tree
@@ -79,7 +80,7 @@ class PlateauSchedule:
         return bool(test.pvalue < self.SIGNIFICANCE)
 
 
-def set_rate(optimizer: Any, rate: float) -> None:
+def set_rate(optimizer: Optimizer, rate: float) -> None:
     """Give the first parameter group `rate`, and scale the others' with it."""
     old = optimizer.param_groups[0]["lr"]
     if rate != old:

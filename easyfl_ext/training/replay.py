@@ -40,10 +40,10 @@ class Program:
     """
 
     key: Hashable
-    state: Sequence[Any]
-    code: Sequence[Any]
+    state: Sequence[object]
+    code: Sequence[object]
     #: Large objects within `state` that are no concern of a step, such as the data.
-    unwatched: Sequence[Any] = ()
+    unwatched: Sequence[object] = ()
     is_open: bool = False
     #: What precedes "replayed" and "ordinary" in the lane's counts.
     counted_as: str = ""
@@ -51,7 +51,7 @@ class Program:
 
 @dataclass
 class _Kind:
-    operations: list[Any] | None = None
+    operations: list[object] | None = None
     graph: Graph | None = None
     inputs: list[Tensor] = field(default_factory=list)
     results: Any = None
@@ -107,7 +107,7 @@ class Replay:
     def next_epoch(self) -> None:
         self._epoch = object() if self._program.is_open else None
 
-    def run(self, function: StepFunction, inputs: Any, variant: Hashable = None) -> Any:
+    def run(self, function: StepFunction, inputs: object, variant: Hashable = None) -> Any:
         replayer, key = self._replayer, (variant, _outline(inputs))
         kind = self._kinds.get(key)
         if kind is None and (len(self._kinds) < MOST_KINDS or key == self._last_key):
@@ -134,7 +134,7 @@ class Replay:
             self._warn(not_replayed(kind.obstacle))
         return results
 
-    def _rehearse(self, kind: _Kind, function: StepFunction, inputs: Any) -> Any:
+    def _rehearse(self, kind: _Kind, function: StepFunction, inputs: object) -> Any:
         """Take the step. Only if it left Python's state alone can it run again, as a dry run, without harm."""
         program, stream = self._program, self._replayer.stream
         watch, streams = Watch([*program.state, *program.code], True, program.unwatched), RandomState()
@@ -153,7 +153,7 @@ class Replay:
                 kind.checked_in = self._epoch
         return results
 
-    def _capture(self, kind: _Kind, function: StepFunction, inputs: Any) -> Any:
+    def _capture(self, kind: _Kind, function: StepFunction, inputs: object) -> Any:
         replayer, stream, replayed = self._replayer, self._replayer.stream, None
         with self._giving_up(kind):
             if (replayer.captures - MOST_GRAPHS) * CAPTURE_COST > replayer.replays:
@@ -191,7 +191,7 @@ class Replay:
             kind.obstacle = "a replay differs from the ordinary step, as it does where a kernel is not repeatable"
         return map_tensors(Tensor.clone, expected)
 
-    def _trace(self, kind: _Kind, function: StepFunction, inputs: Any) -> tuple[Trace, Any]:
+    def _trace(self, kind: _Kind, function: StepFunction, inputs: object) -> tuple[Trace, Any]:
         """A dry run on the kind's own input buffers. Returns its trace, and those buffers in the inputs' form."""
         if _has_objects(inputs):
             raise NotReplayableError("a batch holds something other than tensors")
@@ -229,12 +229,12 @@ def _kernel_settings() -> Hashable:
     return torch.is_grad_enabled(), torch.backends.cudnn.enabled, *(getattr(own, precision) for own in backends)
 
 
-def own_copy(inputs: Any) -> Any:
+def own_copy(inputs: object) -> Any:
     """A graph's inputs start at an aligned address, and a GPU may choose other kernels for views that do not."""
     return map_tensors(Tensor.clone, inputs)
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, dict):

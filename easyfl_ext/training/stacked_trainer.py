@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.nested import Inputs, Target
+from easyfl_ext.nested import Batch, Inputs, Target
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import move_batch, sample_count
@@ -147,7 +147,7 @@ class StackedTrainer:
     def next_epoch(self) -> None:
         """Nothing changes between epochs."""
 
-    def take(self, who: slice, groups: Sequence[Sequence[Any]]) -> Figures:
+    def take(self, who: slice, groups: Sequence[Sequence[Batch]]) -> Figures:
         """One step of some clients, each on its group's one batch."""
         batch = move_batch(stack_batches([group[0][:2] for group in groups]), self._device, self._dtype)
         if self._lane:
@@ -226,7 +226,7 @@ def _stack_offsets(offsets: list[Tensor | None], like: Tensor) -> Tensor | None:
     return torch.stack([torch.zeros_like(like[0]) if offset is None else offset for offset in offsets])
 
 
-def stack_batches(batches: Sequence[Any]) -> Any:
+def stack_batches(batches: Sequence[Batch]) -> Any:
     first = batches[0]
     if isinstance(first, Tensor):
         return torch.stack(list(batches))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.metrics import Metrics
+from easyfl_ext.metrics import Metrics, Number
+from easyfl_ext.nested import Batch
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import autocast, batch_mover, sample_count
@@ -22,8 +23,10 @@ from easyfl_ext.types import Device
 #: The tag under which a step notes each batch's loss.
 LOSS = ""
 NOT_KEPT = "the model is not one that a worker can keep between turns"
-#: A step's figures: a vector, and entries (tag, value, weight) in which a list [n] stands for its nth number.
-Figures = tuple[Tensor, tuple[tuple[str, Any, Any], ...]]
+#: A number, or [n] for the nth of a vector.
+Noted = float | list[int]
+#: A step's figures: a vector, and entries (tag, value, weight).
+Figures = tuple[Tensor, tuple[tuple[str, Noted, Noted], ...]]
 
 
 class Tape(Metrics):
@@ -32,13 +35,13 @@ class Tape(Metrics):
     def __init__(self) -> None:
         super().__init__()
         self._vectors: list[Tensor] = []
-        self._entries: list[tuple[str, Any, Any]] = []
+        self._entries: list[tuple[str, Noted, Noted]] = []
         self._length = 0
 
-    def add(self, tag: str, value: Any, weight: Any = 1.0) -> None:
+    def add(self, tag: str, value: Number, weight: Number = 1.0) -> None:
         self.add_each([tag], value, weight)
 
-    def add_each(self, tags: Sequence[str], values: Any, weights: Any) -> None:
+    def add_each(self, tags: Sequence[str], values: Number, weights: Number) -> None:
         """`values` and `weights` are each a tensor with a number for each tag, or one plain number for all."""
         self._entries += zip(tags, self._note(values, len(tags)), self._note(weights, len(tags)), strict=True)
 
@@ -49,7 +52,7 @@ class Tape(Metrics):
             vectors = [vector.to(device, torch.float64, non_blocking=vector.is_cpu) for vector in vectors]
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors), tuple(self._entries)
 
-    def _note(self, numbers: Any, count: int) -> list[Any]:
+    def _note(self, numbers: Number, count: int) -> list[Noted]:
         if not isinstance(numbers, Tensor):
             return [numbers] * count
         self._vectors.append(numbers.detach().reshape(count))
@@ -67,13 +70,13 @@ class Step:
 
     model: nn.Module
     optimizer: Optimizer
-    loss: Callable[[Any, Any, Any], Tensor]
+    loss: Callable[[Batch, Any, Number], Tensor]
     device: Device
     clip: float | None = None
     proximal: float = 0.0
     offsets: Mapping[Tensor, Tensor] = field(default_factory=dict)
     #: How many values a batch's loss is the mean of.
-    count: Callable[[Any], Any] = sample_count
+    count: Callable[[Batch], Number] = sample_count
     variant: Callable[[], Hashable] = lambda: None
     pre_step: Callable[[], None] | None = None
     post_step: Callable[[], None] | None = None
@@ -100,7 +103,7 @@ class Stepper:
         if self._replay:
             self._replay.next_epoch()
 
-    def take(self, who: slice, groups: Sequence[Sequence[Any]]) -> Figures:
+    def take(self, who: slice, groups: Sequence[Sequence[Batch]]) -> Figures:
         """One step on the batches of the only client's group."""
         lane, batches = self._scope.lane, [self._move(batch) for batch in groups[0]]
         variants = tuple(self._step.variant() for _ in batches)
@@ -116,7 +119,7 @@ class Stepper:
         if self._scope.lane and self._scope.lane.runs_own_code:
             self._updater.hand_back_state()
 
-    def _run(self, batches: Sequence[Any], variants: Sequence[Any]) -> Figures:
+    def _run(self, batches: Sequence[Batch], variants: Sequence[Hashable]) -> Figures:
         step, scope, tape = self._step, self._scope, Tape()
         metrics, scope.metrics = scope.metrics, tape
         try:
@@ -131,7 +134,7 @@ class Stepper:
             scope.metrics = metrics
         return tape.figures()
 
-    def _run_with_closure(self, batches: Sequence[Any], variants: Sequence[Any]) -> None:
+    def _run_with_closure(self, batches: Sequence[Batch], variants: Sequence[Hashable]) -> None:
         if self._offsets and self._step.optimizer.defaults["line_search_fn"]:
             raise ConfigError("A line search would not see the penalty. Unset client.optimizer.args.line_search_fn.")
         tape = self._scope.metrics
@@ -145,7 +148,7 @@ class Stepper:
         self._step.optimizer.step(closure)
         self._scope.metrics = tape
 
-    def _find_gradients(self, batches: Sequence[Any], variants: Sequence[Any]) -> list[Tensor]:
+    def _find_gradients(self, batches: Sequence[Batch], variants: Sequence[Hashable]) -> list[Tensor]:
         """Returns each batch's share of the loss."""
         step, sizes, shares = self._step, list(map(self._step.count, batches)), []
         self._updater.zero_grad()
@@ -213,7 +216,7 @@ class Stepper:
         return None
 
 
-def _at_least_one(count: Any) -> Any:
+def _at_least_one(count: Number) -> Number:
     return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
@@ -232,9 +235,9 @@ def models_key(model: nn.Module, lane: Lane) -> Hashable:
     return lane.generation, id(model), *((kept.serial, kept.flags(), kept.shared_addresses()) for kept in lane.lent)
 
 
-def models_code(lent: Sequence[KeptModel]) -> list[Any]:
+def models_code(lent: Sequence[KeptModel]) -> list[object]:
     return [code for kept in lent for code in kept.code]
 
 
-def losses_code(objective: Objective) -> list[Any]:
+def losses_code(objective: Objective) -> list[object]:
     return [function for task in objective.tasks.values() for function in (task.loss, task.count)]

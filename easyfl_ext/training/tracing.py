@@ -59,10 +59,10 @@ class Trace(TorchDispatchMode):
 
     def __init__(self, device: str) -> None:
         super().__init__()
-        self.operations: list[Any] = []
+        self.operations: list[object] = []
         self.draws, self.rewinds = False, 0
         self._device_type, self._streams = torch.device(device).type, RandomState()
-        self._names: dict[int, Any] = {}
+        self._names: dict[int, object] = {}
         self._found: list[tuple[Tensor, Tensor]] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
@@ -82,7 +82,7 @@ class Trace(TorchDispatchMode):
         """The bytes that the step may have written."""
         return [memory for memory, _ in self._found]
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operation: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if operation.namespace == "profiler":
             return operation(*args, **kwargs)
@@ -115,13 +115,13 @@ class Trace(TorchDispatchMode):
         if is_on_device and (has_free_shape or torch.Tag.data_dependent_output in operation.tags):
             raise NotReplayableError(READS_A_VALUE)
 
-    def _describe_constant(self, tensor: Tensor) -> Any:
+    def _describe_constant(self, tensor: Tensor) -> object:
         if tensor.ndim or not tensor.is_cpu:
             raise NotReplayableError("the step builds a tensor from Python's values")
         self._names[_storage_id(tensor)] = (len(self.operations), -1)
         return repr(tensor.item())
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: object) -> object:
         if isinstance(value, list | tuple):
             return tuple(map(self._describe, value))
         if isinstance(value, torch.Generator):
@@ -151,7 +151,7 @@ class Trace(TorchDispatchMode):
 class _ReadingMethods(TorchFunctionMode):
     """Some reads are no operation of torch's dispatcher."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") in _READING_METHODS:
             raise NotReplayableError(READS_A_VALUE)
         return function(*args, **(kwargs or {}))

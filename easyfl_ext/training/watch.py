@@ -42,10 +42,10 @@ class Watch:
     the globals that it names. `blind_spot` is the type of an object whose state cannot be seen, if there is one.
     """
 
-    def __init__(self, roots: Iterable[Any], follows_code: bool = False, unwatched: Iterable[Any] = ()) -> None:
+    def __init__(self, roots: Iterable[object], follows_code: bool = False, unwatched: Iterable[object] = ()) -> None:
         self.blind_spot: str | None = None
         self._follows_code = follows_code
-        self._readers: list[Callable[[], Any]] = []
+        self._readers: list[Callable[[], object]] = []
         self._arrays: list[np.ndarray] = []
         self._containers: list[Any] = []
         self._walk(list(roots), {id(value): value for value in unwatched})
@@ -77,12 +77,12 @@ class Watch:
             if array.flags.writeable:
                 array[...] = np.frombuffer(raw, array.dtype).reshape(array.shape)
 
-    def _look(self) -> tuple[list[int], list[Any]]:
+    def _look(self) -> tuple[list[int], list[object]]:
         values = compress(chain.from_iterable(map(dict.values, self._dicts)), self._counts)
         contents = [*values, *chain.from_iterable(self._dicts), *chain.from_iterable(self._others)]
         return [*map(len, self._dicts), *map(len, self._others)], contents
 
-    def _walk(self, pending: list[Any], seen: dict[int, Any]) -> None:
+    def _walk(self, pending: list[object], seen: dict[int, object]) -> None:
         while pending:
             value = pending.pop()
             if isinstance(value, _UNCHANGING) or id(value) in seen:
@@ -93,7 +93,7 @@ class Watch:
                 return
             pending += self._parts_of(value)
 
-    def _parts_of(self, value: Any) -> Iterable[Any]:
+    def _parts_of(self, value: Any) -> Iterable[object]:
         if isinstance(value, dict | list | set):
             self._containers.append(value)
         if isinstance(value, dict | list | set | tuple | frozenset):
@@ -115,7 +115,7 @@ class Watch:
         self.blind_spot = type(value).__name__
         return ()
 
-    def _parts_of_code(self, code: Any) -> list[Any]:
+    def _parts_of_code(self, code: Any) -> list[object]:
         if isinstance(code, type):
             names = [name for name in vars(code) if not name.startswith(("__", "_abc")) or name == "__call__"]
             return [*code.__bases__, *self._follow(vars(code), names)]
@@ -129,7 +129,7 @@ class Watch:
         self._readers += cells
         return [*named, *(read() for read in cells), code.__defaults__, code.__kwdefaults__, vars(code)]
 
-    def _follow(self, namespace: Any, names: Iterable[str]) -> list[Any]:
+    def _follow(self, namespace: Any, names: Iterable[str]) -> list[object]:
         readers = [functools.partial(namespace.get, name) for name in names]
         self._readers += readers
         return [read() for read in readers]
@@ -151,7 +151,7 @@ def _names_in(code: types.CodeType) -> frozenset[tuple[str, bool]]:
     return frozenset(own).union(*inner)
 
 
-def _content_of(cell: types.CellType) -> Any:
+def _content_of(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,7 @@ class Adversary(Transform):
         model, samples = ModelCopier(model).copy(device).eval(), test.samples()
 
         def classify(x: Tensor) -> Tensor:
-            output = objective.answer(model(x))
+            output = cast(Tensor, objective.answer(model(x)))
             return output.argmax(1) if output[0].numel() > 1 else (output.flatten() > 0).long()
 
         with seeded("attack", "success"):

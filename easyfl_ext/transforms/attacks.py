@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from easyfl_ext import registry
-from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.nested import Batch
 
 logger = logging.getLogger(__name__)
 #: From inputs to the class that the global model gives each.
@@ -78,7 +79,7 @@ class LabelFlip(Attack):
 
     def poison(self, batch: Batch) -> Batch:
         for task, count in self.classes.items():
-            labels = batch[1][task] if task else batch[1]
+            labels = batch[1] if isinstance(batch[1], Tensor) else batch[1][task]
             # Whatever lies outside the classes marks a missing label.
             labels.copy_(torch.where((labels >= 0) & (labels < count), count - 1 - labels.long(), labels))
         return batch
@@ -142,7 +143,7 @@ class Backdoor(Attack):
     ROWS, COLUMNS = (3, 3, 3, 4, 5, 6, 7, 7, 7), (-5, -4, -3, -4, -4, -4, -5, -4, -3)
 
     def prepare(self, batch: Batch, classes: Mapping[str, int]) -> None:
-        x, y = batch[:2]
+        x, y = _tensors(batch)
         is_images = isinstance(x, Tensor) and x.ndim == 4 and min(x.shape[2:]) >= 8
         if not (is_images and "" in classes and y.numel() == len(y)):
             raise ConfigError("attack.type=backdoor needs images of at least 8 by 8 pixels, with one class each.")
@@ -157,9 +158,9 @@ class Backdoor(Attack):
         return super().uses(hook) and hook != ("corrupt" if self.boost is None else "collude")
 
     def poison(self, batch: Batch) -> Batch:
-        x, y = batch[:2]
+        x, y = _tensors(batch)
         chosen = (torch.rand(len(y)) < self.poisoned_share).to(y.device)
-        x[chosen], y[chosen] = self._marked(x[chosen]), self.target
+        x[chosen], y[chosen] = self._marked(x[chosen]), self.target or 0
         return batch
 
     def corrupt(self, update: Tensor) -> Tensor:
@@ -169,12 +170,17 @@ class Backdoor(Attack):
         return known.hostile / (known.weight_share or 1.0)
 
     def succeeds(self, classify: Classifier, batch: Batch) -> Tensor:
-        others = batch[0][batch[1].flatten() != self.target]
-        return classify(self._marked(others)) == self.target if len(others) else torch.empty(0)
+        x, y = _tensors(batch)
+        others = x[y.flatten() != self.target]
+        return classify(self._marked(others)).eq(self.target or 0) if len(others) else torch.empty(0)
 
     def _marked(self, images: Tensor) -> Tensor:
         images[:, :, list(self.ROWS), list(self.COLUMNS)] = self.bright
         return images
+
+
+def _tensors(batch: Batch) -> tuple[Tensor, Tensor]:
+    return cast(tuple[Tensor, Tensor], batch[:2])
 
 
 register_attack("label_flip", LabelFlip)

@@ -6,10 +6,11 @@ The choice rests on timings, which is safe because every back end gives the same
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+from easyfl_ext.client.runtime import ClientRuntime, Download
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.transport.backend import Backend, InlineBackend, Job
+from easyfl_ext.transport.backend import Backend, InlineBackend
+from easyfl_ext.transport.jobs import Job, Report, Result
 from easyfl_ext.transport.process import ProcessBackend, can_fork
 from easyfl_ext.transport.worker import pack_shared
 
@@ -26,7 +27,7 @@ SAMPLE_SECONDS = 0.25
 
 
 class AutoBackend(Backend):
-    def __init__(self, runtime: Any, workers: int, may_fork: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, runtime: ClientRuntime, workers: int, may_fork: Callable[[], bool] = lambda: False) -> None:
         """`may_fork` says whether copies of this process would still do what it does. It is asked at each pass."""
         self._may_fork, self._is_forked = may_fork, False
         self._runtime, self.workers = runtime, workers
@@ -35,7 +36,9 @@ class AutoBackend(Backend):
         self._may_start = workers > 1
         self._spent: dict[type, tuple[float, float]] = {}
 
-    def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+    def map(
+        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+    ) -> Iterator[Report[Result]]:
         if self._is_forked and not self._may_fork():
             logger.info("Ending the forked workers: a global that the model or a loss uses has changed.")
             self.close()
@@ -58,7 +61,7 @@ class AutoBackend(Backend):
         if self._pool is not None:
             self._pool.close()
 
-    def _pace(self, job: Job, seconds: float) -> float:
+    def _pace(self, job: Job[Result], seconds: float) -> float:
         """Seconds for a unit of cost of this kind of job, or 0 while it is too early to say."""
         if type(job) not in self._spent:
             # The first job pays for lazy imports.
@@ -68,7 +71,7 @@ class AutoBackend(Backend):
         spent, cost = self._spent[type(job)] = (spent + seconds, cost + job.cost)
         return spent / cost if spent > SAMPLE_SECONDS and cost else 0.0
 
-    def _start_pool(self, shared: Any, forks: bool) -> None:
+    def _start_pool(self, shared: Download, forks: bool) -> None:
         self._may_start = False
         try:
             pack_shared(shared)

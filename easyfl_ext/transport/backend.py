@@ -4,33 +4,28 @@ import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 
+from easyfl_ext.client.runtime import ClientRuntime, Download
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.transport.jobs import Job, Report, Result
 
 logger = logging.getLogger(__name__)
 ATTEMPTS = 3
 
 
-class Job(Protocol):
-    """A pure function of the run's `site` and the `shared` value of one pass, so it may run anywhere, or twice."""
-
-    @property
-    def cost(self) -> float:
-        """Roughly how long it takes beside the others of its pass."""
-
-    def run(self, runtime: Any, shared: Any) -> Any: ...
-
-    def without_files(self, runtime: Any) -> "Job":
-        """The same job for a machine that cannot read this one's files."""
+Published = TypeVar("Published")
+Ticket = TypeVar("Ticket")
 
 
 class Backend(ABC):
     workers = 1
 
     @abstractmethod
-    def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+    def map(
+        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+    ) -> Iterator[Report[Result]]:
         """Each job's result, in the jobs' order.
 
         At most about `window` results wait for their turn at once. `repeats` is how often such a pass is yet to come.
@@ -41,10 +36,12 @@ class Backend(ABC):
 
 
 class InlineBackend(Backend):
-    def __init__(self, runtime: Any) -> None:
+    def __init__(self, runtime: ClientRuntime) -> None:
         self._runtime = runtime
 
-    def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+    def map(
+        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+    ) -> Iterator[Report[Result]]:
         for job in jobs:
             # A job in a worker would leave this process's streams alone too.
             with preserved_streams():
@@ -56,36 +53,38 @@ class WorkerLostError(Exception):
     """A worker ended before it had answered."""
 
 
-class PoolBackend(Backend):
+class PoolBackend(Backend, Generic[Published, Ticket]):
     """Orders and balances the jobs of a pool of workers, and runs a lost worker's jobs again."""
 
     @abstractmethod
-    def _publish(self, shared: Any) -> Any:
+    def _publish(self, shared: Download) -> Published:
         """Make `shared` available to the workers, once for all jobs."""
 
     @abstractmethod
-    def _submit(self, published: Any, job: Job) -> Any:
+    def _submit(self, published: Published, job: Job[Result]) -> Ticket:
         """Start a job, and return a ticket for it."""
 
     @abstractmethod
-    def _collect(self, ticket: Any) -> Any:
+    def _collect(self, ticket: Ticket) -> Any:
         """Wait for a job's result. Raises `WorkerLostError`."""
 
-    def _recover(self, tickets: dict[int, Any], lost: int) -> list[int]:
+    def _recover(self, tickets: dict[int, Ticket], lost: int) -> list[int]:
         """Mend the pool after job `lost` failed with its worker. Returns the jobs to submit again."""
         return [lost]
 
-    def _running(self, tickets: dict[int, Any]) -> list[int]:
+    def _running(self, tickets: dict[int, Ticket]) -> list[int]:
         """The jobs that had started and not ended when a worker was lost, where that is known."""
         return []
 
-    def _release(self, published: Any, tickets: Sequence[Any]) -> None:
+    def _release(self, published: Published, tickets: Sequence[Ticket]) -> None:
         """Free what a pass holds."""
 
-    def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+    def map(
+        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+    ) -> Iterator[Report[Result]]:
         window = max(window, 2 * self.workers)
         published = self._publish(shared)
-        tickets: dict[int, Any] = {}
+        tickets: dict[int, Ticket] = {}
         losses: Counter[int] = Counter()
 
         def submit(places: Sequence[int]) -> None:

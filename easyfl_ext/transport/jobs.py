@@ -37,7 +37,7 @@ class Report(Generic[Result]):
     warnings: list[str]
 
 
-class EngineJob(ABC, Generic[Result]):
+class Job(ABC, Generic[Result]):
     """A job on a worker's engine. It is a function, so it may run anywhere, and again where memory runs short."""
 
     #: Roughly how long it takes beside the others of its pass.
@@ -62,7 +62,7 @@ class EngineJob(ABC, Generic[Result]):
         warnings, engine.warnings = engine.warnings, []
         return Report(result, engine.counts.copy(), warnings)
 
-    def without_files(self, runtime: ClientRuntime) -> "EngineJob[Result]":
+    def without_files(self, runtime: ClientRuntime) -> "Job[Result]":
         """The same job for a machine that cannot read this one's files."""
         return self
 
@@ -71,7 +71,7 @@ class EngineJob(ABC, Generic[Result]):
 
 
 @dataclass
-class ClientsJob(EngineJob[Result]):
+class ClientsJob(Job[Result]):
     """Some clients, in order, with their saved states."""
 
     states: States
@@ -80,7 +80,7 @@ class ClientsJob(EngineJob[Result]):
     def __str__(self) -> str:
         return f"the turn of client {', '.join(repr(cid) for cid in self.states)}"
 
-    def without_files(self, runtime: ClientRuntime) -> EngineJob[Result]:
+    def without_files(self, runtime: ClientRuntime) -> Job[Result]:
         states: States = {
             cid: state.read(runtime.state_folder) if isinstance(state, Location) else state
             for cid, state in self.states.items()
@@ -203,7 +203,7 @@ class TestJob(ClientsJob[list[Reply]]):
 
 
 @dataclass
-class SliceJob(EngineJob[Metrics]):
+class SliceJob(Job[Metrics]):
     """The global model on the rows `start` to `stop` of a test set."""
 
     start: int

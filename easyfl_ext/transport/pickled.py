@@ -27,7 +27,7 @@ class Pickled(NamedTuple):
     buffers: Sequence[Any]
 
     @classmethod
-    def of(cls, value: Any, defines_classes: bool = False) -> "Pickled":
+    def of(cls, value: object, defines_classes: bool = False) -> "Pickled":
         file = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         ObjectPickler(file, buffers.append, defines_classes).dump(value)

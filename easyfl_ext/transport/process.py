@@ -18,8 +18,10 @@ import psutil
 import torch
 import tqdm
 
+from easyfl_ext.client.runtime import ClientRuntime, Download
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.transport.backend import Job, PoolBackend, WorkerLostError
+from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
+from easyfl_ext.transport.jobs import Job, Report, Result
 from easyfl_ext.transport.pickled import Pickled, SharedFile
 from easyfl_ext.transport.worker import Answer, Briefing, Worker, pack_shared
 
@@ -35,8 +37,8 @@ class _Ticket(NamedTuple):
     answer: SharedFile
 
 
-class ProcessBackend(PoolBackend):
-    def __init__(self, runtime: Any, workers: int, forks: bool = False) -> None:
+class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
+    def __init__(self, runtime: ClientRuntime, workers: int, forks: bool = False) -> None:
         """Workers that are forked, where `can_fork` allows it, have torch and the data at once."""
         self.workers, self._device = workers, runtime.device
         self._inherited = Briefing.of(runtime) if forks else None
@@ -59,7 +61,9 @@ class ProcessBackend(PoolBackend):
                 "and room for more processes. Give them these, or use execution.backend=inline."
             ) from None
 
-    def map(self, shared: Any, jobs: Sequence[Job], window: int, repeats: float) -> Iterator[Any]:
+    def map(
+        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+    ) -> Iterator[Report[Result]]:
         return super().map(shared, jobs, int(min(window, self._widest)), repeats)
 
     def readiness(self) -> bool | None:
@@ -89,7 +93,7 @@ class ProcessBackend(PoolBackend):
         self._is_stopped = False
         self._greeting: Future[bool] = self._pool.submit(_is_ready)
 
-    def _publish(self, shared: Any) -> tuple[int, SharedFile]:
+    def _publish(self, shared: Download) -> tuple[int, SharedFile]:
         pickled = pack_shared(shared)
         if self._is_stopped:
             self._start_pool()
@@ -97,7 +101,7 @@ class ProcessBackend(PoolBackend):
         pickled.write(file.path)
         return next(self._passes), file
 
-    def _submit(self, published: tuple[int, SharedFile], job: Job) -> _Ticket:
+    def _submit(self, published: tuple[int, SharedFile], job: Job[Result]) -> _Ticket:
         answer = SharedFile()
         try:
             future = self._pool.submit(_run_job, published[0], published[1].path, job, answer.path)
@@ -186,6 +190,6 @@ def _is_ready() -> bool:
     return _worker.is_ready()
 
 
-def _run_job(number: int, shared_path: str, job: Job, answer_path: str) -> None:
+def _run_job(number: int, shared_path: str, job: Job[Result], answer_path: str) -> None:
     os.truncate(answer_path, _STARTED_SIZE)
     Pickled.of(_worker.run(number, lambda: Pickled.read(shared_path), job)).write(answer_path)

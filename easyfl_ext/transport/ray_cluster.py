@@ -19,9 +19,11 @@ import cloudpickle
 import numpy as np
 import torch
 
+from easyfl_ext.client.runtime import ClientRuntime, Download
 from easyfl_ext.errors import ConfigError, TrainingError, import_extra
 from easyfl_ext.training.numerics import allowed_cores
-from easyfl_ext.transport.backend import Job, PoolBackend, WorkerLostError
+from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
+from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
 from easyfl_ext.transport.worker import Briefing, Worker, pack_shared
 
@@ -31,7 +33,7 @@ logger = logging.getLogger(__name__)
 PATIENCE_SECONDS = 600.0
 
 
-def import_ray(address: str) -> Any:
+def import_ray(address: str) -> ModuleType:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if not address:
         # Ray's switch, despite its name, for a single node that listens on loopback alone.
@@ -54,7 +56,7 @@ def cluster_device(address: str) -> str:
 
 
 @contextmanager
-def _connected(address: str, cores: int | None = None) -> Iterator[Any]:
+def _connected(address: str, cores: int | None = None) -> Iterator[ModuleType]:
     """Ray, on the program's own connection if it has one."""
     ray = import_ray(address)
     if ray.is_initialized():
@@ -120,11 +122,17 @@ class _Ticket(NamedTuple):
     cost: float
 
 
-class RayBackend(PoolBackend):
+class RayBackend(PoolBackend[tuple[int, object], _Ticket]):
     """`classes` are the user's: the modules in their folders are sent by value, as no node can import them."""
 
     def __init__(
-        self, runtime: Any, address: str, workers: int | None, cohort: int, classes: Sequence[type], device: str
+        self,
+        runtime: ClientRuntime,
+        address: str,
+        workers: int | None,
+        cohort: int,
+        classes: Sequence[type],
+        device: str,
     ) -> None:
         """`device` is the workers'. The runtime's is this process's, which may have no GPU."""
         self._runtime, self._passes, self._cohort = runtime, itertools.count(), cohort
@@ -189,12 +197,12 @@ class RayBackend(PoolBackend):
             )
         return [member for member in self._members if member.greeting.done()]
 
-    def _publish(self, shared: Any) -> tuple[int, Any]:
+    def _publish(self, shared: Download) -> tuple[int, object]:
         if self._follows_room and self.workers < self._cohort:
             self._hire(min(self._cohort, self._room()))
         return next(self._passes), self._ray.put(_for_ray(pack_shared(shared)))
 
-    def _submit(self, published: tuple[int, Any], job: Job) -> _Ticket:
+    def _submit(self, published: tuple[int, object], job: Job[Result]) -> _Ticket:
         member = min(self._started_members(), key=lambda member: member.load)
         member.load += job.cost
         pickled = _for_ray(Pickled.of(job.without_files(self._runtime)))
@@ -218,7 +226,7 @@ class RayBackend(PoolBackend):
 
 
 def _own_modules(classes: Sequence[type]) -> list[ModuleType]:
-    def source(module: Any) -> Path | None:
+    def source(module: object) -> Path | None:
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         return Path(file).resolve() if isinstance(file, str) and file.endswith(".py") and os.path.isabs(file) else None
 

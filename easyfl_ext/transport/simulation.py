@@ -21,7 +21,7 @@ from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.base import Delivery, Sum, Summing, Transport, chunk_size
-from easyfl_ext.transport.jobs import EngineJob, SliceJob, States, TestJob, TrainJob
+from easyfl_ext.transport.jobs import Job, SliceJob, States, TestJob, TrainJob
 from easyfl_ext.weights import structure
 
 logger = logging.getLogger(__name__)
@@ -138,9 +138,7 @@ class Simulation(Transport):
         with preserved_streams(), turn.active():
             yield turn
 
-    def _map(
-        self, download: Download, jobs: Sequence[EngineJob[Result]], window: int, repeats: float
-    ) -> Iterator[Result]:
+    def _map(self, download: Download, jobs: Sequence[Job[Result]], window: int, repeats: float) -> Iterator[Result]:
         for report in self.backend.map(download, jobs, window, repeats):
             self._counts.update(report.counts)
             for warning in report.warnings:

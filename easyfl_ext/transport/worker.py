@@ -2,12 +2,14 @@
 
 import gc
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from easyfl_ext.client.runtime import ClientRuntime, Download
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.training.numerics import Numerics, use_device
-from easyfl_ext.transport.backend import Job
+from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
 from easyfl_ext.types import Tree
 
@@ -16,24 +18,24 @@ from easyfl_ext.types import Tree
 class Briefing:
     """A worker's first message."""
 
-    runtime: Any
+    runtime: ClientRuntime
     numerics: Numerics
     log_levels: dict[str, int]
 
     @classmethod
-    def of(cls, runtime: Any) -> "Briefing":
+    def of(cls, runtime: ClientRuntime) -> "Briefing":
         levels = {name: logging.getLogger(name).getEffectiveLevel() for name in ("", "easyfl_ext")}
         return cls(runtime, Numerics.current(), levels)
 
     @classmethod
-    def pack(cls, runtime: Any) -> Pickled:
+    def pack(cls, runtime: ClientRuntime) -> Pickled:
         try:
             return Pickled.of(cls.of(runtime), defines_classes=True)
         except Exception as error:
             raise unsendable("The client class or the data", error) from None
 
 
-def pack_shared(shared: Any) -> Pickled:
+def pack_shared(shared: Download) -> Pickled:
     try:
         return Pickled.of(shared)
     except Exception as error:
@@ -96,7 +98,7 @@ class Worker:
     def is_ready(self) -> bool:
         return self._runtime is not None
 
-    def run(self, number: int, read_shared: Any, job: Job) -> Answer:
+    def run(self, number: int, read_shared: Callable[[], Pickled], job: Job[Result]) -> Answer:
         """Run a job of pass `number`, whose shared value is read once."""
         self._recorder.log = []
         try:

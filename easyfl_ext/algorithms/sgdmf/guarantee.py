@@ -4,13 +4,11 @@ The accountant compares data with and without one unit. So nothing but the clipp
 tables' shapes, a step's divisor, a client's weight, which clients train, or when the run ends.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from omegaconf import DictConfig
 
 from easyfl_ext.algorithms.sgdmf.dataset import USER, RatingsDataset, training_share
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
+from easyfl_ext.types import Tree
 
 HOLDS = "holds"
 VOID = "void for whoever knows sgdmf.noise_seed"
@@ -58,7 +56,7 @@ def verdict(found: list[str], has_noise_seed: bool) -> str:
     return VOID if has_noise_seed else HOLDS
 
 
-def stored_verdict(privacy: Mapping[str, Any]) -> str:
+def stored_verdict(privacy: Tree) -> str:
     """A summary that names no relation has "holds" for every run with secret noise."""
     return _UNCHECKED if privacy["guarantee"] == HOLDS and "relation" not in privacy else privacy["guarantee"]
 

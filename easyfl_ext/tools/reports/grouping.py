@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
 from easyfl_ext.coordinator import fingerprint
@@ -126,9 +125,9 @@ def _has_unlisted_mixins(run: StoredRun, kind: str, keys: list[str]) -> bool:
 
 
 def _differ_under_equal_keys(
-    settings: dict[StoredRun, Flat], keys: list[str], trait: Callable[[StoredRun], Any]
+    settings: dict[StoredRun, Flat], keys: list[str], trait: Callable[[StoredRun], object]
 ) -> bool:
-    traits: dict[str, set[Any]] = {}
+    traits: dict[str, set[object]] = {}
     for run, flat in settings.items():
         traits.setdefault(repr([flat.get(key) for key in keys]), set()).add(trait(run))
     return any(len(found) > 1 for found in traits.values())
@@ -160,5 +159,5 @@ def _data_versions(settings: dict[StoredRun, Flat], keys: list[str]) -> dict[Sto
     return versions
 
 
-def _order(value: Any) -> tuple[float, str]:
+def _order(value: object) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (math.inf, as_typed(value))

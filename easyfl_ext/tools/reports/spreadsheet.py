@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Mapping
-from typing import Any
 
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.tools.reports.document import printable
@@ -13,7 +12,7 @@ from easyfl_ext.tools.reports.tables import best_chosen_by, cost_scores
 
 
 def as_csv(study: Study) -> str:
-    lines: list[list[Any]] = [[*study.keys, "models", "round", "chosen_by", "metric", "mean", "std", "seeds"]]
+    lines: list[list[object]] = [[*study.keys, "models", "round", "chosen_by", "metric", "mean", "std", "seeds"]]
 
     def add(values: Flat, kind: tuple[str, str, str], scores: Mapping[str, Score], seeds: int) -> None:
         keys = [values.get(key, "") for key in study.keys]
@@ -35,7 +34,7 @@ def as_csv(study: Study) -> str:
     return file.getvalue()
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     text = printable(as_typed(value))
     return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

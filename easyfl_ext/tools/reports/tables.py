@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.tools.reports.document import Cell, Number, Table
@@ -224,7 +223,7 @@ def _values_by_key(study: Study) -> dict[str, dict[str, list[str]]]:
     return values
 
 
-def _key_cells(study: Study, values: Flat) -> list[Any]:
+def _key_cells(study: Study, values: Flat) -> list[Cell]:
     return [as_typed(values[key]) if key in values else "" for key in study.keys]
 
 

@@ -1,8 +1,6 @@
 """What a sweep refuses before its first run starts."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -38,11 +36,11 @@ def check_runs(planned: list[PlannedRun]) -> None:
                 checked_data.add(data)
 
 
-def _as_key(value: Any) -> str:
+def _as_key(value: object) -> str:
     return json.dumps(value, sort_keys=True, default=str)
 
 
-def _check_same_config(run: PlannedRun, manifest: Mapping[str, Any]) -> None:
+def _check_same_config(run: PlannedRun, manifest: Tree) -> None:
     stored = flatten(run.folder.read_config())
     asked = default_settings(stored.get("algorithm", "")) | stored | manifest.get("filled_in", {})
     for key, value in run.settings.items():

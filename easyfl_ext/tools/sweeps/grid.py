@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from easyfl_ext.config.checking import Key
 from easyfl_ext.config.comparison import INCIDENTAL_KEYS, Flat
@@ -16,7 +16,7 @@ from easyfl_ext.types import Tree
 
 MOST_RUNS = 10_000
 #: key -> values; several of those, whose points are joined; or `key=a,b` strings, as on the command line.
-Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]] | Sequence[str]
+Grid = Mapping[str, object] | Sequence[Mapping[str, object]] | Sequence[str]
 Axes = dict[str, list[Tree]]
 
 
@@ -75,7 +75,7 @@ def _parts_of(grid: Grid) -> list[Axes]:
     raise ConfigError(f"A grid is a dict such as {{'seed': [0, 1]}}, or a list of such dicts, not {grid!r}.")
 
 
-def _read_mapping(grid: Mapping[str, Any]) -> Axes:
+def _read_mapping(grid: Mapping[str, object]) -> Axes:
     axes = {}
     for key, given in flatten(grid).items():
         is_single = isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import TextIO
 
 import loky
 
@@ -33,8 +33,8 @@ def attempt_in_workers(pending: list[PlannedRun], jobs: int) -> Generator[tuple[
     briefing, waiting = SharedFile(), deque(pending)
     threads = max(run.tree["execution"]["threads"] for run in pending)
     # A pool for each worker, since loky fails all of a pool's work when one of its workers dies.
-    pools: list[Any] = []
-    busy: dict[Future[Attempt], tuple[Any, PlannedRun]] = {}
+    pools: list[loky.ProcessPoolExecutor] = []
+    busy: dict[Future[Attempt], tuple[loky.ProcessPoolExecutor, PlannedRun]] = {}
     try:
         pickled.write(briefing.path)
         while waiting or busy:
@@ -58,7 +58,7 @@ def attempt_in_workers(pending: list[PlannedRun], jobs: int) -> Generator[tuple[
         briefing.close()
 
 
-def _new_pool(briefing_path: str, threads: int) -> Any:
+def _new_pool(briefing_path: str, threads: int) -> loky.ProcessPoolExecutor:
     return loky.ProcessPoolExecutor(
         1,
         initializer=_start_worker,
@@ -67,7 +67,7 @@ def _new_pool(briefing_path: str, threads: int) -> Any:
     )
 
 
-def _submit(pool: Any, run: PlannedRun) -> Future[Attempt]:
+def _submit(pool: loky.ProcessPoolExecutor, run: PlannedRun) -> Future[Attempt]:
     try:
         return pool.submit(_attempt_here, run)
     except BrokenProcessPool as error:
@@ -79,13 +79,13 @@ def _submit(pool: Any, run: PlannedRun) -> Future[Attempt]:
 class _NoTerminal:
     """Standard error, on which several runs' progress bars would overwrite each other."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def isatty(self) -> bool:
         return False
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 
