@@ -1,14 +1,11 @@
-"""Thin links and bad clients, on real Fashion-MNIST: accuracy against bytes, and robust means under attack.
+"""Codecs on real Fashion-MNIST: accuracy against bytes.
 
-python -m benchmarks.links [codecs | attack]
+python -m benchmarks.links
 """
 
 import statistics
-import sys
 import tempfile
 from typing import Any
-
-import torch
 
 import easyfl_ext
 from easyfl_ext.config.resolve import read_layers
@@ -22,19 +19,6 @@ SETTING = {
     "client": {"batch_size": 64, "local_steps": 20, "optimizer": {"lr": 0.1, "momentum": 0.0}},
     "tracking.log_level": "ERROR",
 }
-ATTACKERS, SCALE = 2, -10.0
-
-
-@easyfl_ext.register_client(name="flipping")
-class FlippingClient(easyfl_ext.BaseClient):
-    """The first clients send their update with its sign flipped, and scaled up."""
-
-    @torch.no_grad()
-    def encryption(self) -> None:
-        if self.cid in self.train_data.users[:ATTACKERS]:
-            changes = self.parameter_changes()
-            for name, parameter in self.compressed_model.named_parameters():
-                parameter.add_(changes[name], alpha=SCALE - 1)
 
 
 def outcome(settings: dict[str, Any]) -> tuple[float, float, float]:
@@ -47,23 +31,12 @@ def outcome(settings: dict[str, Any]) -> tuple[float, float, float]:
     return statistics.fmean(accuracies), statistics.stdev(accuracies), uploaded
 
 
-def main(words: list[str]) -> None:
-    clean = outcome({})
-    if "attack" not in words:
-        coded = {name: outcome({"compression.upload": name}) for name in ("fp16", "int8", "topk")}
-        rows = [[name, *row, clean[2] / row[2], row[0] - clean[0]] for name, row in {"none": clean, **coded}.items()]
-        print(table(["codec", "accuracy", "std", "MB up", "times fewer", "points"], rows), end="\n\n", flush=True)
-    if "codecs" not in words:
-        rows = [["no attack", *clean[:2], 0.0]]
-        for strategy in ("FedAvg", "median", "trimmed_mean"):
-            try:
-                mean, spread, _ = outcome({"client.name": "flipping", "server.aggregation_strategy": strategy})
-                rows.append([strategy, mean, spread, mean - clean[0]])
-            except easyfl_ext.TrainingError as error:
-                print(f"{strategy}: {error}")
-                rows.append([strategy, "diverged", None, None])
-        print(table([f"{ATTACKERS} of 10 attack", "accuracy", "std", "points"], rows))
+def main() -> None:
+    results = {name: outcome({"compression.upload": name}) for name in ("none", "fp16", "int8", "topk")}
+    plain = results["none"]
+    rows = [[name, *row, plain[2] / row[2], row[0] - plain[0]] for name, row in results.items()]
+    print(table(["codec", "accuracy", "std", "MB up", "times fewer", "points"], rows))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

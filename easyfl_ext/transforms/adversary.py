@@ -56,7 +56,7 @@ class Adversary(Transform):
         model, samples = ModelCopier(model).copy(device).eval(), test.samples()
 
         def classify(x: Tensor) -> Tensor:
-            output = cast(Tensor, objective.answer(model(x)))
+            output = cast(Tensor, objective.answer(objective.call(model, x)))
             return output.argmax(1) if output[0].numel() > 1 else (output.flatten() > 0).long()
 
         with seeded("attack", "success"):
