@@ -3,6 +3,9 @@
 from easyfl_ext import algorithms, distributed, models  # noqa: F401 (registers the built-in ones)
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.compat.moved import keep_old_paths
+from easyfl_ext.compat.paths import add_easyfl_paths
+from easyfl_ext.compat.program import init_dataset, init_model
+from easyfl_ext.compat.remote import start_client, start_remote_client, start_remote_server, start_server  # noqa: F401
 from easyfl_ext.config import load_config, option
 from easyfl_ext.coordinator import RunResult, init, load_model, open_run, reset, resume, run
 from easyfl_ext.datasets import DataBundle, DataSpec, FederatedDataset, FederatedTensorDataset, FederatedTorchDataset
@@ -18,6 +21,7 @@ from easyfl_ext.types import CPU
 from easyfl_ext.version import __version__
 
 keep_old_paths()
+add_easyfl_paths()
 
 __all__ = [
     "CPU",
@@ -41,6 +45,8 @@ __all__ = [
     "__version__",
     "evaluate",
     "init",
+    "init_dataset",
+    "init_model",
     "load_config",
     "load_model",
     "open_run",

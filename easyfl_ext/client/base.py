@@ -1,5 +1,6 @@
 """The client: the stages of a turn, each of which a subclass may override."""
 
+import time
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from easyfl_ext.client.penalty import Penalty
+from easyfl_ext.compat.client import EasyFLClient
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch
@@ -37,7 +39,7 @@ NOT_MEASURED = float("0")
 LossFunction = Callable[..., Tensor]
 
 
-class BaseClient:
+class BaseClient(EasyFLClient):
     """A client that trains the global model on its own data, as in FedAvg.
 
     An instance lives for one turn. Whatever a subclass sets on `self` is saved after a training turn and is back,
@@ -83,8 +85,10 @@ class BaseClient:
         self.steps_taken = 0
         self._objective: Objective | None = turn_scope().objective
         self._global_source = cast("Download", None)
-        self._test_metrics = Metrics()
+        self._test_metrics, self._test_seconds = Metrics(), 0.0
         self._loss_tag = "train/loss"
+        if sleep_time:
+            self._sleep_time = sleep_time
         if hasattr(conf, "optimizer") and rates.rate_type(conf) == rates.LR_CUSTOM:
             self._plateau = rates.PlateauSchedule()
         if weighting := weighting_of(conf):
@@ -158,12 +162,13 @@ class BaseClient:
         """Evaluate `self.model`, and set `test_loss` and `test_accuracy` (in percent)."""
         if self.test_loader is None:
             self.test_loader = self.test_data.loader(conf.test_batch_size, self.cid, shuffle=False)
-        objective = self._task_objective(conf)
+        objective, started = self._task_objective(conf), time.perf_counter()
         self._put_model_on(device)
         self._test_metrics = evaluate(self.model, self.test_loader, objective, device, self.load_loss_fn(conf))
         figures = objective.figures(self._test_metrics)
         self.test_loss = figures.get("loss", NOT_MEASURED)
         self.test_accuracy = figures.get("accuracy", NOT_MEASURED)
+        self._test_seconds = time.perf_counter() - started
 
     def post_test(self) -> None:
         """Runs after `test`."""
@@ -182,6 +187,7 @@ class BaseClient:
 
     def pretrain_setup(self, conf: Settings, device: Device) -> tuple[LossFunction, Optimizer]:
         """Put the model in training mode on `device`, and build the loader, the loss and the optimiser."""
+        self.simulate_straggler()
         kept = self._put_model_on(device)
         if kept is None or not all(kept.flags()[0]):
             self.model.train()
@@ -200,9 +206,9 @@ class BaseClient:
         return make_optimizer(trainable, conf.optimizer, self.scheduled_rate(conf))
 
     def load_loader(self, conf: Settings) -> Iterable[Batch]:
-        return self.train_data.loader(
-            conf.batch_size, self.cid, seed=conf.seed, num_workers=conf.num_workers, drop_last=conf.drop_last
-        )
+        # A data set written for EasyFL may have a loader that takes neither.
+        options = {name: value for name in ("num_workers", "drop_last") if (value := getattr(conf, name))}
+        return self.train_data.loader(conf.batch_size, self.cid, seed=conf.seed, **options)
 
     def scheduled_rate(self, conf: Settings) -> float:
         """This round's learning rate under `optimizer.lr_type`."""

@@ -14,6 +14,7 @@ from torch import nn
 from easyfl_ext.client.base import MANAGED_ATTRIBUTES, NOT_MEASURED, BaseClient, attach, learner_of, measured_by
 from easyfl_ext.client.time_limit import time_limit
 from easyfl_ext.client.upload import capture_upload
+from easyfl_ext.compat.client import log_train_accuracy
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import ClientError, DataError, StateError, TurnTimeout, blame
@@ -257,6 +258,8 @@ class Turn:
         ]
         if losses:
             self.scope.ledger.then(functools.partial(_log_unless_logged, metrics, losses, self._size))
+        if "train_accuracy" in vars(client):
+            log_train_accuracy(client.train_accuracy, client.conf.local_epoch, self._size, metrics)
         if "lr" not in metrics:
             metrics.add("lr", client.conf.optimizer.lr * rates.round_factor(client.conf))
         if (weighting := self.scope.task_weighting) and not weighting.was_used and not is_built_in(type(client)):

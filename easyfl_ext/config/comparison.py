@@ -13,7 +13,7 @@ from easyfl_ext.types import Tree
 Flat = Tree
 #: Keys, and whole sections, that say where and how a run is carried out, and not what it computes.
 INCIDENTAL_KEYS = (
-    *("task_id", "tracking.", "checkpoint.", "server.save_model_every", "client.num_workers"),
+    *("task_id", "tracking.", "checkpoint.", "server.save_model_every", "server.save_model_path", "client.num_workers"),
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("execution.graphs", "execution.lanes"),
 )

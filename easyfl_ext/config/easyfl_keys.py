@@ -33,6 +33,13 @@ IGNORED = frozenset(
 )
 
 
+def with_easyfl_keys(tree: Tree) -> Tree:
+    """A run's config as a server of the user's own gets it: with the keys that EasyFL's servers read."""
+    distributed = {"backend": "nccl", "init_method": "", "world_size": 0, "rank": 0, "local_rank": 0}
+    answers = {"is_distributed": False, "is_remote": False, "gpu": int(tree["device"] != "cpu")}
+    return merge(answers, {"distributed": distributed, "server": {"track": False}, "client": {"track": False}}, tree)
+
+
 def translate_gpu(tree: Tree) -> Tree:
     """Rewrite `gpu: 0 | 1 | N` as a device and a number of workers."""
     if "gpu" not in tree:

@@ -106,6 +106,7 @@ class ServerConfig:
     test_every: int = option(1, at_least=1)
     test_all: bool = True
     save_model_every: int = option(0, at_least=0)
+    save_model_path: str = ""
     batch_size: int = option(128, at_least=1)
     aggregation_strategy: str = option("FedAvg", choices=_Named(("FedAvg", "equal"), registry.aggregations))
     aggregation_args: Tree = field(default_factory=dict)

@@ -14,7 +14,7 @@ from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.answers import locate_answers
-from easyfl_ext.coordinator.choices import choose_classes, choose_named
+from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
 from easyfl_ext.coordinator.inputs import announce_call, find_call
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
@@ -80,6 +80,7 @@ class Assembly:
             "format": FORMAT,
             # Built-in classes go unnamed, so that renaming one breaks no stored run.
             "own_classes": {kind: cls.__name__ for kind, cls in classes.items() if not is_built_in(cls)},
+            "unnamed": unnamed_kinds(self.conf),
             "spec": asdict(self.spec),
             "data": fingerprint.of_run(self.source, self.data),
         }
@@ -99,7 +100,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
     is_personal = bool(overrides(client_class, BaseClient, "local_keys", "personalize"))
     needs_client_test = is_personal or conf.test_mode == "test_in_client" or conf.client.local_test
     data, follows_seed = _build_data(conf)
-    is_generated = follows_seed and not conf.data.root and is_built_in(registry.datasets.named.get(conf.data.dataset))
+    is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)
     source = fingerprint.of_source(data, follows_seed, is_generated)
     data, partition = _divide(data, conf, needs_client_test, partition_file)
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")

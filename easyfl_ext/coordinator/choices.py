@@ -1,30 +1,31 @@
 """Which client, server, model and data a run uses: a name wins over an unnamed registration, then the default."""
 
 import logging
+from types import FunctionType
 from typing import Any
 
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
+from easyfl_ext.compat.attributes import uncalled_methods
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.coordinator.mixins import clashes, compose
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.registry import Registry
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 BASES: dict[str, type] = {"client": BaseClient, "server": BaseServer}
-#: Methods of EasyFL's classes that are no stage here, so that a subclass's version would be left out unnoticed.
-UNCALLED_METHODS = {
-    "client": ("run_train", "run_test", "construct_upload_request", "upload"),
-    "server": (
-        *("start", "train", "distribution_to_train_locally"),
-        *("distribution_to_test", "distribution_to_test_locally", "aggregation_test"),
-    ),
-}
+#: The first release's models and data sets. A later built-in does not displace what a program registers without a name.
+FIRST_NAMES = (
+    *("cnn", "lenet", "lenet_bn", "mf", "mlp", "multitask", "resnet18", "resnet_multitask"),
+    *("cifar10", "cifar100", "fashion_mnist", "image_folder", "leaf", "mnist", "multi_fashion", "ratings", "rooms"),
+    *("synthetic", "table", "taskonomy"),
+)
 
 
 def choose_classes(conf: DictConfig) -> tuple[type[BaseClient], type[BaseServer]]:
@@ -92,26 +93,50 @@ def _warn_of_losses(entries: Registry[type], conf: DictConfig) -> None:
             else f"it does not subclass {chosen.__name__}, the {entries.kind} of '{algorithm}'"
         )
         logger.warning("The registered %s %s is passed over: %s.", entries.kind, unnamed.__name__, reason)
-    for method in UNCALLED_METHODS[entries.kind]:
-        if callable(getattr(composed, method, None)):
-            logger.warning(
-                "%s.%s is not a stage here, as it is in EasyFL: it runs only if your own code calls it.",
-                *(composed.__name__, method),
-            )
+    for method, advice in uncalled_methods(composed, BASES[entries.kind]).items():
+        logger.warning(
+            "%s.%s is not a stage here, as it is in EasyFL: it runs only if your own code calls it. %s",
+            *(composed.__name__, method, advice),
+        )
+
+
+def means_unnamed(entries: Registry[Any], name: str) -> bool:
+    """Whether a run whose config gives this name uses the unnamed registration. Then the name is only a label."""
+    is_taken = name in entries and (name in FIRST_NAMES or not _is_shipped(entries[name]))
+    return entries.unnamed is not None and not is_taken
+
+
+def unnamed_kinds(conf: DictConfig) -> list[str]:
+    named = ((registry.models, conf.model), (registry.datasets, conf.data.dataset))
+    return [entries.kind for entries, name in named if means_unnamed(entries, name)]
+
+
+def is_built_in_data(conf: DictConfig) -> bool:
+    name = conf.data.dataset
+    return is_built_in(registry.datasets.named.get(name)) and not means_unnamed(registry.datasets, name)
+
+
+def _is_shipped(entry: object) -> bool:
+    """A user's data is wrapped in a function of the registry's, and a user's instance may be of a built-in class."""
+    return is_built_in(entry) and isinstance(entry, type | FunctionType) and entry.__module__ != registry.__name__
 
 
 def choose_named(entries: Registry[Any], key: str, conf: DictConfig, fallback: str) -> tuple[Any, str]:
-    """The model or data set for the config's `key`, and its name, which is empty for an unnamed registration."""
+    """The model or data set for the config's `key`, and the name that the config keeps for it."""
     name = conf.model if key == "model" else conf.data.dataset
+    if means_unnamed(entries, name):
+        if name:
+            logger.warning(
+                "The %s that you registered without a name is used, and %s='%s' only labels it.",
+                entries.kind,
+                key,
+                name,
+            )
+        return entries.unnamed, name
     if entries.unnamed is not None:
-        if name in entries:
-            logger.warning("The registered %s is passed over: %s is '%s'.", entries.kind, key, name)
-        else:
-            if name:
-                logger.warning(
-                    "No %s is named '%s', so the unnamed one that you registered is used.", entries.kind, name
-                )
-            return entries.unnamed, ""
+        logger.warning(
+            "The registered %s is passed over: %s is '%s'. To use it, leave that out.", entries.kind, key, name
+        )
     defaults = flatten(read_source(registry.find_algorithm(conf.algorithm).defaults))
     name = name or defaults.get(key) or fallback
     return entries[name], name

@@ -97,7 +97,8 @@ def load_model(run_dir: str | os.PathLike[str], model: Any = None) -> nn.Module:
     folder = RunFolder.existing(run_dir)
     config, (weights, summary) = folder.read_config(), folder.read_model()
     if model is None:
-        model = registry.models.named.get(config["model"]) if config["model"] else registry.models.unnamed
+        is_unnamed = not config["model"] or "model" in folder.read_json(folder.manifest).get("unnamed", ())
+        model = registry.models.unnamed if is_unnamed else registry.models.named.get(config["model"])
     if model is None:
         raise ConfigError("The run used a model of your own. Pass it: load_model(run_dir, model=MyModel).")
     with seeded(config["seed"], "model"):

@@ -29,7 +29,7 @@ FREE_KEYS = (
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("execution.graphs", "execution.lanes"),
     *("checkpoint.", "stop.", "tracking.log_level", "data.root", "data.encoding", "client.num_workers"),
-    *("metrics", "metrics."),
+    *("metrics", "metrics.", "server.save_model_path"),
 )
 #: Keys that change rounding alone.
 ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
@@ -132,9 +132,9 @@ def mend_finished(folder: RunFolder) -> None:
 
 
 def check_registrations(conf: DictConfig, manifest: Tree) -> None:
-    """Refuse early where the config's empty names stand for registrations that are not there."""
+    """Refuse early where the run used registrations that are not there."""
     for name, entries in ((conf.model, registry.models), (conf.data.dataset, registry.datasets)):
-        if not name and entries.unnamed is None:
+        if entries.unnamed is None and (not name or entries.kind in manifest.get("unnamed", ())):
             raise _unregistered(f"a {entries.kind}")
     for entries in (registry.clients, registry.servers):
         cls = class_in_use(entries, conf)

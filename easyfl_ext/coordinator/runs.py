@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
+from easyfl_ext.compat import initial
 from easyfl_ext.config.comparison import filled_in
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import flatten
@@ -32,10 +33,8 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.console import RunLog, run_logging
 from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
 from easyfl_ext.transforms.codecs import make_codec
-from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
-_initial_config: list[Tree] = []
 #: What the command line was given beside the config, for the resume command that a stopped run prints.
 resume_flags: list[str] = []
 
@@ -43,19 +42,21 @@ resume_flags: list[str] = []
 def init(conf: Source = None, init_all: bool = True) -> None:
     """Check a config and keep it for `run()`, as in EasyFL. `init_all` is EasyFL's, and changes nothing."""
     resolve(conf)
-    _initial_config[:] = [read_layers(conf)]
+    initial.start_from(read_layers(conf))
 
 
 def reset() -> None:
     """Forget the unnamed registrations and the config given to `init`. Named registrations stay."""
-    _initial_config.clear()
+    initial.start_from()
     for entries in registry.ALL:
         entries.unnamed = None
 
 
 def run(conf: Source = None) -> RunResult:
     """Train under a config: a dict, a `DictConfig` or a YAML file's path. Without one, under that given to `init`."""
-    resolved, warnings = resolve(*(_initial_config if conf is None else [conf]))
+    if conf is None:
+        initial.adopt_changed_model()
+    resolved, warnings = resolve(*(initial.layers if conf is None else [conf]))
     with _logging(resolved, warnings) as log:
         folder = RunFolder.reserve(resolved)
         asked = flatten(as_tree(resolved))

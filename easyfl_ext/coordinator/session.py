@@ -11,6 +11,7 @@ from functools import cached_property
 from omegaconf import OmegaConf
 from torch import Tensor, nn
 
+from easyfl_ext.config.easyfl_keys import with_easyfl_keys
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.assembly import Assembly
@@ -113,7 +114,7 @@ class Session:
         if self.driver.clients is not self.federation.clients:
             facts["server_clients"] = list(map(cid_of, self.driver.clients))
         if not is_built_in(type(server)):
-            given = flatten(as_tree(self.assembly.conf))
+            given = flatten(_server_config(self.assembly))
             now = flatten(as_tree(server.conf))
             facts["config_changes"] = {
                 key: value for key, value in now.items() if key not in given or given[key] != value
@@ -167,10 +168,15 @@ class Session:
         references.update([*parts, *model.named_buffers(prefix="model")])
 
 
+def _server_config(assembly: Assembly) -> Tree:
+    tree = as_tree(assembly.conf)
+    return tree if is_built_in(assembly.server_class) else with_easyfl_keys(tree)
+
+
 def _build_server(assembly: Assembly) -> BaseServer:
     cls, data = assembly.server_class, assembly.data
     # Its own config: a server may change it, as EasyFL's do to schedule a rate.
-    conf = OmegaConf.create(as_tree(assembly.conf))
+    conf = OmegaConf.create(_server_config(assembly))
     try:
         # EasyFL passes the data by keyword, so its servers often take (conf, **kwargs).
         inspect.signature(cls).bind(conf, test_data=data.test, val_data=data.val)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.coordinator import choices
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.collation import UnequalSamplesError
 from easyfl_ext.datasets.federated import FederatedDataset
@@ -120,7 +121,7 @@ def _fit_to_targets(name: str, task: Task, target: Tensor, data: DataBundle, con
     if not isinstance(target, Tensor) or (task.kind or _kind_by_type(target)) == "regression":
         return task
     # Data that is registered as it is comes from a function of this package too, but declares no outputs.
-    is_built_in_data = is_built_in(registry.datasets.named.get(conf.data.dataset)) and name in data.outputs
+    is_built_in_data = choices.is_built_in_data(conf) and name in data.outputs
     # A built-in set that brings its tasks has numbered the classes itself.
     if conf.data.ignored_label is not None and not (is_built_in_data and name in data.tasks):
         return fitting.passing_over(task, (conf.data.ignored_label,))

@@ -1,5 +1,6 @@
 """Federated data sets. Importing the built-in ones registers them."""
 
+from easyfl_ext.compat.datasets import FederatedImageDataset, data_simulation
 from easyfl_ext.datasets.builtin import multi_fashion, rooms, synthetic, vision  # noqa: F401
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
@@ -16,6 +17,7 @@ __all__ = [
     "DataBundle",
     "DataSpec",
     "FederatedDataset",
+    "FederatedImageDataset",
     "FederatedTensorDataset",
     "FederatedTorchDataset",
     "IndexedDataset",
@@ -23,5 +25,6 @@ __all__ = [
     "check_fits",
     "client_id",
     "consecutive_rows",
+    "data_simulation",
     "file_form",
 ]

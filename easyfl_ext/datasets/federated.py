@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -15,20 +15,23 @@ from easyfl_ext.datasets.samples import Batch, Samples, SubsetSamples
 from easyfl_ext.errors import DataError
 
 
-class FederatedDataset(ABC):
-    """Samples by client. Client ids are text."""
+class FederatedDataset(ABC):  # noqa: B024 (a subclass has two ways to be complete)
+    """Samples by client. Client ids are text.
+
+    A subclass defines `users` and `samples`, or as in EasyFL `users`, `size` and `loader`.
+    """
 
     #: A random change to a batch, drawn from the global streams and applied by every loader.
     augment: Callable[[Any, Any], Batch] | None = None
 
     @property
-    @abstractmethod
     def users(self) -> Sequence[str]:
         """The clients' ids, in the data set's order. Empty for data that belongs to no client."""
+        return []
 
-    @abstractmethod
     def samples(self, cid: str | None = None) -> Samples:
         """One client's samples, or everyone's."""
+        raise NotImplementedError
 
     def size(self, cid: str | None = None) -> int:
         """How many samples one client has, or all together."""
@@ -55,7 +58,7 @@ class FederatedDataset(ABC):
         transform: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
     ) -> Loader:
-        """Batches of one client's samples, or of everyone's. `transform` is applied to each input."""
+        """Batches of one client's samples, or of everyone's. `transform` takes the place of the data's own."""
         return Loader(self, batch_size, client_id, shuffle, seed, num_workers, transform, drop_last)
 
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from easyfl_ext.datasets.samples import Batch, Samples, TransformedSamples, list_tensors
+from easyfl_ext.compat.arrays import with_other_transform
+from easyfl_ext.datasets.samples import Batch, Samples, list_tensors
 from easyfl_ext.scope import current_turn
 from easyfl_ext.seeding import seeded, torch_generator
 
@@ -55,7 +56,7 @@ class Loader:
 
     def _samples(self) -> Samples:
         samples = self.data.samples(self.client_id)
-        return TransformedSamples(samples, self.transform) if self.transform else samples
+        return with_other_transform(samples, self.transform) if self.transform else samples
 
     def __len__(self) -> int:
         return len(self._batch_sizes(self.data.size(self.client_id)))
@@ -68,7 +69,8 @@ class Loader:
         sizes = self._batch_sizes(count)
         if not (self.num_workers or self.data.augment or samples.draws_random or samples.is_ragged):
             return _fetch_in_blocks(samples, order, sizes)
-        batches = _Batches(samples, list(order[: sum(sizes)].split_with_sizes(sizes)), self.data.augment, address)
+        augment = None if self.transform else self.data.augment
+        batches = _Batches(samples, list(order[: sum(sizes)].split_with_sizes(sizes)), augment, address)
         if self.num_workers and not self._is_on_accelerator():
             return _fetch_on_workers(batches, self.num_workers)
         return (batches[index] for index in range(len(batches)))

@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
+from types import EllipsisType
 from typing import Any, cast
 
 import numpy as np
@@ -12,13 +13,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
+from easyfl_ext.compat.arrays import ArraySamples, transformed
+from easyfl_ext.compat.own_loader import in_fixed_order, with_samples
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.collation import CollateFunction, Collation
 from easyfl_ext.datasets.conversion import Process, join_samples, to_samples
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.memory import allowed_memory
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, apportion, client_id, partition
-from easyfl_ext.datasets.samples import Samples, TorchSamples, TransformedSamples
+from easyfl_ext.datasets.samples import Samples, TorchSamples
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.nested import Key, entries, held_tensors, is_movable
 from easyfl_ext.registry import WithCollation
@@ -35,6 +38,7 @@ class FederatedTensorDataset(IndexedDataset):
 
     The form of `data` tells which, whatever `simulated` says. `y` may be a dict, task -> target. `process_x` and
     `process_y` run once, on a client's whole data; `transform` and `target_transform` on each sample as it is read.
+    As in EasyFL, `transform` gets tensors, but numpy arrays if `process_x` is None or returns no tensor.
 
     A run divides pooled data by its config, unless an argument from `num_of_clients` on divides it here. With
     `weights` the clients form that many equal groups, which hold those shares of the data. `do_simulate=False`
@@ -46,7 +50,7 @@ class FederatedTensorDataset(IndexedDataset):
         data: Mapping[Any, Any],
         transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[Any], Any] | None = None,
-        process_x: Process = None,
+        process_x: Process | EllipsisType = ...,
         process_y: Process = None,
         simulated: bool = False,
         do_simulate: bool = True,
@@ -60,6 +64,15 @@ class FederatedTensorDataset(IndexedDataset):
         if not isinstance(data, Mapping) or not data:
             raise DataError('Give the data as {"x": inputs, "y": targets}, or as a dict of such by client id.')
         rows: dict[str, Tensor] = {}
+        are_arrays, own_process = process_x is None, None if process_x is ... else process_x
+
+        def process(x: object) -> object:
+            nonlocal are_arrays
+            x = cast(Callable[[object], object], own_process)(x)
+            are_arrays = isinstance(x, np.ndarray)
+            return x
+
+        process_x = own_process and process
         if _is_by_client(data):
             parts = {
                 f"client {cid!r}": to_samples(part, f"client {cid!r}", process_x, process_y)
@@ -69,11 +82,13 @@ class FederatedTensorDataset(IndexedDataset):
             rows = consecutive_rows(dict(zip(data, map(len, parts.values()), strict=True)))
         else:
             self._tensors = to_samples(data, "the data", process_x, process_y)
+        if are_arrays:
+            self._tensors = ArraySamples(self._tensors.x, self._tensors.y)
         if target_transform and isinstance(self._tensors.y, dict):
             raise DataError("target_transform takes one target, and y is a dict of tasks. Use process_y instead.")
         pool: Samples = self._tensors
         if transform or target_transform:
-            pool = TransformedSamples(pool, transform, target_transform)
+            pool = transformed(pool, transform, target_transform)
         arguments = num_of_clients, simulation_method, weights, alpha, min_size, class_per_client
         is_stand_in = not rows and all(argument is None for argument in arguments)
         if not rows and do_simulate:
@@ -109,7 +124,9 @@ class FederatedTorchDataset(IndexedDataset):
             super().__init__(TorchSamples(_indexable(data), collation))
             return
         keys = {str(cid): cid for cid in data}
-        chosen = list(data) if users is None else [cid if cid in data else keys.get(str(cid), cid) for cid in users]
+        chosen = [
+            cid if cid in data else keys.get(str(cid), cid) for cid in in_fixed_order(data if users is None else users)
+        ]
         if not chosen:
             raise DataError("There are no clients. Give a dict of Datasets by client id, and users that name some.")
         for cid in chosen:
@@ -169,7 +186,7 @@ def _as_federated(data: object, name: str, collation: Collation) -> FederatedDat
         target = pool.collation.target if collation.target is None else collation.target
         data.pool = TorchSamples(pool.dataset, Collation(collation.function or pool.collation.function, target))
     if isinstance(data, FederatedDataset):
-        return data
+        return with_samples(data)
     if isinstance(data, Mapping) and collation.function and data:
         data = {cid: _paired(part) for cid, part in data.items()} if _is_by_client(data) else _paired(data)
     is_by_client = isinstance(data, Mapping) and bool(data) and all(_is_dataset(part) for part in data.values())

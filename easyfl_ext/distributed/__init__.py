@@ -1,5 +1,21 @@
 """The namesake of `easyfl.distributed`. Spreading work over processes is `easyfl_ext.transport`'s job."""
 
+from easyfl_ext.compat.reductions import (
+    reduce_models,
+    reduce_models_only_params,
+    reduce_value,
+    reduce_values,
+    reduce_weighted_values,
+)
+from easyfl_ext.compat.slurm import setup
 from easyfl_ext.distributed.distributed import CPU
 
-__all__ = ["CPU"]
+__all__ = [
+    "CPU",
+    "reduce_models",
+    "reduce_models_only_params",
+    "reduce_value",
+    "reduce_values",
+    "reduce_weighted_values",
+    "setup",
+]

@@ -1,7 +1,8 @@
 """Built-in models. Importing the modules registers them."""
 
+from easyfl_ext.compat.models import BaseModel
 from easyfl_ext.models import xception
 from easyfl_ext.models.classifiers import Classifier
 from easyfl_ext.models.multitask import MultiTaskModel
 
-__all__ = ["Classifier", "MultiTaskModel", "xception"]
+__all__ = ["BaseModel", "Classifier", "MultiTaskModel", "xception"]

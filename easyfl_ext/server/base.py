@@ -1,6 +1,7 @@
 """The server: the stages of a round, each of which a subclass may override."""
 
 import logging
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
@@ -11,6 +12,7 @@ from torch import nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.runtime import Download
+from easyfl_ext.compat.server import EasyFLServer, Figures, has_own
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
@@ -26,7 +28,7 @@ from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.types import CPU, Device, Tree
-from easyfl_ext.weights import Layout, ModelCopier, Weights, load_weights, moved, named_tensors
+from easyfl_ext.weights import Layout, Weights, load_weights, moved, named_tensors
 
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -34,7 +36,7 @@ Table = Mapping[str, Mapping[str, float]]
 MODEL, DATA_SIZE = "model", "data_size"
 
 
-class BaseServer:
+class BaseServer(EasyFLServer):
     """A server that averages its clients' models, as in FedAvg.
 
     Whatever a subclass sets on `self` goes into checkpoints, unless the class names it in `transient`.
@@ -176,8 +178,16 @@ class BaseServer:
             ) from error
 
     def aggregate(self, models: Sequence[nn.Module], weights: Sequence[float]) -> nn.Module:
-        """A new model that combines `models` by `server.aggregation_strategy`."""
+        """A new model that combines `models` by `server.aggregation_strategy`. They may be parts, such as encoders."""
         download, rule = self._download(), Rule.of(self.conf)
+        if len(models) and self._is_part(models[0], download):
+            if rule.transforms or rule.takes_whole_updates:
+                raise TrainingError(
+                    "aggregate got parts of models, but settings such as clip_norm and krum act on whole updates. "
+                    "Aggregate the whole models, and take the part from the result."
+                )
+            layout = Layout.of(models[0], with_buffers=self.conf.server.aggregation_content == "all")
+            download = Download(replace(download.instruction, layout=layout), models[0])
         aggregate = Aggregate(download.layout, rule, self._federation.server_device)
         for model, weight in zip(models, weights, strict=True):
             # An upload at its own weight counts as it does when streamed, where buffers and decoders may weigh apart.
@@ -186,7 +196,7 @@ class BaseServer:
                 share = 1.0 if rule.strategy == "equal" else float(weight)
                 reply = Reply("", weight=share, buffer_weight=share)
             aggregate.add(replace(reply, update=download.layout.update(model, download.weights)))
-        combined = ModelCopier(self._model).copy(self._federation.server_device)
+        combined = download.copier.copy(self._federation.server_device)
         load_weights(combined, moved(download.weights, self._combined(aggregate)))
         return combined
 
@@ -210,10 +220,11 @@ class BaseServer:
         has_local_parts = bool(self._layout(self._model).local)
         # With parts that only clients train, the global model is not a whole model, and its figures would mislead.
         if not has_local_parts:
+            started = time.perf_counter()
             if self.conf.test_mode == "test_in_client":
-                self._track_figures("test", self.test_in_client())
+                self._report_test(self.test_in_client(), time.perf_counter() - started)
             elif "test" in federation.own_splits or overrides(type(self), BaseServer, "test_in_server"):
-                self._track_figures("test", self.test_in_server(federation.device))
+                self._report_test(self.test_in_server(federation.device), time.perf_counter() - started)
             if "val" in federation.own_splits:
                 self._track_figures("val", self._test_global("val"))
         if has_local_parts or overrides(federation.client_class, BaseClient, "personalize"):
@@ -223,17 +234,15 @@ class BaseServer:
 
     def test_in_server(self, device: Device = CPU) -> dict[str, float]:
         """The global model's figures on the whole test set, as `loss`, `accuracy` and so on."""
-        return self._test_global("test")
+        return Figures(self._test_global("test"))
 
     def test_in_client(self, personal: bool = False, split: str = "client_test") -> dict[str, float]:
         """The figures of the global model, or of each client's own, on the clients' test data, with their spread."""
         transport = self._federation.transport
-        users = transport.clients(split)
-        if not len(users):
+        if not len(users := self._clients_to_test(split)):
             return {}
-        if not self.conf.server.test_all:
-            count = min(self.conf.server.clients_per_round, len(users))
-            users = [users[place] for place in self._draw(len(users), count, "test")]
+        if split == "client_test" and has_own(self, "get_test_clients"):
+            users = list(dict.fromkeys(map(cid_of, self.get_test_clients())))
         if self._compressed_model is None and self._current_round >= 0:
             self.compression()
         download = self._download("test", self._compressed_model, split=split, personal=personal)
@@ -244,7 +253,7 @@ class BaseServer:
         self.round_metrics.update(
             {tag: value for tag, value in figures.tracked.items() if tag not in self.round_metrics}
         )
-        return figures.overall
+        return Figures(figures.overall)
 
     def post_test(self) -> None:
         """Runs after `test`."""
@@ -253,10 +262,11 @@ class BaseServer:
         """Have the model written to the run folder every `server.save_model_every` rounds."""
         every = self.conf.server.save_model_every
         self._wants_model_saved = bool(every) and (self._current_round + 1) % every == 0
+        self._save_state_dict()
 
     def should_stop(self) -> bool:
         """Whether the round that has just ended is the last."""
-        return self._is_stop or self._current_round + 1 >= self.conf.server.rounds
+        return self._is_asked_to_stop() or self._current_round + 1 >= self.conf.server.rounds
 
     # Parts.
 
@@ -345,6 +355,20 @@ class BaseServer:
         generator = numpy_generator(self.conf.seed, self._current_round, purpose)
         return generator.choice(population, count, replace=False).tolist()
 
+    def _clients_to_test(self, split: str) -> Sequence[str]:
+        users = self._federation.transport.clients(split)
+        if self.conf.server.test_all:
+            return users
+        count = min(self.conf.server.clients_per_round, len(users))
+        return [users[place] for place in self._draw(len(users), count, "test")]
+
+    def _is_part(self, model: nn.Module, download: Download) -> bool:
+        """Whether a module is neither an upload nor shaped like the global model."""
+        if self._cohort and id(model) in self._cohort.replies:
+            return False
+        shapes = {name: tensor.shape for name, tensor in named_tensors(model).items()}
+        return any(shapes.get(name) != download.weights[name].shape for name in download.layout.sent)
+
     def _test_global(self, split: str) -> dict[str, float]:
         federation = self._federation
         if split not in federation.own_splits:
@@ -373,7 +397,9 @@ class _Uploads(dict[str, Tree]):
             raise TrainingError(
                 "The uploads were summed as they arrived. Set keep_uploads = True on your server class."
             )
-        raise KeyError(key)
+        raise KeyError(
+            f"{key}: uploads hold MODEL and DATA_SIZE. Clients' figures are in client_sums() and round_metrics"
+        )
 
 
 class _Protected(Generic[Value]):

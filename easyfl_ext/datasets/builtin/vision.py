@@ -3,6 +3,8 @@
 from omegaconf import DictConfig
 from torch.nn import functional
 
+from easyfl_ext.compat.arrays import ImageArrays
+from easyfl_ext.compat.named_data import NamedDataset
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.pixels import CropAndFlip, Normalize
@@ -39,12 +41,15 @@ def cifar100(conf: DictConfig) -> DataBundle:
 def _build(
     name: str, conf: DictConfig, normalize: Normalize, padding: int, flip: bool = True, classes: int = 10
 ) -> DataBundle:
+    # EasyFL has the two CIFAR sets, and its programs read them as arrays.
+    pool, dataset = (ImageArrays, NamedDataset) if name.startswith("cifar") else (TensorSamples, IndexedDataset)
+
     def as_samples(images: Images) -> TensorSamples:
         x, y = images
         if conf.data.image_size not in (None, x.shape[-1]):
             x = functional.interpolate(x, conf.data.image_size, mode="bilinear", antialias=True).contiguous()
-        return TensorSamples(x, y, normalize)
+        return pool(x, y, normalize)
 
     train, test = map(as_samples, read_images(name, conf.data.root))
     augment = CropAndFlip(padding, normalize.black, flip) if conf.data.augment else None
-    return DataBundle(IndexedDataset(train, augment=augment), IndexedDataset(test), outputs={"": (classes,)})
+    return DataBundle(dataset(train, augment=augment), dataset(test), outputs={"": (classes,)})

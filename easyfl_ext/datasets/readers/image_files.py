@@ -48,7 +48,7 @@ def warn_of_unused_bits(files: Sequence[str]) -> None:
     """Cameras and scanners put 10 to 14 bits in a 16-bit file, and seldom say so."""
     brightest, dark = 0, []
     for file in files[:: -(-len(files) // _FILES_LOOKED_AT)]:
-        with suppress(DataError), _opened(file) as image:
+        with suppress(DataError), opened(file) as image:
             # Of 16-bit colour, Pillow keeps the upper 8 bits.
             is_grey, is_deep = image.mode.startswith("I"), ";16" in str([tile[3] for tile in image.tile])
             if (is_grey or is_deep) and _stated_bits(image) == 16:
@@ -63,11 +63,11 @@ def warn_of_unused_bits(files: Sequence[str]) -> None:
 
 
 def _read_image(file: str, size: int, bits: int | None) -> np.ndarray:
-    with _opened(file) as stored:
+    with opened(file) as stored:
         # A large JPEG decodes several times faster at a fraction of its size.
         stored.draft(None, (2 * size, 2 * size))
         ImageOps.exif_transpose(stored, in_place=True)
-        return np.asarray(_as_rgb(stored, bits or _stated_bits(stored)).resize((size, size), Image.Resampling.BILINEAR))
+        return np.asarray(as_rgb(stored, bits or _stated_bits(stored)).resize((size, size), Image.Resampling.BILINEAR))
 
 
 def _stated_bits(image: Any) -> int:
@@ -75,7 +75,7 @@ def _stated_bits(image: Any) -> int:
 
 
 @contextmanager
-def _opened(file: str) -> Iterator[Any]:
+def opened(file: str) -> Iterator[Any]:
     try:
         # Given a path, Pillow maps a plain TIFF into memory, and cuts a turned one's rows at the wrong width.
         with open(file, "rb") as stream, Image.open(stream) as image:
@@ -85,7 +85,7 @@ def _opened(file: str) -> Iterator[Any]:
         raise DataError(f"Cannot read the image {file} ({reason}). Replace it or remove it.") from None
 
 
-def _as_rgb(image: Image.Image, bits: int) -> Image.Image:
+def as_rgb(image: Image.Image, bits: int = 16) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion cuts these off at 255.
         values, white = np.asarray(image), 1.0 if image.mode == "F" else 2**bits - 1

@@ -61,15 +61,15 @@ def image_folder(conf: DictConfig) -> DataBundle:
     return DataBundle(data["train"], data.get("test"), data.get("val"), outputs=outputs, extra={"classes": [*classes]})
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     # A link to a folder above would lead round for ever.
     if folder.resolve() not in above:
         for entry in visible_entries(folder):
-            yield from _walk(entry, (*above, folder.resolve())) if entry.is_dir() else [entry]
+            yield from walk(entry, (*above, folder.resolve())) if entry.is_dir() else [entry]
 
 
 def _list_images(folder: Path) -> list[_Entry]:
-    files = list(_walk(folder))
+    files = list(walk(folder))
     others = [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES and file.parent != folder]
     if others:
         logger.warning("Skipped %d files that are not images of a known kind, such as %s.", len(others), others[0])

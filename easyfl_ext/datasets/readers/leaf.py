@@ -1,5 +1,6 @@
 """LEAF's JSON shards (Caldas et al., 2018), with a user a client."""
 
+from collections.abc import Callable
 from pathlib import Path
 from unicodedata import normalize
 
@@ -20,18 +21,23 @@ FEMNIST_SHAPE = (1, 28, 28)
 FEMNIST_CLASSES = 62
 _LAYOUT = "LEAF's JSON shards in train/ and test/"
 _FROM_BYTES = Normalize((0.0,), (1.0,))
+#: From a user's entry in a shard, and words that name it in errors, to the samples.
+ReadUser = Callable[[object, str], TensorSamples]
 
 
 @register_dataset(name="leaf")
 def leaf(conf: DictConfig) -> DataBundle:
     """A LEAF data set whose samples are numbers, such as FEMNIST."""
-    root = root_folder(conf.data.root, "leaf", _LAYOUT)
+    return read_leaf(root_folder(conf.data.root, "leaf", _LAYOUT))
+
+
+def read_leaf(root: Path, read_user: ReadUser | None = None) -> DataBundle:
     folders = split_folders(root)
     if "train" not in folders and (root / "data").is_dir():
         folders = split_folders(root / "data")
     if "train" not in folders:
         raise DataError(f"{root} has no train/ or data/train/. Set data.root to the folder with {_LAYOUT}.")
-    splits = {name: _read_split(folder) for name, folder in folders.items()}
+    splits = {name: _read_split(folder, read_user or _read_user) for name, folder in folders.items()}
     pools = {name: pool for name, (pool, _) in splits.items()}
     shape = pools["train"].x.shape[1:]
     for name, pool in pools.items():
@@ -49,12 +55,12 @@ def leaf(conf: DictConfig) -> DataBundle:
     return bundle
 
 
-def _read_split(folder: Path) -> tuple[TensorSamples, dict[str, int]]:
+def _read_split(folder: Path, read_user: ReadUser) -> tuple[TensorSamples, dict[str, int]]:
     """The samples of a folder's shards, user after user, and how many each has. A user may span shards."""
     by_user: dict[str, dict[str, TensorSamples]] = {}
     for file in visible_entries(folder):
         if file.suffix.lower() == ".json":
-            for user, samples in _read_shard(file).items():
+            for user, samples in _read_shard(file, read_user).items():
                 by_user.setdefault(user, {})[f"user {user!r} in {file}"] = samples
     parts = {owner: samples for held in by_user.values() for owner, samples in held.items() if len(samples)}
     if not parts:
@@ -71,7 +77,7 @@ def _read_split(folder: Path) -> tuple[TensorSamples, dict[str, int]]:
     return pool, {user: sum(map(len, held.values())) for user, held in by_user.items()}
 
 
-def _read_shard(file: Path) -> dict[str, TensorSamples]:
+def _read_shard(file: Path, read_user: ReadUser) -> dict[str, TensorSamples]:
     shard = read_json(file)
     if not isinstance(shard, dict) or not isinstance(shard.get("user_data"), dict):
         raise DataError(f'{file} is not a LEAF shard: it has no "user_data". Move it out of the folder.')
@@ -84,7 +90,7 @@ def _read_shard(file: Path) -> dict[str, TensorSamples]:
         if user not in user_data:
             raise DataError(f'{file} lists the user {user!r}, but its "user_data" does not. Get a whole copy.')
     return {
-        user: _read_user(user_data[user], f"user {user!r} in {file}") for user in dict.fromkeys([*listed, *user_data])
+        user: read_user(user_data[user], f"user {user!r} in {file}") for user in dict.fromkeys([*listed, *user_data])
     }
 
 

@@ -37,7 +37,8 @@ def read_images(name: str, root: str) -> tuple[Images, Images]:
     """The training and the test images of a set: from `root`, the system, the cache or a download, in that order."""
     given = Path(root).expanduser() if root else None
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "easyfl_ext"
-    files = _find(name, given) if given else None
+    # EasyFL keeps each set in a folder of its name, by default under ./data.
+    files = (_find(name, given) if given else None) or _find(name, (given or Path("data")) / name)
     if files is None:
         files = (_find(name, DEBIAN_FASHION_MNIST) if name == "fashion_mnist" else None) or _find(name, cache)
         if files and given:

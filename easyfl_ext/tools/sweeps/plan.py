@@ -16,7 +16,7 @@ from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essen
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import merge
-from easyfl_ext.coordinator.choices import class_in_use
+from easyfl_ext.coordinator.choices import class_in_use, means_unnamed
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.storage.files import writing
@@ -101,7 +101,7 @@ def _digest(settings: Flat, own_classes: list[str]) -> str:
     """Keys at their defaults are left out, so that a release that adds a key renames no run."""
     defaults = default_settings(settings["algorithm"])
     chosen = {key: value for key, value in settings.items() if value != defaults.get(key)}
-    model = None if settings["model"] in registry.models else registry.models.unnamed
+    model = registry.models.unnamed if means_unnamed(registry.models, settings["model"]) else None
     model_name = "" if model is None else getattr(model, "__name__", type(model).__name__)
     identity = json.dumps([chosen, own_classes, model_name], sort_keys=True, default=str)
     return hashlib.sha256(identity.encode()).hexdigest()[:10]
