@@ -20,7 +20,7 @@ class Instruction:
 
     action: Literal["train", "test"]
     round_id: int
-    #: The global model's tensors, to be read only.
+    #: The global model's tensors, to be read only, but for those in `frozen`.
     weights: Weights
     #: Which of them come back, and which stay with a client.
     layout: Layout
@@ -34,6 +34,8 @@ class Instruction:
     #: In a test: which of the client's held-out sets, and whether with its personal model.
     split: str = "client_test"
     personal: bool = False
+    #: The weights that a client has already, each as the digests and the factors of a `Recipe`.
+    frozen: dict[str, tuple[tuple[str, ...], tuple[Tensor, ...]]] = field(default_factory=dict)
 
 
 @dataclass

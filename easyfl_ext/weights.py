@@ -5,16 +5,18 @@ import io
 import pickle
 import types
 import warnings
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.copy_on_write import cheap_copy, is_shared, memory_of, own_copy
 from easyfl_ext.errors import ConfigError, TrainingError
 from easyfl_ext.ledger import all_finite
+from easyfl_ext.types import Device
 
 __all__ = [
     "Layout",
@@ -49,15 +51,26 @@ def distinct(tensors: Mapping[str, Tensor]) -> Weights:
 
 
 def changing_names(model: nn.Module) -> list[str]:
-    """The names of the tensors that training may change: all but frozen parameters."""
-    frozen = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
-    return [name for name, tensor in named_tensors(model).items() if id(tensor) not in frozen]
+    """The tensors that training may change, each under its first name: all but frozen parameters."""
+    frozen = _frozen_by_id(model)
+    return [name for name, tensor in distinct(named_tensors(model)).items() if id(tensor) not in frozen]
+
+
+def frozen_tensors(model: nn.Module) -> Weights:
+    """The frozen parameters whose memory can be shared, by each of their names."""
+    frozen = {key: own for key, own in _frozen_by_id(model).items() if _is_dense(own) and own.numel()}
+    return {name: tensor for name, tensor in named_tensors(model).items() if id(tensor) in frozen} if frozen else {}
+
+
+def _frozen_by_id(model: nn.Module) -> dict[int, Tensor]:
+    return {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
 
 
 def snapshot(model: nn.Module, names: Collection[str] | None = None) -> Weights:
-    """Copies of a model's tensors, all or the named ones."""
+    """Copies of a model's tensors, all or the named ones. That of a frozen one takes no memory until it is changed."""
     tensors = named_tensors(model)
-    return {name: tensors[name].detach().clone() for name in (tensors if names is None else names)}
+    chosen = {name: tensors[name].detach() for name in (tensors if names is None else names)}
+    return {name: cheap_copy(own, own.device) if _shares(own) else own.clone() for name, own in chosen.items()}
 
 
 @torch.no_grad()
@@ -65,7 +78,25 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Copy `weights`, which may be only some of the model's, into it."""
     tensors = named_tensors(model)
     for name, value in weights.items():
-        tensors[name].copy_(value)
+        if not (_shares(value) and memory_of(value) == memory_of(tensors[name])):
+            tensors[name].copy_(value)
+
+
+def share_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """`load_weights` for a new model, whose tensors may move: they join those of `weights` that are shared."""
+    tensors = named_tensors(model)
+    for name, value in weights.items():
+        if (
+            _shares(value)
+            and _is_dense(own := tensors[name])
+            and (own.dtype, own.device) == (value.dtype, value.device)
+        ):
+            own.data = cheap_copy(value, own.device)
+    load_weights(model, weights)
+
+
+def _shares(value: object) -> bool:
+    return _is_dense(value) and is_shared(value)
 
 
 def load_exactly(model: nn.Module, weights: Weights, source: str = "the run stored") -> None:
@@ -82,7 +113,7 @@ def load_exactly(model: nn.Module, weights: Weights, source: str = "the run stor
                 f"The model is not the one that {source}: '{name}' is {shapes.get(name, 'absent')} here and "
                 f"{stored.get(name, 'absent')} there. Register, or pass, the model that the run used."
             )
-    load_weights(model, weights)
+    share_weights(model, weights)
 
 
 def to_vector(tensors: Mapping[str, Tensor]) -> Tensor:
@@ -111,7 +142,7 @@ def moved(start: Mapping[str, Tensor], update: Mapping[str, Tensor]) -> Weights:
     return weights
 
 
-def structure(model: nn.Module) -> list[Any]:
+def structure(model: nn.Module) -> list[object]:
     """What a server may change in a model beside its weights: its parts, and settings such as a dropout's rate."""
     tensors = [(name, value.shape, value.dtype, value.requires_grad) for name, value in named_tensors(model).items()]
     settings = [
@@ -212,20 +243,24 @@ def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
     return [name for name, tensor in tensors.items() if not torch.isfinite(tensor).all()]
 
 
-def is_plain_tensor(value: Any) -> bool:
-    """Whether a tensor is fully described by its type, shape, values and `requires_grad`."""
-    return (
-        type(value) in (Tensor, nn.Parameter)
-        and value.layout is torch.strided
-        and not value.is_quantized
-        and not value.__dict__
-    )
+def _is_dense(value: Any) -> TypeGuard[Tensor]:
+    return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_quantized
+
+
+def is_plain_tensor(value: object) -> TypeGuard[Tensor]:
+    """Whether a tensor is no more than its type, shape, values, `requires_grad` and marks such as transformers sets."""
+    return _is_dense(value) and all(type(mark) in (bool, int, float, str, type(None)) for mark in vars(value).values())
+
+
+def is_frozen_parameter(value: object) -> bool:
+    return type(value) is nn.Parameter and not value.requires_grad
 
 
 class ModelCopier:
     """Makes independent copies of a model several times faster than `copy.deepcopy`.
 
     The structure is pickled once, without `tensors` and `code`. A copy unpickles it around clones of the tensors.
+    Within a run, the copy of a frozen parameter takes no memory until it is written to.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -246,34 +281,46 @@ class ModelCopier:
         """Equal for models that differ only in their tensors' values, and None for one that `build` cannot make."""
         if self._structure is None or not self._holds_every_tensor:
             return None
-        traits = [(type(own), own.shape, own.dtype, own.requires_grad and own.is_leaf) for own in self.tensors]
+        traits = [
+            (type(own), own.shape, own.dtype, own.requires_grad and own.is_leaf, vars(own)) for own in self.tensors
+        ]
         return self._structure, repr(traits), self.code
 
     def place_of(self, parameter: str) -> int:
         return next(place for place, tensor in enumerate(self.tensors) if tensor is self._parameters[parameter])
 
-    def build(self, device: torch.device | str, homes: Mapping[int, Tensor]) -> tuple[nn.Module, list[Tensor]]:
+    def build(self, device: Device, homes: Mapping[int, Tensor]) -> tuple[nn.Module, list[Tensor]]:
         """A copy, and its counterparts of `tensors`. `homes` has memory for some of them to live in, by place."""
         own = [
-            _like(tensor, homes[place] if place in homes else _clone(tensor, device))
+            _like(tensor, homes[place] if place in homes else own_copy(tensor, device))
             for place, tensor in enumerate(self.tensors)
         ]
         unpickler, tensors = _HeldUnpickler(io.BytesIO(self._structure or b"")), iter(own)
         unpickler.held = [next(tensors) if isinstance(value, Tensor) else value for value in self._held]
         return unpickler.load(), own
 
-    def copy(self, device: torch.device | str = "cpu", storage: Mapping[str, Tensor] | None = None) -> nn.Module:
+    def copy(
+        self,
+        device: Device = "cpu",
+        storage: Mapping[str, Tensor] | None = None,
+        copy_frozen: Callable[[Tensor, Device], Tensor] = cheap_copy,
+    ) -> nn.Module:
         """`storage` has tensors for some parameters to live in, by name, which already hold their values."""
-        model = copy.deepcopy(self.model) if self._structure is None else self.build(device, {})[0]
+        if self._structure is None:
+            frozen = [own for own in self._parameters.values() if is_frozen_parameter(own) and is_plain_tensor(own)]
+            model = copy.deepcopy(self.model, {id(own): _like(own, copy_frozen(own, device)) for own in frozen})
+        else:
+            homes = {at: copy_frozen(own, device) for at, own in enumerate(self.tensors) if is_frozen_parameter(own)}
+            model = self.build(device, homes)[0]
         if self.signature is None:
-            # Tensors that are not plain, such as a parameter with an attribute, were pickled where they lay.
+            # Tensors that are not plain, such as a subclass's, were pickled where they lay.
             model.to(device)
         for name, tensor in (storage or {}).items():
             model.get_parameter(name).data = tensor
         return model
 
 
-def reduce_script(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
+def reduce_script(module: torch.jit.ScriptModule) -> tuple[object, ...]:
     """How a TorchScript module is pickled. `copy.deepcopy` would give it parameters that cannot train."""
     return load_script, (module.save_to_buffer(),)
 
@@ -288,17 +335,17 @@ def load_script(saved: bytes) -> nn.Module:
 class _HoldingPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.held: list[Any] = []
+        self.held: list[Tensor | Callable[..., object]] = []
         self.holds_every_tensor = True
         self._places: dict[int, int] = {}
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, torch.jit.ScriptModule):
             self.holds_every_tensor = False
             return reduce_script(value)
         return NotImplemented
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         if not (isinstance(value, type | types.FunctionType) or is_plain_tensor(value)):
             self.holds_every_tensor &= not isinstance(value, Tensor)
             return None
@@ -309,15 +356,13 @@ class _HoldingPickler(pickle.Pickler):
 
 
 class _HeldUnpickler(pickle.Unpickler):
-    held: list[Any]
+    held: list[object]
 
-    def persistent_load(self, place: int) -> Any:
+    def persistent_load(self, place: int) -> object:
         return self.held[place]
 
 
-def _clone(tensor: Tensor, device: torch.device | str) -> Tensor:
-    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-
-
 def _like(original: Tensor, values: Tensor) -> Tensor:
-    return nn.Parameter(values, original.requires_grad) if type(original) is nn.Parameter else values
+    tensor = nn.Parameter(values, original.requires_grad) if type(original) is nn.Parameter else values
+    vars(tensor).update(vars(original))
+    return tensor

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.turn import Outcome, Turn
+from easyfl_ext.copy_on_write import actual_device
 from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.frozen import FrozenWeights, Recipe
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.seeding import preserved_streams
@@ -45,6 +47,7 @@ class ClientRuntime:
     states: StateStore
     #: Gives a new model, in the shape that the server's summary describes.
     build_model: Callable[[Tree], nn.Module]
+    frozen: FrozenWeights = field(default_factory=FrozenWeights)
     transforms: tuple[Transform, ...] = ()
     weighs_equally: bool = False
     skips_errors: bool = False
@@ -71,7 +74,8 @@ class ClientRuntime:
     def answer(self, instruction: Instruction, cid: str) -> Reply:
         """One client's turn, from the message alone. Its new state waits for `commit`."""
         model, layout = self.build_model(instruction.summary), instruction.layout
-        load_exactly(model, instruction.weights, "the server sent")
+        frozen = {name: self.frozen.build(Recipe(*recipe)) for name, recipe in instruction.frozen.items()}
+        load_exactly(model, instruction.weights | frozen, "the server sent")
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in layout.parameters or name in layout.local)
         download = Download(instruction, model).at(self)
@@ -126,25 +130,30 @@ class Download:
     """An instruction, with its weights as a model.
 
     A simulation hands over the server's own module, so there a server may send any architecture.
+    `weights` has all its tensors, and `instruction` only names those that are among the `frozen` ones.
     """
 
-    def __init__(self, instruction: Instruction, model: nn.Module, device: str = "cpu") -> None:
+    def __init__(
+        self, instruction: Instruction, model: nn.Module, device: str = "cpu", frozen: FrozenWeights | None = None
+    ) -> None:
         self.model, self.device, self.layout = model, device, instruction.layout
         self.weights = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
-        self.instruction = replace(instruction, weights=self.weights)
+        named = {name: (*recipe,) for name, recipe in frozen.recipes_of(model).items()} if frozen else {}
+        sent = {name: tensor for name, tensor in self.weights.items() if name not in named}
+        self.instruction = replace(instruction, weights=sent, frozen=named)
         self.blueprint: Blueprint | None = None
         self._placed: Download | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         # The module stands for the weights and for the shape.
-        return Download, (replace(self.instruction, weights={}, summary={}), self.model, self.device)
+        return Download, (replace(self.instruction, weights={}, summary={}, frozen={}), self.model, self.device)
 
     def at(self, runtime: ClientRuntime) -> "Download":
         """The same with the model on the runtime's device, and ready to fill the engine's models."""
         if self._placed is None:
-            model, device = self.model, torch.empty(0, device=runtime.device).device
+            model, device = self.model, actual_device(runtime.device)
             if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
-                model = ModelCopier(model).copy(device)
+                model = ModelCopier(model).copy(device, copy_frozen=runtime.frozen.placed)
             self._placed = Download(self.instruction, model, runtime.device)
             # Tensors that all lanes use are made before any of them starts.
             _ = self.instruction.action == "train" and self._placed.starts, runtime.device_data

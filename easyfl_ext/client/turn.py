@@ -128,7 +128,7 @@ class Turn:
             raise TypeError("Its __init__ must call super().__init__(cid, conf, train_data, test_data, device).")
         attach(client, self.download, self.scope)
         references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": runtime.objective}
-        self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references)
+        self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references, runtime.frozen)
         self._stage = "restore"
         if self._state is not None:
             blob = self._state.read(runtime.state_folder) if isinstance(self._state, Location) else self._state

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import TrainingError
+from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.messages import Reply
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, distinct, load_weights, moved, named_tensors
+from easyfl_ext.weights import ModelCopier, distinct, load_weights, moved, named_tensors, share_weights
 
 if TYPE_CHECKING:
     from easyfl_ext.client.runtime import ClientRuntime, Download
@@ -45,7 +46,7 @@ def capture_upload(
     for transform in runtime.transforms:
         if reply.status == "done":
             transform.before_sending(reply, download.instruction, memory)
-    whole = _without_private_parts(model, download) if sends_model else None
+    whole = _without_private_parts(model, download, runtime.frozen) if sends_model else None
     if whole is not None and runtime.transforms:
         load_weights(whole, moved(download.weights, reply.update))
         reply.update = {}
@@ -95,14 +96,17 @@ def _as_tensor(value: object) -> Tensor:
 
 
 @torch.no_grad()
-def _without_private_parts(model: nn.Module, download: "Download") -> nn.Module:
+def _without_private_parts(model: nn.Module, download: "Download", frozen: FrozenWeights) -> nn.Module:
     """A copy of `model` in which whatever is not sent, such as a personal head, is the global model's."""
-    whole = ModelCopier(model).copy()
+    whole = ModelCopier(model).copy(copy_frozen=frozen.placed)
     originals, sent = distinct(named_tensors(download.model)), set(download.layout.sent)
-    for name, tensor in named_tensors(whole).items():
-        if name in originals and tensor.shape == originals[name].shape:
-            if name not in sent:
-                tensor.copy_(originals[name])
-            if tensor.is_floating_point():
-                tensor.requires_grad_(originals[name].requires_grad)
+    alike = {
+        name: own
+        for name, own in named_tensors(whole).items()
+        if name in originals and own.shape == originals[name].shape
+    }
+    share_weights(whole, {name: frozen.placed(originals[name], "cpu") for name in alike if name not in sent})
+    for name, tensor in alike.items():
+        if tensor.is_floating_point():
+            tensor.requires_grad_(originals[name].requires_grad)
     return whole

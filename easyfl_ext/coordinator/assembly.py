@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -22,6 +22,7 @@ from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.inspection import is_built_in, mentions, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
 from easyfl_ext.nested import Batch, Key
@@ -35,7 +36,7 @@ from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, floating_type
+from easyfl_ext.weights import ModelCopier, floating_type, frozen_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,10 @@ class Assembly:
     batch: Batch
     source: fingerprint.Source
     adversary: Adversary | None = None
+    frozen: FrozenWeights = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.frozen = FrozenWeights(self.model)
 
     @property
     def has_own_classes(self) -> bool:
@@ -61,6 +66,7 @@ class Assembly:
     def start(self) -> None:
         """Make `model` the one that round 0 begins with. A run that has a checkpoint never needs this."""
         self.load_starting_weights(self.model)
+        self.frozen.take(frozen_tensors(self.model))
 
     def load_starting_weights(self, model: nn.Module, only_by_part: bool = False) -> None:
         """Fill `model` from `init_from`, unless that key is one that a user's own class reads."""
@@ -83,6 +89,7 @@ class Assembly:
             "unnamed": unnamed_kinds(self.conf),
             "spec": asdict(self.spec),
             "data": fingerprint.of_run(self.source, self.data),
+            **({"pretrained": self.frozen.pretrained} if self.frozen.pretrained else {}),
         }
 
 
@@ -118,6 +125,8 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
         assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch, source)
         targets.complete_objective(objective, data, spec, batch[1], conf, assembly.has_own_classes)
         _check(assembly, target_key)
+    # An algorithm's `check_setup` may have frozen more.
+    assembly.frozen.take(frozen_tensors(model))
     return assembly
 
 

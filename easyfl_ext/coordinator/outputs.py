@@ -14,6 +14,7 @@ from easyfl_ext.inspection import is_built_in
 from easyfl_ext.nested import list_tensors
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically
+from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.storage.starting import DECODERS, numbered_decoders
 from easyfl_ext.tracking import pictures
@@ -21,7 +22,7 @@ from easyfl_ext.tracking.journal import Journal
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.types import Tree
 from easyfl_ext.version import __version__
-from easyfl_ext.weights import ModelCopier, floating_type, named_tensors
+from easyfl_ext.weights import ModelCopier, floating_type
 
 #: Drawing takes about a second, so a run draws its predictions this rarely, and at its end.
 PICTURE_SECONDS = 60.0
@@ -32,7 +33,7 @@ class Outputs:
     def __init__(self, session: Session, log_sizes: dict[str, int]) -> None:
         self._session, self._driver, self._folder = session, session.driver, session.folder
         self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes)
-        self._last_picture = time.monotonic()
+        self._last_picture, self._store = time.monotonic(), FrozenStore(self._folder)
         if not log_sizes:
             settings = flatten(as_tree(session.assembly.conf))
             self.journal.add_settings({key: value for key, value in settings.items() if key != "task_id"})
@@ -56,7 +57,7 @@ class Outputs:
             self._write_model()
 
     def finish(self) -> None:
-        self._write_model()
+        self._write_model(is_final=True)
         if self._driver.client_figures:
             self._folder.write_json(self._folder.client_figures, self._driver.client_figures)
         self.journal.forget_repeated(self._session.scoreboard.rounds)
@@ -81,14 +82,15 @@ class Outputs:
             **({"baselines": baselines} if (baselines := self._session.assembly.data.baselines) else {}),
             **({"directions": ways} if (ways := self._session.assembly.objective.directions) else {}),
             **({"hostile_clients": sorted(foe.hostile)} if (foe := self._session.assembly.adversary) else {}),
+            **({"pretrained": source} if (source := self._session.assembly.frozen.pretrained) else {}),
             **({"error": error} if error else {}),
         }
         added = {key: value for key, value in self._session.server.summary.items() if key not in summary}
         self._folder.write_json(self._folder.summary, summary | added)
 
-    def _write_model(self) -> None:
-        server = self._session.server
-        self._folder.write_model(named_tensors(self._driver.model), server.summary)
+    def _write_model(self, is_final: bool = False) -> None:
+        session = self._session
+        self._store.write_model(self._driver.model, session.assembly.frozen, session.server.summary, is_final)
 
     @torch.no_grad()
     def _draw_predictions(self, round_id: int) -> None:

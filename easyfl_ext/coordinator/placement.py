@@ -82,6 +82,7 @@ def build_runtime(assembly: Assembly, states: StateStore) -> ClientRuntime:
         states=states,
         build_model=lambda summary: restore(ModelCopier(assembly.model).copy(), summary),
         transforms=transforms_of(conf, "before_sending", adversary),
+        frozen=assembly.frozen,
         weighs_equally=conf.server.aggregation_strategy == "equal",
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 from torch import nn
 
@@ -12,12 +11,16 @@ from easyfl_ext.coordinator.choices import stored_server
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.seeding import seeded
+from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.text import table
 from easyfl_ext.weights import ModelCopier, load_exactly
+
+ModelSource = nn.Module | Callable[..., nn.Module]
 
 
 class RunResult:
@@ -38,7 +41,7 @@ class RunResult:
     def model(self) -> nn.Module:
         """The final global model, on the CPU, in evaluation mode."""
         if isinstance(self._session, Session):
-            return ModelCopier(self._session.driver.model).copy().eval()
+            return ModelCopier(self._session.driver.model).copy(copy_frozen=self._session.assembly.frozen.placed).eval()
         return load_model(self.run_dir)
 
     @property
@@ -88,24 +91,34 @@ def _tested(tag: str) -> str:
     return tag.split("/", 1)[1] if tag.startswith(("test/", "personal/")) else ""
 
 
-def load_model(run_dir: str | os.PathLike[str], model: Any = None) -> nn.Module:
+def load_model(run_dir: str | os.PathLike[str], model: ModelSource | None = None) -> nn.Module:
     """A run's saved global model, in evaluation mode. It needs no data and never unpickles.
 
     Where the run used a model of your own, register it first, or pass its class, factory or instance as `model`.
+    A pretrained model is built again, and is refused unless that gives the frozen weights that the run began from.
     """
     load_plugins()
     folder = RunFolder.existing(run_dir)
-    config, (weights, summary) = folder.read_config(), folder.read_model()
+    config, summary = folder.read_config(), folder.read_model_notes()["summary"]
+    pretrained = folder.read_json(folder.manifest).get("pretrained")
+    with seeded(config["seed"], "model"):
+        built = built_again(folder, model)
+        frozen = FrozenWeights(built if pretrained else None)
+        frozen.require(pretrained)
+        built = stored_server(config).restore_architecture(built, summary)
+    load_exactly(built, FrozenStore(folder).read_model(frozen)[0])
+    return built.eval()
+
+
+def built_again(folder: RunFolder, model: ModelSource | None = None) -> nn.Module:
+    """The run's initial model, if the run's seed is in force."""
+    config = folder.read_config()
     if model is None:
         is_unnamed = not config["model"] or "model" in folder.read_json(folder.manifest).get("unnamed", ())
         model = registry.models.unnamed if is_unnamed else registry.models.named.get(config["model"])
     if model is None:
         raise ConfigError("The run used a model of your own. Pass it: load_model(run_dir, model=MyModel).")
-    with seeded(config["seed"], "model"):
-        built = build_model(model, stored_spec(folder), config["model_args"])
-        built = stored_server(config).restore_architecture(built, summary)
-    load_exactly(built, weights)
-    return built.eval()
+    return build_model(model, stored_spec(folder), config["model_args"])
 
 
 def stored_spec(folder: RunFolder) -> DataSpec:

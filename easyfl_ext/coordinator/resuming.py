@@ -2,9 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -15,12 +14,18 @@ from easyfl_ext.config.sources import Source, read_source
 from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.choices import class_in_use
+from easyfl_ext.coordinator.result import built_again
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, DataError, StorageError
+from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.plugins import load_plugins
+from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
+from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.types import Tree
+from easyfl_ext.weights import named_tensors
 
 logger = logging.getLogger(__name__)
 #: Keys, and whole sections, that do not affect the weights of the rounds still to come.
@@ -75,7 +80,7 @@ def _with_edits(folder: RunFolder, written: Tree) -> Tree:
     return found | {"tracking": found["tracking"] | {"log_dir": written["tracking"]["log_dir"]}}
 
 
-def _changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def _changed_keys(old: Tree, new: Tree) -> list[str]:
     """The keys that differ and are not free to."""
     return [
         key
@@ -100,10 +105,10 @@ def checkpoint_to_resume(folder: RunFolder, conf: DictConfig) -> Checkpoint | No
     return checkpoint
 
 
-def restart_patience(board: Scoreboard, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+def restart_patience(board: Scoreboard, before: Tree, after: Tree) -> None:
     """Forget the best value so far, unless `stop` watched the same figure in the same way `before`."""
 
-    def watched(stop: Mapping[str, Any]) -> tuple[str, str] | None:
+    def watched(stop: Tree) -> tuple[str, str] | None:
         tag = stop["metric"] or (board.best or {}).get("metric", "")
         return None if stop["target"] is None and stop["patience"] is None else (tag, stop["mode"])
 
@@ -124,11 +129,23 @@ def mend_finished(folder: RunFolder) -> None:
     try:
         checkpoint = CheckpointShelf(folder).final()
         with folder.locked():
-            folder.write_model(checkpoint.weights, checkpoint.facts["summary"])
+            _write_model(folder, checkpoint)
     except StorageError as error:
         logger.warning("%s is missing or damaged, and cannot be restored. %s", folder.model, error)
     else:
         logger.warning("%s was missing or damaged, and has been restored from the last checkpoint.", folder.model)
+
+
+def _write_model(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    is_pretrained, weights = "pretrained" in folder.read_json(folder.manifest), checkpoint.weights
+    if checkpoint.frozen and not is_pretrained:
+        # The lost file had the only copy of the initial frozen weights, unless building the model gives them again.
+        frozen = FrozenWeights()
+        with suppress(ConfigError), seeded(folder.read_config()["seed"], "model"):
+            load_plugins()
+            frozen.take(named_tensors(built_again(folder).cpu()))
+        weights = weights | FrozenStore(folder).weights(checkpoint.frozen, frozen)
+    folder.write_model(weights, checkpoint.facts["summary"], checkpoint.frozen, ties_once=is_pretrained)
 
 
 def check_registrations(conf: DictConfig, manifest: Tree) -> None:
@@ -183,6 +200,7 @@ def check_same_run(assembly: Assembly, manifest: Tree) -> None:
     stored_model = manifest["own_classes"].get("model")
     if stored_model != now["own_classes"].get("model"):
         raise _unregistered(f"the model {stored_model or assembly.conf.model}")
+    assembly.frozen.require(manifest.get("pretrained"))
 
 
 def _unregistered(what: str) -> ConfigError:

@@ -166,6 +166,7 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_
             with simulation.running_on(backend), sparing_collections():
                 RoundLoop(session, SynchronousRounds(), shelf, outputs).run()
             outputs.finish()
+            shelf.release(session.states)
         except BaseException as error:
             _note_stop(outputs, folder, error)
             raise

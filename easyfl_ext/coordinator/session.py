@@ -4,7 +4,6 @@ import functools
 import inspect
 import io
 import logging
-import pickle
 from dataclasses import asdict
 from functools import cached_property
 
@@ -18,6 +17,7 @@ from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.placement import build_runtime, server_device
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, StateError
+from easyfl_ext.frozen import Recipe, ShiftLog
 from easyfl_ext.inspection import is_built_in, is_own_hook
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer, ServerDriver
@@ -26,12 +26,13 @@ from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.checkpoints import Checkpoint
 from easyfl_ext.storage.files import json_ready
-from easyfl_ext.storage.pickling import ObjectPickler
+from easyfl_ext.storage.frozen_store import FrozenStore, take_apart
+from easyfl_ext.storage.pickling import ObjectPickler, ObjectUnpickler
 from easyfl_ext.storage.run_folder import RunFolder, config_digest
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, load_exactly, named_tensors, structure
+from easyfl_ext.weights import ModelCopier, frozen_tensors, load_exactly, share_weights, structure
 
 logger = logging.getLogger(__name__)
 
@@ -67,15 +68,17 @@ class Session:
             secret=folder.secret,
             warn_once=warn_once,
             colluders=assembly.adversary if assembly.adversary and assembly.adversary.attack.uses("collude") else None,
+            frozen=assembly.frozen,
         )
         references: Tree = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
         references |= {"clients": federation.clients, "objective": assembly.objective}
-        self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references)
+        self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references, assembly.frozen)
         # What cannot be saved is named now, and not by the first checkpoint.
         self._keeper.save(None, {})
         driver.federation, driver.clients = federation, federation.clients
-        driver.model = ModelCopier(assembly.model).copy(federation.server_device)
-        if checkpoint is not None:
+        if checkpoint is None:
+            driver.model = self._on_server(assembly.model)
+        else:
             self._restore(checkpoint)
 
     def evaluate(self) -> None:
@@ -109,6 +112,8 @@ class Session:
             "selected": list(map(cid_of, server.selected_clients)),
             "client_figures": self.driver.client_figures,
         }
+        if self.federation.shifts.shifts:
+            facts["shifts"] = asdict(self.federation.shifts)
         if self.federation.clients.is_changed:
             facts["listed_clients"] = list(map(cid_of, self.federation.clients))
         if self.driver.clients is not self.federation.clients:
@@ -121,9 +126,11 @@ class Session:
             }
             if structure(model) != structure(self.assembly.model):
                 file = io.BytesIO()
-                ObjectPickler(file).dump(model)
+                ObjectPickler(file, frozen=self.assembly.frozen).dump(model)
                 facts["pickled_model"] = file.getvalue()
-        return Checkpoint(self.scoreboard.rounds, named_tensors(model), facts, log_sizes)
+        weights, digests, pieces = take_apart(model, self.assembly.frozen)
+        initial = self.assembly.frozen.initial
+        return Checkpoint(self.scoreboard.rounds, weights, facts, log_sizes, {}, digests, initial, pieces)
 
     @cached_property
     def _made_under(self) -> Tree:
@@ -133,13 +140,18 @@ class Session:
         server, facts, is_own = self.server, checkpoint.facts, not is_built_in(type(self.server))
         self.scoreboard = Scoreboard(**facts["scoreboard"])
         self.is_evaluated = facts.get("is_evaluated", self.scoreboard.ended_under is not None)
+        self.federation.shifts = ShiftLog(**facts.get("shifts", {}))
+        frozen, store = self.assembly.frozen, FrozenStore(self.folder)
+        if checkpoint.initial is not None:
+            self._restore_initial(checkpoint.initial, store)
         if "pickled_model" in facts:
             if not is_own:
                 raise StateError("This run's model was changed by a server of the user's own. Register it first.")
-            self.driver.model = pickle.loads(facts["pickled_model"])
+            model = ObjectUnpickler(facts["pickled_model"], frozen).load()
         else:
-            self.driver.model = type(server).restore_architecture(self.driver.model, facts["summary"])
-        load_exactly(self.driver.model.to(self.federation.server_device), checkpoint.weights)
+            model = type(server).restore_architecture(ModelCopier(self.assembly.model).copy(), facts["summary"])
+        load_exactly(model.cpu(), checkpoint.weights | store.weights(checkpoint.frozen, frozen))
+        self.driver.model = model if self.federation.server_device == "cpu" else self._on_server(model)
         self._refer_to(self.driver.model)
         self._keeper.restore(facts["server"], self.driver.model, self.federation.device, may_unpickle=is_own)
         if self.federation.server_device != "cpu":
@@ -152,6 +164,19 @@ class Session:
             self.federation.clients[:] = facts["listed_clients"]
         if "server_clients" in facts:
             self.driver.clients = [ClientHandle(self.federation, cid) for cid in facts["server_clients"]]
+
+    def _restore_initial(self, initial: dict[str, str], store: FrozenStore) -> None:
+        """The stored frozen weights take the place of those that the model was built with, where they differ."""
+        frozen, model = self.assembly.frozen, self.assembly.model
+        frozen.restore(initial, store.read)
+        stored = {name: frozen.build(Recipe((digest,))) for name, digest in initial.items()}
+        built = frozen_tensors(model)
+        share_weights(
+            model, {name: own for name, own in stored.items() if name in built and built[name].shape == own.shape}
+        )
+
+    def _on_server(self, model: nn.Module) -> nn.Module:
+        return ModelCopier(model).copy(self.federation.server_device, copy_frozen=self.assembly.frozen.placed)
 
     def _move_server_state(self, device: str) -> None:
         """A checkpoint may come from a run whose server computed on the CPU."""

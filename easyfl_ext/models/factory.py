@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from easyfl_ext.copy_on_write import shared_copy
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.errors import ConfigError, EasyFLError, suggest
 from easyfl_ext.inspection import is_built_in
@@ -15,7 +16,7 @@ from easyfl_ext.weights import ModelCopier
 def build_model(source: Any, spec: DataSpec, arguments: Mapping[str, Any]) -> nn.Module:
     """A fresh module from an instance, which is copied, or from a class or factory."""
     if isinstance(source, nn.Module):
-        return ModelCopier(source).copy()
+        return ModelCopier(source).copy(copy_frozen=shared_copy)
     signature = inspect.signature(source)
     accepted = [name for name in signature.parameters if name != "spec"]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import torch
 from omegaconf import DictConfig, OmegaConf
-from torch import nn
+from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.runtime import Download
@@ -17,7 +17,7 @@ from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
-from easyfl_ext.errors import EasyFLError, TrainingError, blame
+from easyfl_ext.errors import EasyFLError, TrainingError, blame, suggest
 from easyfl_ext.inspection import is_built_in, names_reached, overrides
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.scope import TurnScope
@@ -28,7 +28,7 @@ from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.types import CPU, Device, Tree
-from easyfl_ext.weights import Layout, Weights, load_weights, moved, named_tensors
+from easyfl_ext.weights import Layout, Weights, frozen_tensors, load_weights, moved, named_tensors
 
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -301,6 +301,17 @@ class BaseServer(EasyFLServer):
         else:
             self._model = model
 
+    def shift_frozen(self, name: str, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right` to the global model's frozen weight `name`, a matrix.
+
+        The factors are sent, counted and stored in place of the weight, until together they are larger than it is.
+        """
+        tensors, federation = frozen_tensors(self._model), self._federation
+        if name not in tensors:
+            raise TrainingError(f"shift_frozen: the model has no frozen weight '{name}'. {suggest(name, tensors)}")
+        size = federation.frozen.shift(tensors[name], left, right)
+        federation.shifts.shifts.append((name, size, tensors[name].nbytes))
+
     def track(self, name: str, value: object) -> None:
         """Log a number, or the mean of several, under `name` for this round. `round` stays the run's own count."""
         if name != "round":
@@ -334,7 +345,7 @@ class BaseServer(EasyFLServer):
         model, conf, round_id = self._model if model is None else model, self.client_config(), self._current_round
         layout = self._layout(model, conf)
         instruction = Instruction(action, max(round_id, 0), {}, layout, conf, self.broadcast, self.summary, **details)
-        return Download(instruction, model)
+        return Download(instruction, model, frozen=self._federation.frozen)
 
     def _combined(self, aggregate: Aggregate) -> Weights:
         # As an attribute, what a rule remembers goes into checkpoints.

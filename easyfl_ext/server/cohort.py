@@ -54,6 +54,7 @@ class Cohort:
         download, transport = self._download, self._federation.transport
         cids = [cid for cid in selected if self._is_present(cid) and self._can_train(cid)]
         self.bytes_down = len(cids) * (download.model_bytes + payload_bytes(download.instruction.broadcast))
+        self.bytes_down += self._federation.shifts.deliver(cids)
         for delivery in transport.train(download, cids, self.aggregate.rule, self._conf.rounds - self._round):
             self.aggregate.merge(delivery.total)
             for reply in delivery.replies:

@@ -7,6 +7,7 @@ from torch import nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.runtime import Download
+from easyfl_ext.frozen import FrozenWeights, ShiftLog
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective
@@ -37,6 +38,8 @@ class Federation:
     warn_once: Callable[[str], None]
     #: Hostile clients that see the honest updates before they send their own. The simulation plays them at the server.
     colluders: Adversary | None = None
+    frozen: FrozenWeights = field(default_factory=FrozenWeights)
+    shifts: ShiftLog = field(default_factory=ShiftLog)
     clients: ClientList = field(init=False)
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ import logging
 import pickle
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -19,11 +19,12 @@ from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.samples import Samples
 from easyfl_ext.errors import StateError
+from easyfl_ext.frozen import FrozenWeights, Recipe
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.scope import current_turn
 from easyfl_ext.storage import functions, sharing, values
 from easyfl_ext.storage.optimizers import named_trainables, own_attributes, swap_parameters
-from easyfl_ext.storage.pickling import ObjectPickler
+from easyfl_ext.storage.pickling import ObjectPickler, ObjectUnpickler
 from easyfl_ext.tasks import Objective
 from easyfl_ext.types import Tree
 
@@ -41,10 +42,18 @@ class AttributeKeeper:
     """Carries the attributes of `owner` over to a later instance. Make it right after `owner`'s `__init__`.
 
     `managed` attributes are the framework's, and `references` are objects that a later instance will have its own of.
+    So it will of the `frozen` weights, which are saved by name wherever they stand.
     """
 
-    def __init__(self, owner: Any, label: str, managed: Collection[str], references: Mapping[str, Any]) -> None:
-        self._owner, self._label = owner, label
+    def __init__(
+        self,
+        owner: object,
+        label: str,
+        managed: Collection[str],
+        references: Mapping[str, object],
+        frozen: FrozenWeights | None = None,
+    ) -> None:
+        self._owner, self._label, self._frozen = owner, label, frozen or FrozenWeights()
         transient = _transient_names(type(owner))
         self._skipped = {*managed, *transient}
         self._fresh = {name: value for name, value in vars(owner).items() if name not in self._skipped}
@@ -89,11 +98,17 @@ class AttributeKeeper:
             kept[name] = value
         if kept:
             self._write(kept, tree, tensors, model)
+            for place, tensor in enumerate(tensors if self._frozen.initial else ()):
+                if recipe := self._recipe_of(tensor):
+                    tree.setdefault("frozen", []).append([place, *recipe.digests])
+                    tensors[place] = torch.empty(0)
         return values.Held(tree, tensors) if tree else None
 
     def restore(self, blob: bytes | values.Held, model: nn.Module | None, device: str, may_unpickle: bool) -> Tree:
         """Set the saved attributes, with kept optimisers bound to `model`. Returns what was saved beside them."""
         tree, tensors = values.split(blob)
+        for place, digest in tree.get("frozen", ()):
+            tensors[place] = self._frozen.build(Recipe((digest,)))
         saved = {name: values.decode(item, tensors, device) for name, item in tree.get("plain", {}).items()}
         if "pickled" in tree:
             if not may_unpickle:
@@ -120,6 +135,11 @@ class AttributeKeeper:
             new = dict(model.named_parameters())
             swap_parameters(self._optimizers, self._bound_parameters, new)
             self._bound_parameters.update(new)
+
+    def _recipe_of(self, tensor: Tensor) -> Recipe | None:
+        """Only a user's class copies frozen weights, as by `deepcopy`. Shifted ones are not kept for ever."""
+        recipe = self._frozen.recipe_of(tensor, compares=not is_built_in(type(self._owner)))
+        return None if recipe is None or recipe.factors else recipe
 
     def _held_in_place(self) -> Tree:
         """What `__init__` has built that has a state, and that other objects from `__init__` may hold too."""
@@ -214,7 +234,7 @@ class AttributeKeeper:
         )
 
     def _pickle(self, value: Any, model: nn.Module | None) -> "_StatePickler":
-        pickler = _StatePickler(self.references, model)
+        pickler = _StatePickler(self.references, model, self._recipe_of)
         pickler.dump(value)
         return pickler
 
@@ -230,7 +250,7 @@ class AttributeKeeper:
                 )
 
     def _unpickle(self, data: bytes, model: nn.Module | None, device: str) -> Tree:
-        unpickler = _StateUnpickler(data, self.references, model, device)
+        unpickler = _StateUnpickler(data, self._frozen, self.references, model, device)
         try:
             saved: Tree = unpickler.load()
         except Exception as error:
@@ -274,8 +294,8 @@ class _Placeholder:
 
 
 class _StatePickler(ObjectPickler):
-    def __init__(self, references: Mapping[str, Any], model: nn.Module | None) -> None:
-        self.file = io.BytesIO()
+    def __init__(self, references: Tree, model: nn.Module | None, recipe_of: Callable[[Tensor], Recipe | None]) -> None:
+        self.file, self._recipe_of = io.BytesIO(), recipe_of
         super().__init__(self.file)
         self.met: set[int] = set()
         self.frozen_globals: set[str] = set()
@@ -286,7 +306,10 @@ class _StatePickler(ObjectPickler):
         }
         self._named_copies: dict[int, Any] = {}
 
-    def persistent_id(self, value: Any) -> Any:
+    def recipe_of(self, tensor: Tensor) -> Recipe | None:
+        return self._recipe_of(tensor)
+
+    def persistent_id(self, value: object) -> object:
         if type(value) is _Placeholder:
             return value.address
         self.met.add(id(value))
@@ -341,9 +364,11 @@ def to_device(rebuild: Any, arguments: tuple[Any, ...], device: str) -> Tensor:
     return tensor
 
 
-class _StateUnpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, references: Mapping[str, Any], model: nn.Module | None, device: str) -> None:
-        super().__init__(io.BytesIO(data))
+class _StateUnpickler(ObjectUnpickler):
+    def __init__(
+        self, data: bytes, frozen: FrozenWeights, references: Tree, model: nn.Module | None, device: str
+    ) -> None:
+        super().__init__(data, frozen)
         self.optimizers: list[Optimizer] = []
         self._supplies: dict[str, Mapping[Any, Any]] = {
             "reference": references,

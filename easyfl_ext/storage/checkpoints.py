@@ -5,14 +5,15 @@ import struct
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
+from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import StorageError
 from easyfl_ext.storage import values
 from easyfl_ext.storage.files import PARTIAL_SUFFIX, write_atomically
-from easyfl_ext.storage.run_folder import FORMAT, RunFolder, check_format, config_digest
+from easyfl_ext.storage.frozen_store import FrozenStore, all_of
+from easyfl_ext.storage.run_folder import FORMAT, Digests, RunFolder, check_format, config_digest
 from easyfl_ext.storage.state_store import Location, StateStore
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
@@ -30,6 +31,15 @@ class Checkpoint:
     facts: Tree
     log_sizes: dict[str, int]
     states: dict[str, Location] = field(default_factory=dict)
+    #: The model's frozen weights, which are not among `weights`, and those of the initial model. Format 1 has neither.
+    frozen: Digests = field(default_factory=dict)
+    initial: dict[str, str] | None = None
+    #: Before it is saved: by digest, the tensors that the run must store for these.
+    pieces: Weights = field(default_factory=dict)
+
+    def needs(self) -> set[str]:
+        """The names of its clients' state files, and the digests of its frozen tensors."""
+        return {*(place.file for place in self.states.values()), *all_of(self.frozen), *(self.initial or {}).values()}
 
 
 class _DamagedError(Exception):
@@ -40,12 +50,13 @@ class CheckpointShelf:
     """The checkpoints of one run folder."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._state_files: dict[Path, set[str]] = {}
+        self._folder, self._frozen = folder, FrozenStore(folder)
+        self._needs: dict[Path, set[str]] = {}
 
     def save(self, checkpoint: Checkpoint, store: StateStore, keep: int) -> None:
         """Make the store and then the checkpoint durable, and only then drop what older ones alone needed."""
-        states = store.make_durable()
+        checkpoint.states = store.make_durable()
+        self._frozen.write(checkpoint.pieces)
         tensors: list[Tensor] = []
         tree = {
             "format": FORMAT,
@@ -53,14 +64,16 @@ class CheckpointShelf:
             "weights": _encode_weights(checkpoint.weights, tensors),
             "facts": values.encode(checkpoint.facts, tensors),
             "log_sizes": checkpoint.log_sizes,
-            "states": states,
+            "states": checkpoint.states,
+            "frozen": checkpoint.frozen,
+            "initial": checkpoint.initial,
         }
         blob, path = values.join(tree, tensors), self._folder.checkpoints / f"round-{checkpoint.rounds:08d}.ckpt"
         write_atomically(path, _CHECKSUM.pack(zlib.crc32(blob)), blob)
-        self._state_files[path] = {location.file for location in states.values()}
+        self._needs[path] = checkpoint.needs()
         for old in self._paths()[:-keep]:
             old.unlink()
-        self.release_states(store)
+        self.release(store)
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, with every state that it names, or None for round 0."""
@@ -69,6 +82,7 @@ class CheckpointShelf:
             try:
                 checkpoint = _read(path)
                 _verify_states(checkpoint, self._folder.states)
+                self._verify_frozen(checkpoint)
                 self._check_origin(checkpoint, path)
                 return checkpoint
             except _DamagedError as error:
@@ -97,11 +111,20 @@ class CheckpointShelf:
         for folder in (self._folder.path, self._folder.checkpoints):
             for partial in folder.glob(f"*{PARTIAL_SUFFIX}"):
                 partial.unlink()
-        self.release_states(store)
+        self.release(store)
 
-    def release_states(self, store: StateStore) -> None:
-        self._state_files = {path: self._files_of(path) for path in self._paths()}
-        store.keep_only(set().union(*self._state_files.values()))
+    def release(self, store: StateStore) -> None:
+        """Delete the states and the frozen tensors that nothing needs any more."""
+        self._needs = {path: self._needs_of(path) for path in self._paths()}
+        needed = set[str]().union(*self._needs.values())
+        store.keep_only(needed)
+        self._frozen.keep_only(needed)
+
+    def _verify_frozen(self, checkpoint: Checkpoint) -> None:
+        """The initial weights have other sources, and an older checkpoint would need them too."""
+        for digest in sorted(all_of(checkpoint.frozen).difference((checkpoint.initial or {}).values())):
+            if not self._frozen.is_whole(digest):
+                raise _DamagedError(f"the tensor {digest} in {self._folder.frozen} is missing or changed")
 
     def _check_origin(self, checkpoint: Checkpoint, path: Path) -> None:
         made_under = checkpoint.facts.get("config")
@@ -111,11 +134,11 @@ class CheckpointShelf:
                 f"{self._folder.manifest.name} hold. Restore the files that belong to one run."
             )
 
-    def _files_of(self, path: Path) -> set[str]:
-        if path in self._state_files:
-            return self._state_files[path]
+    def _needs_of(self, path: Path) -> set[str]:
+        if path in self._needs:
+            return self._needs[path]
         try:
-            return {location.file for location in _read(path).states.values()}
+            return _read(path).needs()
         except _DamagedError:
             return set()
 
@@ -123,12 +146,12 @@ class CheckpointShelf:
         return sorted(self._folder.checkpoints.glob(f"round-{'[0-9]' * 8}.ckpt"))
 
 
-def _encode_weights(weights: Weights, tensors: list[Tensor]) -> Any:
+def _encode_weights(weights: Weights, tensors: list[Tensor]) -> Tree:
     """What `values.encode` gives, but with all the names of a tied tensor at one place."""
-    places: dict[Any, Any] = {}
+    places: dict[object, object] = {}
     entries = []
     for name, value in weights.items():
-        memory = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+        memory = memory_of(value)
         if memory not in places:
             places[memory] = values.encode(value.detach(), tensors)
         entries.append([name, places[memory]])
@@ -147,7 +170,9 @@ def _read(path: Path) -> Checkpoint:
     check_format(tree["format"], path)
     states = {cid: Location(*place) for cid, place in tree["states"].items()}
     weights, facts = values.decode(tree["weights"], tensors), values.decode(tree["facts"], tensors)
-    return Checkpoint(tree["rounds"], weights, facts, tree["log_sizes"], states)
+    return Checkpoint(
+        tree["rounds"], weights, facts, tree["log_sizes"], states, tree.get("frozen", {}), tree.get("initial")
+    )
 
 
 def _verify_states(checkpoint: Checkpoint, folder: Path) -> None:

@@ -1,18 +1,23 @@
-"""Pickling for users' objects. Stored runs refer to `rebuild_tensor` and `find_class` by name: keep both."""
+"""Pickling for users' objects. Stored runs refer to `rebuild_tensor`, `rebuild_frozen` and `find_class` by name."""
 
+import io
 import pickle
 import sys
 import uuid
 import warnings
 import weakref
-from functools import reduce
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from typing import IO, Any
 
 import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.weights import is_plain_tensor, reduce_script
+from easyfl_ext.copy_on_write import raw_bytes
+from easyfl_ext.frozen import FrozenWeights, Recipe
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import is_frozen_parameter, is_plain_tensor, reduce_script
 
 _TOKEN = "__easyfl_ext_token__"
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -24,19 +29,30 @@ class ObjectPickler(cloudpickle.Pickler):
 
     Plain cloudpickle would, on loading, replace the methods of such a class by copies with globals of their own.
     `defines_classes` asks for that behaviour, for the first message to a process that has none of the classes.
+    Tensors that are among the `frozen` weights are only named, and an `ObjectUnpickler` must have those too.
     """
 
-    def __init__(self, file: IO[bytes], buffer_callback: Any = None, defines_classes: bool = False) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        buffer_callback: Callable[[pickle.PickleBuffer], None] | None = None,
+        defines_classes: bool = False,
+        frozen: FrozenWeights | None = None,
+    ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
-        self._defines_classes = defines_classes
+        self._defines_classes, self._frozen = defines_classes, frozen
 
-    def reducer_override(self, value: Any) -> Any:
+    def recipe_of(self, tensor: Tensor) -> Recipe | None:
+        return self._frozen.recipe_of(tensor, compares=is_frozen_parameter(tensor)) if self._frozen else None
+
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.jit.ScriptModule):
             return reduce_script(value)
         if is_plain_tensor(value):
-            raw = value.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
-            traits = (type(value) is nn.Parameter, value.requires_grad and value.is_leaf)
-            return rebuild_tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape), *traits)
+            traits = (type(value) is nn.Parameter, value.requires_grad and value.is_leaf, dict(vars(value)))
+            if recipe := self.recipe_of(value):
+                return rebuild_frozen, (*recipe, *traits)
+            return rebuild_tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape), *traits)
         if isinstance(value, type) and _travels_by_value(value):
             token = _token_of(value)
             if not self._defines_classes:
@@ -44,13 +60,34 @@ class ObjectPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def rebuild_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], is_parameter: bool, trains: bool) -> Tensor:
+class ObjectUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, frozen: FrozenWeights | None, buffers: Iterable[object] = ()) -> None:
+        super().__init__(io.BytesIO(data), buffers=buffers)
+        self._frozen = frozen or FrozenWeights()
+
+    def find_class(self, module: str, name: str) -> object:
+        found = super().find_class(module, name)
+        return partial(found, self._frozen) if found is rebuild_frozen else found
+
+
+def rebuild_frozen(
+    frozen: FrozenWeights, digests: tuple[str, ...], factors: tuple[Tensor, ...], *traits: Any
+) -> Tensor:
+    return _with_traits(frozen.build(Recipe(digests, factors)), *traits)
+
+
+def rebuild_tensor(raw: bytes, dtype: torch.dtype, shape: tuple[int, ...], *traits: Any) -> Tensor:
     with warnings.catch_warnings():
         # Ray's buffers are read-only. Whatever trains works on a copy.
         warnings.simplefilter("ignore", UserWarning)
         tensor = torch.frombuffer(raw, dtype=dtype).view(shape) if all(shape) else torch.empty(shape, dtype=dtype)
-    tensor = tensor.detach()
-    return nn.Parameter(tensor, trains) if is_parameter else tensor.requires_grad_(trains)
+    return _with_traits(tensor.detach(), *traits)
+
+
+def _with_traits(values: Tensor, is_parameter: bool, trains: bool, marks: Tree | None = None) -> Tensor:
+    tensor = nn.Parameter(values, trains) if is_parameter else values.requires_grad_(trains)
+    vars(tensor).update(marks or {})
+    return tensor
 
 
 def find_class(token: str, module: str, name: str, definition: bytes) -> type:
@@ -63,7 +100,7 @@ def find_class(token: str, module: str, name: str, definition: bytes) -> type:
     return found
 
 
-def _look_up(module: str, name: str) -> Any:
+def _look_up(module: str, name: str) -> object:
     return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
 
 

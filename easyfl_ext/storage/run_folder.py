@@ -5,29 +5,30 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import filelock
 import safetensors
 import safetensors.torch
-import torch
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import read_source
+from easyfl_ext.copy_on_write import is_shared, memory_of, own_copy, readable
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.storage.files import sync_folder, to_json, write_atomically, writing
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
-FORMAT = 1
+FORMAT = 2
+#: By name, the digest of a frozen weight, followed by those of the factors that have shifted it.
+Digests = dict[str, list[str]]
 
 
-def check_format(version: Any, source: Path) -> None:
+def check_format(version: object, source: Path) -> None:
     if not isinstance(version, int) or version > FORMAT:
         raise StorageError(
             f"{source} has format version {version}, and this easyfl_ext reads up to {FORMAT}. Install a newer release."
@@ -48,7 +49,7 @@ class RunFolder:
         self.model, self.partition = self.path / "model.safetensors", self.path / "partition.json"
         self.client_figures, self.log = self.path / "clients.json", self.path / "run.log"
         self.outline, self.undone = self.path / "data.json", self.path / "metrics.undone.jsonl"
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints, self.frozen = self.path / "checkpoints", self.path / "frozen"
         self.states, self._secret = self.checkpoints / "clients", self.checkpoints / "secret"
 
     @classmethod
@@ -126,7 +127,7 @@ class RunFolder:
         except OSError as error:
             raise StorageError(f"{self.config} cannot be read: {error.strerror}.") from None
 
-    def write_json(self, path: Path, content: Any) -> None:
+    def write_json(self, path: Path, content: object) -> None:
         write_atomically(path, f"{to_json(content, indent=2)}\n".encode())
 
     def read_json(self, path: Path) -> Tree:
@@ -148,24 +149,43 @@ class RunFolder:
             rows += [row for row in _read_rows(self.undone) if not rows or row["round"] > rows[-1]["round"]]
         return rows
 
-    def write_model(self, weights: Weights, summary: Mapping[str, Any]) -> None:
-        """`summary` is the server's, from which it can repeat a change of architecture."""
-        tensors = {
-            name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, tensor in weights.items()
-        }
-        write_atomically(self.model, safetensors.torch.save(tensors, {"summary": to_json(summary)}))
+    def write_model(self, weights: Weights, summary: Tree, frozen: Digests, ties_once: bool = False) -> None:
+        """`summary` is the server's, from which it can repeat a change of architecture.
+
+        `frozen` names weights within the file or outside it. Without `ties_once`, `load_state_dict` finds every name.
+        """
+        tensors, ties, first_names = {}, {}, dict[object, str]()
+        for name, tensor in weights.items():
+            first = first_names.setdefault(memory_of(tensor), name)
+            if ties_once and first != name:
+                ties[name] = first
+            else:
+                # safetensors refuses views and tensors that share memory.
+                tensors[name] = readable(tensor) if first == name and is_shared(tensor) else own_copy(tensor, "cpu")
+        # One entry, as several would be written in any order.
+        notes = {"run": to_json({"summary": summary, "frozen": frozen, "ties": ties})}
+        write_atomically(self.model, safetensors.torch.save(tensors, notes))
 
     def read_model(self) -> tuple[Weights, Tree]:
+        """The tensors that the model file holds, and the server's summary."""
+        with self._opened_model() as file:
+            notes, names = _notes_of(file), file.keys()
+            weights = {name: file.get_tensor(name).clone() for name in names}
+        return weights | {name: weights[first] for name, first in notes["ties"].items()}, notes["summary"]
+
+    def read_model_notes(self) -> Tree:
+        with self._opened_model() as file:
+            return _notes_of(file)
+
+    @contextmanager
+    def _opened_model(self) -> Iterator[safetensors.safe_open]:
         if not self.model.exists():
             if self.read_summary()["status"] == "finished":
                 raise StorageError(f"{self.model} is missing. To restore it: easyfl-ext resume {self.path}")
             raise StorageError(f"{self.path} has no model yet. Finish the run first: easyfl-ext resume {self.path}")
         try:
             with safetensors.safe_open(self.model, "pt") as file:
-                names = file.keys()
-                weights = {name: file.get_tensor(name).clone() for name in names}
-                return weights, json.loads((file.metadata() or {}).get("summary", "{}"))
+                yield file
         except (safetensors.SafetensorError, OSError, ValueError) as error:
             raise StorageError(
                 f"{self.model} is damaged ({error}). To restore it: easyfl-ext resume {self.path}"
@@ -189,6 +209,12 @@ class RunFolder:
 
     def has_secret(self) -> bool:
         return self._secret.exists()
+
+
+def _notes_of(file: safetensors.safe_open) -> Tree:
+    notes = file.metadata() or {}
+    format_1: Tree = {"summary": json.loads(notes.get("summary", "{}")), "frozen": {}, "ties": {}}
+    return format_1 | json.loads(notes.get("run", "{}"))
 
 
 def _read_rows(path: Path) -> list[Tree]:

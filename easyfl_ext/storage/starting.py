@@ -14,6 +14,8 @@ import safetensors.torch
 from torch import nn
 
 from easyfl_ext.errors import ConfigError, StorageError, first_line
+from easyfl_ext.frozen import FrozenWeights
+from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tasks.decoders import decoder_paths
 from easyfl_ext.weights import Weights, all_finite, distinct, load_weights, named_tensors
@@ -35,7 +37,7 @@ def numbered_decoders(model: nn.Module) -> dict[str, str]:
 
 def load_starting_weights(model: nn.Module, source: Path, only_by_part: bool = False) -> None:
     """Load what matches, and log what does not. With `only_by_part`, a source of one part changes nothing."""
-    weights, recorded = _read(source)
+    weights, recorded = _read(source, model)
     stored = {_bare(name): tensor for name, tensor in weights.items()}
     if only_by_part and len(_parts(stored)) < 2:
         return
@@ -70,13 +72,16 @@ def load_starting_weights(model: nn.Module, source: Path, only_by_part: bool = F
         logger.info("init_from: the model has no place for %s.", _modules(unused, stored))
 
 
-def _read(source: Path) -> tuple[Weights, Mapping[str, str]]:
+def _read(source: Path, model: nn.Module) -> tuple[Weights, Mapping[str, str]]:
     """The tensors, and what a run has recorded of its decoders."""
     beside = RunFolder(source.parent)
     try:
         if source.is_dir() or (source == beside.model and beside.config.is_file()):
             folder = RunFolder.existing(source if source.is_dir() else source.parent)
-            return folder.read_model()[0], folder.read_summary().get(DECODERS, {})
+            summary = folder.read_summary()
+            # What a run from a pretrained model has only named, it can give only to a model that has it too.
+            frozen = FrozenWeights(model if "pretrained" in summary else None)
+            return FrozenStore(folder).read_model(frozen, needs_all=False)[0], summary.get(DECODERS, {})
     except (ConfigError, StorageError) as error:
         raise ConfigError(f"init_from: {error}") from None
     if not source.exists():

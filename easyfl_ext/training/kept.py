@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.copy_on_write import address_of, is_shared, shared_copy
 from easyfl_ext.training.watch import Watch
-from easyfl_ext.weights import ModelCopier, Weights, named_tensors
+from easyfl_ext.weights import ModelCopier, Weights, is_frozen_parameter, named_tensors
 
-address_of = torch._C._data_address  # type: ignore[attr-defined]
-is_shared = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _TRAITS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks", "shape")
 _REQUIRES_GRAD, _TRAINING = operator.attrgetter("requires_grad"), operator.attrgetter("training")
 _TAME = ("torch.nn.modules.", "easyfl_ext.", "collections", "builtins", "copyreg")
@@ -30,11 +29,7 @@ class Blueprint:
     def __init__(self, copier: ModelCopier, device: str, shares: bool, earlier: "Blueprint | None" = None) -> None:
         self.copier, self.device = copier, device
         self.tensors = [tensor.detach() for tensor in copier.tensors]
-        self.frozen = [
-            place
-            for place, tensor in enumerate(copier.tensors)
-            if shares and type(tensor) is nn.Parameter and not tensor.requires_grad
-        ]
+        self.frozen = [place for place, tensor in enumerate(copier.tensors) if shares and is_frozen_parameter(tensor)]
         for place in self.frozen:
             self.tensors[place] = _shareable(self.tensors[place], earlier.tensors[place] if earlier else None)
 
@@ -42,11 +37,7 @@ class Blueprint:
 def _shareable(tensor: Tensor, earlier: Tensor | None) -> Tensor:
     if earlier is not None and (address_of(earlier) == address_of(tensor) or torch.equal(earlier, tensor)):
         return earlier
-    try:
-        return torch._lazy_clone(tensor.contiguous())
-    except RuntimeError:
-        # A worker's weights are mapped from a file, and torch shares only memory that it owns.
-        return tensor.clone(memory_format=torch.contiguous_format)
+    return shared_copy(tensor)
 
 
 class KeptModel:

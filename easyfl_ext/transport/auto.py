@@ -74,7 +74,7 @@ class AutoBackend(Backend):
     def _start_pool(self, shared: Download, forks: bool) -> None:
         self._may_start = False
         try:
-            pack_shared(shared)
+            pack_shared(shared, self._runtime.frozen)
             self._pool = ProcessBackend(self._runtime, self.workers, forks)
         except (ConfigError, OSError) as error:
             logger.info("Staying in one process: %s", error)

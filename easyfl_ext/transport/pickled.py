@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from easyfl_ext.storage.pickling import ObjectPickler
+from easyfl_ext.frozen import FrozenWeights
+from easyfl_ext.storage.pickling import ObjectPickler, ObjectUnpickler
 
 _ALIGNMENT = 64
 _COUNT = struct.Struct("<Q")
@@ -27,14 +28,15 @@ class Pickled(NamedTuple):
     buffers: Sequence[Any]
 
     @classmethod
-    def of(cls, value: object, defines_classes: bool = False) -> "Pickled":
+    def of(cls, value: object, defines_classes: bool = False, frozen: FrozenWeights | None = None) -> "Pickled":
+        """The `frozen` weights are only named: whoever opens it must have them."""
         file = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
-        ObjectPickler(file, buffers.append, defines_classes).dump(value)
+        ObjectPickler(file, buffers.append, defines_classes, frozen).dump(value)
         return cls(file.getvalue(), [buffer.raw() for buffer in buffers])
 
-    def open(self) -> Any:
-        return pickle.loads(self.body, buffers=self.buffers)
+    def open(self, frozen: FrozenWeights | None = None) -> Any:
+        return ObjectUnpickler(self.body, frozen, self.buffers).load()
 
     def write(self, path: str) -> None:
         parts = [self.body, *self.buffers]

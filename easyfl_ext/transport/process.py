@@ -40,7 +40,7 @@ class _Ticket(NamedTuple):
 class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
     def __init__(self, runtime: ClientRuntime, workers: int, forks: bool = False) -> None:
         """Workers that are forked, where `can_fork` allows it, have torch and the data at once."""
-        self.workers, self._device = workers, runtime.device
+        self.workers, self._device, self._frozen = workers, runtime.device, runtime.frozen
         self._inherited = Briefing.of(runtime) if forks else None
         self._passes = itertools.count()
         self._widest = _spare_descriptors() - _POOL_DESCRIPTORS - _WORKER_DESCRIPTORS * workers
@@ -94,7 +94,7 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
         self._greeting: Future[bool] = self._pool.submit(_is_ready)
 
     def _publish(self, shared: Download) -> tuple[int, SharedFile]:
-        pickled = pack_shared(shared)
+        pickled = pack_shared(shared, self._frozen)
         if self._is_stopped:
             self._start_pool()
         file = SharedFile()
@@ -115,7 +115,7 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
             ticket.future.result()
         except BrokenProcessPool as error:
             raise WorkerLostError(str(error)) from error
-        answer: Answer = ticket.answer.take().open()
+        answer: Answer = ticket.answer.take().open(self._frozen)
         return answer.deliver()
 
     def _running(self, tickets: dict[int, _Ticket]) -> list[int]:
@@ -192,4 +192,4 @@ def _is_ready() -> bool:
 
 def _run_job(number: int, shared_path: str, job: Job[Result], answer_path: str) -> None:
     os.truncate(answer_path, _STARTED_SIZE)
-    Pickled.of(_worker.run(number, lambda: Pickled.read(shared_path), job)).write(answer_path)
+    _worker.run(number, lambda: Pickled.read(shared_path), job).write(answer_path)

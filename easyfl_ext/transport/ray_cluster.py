@@ -105,7 +105,7 @@ class _Actor:
         """Returns once the actor has been placed and has started."""
 
     def run(self, number: int, shared: Pickled, job: Pickled) -> Pickled:
-        return _for_ray(Pickled.of(self._worker.run(number, lambda: shared, job.open())))
+        return _for_ray(self._worker.run(number, lambda: shared, job.open()))
 
 
 @dataclass(eq=False)
@@ -200,7 +200,7 @@ class RayBackend(PoolBackend[tuple[int, object], _Ticket]):
     def _publish(self, shared: Download) -> tuple[int, object]:
         if self._follows_room and self.workers < self._cohort:
             self._hire(min(self._cohort, self._room()))
-        return next(self._passes), self._ray.put(_for_ray(pack_shared(shared)))
+        return next(self._passes), self._ray.put(_for_ray(pack_shared(shared, self._runtime.frozen)))
 
     def _submit(self, published: tuple[int, object], job: Job[Result]) -> _Ticket:
         member = min(self._started_members(), key=lambda member: member.load)
@@ -216,7 +216,8 @@ class RayBackend(PoolBackend[tuple[int, object], _Ticket]):
             raise WorkerLostError(str(error)) from error
         ticket.member.load -= ticket.cost
         # The store's memory is read-only, and is freed sooner if the result does not point into it.
-        return Pickled(pickled.body, [buffer.copy() for buffer in pickled.buffers]).open().deliver()
+        own = Pickled(pickled.body, [buffer.copy() for buffer in pickled.buffers])
+        return own.open(self._runtime.frozen).deliver()
 
     def _recover(self, tickets: dict[int, _Ticket], lost: int) -> list[int]:
         dead = tickets[lost].member

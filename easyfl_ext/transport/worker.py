@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from easyfl_ext.client.runtime import ClientRuntime, Download
 from easyfl_ext.errors import ConfigError, EasyFLError
+from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.training.numerics import Numerics, use_device
 from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
@@ -35,9 +36,9 @@ class Briefing:
             raise unsendable("The client class or the data", error) from None
 
 
-def pack_shared(shared: Download) -> Pickled:
+def pack_shared(shared: Download, frozen: FrozenWeights) -> Pickled:
     try:
-        return Pickled.of(shared)
+        return Pickled.of(shared, frozen=frozen)
     except Exception as error:
         raise unsendable("The model or the server's broadcast", error) from None
 
@@ -98,14 +99,18 @@ class Worker:
     def is_ready(self) -> bool:
         return self._runtime is not None
 
-    def run(self, number: int, read_shared: Callable[[], Pickled], job: Job[Result]) -> Answer:
-        """Run a job of pass `number`, whose shared value is read once."""
+    def run(self, number: int, read_shared: Callable[[], Pickled], job: Job[Result]) -> Pickled:
+        """Run a job of pass `number`, whose shared value is read once. Gives an `Answer`."""
+        frozen = None if self._runtime is None else self._runtime.frozen
+        return Pickled.of(self._answer(number, read_shared, job), frozen=frozen)
+
+    def _answer(self, number: int, read_shared: Callable[[], Pickled], job: Job[Result]) -> Answer:
         self._recorder.log = []
         try:
             if self._runtime is None:
                 raise self._failure
             if self._shared[0] != number:
-                self._shared = (number, read_shared().open())
+                self._shared = (number, read_shared().open(self._runtime.frozen))
             return Answer(job.run(self._runtime, self._shared[1]), None, self._recorder.log)
         except EasyFLError as error:
             return Answer(None, error, self._recorder.log)

@@ -1,11 +1,14 @@
 """Run folders of every released format open and resume. Run this file to write those of a new format."""
 
 import json
+import math
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import easyfl_ext
 from benchmarks import kills
@@ -19,7 +22,32 @@ CASES = {
     "stateful": TINY,
     "mas": {"client.task_str": "dk", "mas.merge_rounds": 1, "model_args.width": 2},
     "sgdmf": {},
+    "pretrained": {**TINY, "model": "pretrained"},
 }
+
+
+def pretrained(spec, hidden, norm):
+    """It has weights that the run only names, and a bias that is frozen later and therefore stored."""
+    body = nn.Linear(math.prod(spec.input_shape), 16, bias=False).requires_grad_(False)
+    body.weight.copy_(torch.arange(body.weight.numel()).view_as(body.weight) % 7 - 3).div_(16)
+    model = nn.Sequential(OrderedDict(flat=nn.Flatten(), body=body, middle=nn.Linear(16, 3), head=nn.Linear(3, 10)))
+    model.pretrained = {"name": "steps", "revision": "1"}
+    return model
+
+
+class ShiftingServer(easyfl_ext.BaseServer):
+    @classmethod
+    def check_setup(cls, model, conf):
+        model.middle.bias.requires_grad_(False)
+
+    def post_train(self):
+        self.shift_frozen("body.weight", self._model.middle.weight[:1].T, self._model.body.weight[:1])
+
+
+def register_cases():
+    kills.cases()
+    easyfl_ext.register_model(pretrained, name="pretrained")
+    easyfl_ext.register_algorithm("pretrained", client=kills.StatefulClient, server=ShiftingServer)
 
 
 def outcome(result):
@@ -31,7 +59,7 @@ def outcome(result):
 
 @pytest.mark.parametrize("stored", sorted(STORED.glob("v*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_run_opens_and_resumes(stored):
-    kills.cases()
+    register_cases()
     folder = shutil.copytree(stored, "run")
     expected = json.loads((stored / "expected.json").read_text())
 
@@ -53,7 +81,7 @@ def write_stored_runs():
 
     from tests.coordinator.test_resume import interrupted
 
-    kills.cases()
+    register_cases()
     (STORED / f"v{FORMAT}").mkdir(parents=True)
     os.chdir(STORED / f"v{FORMAT}")
     for case, settings in CASES.items():

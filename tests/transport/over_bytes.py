@@ -1,5 +1,6 @@
 """A transport with none of a simulation's shortcuts: every message goes through bytes, to a runtime for each client."""
 
+import pickle
 from dataclasses import replace
 
 import torch
@@ -35,7 +36,8 @@ class OverBytes(Transport):
         self.runtimes, self.sent = {}, []
         for cid in shared.data.train.users:
             data = DataBundle(**{split: own_part(getattr(shared.data, split), cid) for split in SPLITS})
-            self.runtimes[cid] = replace(shared, data=data, states=StateStore(shared.state_folder, 2**30))
+            states, frozen = StateStore(shared.state_folder, 2**30), pickle.loads(pickle.dumps(shared.frozen))
+            self.runtimes[cid] = replace(shared, data=data, states=states, frozen=frozen)
 
     def clients(self, split):
         return [cid for cid, runtime in self.runtimes.items() if getattr(runtime.data, split) is not None]

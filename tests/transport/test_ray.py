@@ -36,7 +36,7 @@ def ray(monkeypatch):
 
 
 def backend(workers=None, address=ADDRESS, device="cpu"):
-    return ray_cluster.RayBackend(SimpleNamespace(device="cpu"), address, workers, 5, [], device)
+    return ray_cluster.RayBackend(SimpleNamespace(device="cpu", frozen=None), address, workers, 5, [], device)
 
 
 @pytest.mark.parametrize(("asked", "gpus", "expected"), [("auto", 2, "cuda"), ("auto", 0, "cpu"), ("cuda", 0, "cuda")])
