@@ -121,8 +121,4 @@ class _PoisonedDataset(FederatedDataset):
 
     def loader(self, *args: object, **kwargs: object) -> Loader:
         loader = self._clean.loader(*args, **kwargs)  # type: ignore[arg-type]
-        if not isinstance(loader, Loader):
-            # A loader of the user's own cannot be poisoned, so a hostile client gets a built-in one.
-            built_in = super().loader(*args, **kwargs)  # type: ignore[arg-type]
-            return built_in if built_in.client_id in self._adversary.hostile else loader
         return replace(loader, data=self) if loader.client_id in self._adversary.hostile else loader

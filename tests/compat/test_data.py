@@ -95,7 +95,7 @@ def test_such_a_data_set_is_refused_where_it_is_incomplete_or_miscounts():
             run()
 
 
-def test_an_attack_reaches_own_loaders_and_a_loaders_transform():
+def test_an_attack_reaches_a_loaders_transform_and_refuses_an_own_loader():
     class Untransformed(BaseClient):
         def load_loader(self, conf):
             return self.train_data.loader(64, self.cid, transform=lambda x: x)
@@ -105,7 +105,8 @@ def test_an_attack_reaches_own_loaders_and_a_loaders_transform():
     easyfl_ext.register_dataset(numbered := dict(enumerate(client_data().values())))
     expected = run(settings)
     easyfl_ext.register_dataset(WithDataLoaders(numbered))
-    assert_close(run(settings), expected)
+    with pytest.raises(easyfl_ext.ConfigError, match="a loader of your own"):
+        run(settings)
     easyfl_ext.register_dataset(FederatedTensorDataset(numbered, transform=torch.neg))
     easyfl_ext.register_client(Untransformed)
     assert_close(run(settings), expected)
