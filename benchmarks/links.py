@@ -9,7 +9,7 @@ from typing import Any
 
 import easyfl_ext
 from easyfl_ext.config.resolve import read_layers
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 
 SEEDS = (0, 1, 2)
 SETTING = {

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 
 REPOSITORY = Path(__file__).parents[1]
 

@@ -19,8 +19,8 @@ import torch
 import easyfl_ext
 from easyfl_ext.algorithms.mas import MASServer, affinity
 from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.tracking.console import table
 from easyfl_ext.tracking.pictures import new_figure
-from easyfl_ext.tracking.text import table
 
 FOLDER = Path("runs/mas_study")
 SEEDS = (0, 1, 2)

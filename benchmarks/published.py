@@ -9,7 +9,7 @@ from typing import Any
 
 import easyfl_ext
 from easyfl_ext.config.resolve import read_layers
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 
 FOLDER = Path("runs/published")
 COMMON = {"data.dataset": "fashion_mnist", "data.split_type": "dir", "tracking.log_dir": str(FOLDER)}

@@ -17,7 +17,7 @@ import easyfl_ext
 from benchmarks.processes import watch
 from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.coordinator.loop import RoundLoop
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 
 SMALL_CLIENTS = [
     *("model=mlp", "data.samples_per_client=60", "data.split_type=iid", "client.batch_size=10"),

@@ -21,7 +21,7 @@ from torch import nn
 import easyfl_ext
 from easyfl_ext.algorithms.sgdmf import SGDMFClient
 from easyfl_ext.algorithms.sgdmf.dataset import generate_ratings
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 
 COMMON = {"algorithm": "sgdmf", "execution.backend": "inline", "execution.threads": 1, "tracking.log_level": "ERROR"}
 SEEDS, EPSILONS = (0, 1, 2), (None, 8, 4, 1)

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.processes import on_loopback, watch
 from benchmarks.speed.workloads import RESULT_MARK, WORKLOADS, is_real
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 from easyfl_ext.training.numerics import allowed_cores
 
 PEERS = {"pfl": "pfl==0.6.*", "flower": "flwr[simulation]==1.42.*"}

@@ -11,7 +11,7 @@ import easyfl_ext
 from benchmarks.speed.ours import configure
 from benchmarks.speed.workloads import WORKLOADS
 from easyfl_ext.config.resolve import read_layers
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 
 KINDS = {"convolution": ("conv",), "pooling": ("pool",), "matrix products": ("mm",), "BatchNorm": ("batch_norm",)}
 

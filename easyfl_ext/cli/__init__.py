@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from easyfl_ext.cli import look, study, train, use
 from easyfl_ext.cli.arguments import import_file
+from easyfl_ext.cli.commands import add_commands
 from easyfl_ext.coordinator import runs
 from easyfl_ext.errors import EasyFLError, TrainingError
 from easyfl_ext.version import __version__
@@ -57,6 +57,5 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=command)
         return sub
 
-    for module in (train, look, use, study):
-        module.add_commands(add)
+    add_commands(add)
     return parser

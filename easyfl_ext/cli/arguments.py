@@ -5,7 +5,6 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
@@ -15,7 +14,7 @@ from easyfl_ext.types import Tree
 
 CONFIG_HELP = "a YAML file, then key=value overrides; each is optional"
 #: (name, function of the parsed options that returns an exit status or None, description) -> the command's parser
-AddCommand = Callable[[str, Callable[[argparse.Namespace], Any], str], argparse.ArgumentParser]
+AddCommand = Callable[[str, Callable[[argparse.Namespace], int | None], str], argparse.ArgumentParser]
 
 
 def import_file(path: Path) -> Path:

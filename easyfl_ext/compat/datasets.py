@@ -15,7 +15,7 @@ from easyfl_ext.compat.arrays import Transform
 from easyfl_ext.datasets.federated import FederatedDataset as FederatedDataset
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.partition import client_id
-from easyfl_ext.datasets.readers.folders import visible_entries
+from easyfl_ext.datasets.readers.files import visible_entries
 from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, as_rgb, opened
 from easyfl_ext.datasets.readers.image_folder import walk
 from easyfl_ext.datasets.samples import Batch, Samples, SubsetSamples, TransformedSamples

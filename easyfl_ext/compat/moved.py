@@ -7,9 +7,10 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
-_READERS = ("compressed", "folders", "image_files", "image_folder", "json_file", "leaf", "taskonomy", "vision_files")
+_READERS = ("image_files", "image_folder", "leaf", "taskonomy", "vision_files")
 #: Old path -> present one, within the package. A package's modules have moved with it, unless they are listed.
 MOVED = {
+    **{f"cli.{name}": "cli.commands" for name in ("look", "study", "train", "use")},
     "client.batching": "client.stacking",
     "client.schedule": "training.rates",
     "compression": "transforms",
@@ -18,18 +19,21 @@ MOVED = {
     "datasets.tables": "datasets.readers.table_files",
     **{f"datasets.{name}": f"datasets.readers.{name}" for name in _READERS},
     **{f"datasets.{name}": f"datasets.builtin.{name}" for name in ("multi_fashion", "rooms", "synthetic", "vision")},
+    **{f"datasets.{name}": "datasets.readers.files" for name in ("compressed", "folders", "json_file")},
     "models.weights": "weights",
     "reports": "tools.reports",
     "sweeps": "tools.sweeps",
+    "tracking.text": "tracking.console",
     "training.schedule": "training.rates",
     "using": "tools",
+    "using.finished": "tools.saved_models",
 }
 
 
 class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         for old, new in MOVED.items():
-            if name.startswith(f"easyfl_ext.{old}.") and find_spec(present := name.replace(old, new, 1)):
+            if f"{name}.".startswith(f"easyfl_ext.{old}.") and find_spec(present := name.replace(old, new, 1)):
                 return ModuleSpec(name, self, loader_state=present)
         return None
 
@@ -41,6 +45,7 @@ class _Finder(MetaPathFinder, Loader):
 def keep_old_paths() -> None:
     sys.meta_path.insert(0, _Finder())
     for old, new in MOVED.items():
-        module = sys.modules[f"easyfl_ext.{old}"] = importlib.import_module(f"easyfl_ext.{new}")
         parent, _, name = f"easyfl_ext.{old}".rpartition(".")
-        setattr(sys.modules[parent], name, module)
+        if parent in sys.modules:
+            module = sys.modules[f"easyfl_ext.{old}"] = importlib.import_module(f"easyfl_ext.{new}")
+            setattr(sys.modules[parent], name, module)

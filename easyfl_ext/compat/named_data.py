@@ -16,7 +16,7 @@ from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.conversion import to_samples
 from easyfl_ext.datasets.federated import IndexedDataset
-from easyfl_ext.datasets.readers.folders import split_folders, visible_entries
+from easyfl_ext.datasets.readers.files import split_folders, visible_entries
 from easyfl_ext.datasets.readers.leaf import read_leaf
 from easyfl_ext.datasets.samples import Batch, TensorSamples
 from easyfl_ext.errors import DataError

@@ -17,7 +17,7 @@ from easyfl_ext.plugins import load_plugins
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import RunFolder
-from easyfl_ext.tracking.text import table
+from easyfl_ext.tracking.console import table
 from easyfl_ext.weights import ModelCopier, load_exactly
 
 ModelSource = nn.Module | Callable[..., nn.Module]

@@ -4,11 +4,10 @@ import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from easyfl_ext.datasets.readers.json_file import read_json
+from easyfl_ext.datasets.readers.files import read_json
 from easyfl_ext.errors import DataError, StorageError
 from easyfl_ext.types import Tree
 
@@ -95,7 +94,7 @@ def _file_at(path: str | Path) -> Path:
     return path / FILE_NAME if path.is_dir() else path
 
 
-def _checked_rows(stored: Any, clients: list[str], size: int, place: str) -> Rows:
+def _checked_rows(stored: object, clients: list[str], size: int, place: str) -> Rows:
     if not isinstance(stored, dict) or not stored or set(stored) != set(clients):
         raise DataError(f"{place} must list rows for each client of 'train', and there must be a client.")
     for cid, rows in stored.items():

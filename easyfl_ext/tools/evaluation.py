@@ -7,7 +7,7 @@ from easyfl_ext.coordinator.runs import open_session
 from easyfl_ext.coordinator.scoreboard import EVALUATION_PREFIXES
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.frozen_store import FrozenStore
-from easyfl_ext.tools.finished import finished_run
+from easyfl_ext.tools.saved_models import finished_run
 from easyfl_ext.training.numerics import repeatable
 from easyfl_ext.weights import load_exactly
 

@@ -13,7 +13,7 @@ from easyfl_ext.config.sources import Source as ConfigSource
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.result import stored_spec
 from easyfl_ext.datasets.partition import group_positions
-from easyfl_ext.datasets.readers.compressed import unpacked_name
+from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table.columns import Column, listed
 from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing
@@ -24,9 +24,8 @@ from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.csv_file import write_csv
-from easyfl_ext.tools.finished import finished_run
 from easyfl_ext.tools.predicted_columns import Answers
-from easyfl_ext.tools.saved_models import SavedModels
+from easyfl_ext.tools.saved_models import SavedModels, finished_run
 from easyfl_ext.training.numerics import repeatable
 from easyfl_ext.weights import floating_type
 

@@ -1,5 +1,6 @@
 """A finished run's global and personal models. For built-in clients they need none of the run's data."""
 
+import os
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.errors import StorageError
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.messages import Instruction
 from easyfl_ext.seeding import preserved_streams
@@ -29,6 +31,14 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import Location, StateStore
 from easyfl_ext.tasks import Objective
 from easyfl_ext.weights import Layout
+
+
+def finished_run(run_dir: str | os.PathLike[str]) -> RunFolder:
+    """Open a run whose saved model, clients' states and figures all belong to the same round."""
+    folder = RunFolder.existing(run_dir)
+    if folder.read_summary()["status"] != "finished":
+        raise StorageError(f"{folder.path} has not finished. Finish it first: easyfl-ext resume {folder.path}")
+    return folder
 
 
 class SavedModels:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -68,7 +68,7 @@ class Journal:
         image = Summary.Image(height=height, width=width, colorspace=4, encoded_image_string=png)
         self._write_event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
 
-    def add_settings(self, settings: Mapping[str, Any]) -> None:
+    def add_settings(self, settings: Mapping[str, object]) -> None:
         """The run's config by dotted key, for the HParams tab."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
@@ -99,7 +99,7 @@ class Journal:
         scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in row.items() if tag != "round"]
         self._write_event(step=int(row["round"]), summary=Summary(value=scalars))
 
-    def _write_event(self, **fields: Any) -> None:
+    def _write_event(self, **fields: object) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
         _append(self._events, record.getvalue())

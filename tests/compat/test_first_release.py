@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import easyfl_ext
+from easyfl_ext.compat.moved import MOVED
 
 _, *_PARTS = re.split(
     r"^## (\S+)$", Path(__file__).with_name("first_release_examples.md").read_text(encoding="utf-8"), flags=re.MULTILINE
@@ -43,6 +44,11 @@ def test_an_import_path_gives_its_names(path):
         reached = getattr(reached, part)
     assert importlib.import_module(path) is reached
     assert [name for name in IMPORT_PATHS[path].split() if not hasattr(reached, name)] == []
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_a_moved_module_is_the_same_under_its_old_path(old):
+    assert importlib.import_module(f"easyfl_ext.{old}") is importlib.import_module(f"easyfl_ext.{MOVED[old]}")
 
 
 @pytest.mark.slow

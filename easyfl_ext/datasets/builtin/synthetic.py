@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import overload
 
 import numpy as np
 import torch
@@ -113,7 +113,13 @@ class ClientIds(Sequence[str]):
     def __len__(self) -> int:
         return self.total
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+
+    def __getitem__(self, index: int | slice) -> str | list[str]:
         chosen = range(self.total)[index]
         return [client_id(number) for number in chosen] if isinstance(chosen, range) else client_id(chosen)
 
@@ -122,7 +128,7 @@ class ClientIds(Sequence[str]):
             return False
         return int(cid[1:]) < self.total and cid == client_id(int(cid[1:]))
 
-    def index(self, cid: Any, start: int = 0, stop: int | None = None) -> int:
+    def index(self, cid: str, start: int = 0, stop: int | None = None) -> int:
         if cid not in self or int(cid[1:]) not in range(self.total)[start:stop]:
             raise DataError(f"The data has no client {cid!r}. Its clients begin with {self[:5]}.")
         return int(cid[1:])

@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
 from easyfl_ext.datasets.pixels import Normalize
@@ -70,12 +69,12 @@ def _read_image(file: str, size: int, bits: int | None) -> np.ndarray:
         return np.asarray(as_rgb(stored, bits or _stated_bits(stored)).resize((size, size), Image.Resampling.BILINEAR))
 
 
-def _stated_bits(image: Any) -> int:
+def _stated_bits(image: Image.Image) -> int:
     return 12 if getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,) else 16
 
 
 @contextmanager
-def opened(file: str) -> Iterator[Any]:
+def opened(file: str) -> Iterator[ImageFile.ImageFile]:
     try:
         # Given a path, Pillow maps a plain TIFF into memory, and cuts a turned one's rows at the wrong width.
         with open(file, "rb") as stream, Image.open(stream) as image:

@@ -15,7 +15,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.holdout import hold_out
 from easyfl_ext.datasets.pixels import CropAndFlip
-from easyfl_ext.datasets.readers.folders import root_folder, split_folders, visible_entries
+from easyfl_ext.datasets.readers.files import root_folder, split_folders, visible_entries
 from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, TO_UNIT_RANGE, ImageFileSamples, warn_of_unused_bits
 from easyfl_ext.errors import DataError, suggest
 from easyfl_ext.registry import register_dataset

@@ -11,8 +11,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.conversion import join_samples, to_samples
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.pixels import Normalize
-from easyfl_ext.datasets.readers.folders import root_folder, split_folders, visible_entries
-from easyfl_ext.datasets.readers.json_file import read_json
+from easyfl_ext.datasets.readers.files import read_json, root_folder, split_folders, visible_entries
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import DataError
 from easyfl_ext.registry import register_dataset

@@ -8,13 +8,12 @@ import pickle
 import socket
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from easyfl_ext.datasets.readers.compressed import PACKED_SUFFIXES, open_unpacked
+from easyfl_ext.datasets.readers.files import PACKED_SUFFIXES, open_unpacked
 from easyfl_ext.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -111,7 +110,7 @@ def _read_idx_pair(image_file: Path, label_file: Path) -> Images:
 class _ArrayUnpickler(pickle.Unpickler):
     """CIFAR comes as pickles. This builds their arrays and runs nothing else."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module.split(".")[0] == "numpy" and name in ("ndarray", "dtype", "_reconstruct"):
             return {"ndarray": np.ndarray, "dtype": np.dtype, "_reconstruct": np.empty(0).__reduce__()[0]}[name]
         if (module, name) == ("_codecs", "encode"):

@@ -7,7 +7,7 @@ from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.tools.reports.document import Cell, Number, Table
 from easyfl_ext.tools.reports.grouping import DATA, Group, Study
 from easyfl_ext.tools.reports.scores import Row, Score, baseline_rows, method_rows, shared_direction
-from easyfl_ext.tracking.text import number
+from easyfl_ext.tracking.console import number
 from easyfl_ext.types import Tree
 
 EPSILON = "epsilon spent"

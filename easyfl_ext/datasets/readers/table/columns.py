@@ -6,10 +6,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from omegaconf import DictConfig
 
 from easyfl_ext.datasets.readers.table.source import Source
 from easyfl_ext.datasets.readers.table.suspects import is_likely_id, likely_codes
@@ -39,13 +39,13 @@ class Columns:
     clients: TextColumn | None
 
     def select(self, rows: NDArray[np.bool_]) -> "Columns":
-        def cut(column: Any) -> Any:
+        def cut(column: Column) -> Column:
             return TextColumn(column.codes[rows], column.values) if isinstance(column, TextColumn) else column[rows]
 
         return Columns(
             {name: cut(column) for name, column in self.features.items()},
             {name: cut(column) for name, column in self.targets.items()},
-            self.clients and cut(self.clients),
+            self.clients and TextColumn(self.clients.codes[rows], self.clients.values),
         )
 
     def digest(self) -> str:
@@ -63,7 +63,7 @@ def is_filled(column: Column) -> NDArray[np.bool_]:
     return column.codes >= 0 if isinstance(column, TextColumn) else ~np.isnan(column)
 
 
-def read_columns(data: Any) -> Columns:
+def read_columns(data: DictConfig) -> Columns:
     """The columns that the config's `data` section names, less the rows that have no target at all."""
     if not data.root:
         raise ConfigError("data.dataset=table needs data.root: a table file, or a folder with a file for each client.")
@@ -93,7 +93,7 @@ def listed(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(map(shown, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def _stated_types(data: Any) -> dict[str, str]:
+def _stated_types(data: DictConfig) -> dict[str, str]:
     by_key, types = {name_key(name): name for name in data.targets}, {}
     for name, kind in data.target_types.items():
         target = name if name in data.targets else by_key.get(name_key(str(name)))
@@ -105,7 +105,7 @@ def _stated_types(data: Any) -> dict[str, str]:
     return types
 
 
-def _feature_names(source: Source, data: Any) -> list[str]:
+def _feature_names(source: Source, data: DictConfig) -> list[str]:
     """Sorted, so that the order of a file's columns does not affect a run."""
     roles: dict[str, str] = {}
     clients = [data.client_column] if data.client_column else []
@@ -127,7 +127,7 @@ def _feature_names(source: Source, data: Any) -> list[str]:
     return sorted(features, key=lambda name: (name_key(name), name))
 
 
-def _stated_categories(source: Source, features: list[str], data: Any) -> set[str]:
+def _stated_categories(source: Source, features: list[str], data: DictConfig) -> set[str]:
     """The columns that are categories even where they hold numbers. A client's id always is one."""
     columns = set(map(source.find, features))
     for name in data.categories:

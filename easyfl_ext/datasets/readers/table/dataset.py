@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -53,8 +53,9 @@ def rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:
     return {cid: torch.from_numpy(rows) for cid, rows in zip(clients.values, groups, strict=True) if len(rows)}
 
 
-def _encode(columns: Columns, count: int, conf: DictConfig, divided: Any) -> DataBundle:
-    preprocessing = Preprocessing.fit(columns, np.concatenate([rows.numpy() for rows in divided.train.rows.values()]))
+def _encode(columns: Columns, count: int, conf: DictConfig, divided: DataBundle) -> DataBundle:
+    training_rows = cast(IndexedDataset, divided.train).rows
+    preprocessing = Preprocessing.fit(columns, np.concatenate([rows.numpy() for rows in training_rows.values()]))
     preprocessing.check_size(count)
     _announce(preprocessing, columns)
     y, encodings, tasks = {}, {}, {}
@@ -63,8 +64,9 @@ def _encode(columns: Columns, count: int, conf: DictConfig, divided: Any) -> Dat
         y[task] = preprocessing.encoded_target(name, column)
         tasks[task] = column_task(encodings[task], has_gaps=not is_filled(column).all())
     pool = TensorSamples(preprocessing.inputs(columns.features, np.arange(count)), y.get(SINGLE, y))
-    train = IndexedDataset(pool, divided.train.rows)
-    test, val = (split and IndexedDataset(pool, split.rows) for split in (divided.client_test, divided.val))
+    train = IndexedDataset(pool, training_rows)
+    held_out = cast(list[IndexedDataset | None], [divided.client_test, divided.val])
+    test, val = (split and IndexedDataset(pool, split.rows) for split in held_out)
     in_use = [task for task in conf.client.tasks if task in tasks] or list(tasks)
     weights = {} if SINGLE in tasks else read_weights(as_tree(conf.client)["task_weights"], in_use)
     has_own_clients = columns.clients is not None and conf.data.split_type not in SPLIT_TYPES

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -52,7 +52,8 @@ class Scale:
         with np.errstate(over="ignore"):
             return np.clip((values - self.mean) / self.unit, -FARTHEST, FARTHEST)
 
-    def fill(self, inputs: NDArray[np.float32], column: Any, rows: Rows) -> None:
+    def fill(self, inputs: NDArray[np.float32], column: Column, rows: Rows) -> None:
+        assert not isinstance(column, TextColumn)
         # What never varied in training has taught the model nothing, so it stays at zero.
         if self.deviation:
             inputs[:, 0] = np.nan_to_num(self.standardised(column[rows]))
@@ -70,7 +71,8 @@ class Categories:
     def width(self) -> int:
         return len(self.values)
 
-    def fill(self, inputs: NDArray[np.float32], column: Any, rows: Rows) -> None:
+    def fill(self, inputs: NDArray[np.float32], column: Column, rows: Rows) -> None:
+        assert isinstance(column, TextColumn)
         places = {value: place for place, value in enumerate(self.values)}
         codes = recoded(TextColumn(column.codes[rows], column.values), places)
         known = np.flatnonzero(codes >= 0)
@@ -108,7 +110,7 @@ class Preprocessing:
         return cls(features, targets)
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "Preprocessing":
+    def from_plain(cls, plain: Tree) -> "Preprocessing":
         def encodings(part: str) -> dict[str, Encoding]:
             return {name: (Categories if "values" in kept else Scale)(**kept) for name, kept in plain[part].items()}
 
@@ -143,12 +145,11 @@ class Preprocessing:
             place += encoding.width
         return torch.from_numpy(inputs)
 
-    def encoded_target(self, name: str, column: Any) -> Tensor:
+    def encoded_target(self, name: str, column: Column) -> Tensor:
         """Standardised numbers with NaN for a gap, or classes with `NO_CLASS`."""
-        encoding = self.targets[name]
-        if isinstance(encoding, Scale):
-            return torch.from_numpy(encoding.standardised(column)).float()
-        return class_indices(column)
+        if isinstance(column, TextColumn):
+            return class_indices(column)
+        return torch.from_numpy(cast(Scale, self.targets[name]).standardised(column)).float()
 
 
 def class_indices(column: TextColumn) -> Tensor:

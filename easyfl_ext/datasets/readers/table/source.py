@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from omegaconf import DictConfig
 
 from easyfl_ext.config.checking import as_texts
-from easyfl_ext.datasets.readers.compressed import unpacked_name
+from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table_files import Table, TextColumn, read_table, table_files
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.names import clean_name, name_key, shown
@@ -21,7 +21,7 @@ from easyfl_ext.types import Tree
 FORM_KEYS = ("decimal", "columns", "encoding", "missing_values")
 
 
-def file_form(data: Any) -> Tree:
+def file_form(data: DictConfig) -> Tree:
     """The options of `read_table` that a config's `data` section gives."""
     lists = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "missing_values")}
     return {key: lists.get(key, data[key]) for key in FORM_KEYS}
@@ -30,7 +30,7 @@ def file_form(data: Any) -> Tree:
 class Source:
     """The rows of each file in turn. In a file that lacks a column, that column's cells are missing."""
 
-    def __init__(self, path: str | os.PathLike[str], expected: Sequence[str], data: Any) -> None:
+    def __init__(self, path: str | os.PathLike[str], expected: Sequence[str], data: DictConfig) -> None:
         form = file_form(data)
         self.path = Path(path).expanduser()
         self.is_folder = self.path.is_dir()

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
+
+if TYPE_CHECKING:
+    from pyarrow import Array
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
 _MINUS = "\u2212"
@@ -39,7 +42,7 @@ def code_key(cell: str) -> str:
 class Spellings:
     """A column's distinct cells, sorted into numbers under either decimal mark, missing values and the rest."""
 
-    def __init__(self, cells: Any, codes: Sequence[str]) -> None:
+    def __init__(self, cells: "Array", codes: Sequence[str]) -> None:
         self._cells = cells
         words = pa.array([*MISSING, *(code.strip().lower() for code in codes)], cells.type)
         self.missing = _mask(pc.is_in(pc.utf8_lower(cells), value_set=words))
@@ -70,5 +73,5 @@ class Spellings:
         return _mask(pc.match_substring_regex(self._cells, pattern)) & ~self.missing
 
 
-def _mask(flags: Any) -> NDArray[np.bool_]:
+def _mask(flags: "Array") -> NDArray[np.bool_]:
     return flags.to_numpy(zero_copy_only=False)

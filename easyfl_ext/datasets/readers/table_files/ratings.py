@@ -5,14 +5,14 @@ import json
 import logging
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from easyfl_ext.datasets.readers.compressed import unpacked_name
+from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table_files.arrow import release_memory
 from easyfl_ext.datasets.readers.table_files.names import find_name, name_key, shown
 from easyfl_ext.datasets.readers.table_files.reader import read_table, table_files
@@ -64,7 +64,7 @@ def read_ratings(
     highest: float = 5.0,
     decimal: str = "",
     highest_key: str = "highest",
-    **form: Any,
+    **form: str | Sequence[object],
 ) -> Ratings:
     """Read a ratings file, or the one in a folder. A column that is not named is found by its usual names.
 

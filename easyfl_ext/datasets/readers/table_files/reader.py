@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from easyfl_ext.datasets.readers.compressed import NOT_DATA, open_unpacked, unpacked_name
-from easyfl_ext.datasets.readers.folders import visible_entries
+from easyfl_ext.datasets.readers.files import NOT_DATA, open_unpacked, unpacked_name, visible_entries
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pa_parquet
 from easyfl_ext.datasets.readers.table_files.delimited import read_delimited
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_high
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +18,16 @@ from easyfl_ext.datasets.readers.table_files.numbers import MISSING, is_number
 from easyfl_ext.datasets.readers.table_files.table import Request, Table
 from easyfl_ext.errors import DataError
 
+if TYPE_CHECKING:
+    from pyarrow import Array, ListArray
+
 logger = logging.getLogger(__name__)
 
 SAMPLE_LINES = 200
 _NO_HEADER = "If the file has no header, give its columns' names in data.columns."
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 #: An Arrow array with a list of cells for each row, and the line of each row.
-Block = tuple[Any, NDArray[np.int64]]
+Block = tuple["ListArray", NDArray[np.int64]]
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,7 @@ def as_block(rows: Iterable[tuple[int, list[str]]]) -> Block:
 
 def build_table(request: Request, layout: Layout, blocks: Iterable[Block]) -> Table:
     path, names = request.path, layout.names
-    chunks: dict[str, list[Any]] = {name: [] for name in request.select([name for name in names if name])}
+    chunks: dict[str, list[Array]] = {name: [] for name in request.select([name for name in names if name])}
     positions = np.array([*map({name: at for at, name in enumerate(names)}.get, chunks)], dtype=np.int32)
     skipped_lines, count, unnamed, last_row = [], 0, set[int](), []
     for rows, lines in blocks:
@@ -183,7 +186,9 @@ def build_table(request: Request, layout: Layout, blocks: Iterable[Block]) -> Ta
     return table
 
 
-def _data_rows(layout: Layout, cells: Any, filled: Any, offsets: Any, lines: Any) -> tuple[Any, Any]:
+def _data_rows(
+    layout: Layout, cells: "Array", filled: NDArray[np.bool_], offsets: NDArray[np.int32], lines: NDArray[np.int64]
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """The first cell and the line of each row that is neither empty nor the header again."""
     width, filled_before = len(layout.names), np.concatenate(([0], np.cumsum(filled, dtype=np.int32)))
     has_values = np.diff(filled_before[offsets]) > 0

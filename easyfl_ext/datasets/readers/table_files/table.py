@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from easyfl_ext.datasets.readers.table_files.names import PADDING, find_name, na
 from easyfl_ext.datasets.readers.table_files.numbers import Spellings
 from easyfl_ext.errors import DataError
 from easyfl_ext.types import Tree
+
+if TYPE_CHECKING:
+    from pyarrow import Array, ChunkedArray
 
 
 class TextColumn(NamedTuple):
@@ -49,7 +52,12 @@ class Table:
     """Named columns of equal length. Each method takes a column by any spelling that `find` accepts."""
 
     def __init__(
-        self, request: Request, cells: Tree, separator: str = "", has_header: bool = True, skipped: Any = None
+        self,
+        request: Request,
+        cells: Tree,
+        separator: str = "",
+        has_header: bool = True,
+        skipped: "ChunkedArray | None" = None,
     ) -> None:
         self.path, self.columns, self.has_header = request.path, list(cells), has_header
         self.separator = separator  # Empty for Parquet and for a sheet.
@@ -172,12 +180,12 @@ class Table:
         kind = self._cells[column].type
         return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
-    def _encode(self, column: str) -> tuple[NDArray[np.int32], Any]:
+    def _encode(self, column: str) -> tuple[NDArray[np.int32], "Array"]:
         """Each row's index into the distinct cells, which are then all that needs a closer look."""
         chunks = self._strings(column).dictionary_encode().chunks
         return np.concatenate([chunk.indices.to_numpy() for chunk in chunks]), chunks[-1].dictionary
 
-    def _strings(self, column: str, rows: slice = slice(None)) -> Any:
+    def _strings(self, column: str, rows: slice = slice(None)) -> "ChunkedArray":
         cells = self._cells[column][rows]
         if self._skipped is not None:
             return cells

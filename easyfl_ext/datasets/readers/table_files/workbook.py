@@ -5,12 +5,15 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from easyfl_ext.datasets.readers.table_files.limits import check_shape
 from easyfl_ext.datasets.readers.table_files.rows import SAMPLE_LINES, as_block, build_table, find_layout, sample_rows
 from easyfl_ext.datasets.readers.table_files.table import Request, Table
 from easyfl_ext.errors import DataError, import_extra
+
+if TYPE_CHECKING:
+    from openpyxl.worksheet.worksheet import Worksheet
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ def read_workbook(stream: BinaryIO, request: Request) -> Table:
     return build_table(request, layout, [as_block(padded)])
 
 
-def _rows(sheet: Any, request: Request) -> Iterator[tuple[int, list[str]]]:
+def _rows(sheet: "Worksheet", request: Request) -> Iterator[tuple[int, list[str]]]:
     sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the table short.
     for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
         check_shape(request.path, line, len(values))

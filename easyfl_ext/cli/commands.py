@@ -1,0 +1,141 @@
+"""Each command's arguments, and what it prints."""
+
+import argparse
+import math
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from easyfl_ext import registry
+from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, read_config, split_config
+from easyfl_ext.config.resolve import read_layers, resolve
+from easyfl_ext.coordinator import RunResult, runs
+from easyfl_ext.coordinator.assembly import load_data
+from easyfl_ext.datasets import overview
+from easyfl_ext.plugins import load_plugins
+from easyfl_ext.storage.files import writing
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tools import evaluate, predict
+from easyfl_ext.tools.reports import report
+from easyfl_ext.tools.sweeps import sweep
+from easyfl_ext.tracking.console import run_logging, table
+
+
+def add_commands(add: AddCommand) -> None:
+    add("run", _run, "train").add_argument("config", nargs="*", help=CONFIG_HELP)
+    resume = add("resume", _resume, "go on with a run from its newest checkpoint")
+    resume.add_argument("run_dir")
+    resume.add_argument("config", nargs="*", help="key=value overrides, such as server.rounds=200")
+    add("list", _list, "name the algorithms, models, data sets, tasks and codecs")
+    data = add("data", _data, "print and draw the clients' sizes and label mix")
+    data.add_argument("config", nargs="*", help=CONFIG_HELP)
+    data.add_argument("--out", default="partition.png", help="where the picture goes (default: %(default)s)")
+    command = add("predict", _predict, "write a table run's predictions for a file's rows")
+    command.add_argument("run_dir")
+    command.add_argument("file", help="a table, or a folder with a file for each client")
+    command.add_argument("config", nargs="*", help="key=value overrides, such as data.decimal=,")
+    command.add_argument("--out", help="the CSV file to write (default: <name of file>_predictions.csv)")
+    command.add_argument("--client", default="", metavar="ID", help="whose personal model serves every row")
+    command = add("evaluate", _evaluate, "measure a finished run's figures again, from its saved model")
+    command.add_argument("run_dir")
+    command.add_argument("config", nargs="*", help="key=value overrides, such as data.root=NEW_PLACE")
+    sweeping = add("sweep", _sweep, "run a grid of configs across the cores; run it again to go on")
+    sweeping.add_argument("config", nargs="*", help="a YAML file, then key=a,b,c for each key to vary or set")
+    sweeping.add_argument("--jobs", type=int, help="how many runs go on at once (default: one for each core)")
+    reporting = add("report", _report, "compare runs over their seeds, in tables and figures")
+    reporting.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds runs, at any depth")
+    reporting.add_argument("--out", help="where the files go (default: DIR/report)")
+    reporting.add_argument(
+        "--metric", action="append", default=[], help="a column to show, such as accuracy or 'rmse/*'; may be repeated"
+    )
+    reporting.add_argument("--no-figures", action="store_true", help="write the tables alone, which is quicker")
+
+
+def _run(options: argparse.Namespace) -> None:
+    _show(runs.run(read_config(options.config)))
+
+
+def _resume(options: argparse.Namespace) -> None:
+    _show(runs.resume(options.run_dir, options.config))
+
+
+def _show(result: RunResult) -> None:
+    command = f"{_tensorboard()} --logdir {shlex.quote(_from_here(result.run_dir))}"
+    print(f"\n{result.describe()}\n\nTo see the curves and pictures:\n  {command}")
+
+
+def _tensorboard() -> str:
+    """The command as it works in the user's shell, whether or not the environment is active there."""
+    beside = Path(sys.executable).with_name("tensorboard")
+    if shutil.which("tensorboard") or not beside.exists():
+        return "tensorboard"
+    return shlex.quote(_from_here(beside))
+
+
+def _list(options: argparse.Namespace) -> None:
+    load_plugins()
+    for entries in registry.ALL:
+        if entries.named:
+            print(f"{entries.kind}s: {', '.join(entries)}")
+
+
+def _data(options: argparse.Namespace) -> None:
+    conf, _ = resolve(read_config(options.config))
+    with run_logging(conf.tracking.log_level):
+        data, _ = load_data(conf)
+    print(overview.describe(data))
+    with writing(Path(options.out)):
+        overview.draw(data, options.out)
+    print(f"Drawn in {options.out}")
+
+
+def _predict(options: argparse.Namespace) -> None:
+    with run_logging("INFO"):
+        out = predict(options.run_dir, options.file, options.out, client=options.client, overrides=options.config)
+    print(f"Written to {out}")
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    with run_logging("WARNING"):
+        figures = evaluate(options.run_dir, options.config)
+    logged = RunFolder(options.run_dir).read_summary().get("metrics", {})
+    tags = list({**logged, **figures})
+    if not tags:
+        print("The run has no held-out data, so there is nothing to evaluate.")
+        return
+    print(table(["", "now", "logged"], [[tag, figures.get(tag), logged.get(tag)] for tag in tags]))
+    # The log holds null for a figure that is not finite.
+    now = {tag: value if math.isfinite(value) else None for tag, value in figures.items()}
+    if changed := [tag for tag in tags if now.get(tag) != logged.get(tag)]:
+        print(
+            f"{len(changed)} of {len(tags)} figures differ from the log, first {changed[0]}: "
+            f"{now.get(changed[0])} against {logged.get(changed[0])}. Other hardware, versions or threads change "
+            "only the last digits; more than that means that the saved model or the data has changed."
+        )
+    else:
+        print("Every figure equals the logged one.")
+
+
+def _sweep(options: argparse.Namespace) -> int:
+    files, grid = split_config(options.config)
+    result = sweep(read_layers(*files), grid, options.jobs)
+    if len(result.failed) < len(result.runs):
+        print(f"To compare the runs:\n  easyfl-ext report {shlex.quote(_from_here(result.folder))}")
+    if result.failed:
+        names = "".join(f"\n  {_from_here(run.run_dir)}" for run in result.failed)
+        count = f"{len(result.failed)} of {len(result.runs)}"
+        print(f"Error: {count} runs failed. The same command tries them again.{names}", file=sys.stderr)
+    return 1 if result.failed else 0
+
+
+def _report(options: argparse.Namespace) -> None:
+    made = report(options.folders, options.out, options.metric, not options.no_figures)
+    # A console that lacks ± or † gets a stand-in, not a traceback.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(made.text.encode(encoding, "replace").decode(encoding))
+    print(f"\nOpen {_from_here(made.files[0])}. Beside it are the same tables as Markdown, CSV and LaTeX.")
+
+
+def _from_here(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
