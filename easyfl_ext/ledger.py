@@ -76,6 +76,7 @@ def settle(values: list[Any]) -> None:
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
+    """Whether the tensors are free of NaN and infinity."""
     ledger = Ledger()
     ledger.require_finite(tensors)
     ledger.read()

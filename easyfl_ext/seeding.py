@@ -19,10 +19,12 @@ def derive_seed(*address: object) -> int:
 
 
 def torch_generator(*address: object) -> torch.Generator:
+    """A generator whose draws follow from the address alone, as in `(conf.seed, conf.round_id, cid, purpose)`."""
     return torch.Generator().manual_seed(derive_seed(*address))
 
 
 def numpy_generator(*address: object) -> np.random.Generator:
+    """As `torch_generator`, for numpy."""
     return np.random.default_rng(derive_seed(*address))
 
 

@@ -36,6 +36,7 @@ __all__ = [
     "to_vector",
 ]
 
+#: Tensors by their `state_dict` names.
 Weights = dict[str, Tensor]
 
 
@@ -155,6 +156,7 @@ def structure(model: nn.Module) -> list[object]:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
+    """Whether the model has a BatchNorm layer, even a scripted one."""
     return any(
         isinstance(module, nn.modules.batchnorm._BatchNorm)
         or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name)

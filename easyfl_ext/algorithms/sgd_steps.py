@@ -13,6 +13,7 @@ def effective_steps(steps: int, momentum: float, nesterov: bool = False) -> floa
 
 
 def require_steady_sgd(conf: Settings, algorithm: str) -> None:
+    """Raise a `ConfigError` unless clients train by SGD at one rate a round."""
     optimizer = conf.optimizer
     if optimizer.type != "SGD" or optimizer.lr_type == "custom" or not optimizer.lr or optimizer.args:
         raise ConfigError(

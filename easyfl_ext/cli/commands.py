@@ -77,7 +77,8 @@ def _list(options: argparse.Namespace) -> None:
     load_plugins()
     for entries in registry.ALL:
         if entries.named:
-            print(f"{entries.kind}s: {', '.join(entries)}")
+            plural = f"{entries.kind[:-1]}ies" if entries.kind.endswith("y") else f"{entries.kind}s"
+            print(f"{plural}: {', '.join(entries)}")
 
 
 def _data(options: argparse.Namespace) -> None:

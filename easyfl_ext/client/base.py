@@ -63,12 +63,17 @@ class BaseClient(EasyFLClient):
         sleep_time: float = 0,
         **kwargs: object,
     ) -> None:
+        #: The client's id.
         self.cid = cid
+        #: The `client` section, with `round_id`, `rounds`, `seed`, `task_id` and the algorithm's own section.
         self.conf = conf
+        #: `train_data.loader(batch_size, cid)` gives this client's batches.
         self.train_data = train_data
         self.test_data = test_data
         self.device = device
+        #: This turn's own copy of the global model.
         self.model = cast(nn.Module, None)
+        #: What was downloaded, and at the end of the turn what is uploaded.
         self.compressed_model = cast(nn.Module, None)
         self.train_loader = cast(Iterable[Batch], None)
         self.test_loader = cast(Iterable[Batch], None)
@@ -76,12 +81,15 @@ class BaseClient(EasyFLClient):
         self.train_loss = []
         self.train_time = 0.0
         self.test_loss = NOT_MEASURED
+        #: In percent.
         self.test_accuracy = NOT_MEASURED
-        #: The server's `broadcast`, and tensors or numbers that the server gets summed over the round's clients.
+        #: A copy of the server's `broadcast`.
         self.received: Tree = {}
+        #: Tensors or numbers by name, which the server gets summed over the round's clients.
         self.extras: Tree = {}
         #: This upload's weight in the mean of the parameters: the client's size, or 1 under `equal`.
         self.aggregation_weight = 1.0
+        #: The optimiser steps of `run_epochs` in this turn.
         self.steps_taken = 0
         self._objective: Objective | None = turn_scope().objective
         self._global_source = cast("Download", None)
@@ -135,6 +143,7 @@ class BaseClient(EasyFLClient):
         self.compressed_model = model
 
     def decompression(self) -> None:
+        """Set `model` from what was downloaded."""
         self.model = self.compressed_model
 
     def pre_train(self) -> None:
@@ -200,12 +209,14 @@ class BaseClient(EasyFLClient):
         return self._task_objective(conf)
 
     def load_optimizer(self, conf: Settings) -> Optimizer:
+        """A new optimiser for the trainable parameters, as `client.optimizer` describes it."""
         kept = self._keeper_of_model()
         parameters = kept.parameters if kept else self.model.parameters()
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         return make_optimizer(trainable, conf.optimizer, self.scheduled_rate(conf))
 
     def load_loader(self, conf: Settings) -> Iterable[Batch]:
+        """The client's shuffled training batches."""
         # A data set written for EasyFL may have a loader that takes neither.
         options = {name: value for name in ("num_workers", "drop_last") if (value := getattr(conf, name))}
         return self.train_data.loader(conf.batch_size, self.cid, seed=conf.seed, **options)

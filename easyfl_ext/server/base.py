@@ -33,7 +33,10 @@ from easyfl_ext.weights import Layout, Weights, frozen_tensors, load_weights, mo
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 Table = Mapping[str, Mapping[str, float]]
-MODEL, DATA_SIZE = "model", "data_size"
+#: The key of the uploaded models in `get_client_uploads()`.
+MODEL = "model"
+#: The key of the clients' numbers of samples there.
+DATA_SIZE = "data_size"
 
 
 class BaseServer(EasyFLServer):
@@ -59,6 +62,7 @@ class BaseServer(EasyFLServer):
         is_remote: bool = False,
         local_port: int | None = None,
     ) -> None:
+        #: The run's whole config.
         self.conf = conf
         self.test_data = test_data
         self.val_data = val_data

@@ -8,6 +8,7 @@ from easyfl_ext import registry
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.tasks.task import Task
 
+#: Letter -> the name of a Taskonomy task.
 TASK_LETTERS: dict[str, str] = {
     "s": "segment_semantic",
     "d": "depth_zbuffer",

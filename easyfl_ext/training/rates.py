@@ -11,11 +11,14 @@ from easyfl_ext.types import Tree
 
 __all__ = ["LR_CONSTANT", "LR_CUSTOM", "LR_POLY", "PlateauSchedule", "rate_type", "round_factor", "set_rate"]
 
-LR_CONSTANT, LR_POLY, LR_CUSTOM = "constant", "poly", "custom"
+LR_CONSTANT = "constant"
+LR_POLY = "poly"
+LR_CUSTOM = "custom"
 DEFAULT_MINIMUM_RATE = 3e-5
 
 
 def rate_type(conf: Settings) -> str:
+    """The schedule's name."""
     return str(getattr(conf.optimizer, "lr_type", LR_CONSTANT))
 
 

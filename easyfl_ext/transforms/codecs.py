@@ -18,6 +18,8 @@ from easyfl_ext.weights import all_finite
 
 
 class Codec(Protocol):
+    """Turns an update, as one flat float32 vector, into bytes and back."""
+
     def encode(self, update: Tensor) -> bytes:
         """The bytes that stand for a flat float32 vector on the CPU."""
 

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _USERS = ("user", "customer", "member", "reviewer")
 _ITEMS = ("item", "movie", "film", "product", "book", "song", "track", "business")
+#: The names by which the user, item and rating columns are found.
 USUAL_NAMES = {
     "user": (*_USERS, *(f"{name}id" for name in _USERS), "uid", "username"),
     "item": (*_ITEMS, *(f"{name}id" for name in _ITEMS), "iid", "isbn", "asin"),
