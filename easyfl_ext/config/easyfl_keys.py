@@ -36,7 +36,10 @@ IGNORED = frozenset(
 def with_easyfl_keys(tree: Tree) -> Tree:
     """A run's config as a server of the user's own gets it: with the keys that EasyFL's servers read."""
     distributed = {"backend": "nccl", "init_method": "", "world_size": 0, "rank": 0, "local_rank": 0}
-    answers = {"is_distributed": False, "is_remote": False, "gpu": int(tree["device"] != "cpu")}
+    answers: Tree = {"is_distributed": False, "is_remote": False, "gpu": int(tree["device"] != "cpu")}
+    if tree["client"]["task_str"]:
+        # EasyFL's multi-task server saves a key that nothing sets. Under its OmegaConf 2.0, that is no error.
+        answers["arch"] = tree["model"]
     return merge(answers, {"distributed": distributed, "server": {"track": False}, "client": {"track": False}}, tree)
 
 
