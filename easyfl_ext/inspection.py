@@ -31,12 +31,12 @@ def lacks_consent(owner: object, flag: str, methods: Iterable[str]) -> list[str]
     return lacking
 
 
-def is_own_hook(method: Callable[..., object]) -> bool:
-    """Whether a user wrote this hook without arguments. A namesake that takes some is older than the hook."""
+def is_own_hook(method: Callable[..., object], *arguments: object) -> bool:
+    """Whether a user wrote this hook for these arguments. A namesake that takes others is older than the hook."""
     if is_built_in(method):
         return False
     try:
-        inspect.signature(method).bind()
+        inspect.signature(method).bind(*arguments)
     except TypeError:
         return False
     return True

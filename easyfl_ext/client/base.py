@@ -93,7 +93,7 @@ class BaseClient(EasyFLClient):
         self.steps_taken = 0
         self._objective: Objective | None = turn_scope().objective
         self._global_source = cast("Download", None)
-        self._test_metrics, self._test_seconds = Metrics(), 0.0
+        self._test_metrics, self._built_in_test_seconds = Metrics(), 0.0
         self._loss_tag = "train/loss"
         if sleep_time:
             self._sleep_time = sleep_time
@@ -177,7 +177,7 @@ class BaseClient(EasyFLClient):
         figures = objective.figures(self._test_metrics)
         self.test_loss = figures.get("loss", NOT_MEASURED)
         self.test_accuracy = figures.get("accuracy", NOT_MEASURED)
-        self._test_seconds = time.perf_counter() - started
+        self._built_in_test_seconds = time.perf_counter() - started
 
     def post_test(self) -> None:
         """Runs after `test`."""
@@ -196,7 +196,8 @@ class BaseClient(EasyFLClient):
 
     def pretrain_setup(self, conf: Settings, device: Device) -> tuple[LossFunction, Optimizer]:
         """Put the model in training mode on `device`, and build the loader, the loss and the optimiser."""
-        self.simulate_straggler()
+        if is_built_in(self.simulate_straggler) or is_own_hook(self.simulate_straggler):
+            self.simulate_straggler()
         kept = self._put_model_on(device)
         if kept is None or not all(kept.flags()[0]):
             self.model.train()

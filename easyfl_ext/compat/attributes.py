@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
+from easyfl_ext.inspection import is_built_in
+
 Value = TypeVar("Value")
 REMOTE = "EasyFL's gRPC training has no counterpart. Leave it out to simulate the clients."
 DISTRIBUTED = "The run spreads clients over processes and GPUs itself: set execution.workers."
@@ -52,4 +54,7 @@ class EasyFLNames:
 def uncalled_methods(cls: type, base: type) -> dict[str, str]:
     """The methods of `cls` that EasyFL would call and a run here does not, each with what to use instead."""
     absent = {name: value for parent in base.__mro__ for name, value in vars(parent).items() if type(value) is Absent}
-    return {name: value.advice for name, value in absent.items() if callable(getattr(cls, name, None))}
+    methods = {name: getattr(cls, name, None) for name in absent}
+    return {
+        name: absent[name].advice for name, method in methods.items() if callable(method) and not is_built_in(method)
+    }

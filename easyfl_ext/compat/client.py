@@ -2,7 +2,9 @@
 
 import numbers
 import time
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -14,13 +16,13 @@ _UPLOAD = "What is uploaded is compressed_model, extras and aggregation_weight, 
 
 
 class EasyFLClient(EasyFLNames):
-    _test_seconds: float
+    _built_in_test_seconds: float
     is_remote = False
     _sleep_time: float = 0
     _tracker = None
     _is_train = Computed[bool](lambda _: turn_scope().address[-1:] != ("test",))
     sleep_time = Computed[float](lambda client: client._sleep_time)
-    test_time = Computed[float](lambda client: client._test_seconds)
+    test_time = Computed[float](lambda client: client._built_in_test_seconds)
 
     @cached_property
     def train_accuracy(self) -> list[float]:
@@ -29,7 +31,7 @@ class EasyFLClient(EasyFLNames):
 
     def simulate_straggler(self) -> None:
         """Wait for the `sleep_time` that `__init__` was given. `pretrain_setup` calls it."""
-        if self._sleep_time > 0:
+        if isinstance(self._sleep_time, int | float) and self._sleep_time > 0:
             time.sleep(self._sleep_time)
 
     run_train = Absent("Override the stages: download, decompression, pre_train, train, post_train and compression.")
@@ -52,7 +54,7 @@ class EasyFLClient(EasyFLNames):
 
 def log_train_accuracy(figures: object, epochs: int, size: int, metrics: Metrics) -> None:
     """A list that is never emptied also holds earlier turns' epochs. What is no number is the subclass's own affair."""
-    latest = figures[-epochs:] if isinstance(figures, list | tuple) else [figures]
+    latest: Sequence[Any] = figures[-epochs:] if isinstance(figures, list | tuple) else [figures]
     are_numbers = all(isinstance(one, numbers.Real) or (isinstance(one, Tensor) and not one.ndim) for one in latest)
     if latest and are_numbers and "train/accuracy" not in metrics:
         metrics.add("train/accuracy", sum(map(float, latest)) / len(latest), size)

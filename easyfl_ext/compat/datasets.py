@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -116,7 +116,7 @@ class _ImageFiles(Samples):
         for row in rows.tolist():
             with opened(self.files[row]) as image:
                 images.append(image.copy())
-        return images, self.classes[rows]
+        return cast(Batch, (images, self.classes[rows]))
 
     def labels(self) -> Tensor:
         return self.classes

@@ -20,6 +20,7 @@ from easyfl_ext.datasets.readers.files import split_folders, visible_entries
 from easyfl_ext.datasets.readers.leaf import read_leaf
 from easyfl_ext.datasets.samples import Batch, TensorSamples
 from easyfl_ext.errors import DataError
+from easyfl_ext.nested import list_tensors
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.types import Tree
 
@@ -41,7 +42,7 @@ class NamedDataset(IndexedDataset):
         pool = self.pool
         if isinstance(pool, ArraySamples):
             return {"x": pool.as_array(pool.x[rows]), "y": pool.y[rows].cpu().numpy()}
-        return {name: part.cpu().numpy() for name, part in zip("xy", pool.fetch(rows), strict=True)}
+        return dict(zip("xy", (part.cpu().numpy() for part in list_tensors(pool.fetch(rows))), strict=True))
 
 
 class _ByClient(Mapping[str, Tree]):

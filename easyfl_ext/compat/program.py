@@ -24,10 +24,10 @@ def init_dataset() -> DataBundle:
 
 def init_model() -> nn.Module:
     """The model that `run()` will start from. Changes to it, such as loaded weights, count."""
-    conf, source = resolve(*initial.layers)[0], registry.models.unnamed
-    is_own = source is not None and means_unnamed(registry.models, conf.model)
+    conf = resolve(*initial.layers)[0]
+    source = registry.models.unnamed if means_unnamed(registry.models, conf.model) else None
     with repeatable(1, "cpu"), seeded(conf.seed, "model"):
         # A model that does not size itself from the data may be asked for before any data is registered.
-        if is_own and (isinstance(source, nn.Module) or "spec" not in inspect.signature(source).parameters):
+        if source is not None and (isinstance(source, nn.Module) or "spec" not in inspect.signature(source).parameters):
             return initial.give_out(build_model(source, DataSpec((), {}), as_tree(conf)["model_args"]))
         return initial.give_out(assemble(conf).model)

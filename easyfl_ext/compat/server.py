@@ -6,13 +6,14 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.compat.attributes import DATABASE, DISTRIBUTED, REMOTE, Absent, Computed, EasyFLNames
 from easyfl_ext.compat.metric import TEST_TIME
-from easyfl_ext.inspection import is_built_in, names_in
+from easyfl_ext.inspection import is_built_in, is_own_hook, names_in
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.server.handles import ClientHandle, ClientList
 from easyfl_ext.storage.files import write_atomically, writing
@@ -40,7 +41,7 @@ class EasyFLServer(EasyFLNames):
     _current_round: int
     _is_stop: bool
     _track_figures: Callable[..., None]
-    _clients_to_test: Callable[[str], Sequence[str]]
+    _draw: Callable[..., list[int]]
 
     is_remote = False
     _tracker = None
@@ -50,7 +51,7 @@ class EasyFLServer(EasyFLNames):
 
     def get_test_clients(self) -> Sequence[ClientHandle]:
         """The clients that `test_in_client` evaluates: all, or without `server.test_all` a draw of a round's size."""
-        return ClientList(self._federation, self._clients_to_test("client_test"))
+        return ClientList(self._federation, clients_to_test(self, "client_test"))
 
     def track_test_results(self, results: Mapping[str, float]) -> None:
         """Log the global model's figures. After each test it gets `test_loss`, `test_accuracy` and `test_time`."""
@@ -73,36 +74,8 @@ class EasyFLServer(EasyFLNames):
         logger.info("%s", content)
 
     def _do_every(self, every: int, current_round: int, rounds: int) -> bool:
-        """True in every so-manieth round and in the last. With 0, as `server.save_model_every` may be, in the last."""
+        """True once in `every` rounds, and in the last. With 0, as `server.save_model_every` may be, in that alone."""
         return current_round + 1 == rounds or (every > 0 and (current_round + 1) % every == 0)
-
-    def _is_asked_to_stop(self) -> bool:
-        # A subclass may have a method of that name.
-        return self._is_stop or (not callable(self._should_stop) and bool(self._should_stop))
-
-    def _report_test(self, figures: Mapping[str, float] | None, seconds: float) -> None:
-        """Log a test's figures, and show them to the subclass's `track_test_results`, unless it calls that itself."""
-        self._track_figures("test", figures)
-        name = "track_test_results"
-        if figures is None or not has_own(self, name, figures):
-            return
-        methods = [item for cls in type(self).__mro__ if not is_built_in(cls) for item in vars(cls).items()]
-        if not any(name in names_in(method) for key, method in methods if key != name and inspect.isfunction(method)):
-            results = {f"test_{tag.removeprefix('test_').removeprefix('test/')}": one for tag, one in figures.items()}
-            self.track_test_results({**results, TEST_TIME: seconds})
-
-    def _save_state_dict(self) -> None:
-        """Under `server.save_model_path`, write the file that EasyFL writes."""
-        conf, number = self.conf.server, self._current_round
-        is_due = self._do_every(conf.save_model_every, number, conf.rounds) or self._is_asked_to_stop()
-        if conf.save_model_path and is_due:
-            path = Path(conf.save_model_path).expanduser() / f"{self.conf.task_id}_global_model_r_{number}.pth"
-            state = self._model.state_dict()
-            state.update({name: value.cpu() for name, value in state.items() if isinstance(value, torch.Tensor)})
-            torch.save(state, file := io.BytesIO())
-            with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, file.getvalue())
 
     start = Absent("The run has the loop over rounds. Use pre_run, pre_train, post_train and should_stop.")
     _reset = Absent("Use pre_run.")
@@ -149,10 +122,44 @@ class EasyFLServer(EasyFLNames):
     notify_all = Absent(REMOTE)
 
 
-def has_own(server: object, hook: str, *arguments: object) -> bool:
-    """Whether a user wrote this hook. A namesake that takes other arguments is a helper of the user's."""
-    method = getattr(server, hook)
-    try:
-        return not is_built_in(method) and inspect.signature(method).bind(*arguments) is not None
-    except TypeError:
-        return False
+# These are no methods, so that no subclass's own can be mistaken for one.
+
+
+def clients_to_test(server: EasyFLServer, split: str) -> Sequence[str]:
+    users, conf = server._federation.transport.clients(split), server.conf.server
+    if conf.test_all:
+        return users
+    return [users[place] for place in server._draw(len(users), min(conf.clients_per_round, len(users)), "test")]
+
+
+def is_asked_to_stop(server: EasyFLServer) -> bool:
+    # A subclass may have a method, or some other object, of that name.
+    flag = server._should_stop
+    return server._is_stop or (isinstance(flag, int | np.bool_ | torch.Tensor) and bool(flag))
+
+
+def report_test(server: EasyFLServer, figures: Mapping[str, float] | None, seconds: float) -> None:
+    """Log a test's figures, and show them to the subclass's `track_test_results`, unless it calls that itself."""
+    server._track_figures("test", figures)
+    if figures is None or not is_own_hook(server.track_test_results, figures):
+        return
+    name = "track_test_results"
+    methods = [item for cls in type(server).__mro__ if not is_built_in(cls) for item in vars(cls).items()]
+    if not any(name in names_in(method) for key, method in methods if key != name and inspect.isfunction(method)):
+        results = {f"test_{tag.removeprefix('test_').removeprefix('test/')}": one for tag, one in figures.items()}
+        server.track_test_results({**results, TEST_TIME: seconds})
+
+
+def save_state_dict(server: EasyFLServer) -> None:
+    """Under `server.save_model_path`, write the file that EasyFL writes."""
+    conf, number = server.conf.server, server._current_round
+    if conf.save_model_path and (
+        EasyFLServer._do_every(server, conf.save_model_every, number, conf.rounds) or is_asked_to_stop(server)
+    ):
+        path = Path(conf.save_model_path).expanduser() / f"{server.conf.task_id}_global_model_r_{number}.pth"
+        state = server._model.state_dict()
+        state.update({name: value.cpu() for name, value in state.items() if isinstance(value, torch.Tensor)})
+        torch.save(state, file := io.BytesIO())
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, file.getvalue())

@@ -12,13 +12,20 @@ from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.runtime import Download
-from easyfl_ext.compat.server import EasyFLServer, Figures, has_own
+from easyfl_ext.compat.server import (
+    EasyFLServer,
+    Figures,
+    clients_to_test,
+    is_asked_to_stop,
+    report_test,
+    save_state_dict,
+)
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import EasyFLError, TrainingError, blame, suggest
-from easyfl_ext.inspection import is_built_in, names_reached, overrides
+from easyfl_ext.inspection import is_built_in, is_own_hook, names_reached, overrides
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import numpy_generator, seed_globals
@@ -184,7 +191,7 @@ class BaseServer(EasyFLServer):
     def aggregate(self, models: Sequence[nn.Module], weights: Sequence[float]) -> nn.Module:
         """A new model that combines `models` by `server.aggregation_strategy`. They may be parts, such as encoders."""
         download, rule = self._download(), Rule.of(self.conf)
-        if len(models) and self._is_part(models[0], download):
+        if len(models) and _is_part(models[0], download, self._cohort):
             if rule.transforms or rule.takes_whole_updates:
                 raise TrainingError(
                     "aggregate got parts of models, but settings such as clip_norm and krum act on whole updates. "
@@ -226,9 +233,9 @@ class BaseServer(EasyFLServer):
         if not has_local_parts:
             started = time.perf_counter()
             if self.conf.test_mode == "test_in_client":
-                self._report_test(self.test_in_client(), time.perf_counter() - started)
+                report_test(self, self.test_in_client(), time.perf_counter() - started)
             elif "test" in federation.own_splits or overrides(type(self), BaseServer, "test_in_server"):
-                self._report_test(self.test_in_server(federation.device), time.perf_counter() - started)
+                report_test(self, self.test_in_server(federation.device), time.perf_counter() - started)
             if "val" in federation.own_splits:
                 self._track_figures("val", self._test_global("val"))
         if has_local_parts or overrides(federation.client_class, BaseClient, "personalize"):
@@ -243,9 +250,9 @@ class BaseServer(EasyFLServer):
     def test_in_client(self, personal: bool = False, split: str = "client_test") -> dict[str, float]:
         """The figures of the global model, or of each client's own, on the clients' test data, with their spread."""
         transport = self._federation.transport
-        if not len(users := self._clients_to_test(split)):
+        if not len(users := clients_to_test(self, split)):
             return {}
-        if split == "client_test" and has_own(self, "get_test_clients"):
+        if split == "client_test" and is_own_hook(self.get_test_clients):
             users = list(dict.fromkeys(map(cid_of, self.get_test_clients())))
         if self._compressed_model is None and self._current_round >= 0:
             self.compression()
@@ -266,11 +273,11 @@ class BaseServer(EasyFLServer):
         """Have the model written to the run folder every `server.save_model_every` rounds."""
         every = self.conf.server.save_model_every
         self._wants_model_saved = bool(every) and (self._current_round + 1) % every == 0
-        self._save_state_dict()
+        save_state_dict(self)
 
     def should_stop(self) -> bool:
         """Whether the round that has just ended is the last."""
-        return self._is_asked_to_stop() or self._current_round + 1 >= self.conf.server.rounds
+        return is_asked_to_stop(self) or self._current_round + 1 >= self.conf.server.rounds
 
     # Parts.
 
@@ -370,20 +377,6 @@ class BaseServer(EasyFLServer):
         generator = numpy_generator(self.conf.seed, self._current_round, purpose)
         return generator.choice(population, count, replace=False).tolist()
 
-    def _clients_to_test(self, split: str) -> Sequence[str]:
-        users = self._federation.transport.clients(split)
-        if self.conf.server.test_all:
-            return users
-        count = min(self.conf.server.clients_per_round, len(users))
-        return [users[place] for place in self._draw(len(users), count, "test")]
-
-    def _is_part(self, model: nn.Module, download: Download) -> bool:
-        """Whether a module is neither an upload nor shaped like the global model."""
-        if self._cohort and id(model) in self._cohort.replies:
-            return False
-        shapes = {name: tensor.shape for name, tensor in named_tensors(model).items()}
-        return any(shapes.get(name) != download.weights[name].shape for name in download.layout.sent)
-
     def _test_global(self, split: str) -> dict[str, float]:
         federation = self._federation
         if split not in federation.own_splits:
@@ -404,6 +397,14 @@ class BaseServer(EasyFLServer):
         for name, value in (figures or {}).items():
             # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
             self.track(f"{prefix}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
+
+
+def _is_part(model: nn.Module, download: Download, cohort: Cohort | None) -> bool:
+    """Whether a module is neither an upload nor shaped like the global model."""
+    if cohort and id(model) in cohort.replies:
+        return False
+    shapes = {name: tensor.shape for name, tensor in named_tensors(model).items()}
+    return any(shapes.get(name) != download.weights[name].shape for name in download.layout.sent)
 
 
 class _Uploads(dict[str, Tree]):

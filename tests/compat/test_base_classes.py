@@ -81,7 +81,10 @@ def test_a_subclass_may_keep_values_of_its_own_under_the_new_names(base):
     names = [
         name for name, value in vars(holder).items() if not name.startswith("__") and not inspect.isfunction(value)
     ]
-    names = [name for name in names if name not in ("_should_stop", "_sleep_time")]
+    names = [name for name in names if name not in ("_should_stop", "_sleep_time")] + [
+        "simulate_straggler",
+        "_do_every",
+    ]
 
     class Counting(base):
         def __init__(self, *arguments, **options):

@@ -140,8 +140,7 @@ def test_the_remote_parts_say_that_they_do_nothing(caplog):
     ],
 )
 def test_the_networks_have_the_sizes_of_easyfls(build, parameters):
-    with torch.device("meta"):
-        model = build()
+    model = build()
     assert count_model_params(model) == parameters
     assert model_size(model) == parameters * 4 / 2**20
 
