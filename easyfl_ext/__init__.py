@@ -13,7 +13,7 @@ from easyfl_ext.errors import ClientError, ConfigError, DataError, EasyFLError, 
 from easyfl_ext.registry import register_algorithm, register_client, register_dataset, register_model, register_server
 from easyfl_ext.server import BaseServer, register_aggregation
 from easyfl_ext.tasks import register_task
-from easyfl_ext.tools import evaluate, predict
+from easyfl_ext.tools import evaluate, export, predict
 from easyfl_ext.tools.reports import report
 from easyfl_ext.tools.sweeps import sweep
 from easyfl_ext.transforms import Attack, register_attack, register_codec
@@ -44,6 +44,7 @@ __all__ = [
     "TrainingError",
     "__version__",
     "evaluate",
+    "export",
     "init",
     "init_dataset",
     "init_model",

@@ -16,7 +16,7 @@ from easyfl_ext.datasets import overview
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.storage.files import writing
 from easyfl_ext.storage.run_folder import RunFolder
-from easyfl_ext.tools import evaluate, predict
+from easyfl_ext.tools import evaluate, export, predict
 from easyfl_ext.tools.reports import report
 from easyfl_ext.tools.sweeps import sweep
 from easyfl_ext.tracking.console import run_logging, table
@@ -40,6 +40,12 @@ def add_commands(add: AddCommand) -> None:
     command = add("evaluate", _evaluate, "measure a finished run's figures again, from its saved model")
     command.add_argument("run_dir")
     command.add_argument("config", nargs="*", help="key=value overrides, such as data.root=NEW_PLACE")
+    command = add("export", _export, "write a finished run's model as other tools load it")
+    command.add_argument("run_dir")
+    command.add_argument("out", help="a new or empty folder")
+    command.add_argument("config", nargs="*", help="key=value overrides, such as data.root=NEW_PLACE")
+    command.add_argument("--client", default="", metavar="ID", help="whose personal model to write")
+    command.add_argument("--merge", action="store_true", help="write a whole model with its adapters merged in")
     sweeping = add("sweep", _sweep, "run a grid of configs across the cores; run it again to go on")
     sweeping.add_argument("config", nargs="*", help="a YAML file, then key=a,b,c for each key to vary or set")
     sweeping.add_argument("--jobs", type=int, help="how many runs go on at once (default: one for each core)")
@@ -95,6 +101,12 @@ def _predict(options: argparse.Namespace) -> None:
     with run_logging("INFO"):
         out = predict(options.run_dir, options.file, options.out, client=options.client, overrides=options.config)
     print(f"Written to {out}")
+
+
+def _export(options: argparse.Namespace) -> None:
+    with run_logging("INFO"):
+        out = export(options.run_dir, options.out, client=options.client, merge=options.merge, overrides=options.config)
+    print(f"Written to {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
 
 
 def _evaluate(options: argparse.Namespace) -> None:

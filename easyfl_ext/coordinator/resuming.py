@@ -148,9 +148,11 @@ def _write_model(folder: RunFolder, checkpoint: Checkpoint) -> None:
     folder.write_model(weights, checkpoint.facts["summary"], checkpoint.frozen, ties_once=is_pretrained)
 
 
-def check_registrations(conf: DictConfig, manifest: Tree) -> None:
+def check_registrations(conf: DictConfig, manifest: Tree, needs_data: bool = True) -> None:
     """Refuse early where the run used registrations that are not there."""
     for name, entries in ((conf.model, registry.models), (conf.data.dataset, registry.datasets)):
+        if entries is registry.datasets and not needs_data:
+            continue
         if entries.unnamed is None and (not name or entries.kind in manifest.get("unnamed", ())):
             raise _unregistered(f"a {entries.kind}")
     for entries in (registry.clients, registry.servers):

@@ -113,15 +113,20 @@ def open_run(run_dir: str | os.PathLike[str]) -> RunResult:
 
 def open_session(folder: RunFolder, overrides: Source = None) -> Session:
     """A stored run as of its newest checkpoint, in this process alone and not to be trained."""
+    assembly, checkpoint = open_assembly(folder, overrides), CheckpointShelf(folder).final()
+    with preserved_streams():
+        return Session(assembly, folder, checkpoint)
+
+
+def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
+    """A stored run's data, tasks and initial model, on whatever device is here."""
     conf = resuming.stored_config(folder, overrides)[1]
     conf.execution.backend, conf.execution.address, conf.server.turn_timeout = "inline", "", None
     try:
         resolve_device(conf.device)
     except ConfigError:
         conf.device = "cpu"
-    assembly, checkpoint = _prepare_again(folder, conf), CheckpointShelf(folder).final()
-    with preserved_streams():
-        return Session(assembly, folder, checkpoint)
+    return _prepare_again(folder, conf)
 
 
 def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:

@@ -131,6 +131,11 @@ class BaseServer(EasyFLServer):
         """Text on a run's result, which the command line prints after the figures."""
         return ""
 
+    @classmethod
+    def standalone_parts(cls, model: nn.Module, summary: Mapping[str, Any]) -> dict[str, nn.Module]:
+        """The parts of a finished run's `model` that work alone. `export` gives each a folder of that name."""
+        return {}
+
     # The stages, in order.
 
     def pre_run(self) -> None:

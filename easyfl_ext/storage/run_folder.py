@@ -154,17 +154,11 @@ class RunFolder:
 
         `frozen` names weights within the file or outside it. Without `ties_once`, `load_state_dict` finds every name.
         """
-        tensors, ties, first_names = {}, {}, dict[object, str]()
-        for name, tensor in weights.items():
-            first = first_names.setdefault(memory_of(tensor), name)
-            if ties_once and first != name:
-                ties[name] = first
-            else:
-                # safetensors refuses views and tensors that share memory.
-                tensors[name] = readable(tensor) if first == name and is_shared(tensor) else own_copy(tensor, "cpu")
+        ties = _ties(weights) if ties_once else {}
+        tensors = {name: tensor for name, tensor in weights.items() if name not in ties}
         # One entry, as several would be written in any order.
         notes = {"run": to_json({"summary": summary, "frozen": frozen, "ties": ties})}
-        write_atomically(self.model, safetensors.torch.save(tensors, notes))
+        write_atomically(self.model, weights_file(tensors, notes))
 
     def read_model(self) -> tuple[Weights, Tree]:
         """The tensors that the model file holds, and the server's summary."""
@@ -209,6 +203,23 @@ class RunFolder:
 
     def has_secret(self) -> bool:
         return self._secret.exists()
+
+
+def weights_file(weights: Weights, notes: dict[str, str]) -> bytes:
+    """A safetensors file with every name. The library refuses views, and tensors that share memory."""
+    ties = _ties(weights)
+    tensors = {
+        name: readable(tensor) if is_shared(tensor) and name not in ties else own_copy(tensor, "cpu")
+        for name, tensor in weights.items()
+    }
+    return safetensors.torch.save(tensors, notes)
+
+
+def _ties(weights: Weights) -> dict[str, str]:
+    """From each further name of a tensor to its first."""
+    firsts: dict[object, str] = {}
+    named = {name: firsts.setdefault(memory_of(tensor), name) for name, tensor in weights.items()}
+    return {name: first for name, first in named.items() if name != first}
 
 
 def _notes_of(file: safetensors.safe_open) -> Tree:

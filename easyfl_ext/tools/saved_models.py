@@ -21,7 +21,7 @@ from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import TensorSamples
-from easyfl_ext.errors import StorageError
+from easyfl_ext.errors import StorageError, suggest
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.messages import Instruction
 from easyfl_ext.seeding import preserved_streams
@@ -46,7 +46,7 @@ class SavedModels:
 
     def __init__(self, folder: RunFolder, conf: DictConfig, changes: Source) -> None:
         self._folder, self._conf, self._changes = folder, conf, changes
-        resuming.check_registrations(conf, folder.read_json(folder.manifest))
+        resuming.check_registrations(conf, folder.read_json(folder.manifest), needs_data=False)
         self._client_class = client_class = choose_classes(conf)[0]
         model, client_conf = load_model(folder.path), BaseServer(conf).client_config()
         layout = Layout.of(model, client_class.local_keys(model, as_settings(client_conf)))
@@ -68,6 +68,10 @@ class SavedModels:
         turn = Turn(self._runtime, self._download, cid, self._states[cid], is_visit=True)
         with preserved_streams(), turn.active():
             return turn.receive(personal=True).eval()
+
+    def suggest(self, cid: str) -> str:
+        """A sentence on the clients that have trained, for one that has no personal model."""
+        return suggest(cid, list(self._states)[:1000])
 
     @cached_property
     def _states(self) -> Mapping[str, Location]:

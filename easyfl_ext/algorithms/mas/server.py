@@ -86,6 +86,11 @@ class MASServer(BaseServer):
         return GroupedModel(model, summary["groups"]) if len(summary.get("groups", ())) > 1 else model
 
     @classmethod
+    def standalone_parts(cls, model: nn.Module, summary: Mapping[str, Any]) -> dict[str, nn.Module]:
+        groups = model.groups if isinstance(model, GroupedModel) else ()
+        return super().standalone_parts(model, summary) | {f"group-{at}": own for at, own in enumerate(groups, 1)}
+
+    @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
         parts = [text] if (text := super().describe(summary)) else []
         if affinity := summary.get("affinity"):

@@ -1,0 +1,127 @@
+"""Writes a finished run's model in the forms that other tools load."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import nn
+
+from easyfl_ext.config.sources import Source
+from easyfl_ext.coordinator import resuming
+from easyfl_ext.coordinator.choices import choose_classes
+from easyfl_ext.coordinator.result import stored_spec
+from easyfl_ext.coordinator.runs import open_assembly
+from easyfl_ext.errors import ConfigError, DataError, first_line
+from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.storage.files import to_json, write_atomically, writing
+from easyfl_ext.storage.run_folder import RunFolder, weights_file
+from easyfl_ext.tools.onnx_file import Example, NoOnnxError, quiet, write_onnx
+from easyfl_ext.tools.saved_models import SavedModels, finished_run
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import named_tensors
+
+logger = logging.getLogger(__name__)
+PathLike = str | os.PathLike[str]
+
+
+def export(
+    run_dir: PathLike, out: PathLike, *, client: str = "", merge: bool = False, overrides: Source = None
+) -> Path:
+    """Write a finished run's model to the new or empty folder `out`, and return that.
+
+    It gets `model.safetensors`, `export.json`, and `model.onnx` where the model allows. Parts that work alone, such
+    as MAS's groups, also get a subfolder each. A model with the method `export_to(folder, merged)` writes itself.
+
+    Args:
+        client: whose personal model to write, in place of the global one.
+        merge: for a model with adapters, write it whole with these merged in.
+        overrides: what `resume` takes, such as `data.root` where the data has moved.
+    """
+    folder, out, client = finished_run(run_dir), Path(out).expanduser(), str(client)
+    with writing(out):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise ConfigError(f"{out} already exists, and an export overwrites nothing. Give a new or an empty folder.")
+    conf, summary = resuming.stored_config(folder, overrides)[1], folder.read_summary()
+    with preserved_streams():
+        model = _chosen_model(SavedModels(folder, conf, overrides), client)
+        if merge and not _writes_itself(model):
+            raise ConfigError(f"--merge is for a model with adapters, such as hf, not {type(model).__name__}. Drop it.")
+        parts = {"": model, **choose_classes(conf)[1].standalone_parts(model, summary)}
+        example = None if all(map(_writes_itself, parts.values())) else _example(folder, overrides)
+        facts = {"algorithm": conf.algorithm, "model": conf.model, "model_args": folder.read_config()["model_args"]}
+        facts |= {"rounds": summary["rounds"], "client": client or None, "spec": asdict(stored_spec(folder))}
+        with _all_or_nothing(out):
+            for name, part in parts.items():
+                (out / name).mkdir(parents=True, exist_ok=True)
+                if example is None or _writes_itself(part):
+                    part.export_to(out / name, merge)  # type: ignore[operator]
+                else:
+                    _write(part, out / name, example, facts)
+    return out
+
+
+def _chosen_model(models: SavedModels, client: str) -> nn.Module:
+    if not client:
+        if models.shared is None:
+            raise ConfigError(
+                "This run's clients keep parts of the model, so the global one is not whole. Give --client ID. "
+                "The shared parts alone are in the run's model.safetensors."
+            )
+        return models.shared
+    if not models.has_personal:
+        raise ConfigError("This run has no personal models: every client uses the global one. Drop --client.")
+    if (model := models.personal(client)) is None:
+        raise ConfigError(f"The run has no personal model for the client '{client}'. {models.suggest(client)}")
+    return model
+
+
+def _writes_itself(model: nn.Module) -> bool:
+    return callable(getattr(model, "export_to", None))
+
+
+def _example(folder: RunFolder, overrides: Source) -> Example:
+    """A few of the run's own samples or, where its data is not at hand, zeros of their shape."""
+    try:
+        # What a run says of its data and its training is of no use here.
+        with quiet():
+            assembly = open_assembly(folder, overrides)
+    except (ConfigError, DataError) as error:
+        shape, why = stored_spec(folder).input_shape, first_line(error)
+        logger.warning("Without the run's data, an input is taken to be a float tensor of shape %s. %s", shape, why)
+        return Example.of_zeros(shape)
+    return Example(assembly.batch[0], assembly.objective)
+
+
+def _write(model: nn.Module, out: Path, example: Example, facts: Tree) -> None:
+    write_atomically(out / "model.safetensors", weights_file(named_tensors(model), {"format": "pt"}))
+    try:
+        onnx = write_onnx(model, example, out / "model.onnx")
+        logger.info("%s takes %s and gives %s.", out / "model.onnx", *map(_listed, onnx.values()))
+    except NoOnnxError as reason:
+        onnx = {"left_out": str(reason)}
+        logger.warning("%s has the weights, but no ONNX file. %s", out, reason)
+    write_atomically(out / "export.json", f"{to_json(facts | {'onnx': onnx}, indent=2)}\n".encode())
+
+
+def _listed(shapes: Tree) -> str:
+    return ", ".join(f"{name} ({', '.join(map(str, shape))})" for name, shape in shapes.items())
+
+
+@contextmanager
+def _all_or_nothing(out: Path) -> Iterator[None]:
+    """`out` is empty or absent, and is so again after a failure."""
+    with writing(out):
+        is_new = not out.exists()
+        try:
+            yield
+        except BaseException:
+            for path in [out] if is_new else list(out.iterdir()):
+                if path.is_dir():
+                    shutil.rmtree(path)
+                elif path.exists():
+                    path.unlink()
+            raise

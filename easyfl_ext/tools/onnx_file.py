@@ -1,0 +1,128 @@
+"""A model as an ONNX graph, with named inputs and outputs, for any batch size and sequence length that it takes."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from easyfl_ext.errors import ConfigError, first_line, import_extra
+from easyfl_ext.nested import Inputs, entries, held_tensors, list_tensors, map_tensors
+from easyfl_ext.tasks import Objective
+from easyfl_ext.training.batches import move_batch
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import floating_type
+
+
+class NoOnnxError(Exception):
+    """Says why a model has no ONNX file."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A batch's inputs, and the run's way to call a model on them and to find its answer."""
+
+    inputs: Inputs
+    objective: Objective
+
+    @classmethod
+    def of_zeros(cls, shape: tuple[int, ...]) -> "Example":
+        return cls(torch.zeros(2, *shape), Objective({}))
+
+
+class _OnTensors(nn.Module):
+    """The model as a function from the example's tensors to those of its answer."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs, objective: Objective) -> None:
+        super().__init__()
+        self.model, self._form, self._objective = model, map_tensors(lambda _: torch.empty(0), inputs), objective
+
+    def answer(self, *tensors: Tensor) -> dict[str, Tensor]:
+        given, objective = iter(tensors), self._objective
+        answer = objective.answer(objective.call(self.model, map_tensors(lambda _: next(given), self._form)))
+        if objective.is_multi_task and isinstance(answer, Mapping):
+            answer = {task: objective.answer(own, task) for task, own in answer.items()}
+        return _by_name(answer, "output")
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.answer(*tensors).values())
+
+
+def write_onnx(model: nn.Module, example: Example, path: Path) -> Tree:
+    """Returns the shapes of the graph's `inputs` and `outputs`, by name. Raises `NoOnnxError`."""
+    try:
+        for module in ("onnx", "onnxscript"):
+            import_extra(module, "export")
+    except ConfigError as error:
+        raise NoOnnxError(error) from None
+    inputs = move_batch((example.inputs,), "cpu", floating_type(model))[0]
+    named = _by_name(inputs, "input")
+    if not named or len(held_tensors(inputs)) != len(list_tensors(inputs)):
+        raise NoOnnxError(f"ONNX takes tensors, and the model takes a {type(inputs).__name__} that is more than those.")
+    function = _OnTensors(getattr(model, "_orig_mod", model), inputs, example.objective).eval()
+    # The exporter would take two equal views of one tensor for one input.
+    tensors = tuple(tensor.clone() for tensor in named.values())
+    try:
+        with torch.no_grad(), quiet():
+            outputs = [f"{name}_output" if name in named else name for name in function.answer(*tensors)]
+            shapes = (tuple(_free_axes(function, tensors)),)
+            program = torch.onnx.export(
+                function, tensors, input_names=list(named), output_names=outputs, dynamic_shapes=shapes, dynamo=True
+            )
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise NoOnnxError(f"Torch cannot export the model: {type(cause).__name__}: {first_line(cause)[:300]}") from None
+    assert program is not None
+    graph = program.model.graph
+    for node in graph.all_nodes():
+        # Tracebacks, with this machine's paths.
+        node.metadata_props.clear()
+    program.save(path)
+    sides = {"inputs": graph.inputs, "outputs": graph.outputs}
+    return {
+        side: {value.name: [size if isinstance(size, int) else "any" for size in value.shape or ()] for value in values}
+        for side, values in sides.items()
+    }
+
+
+def _free_axes(function: _OnTensors, tensors: Sequence[Tensor]) -> list[dict[int, object]]:
+    """For each tensor the batch's axis and, but in images, those on which the model also takes another length."""
+    axes = [dict(enumerate(tensor.shape[1:], 1)) if tensor.ndim < 4 else {} for tensor in tensors]
+    free: list[dict[int, object]] = [{0: torch.export.Dim.AUTO} if tensor.ndim else {} for tensor in tensors]
+    # Tokens and their mask change together.
+    for axis, size in {pair for own in axes for pair in own.items()}:
+        places = [place for place, own in enumerate(axes) if own.get(axis) == size]
+        for rows in (torch.arange(size - 1), torch.arange(size + 1) % max(size, 1)):
+            with suppress(Exception):
+                function(*(own.index_select(axis, rows) if at in places else own for at, own in enumerate(tensors)))
+                for place in places:
+                    free[place][axis] = torch.export.Dim.AUTO
+    return free
+
+
+def _by_name(value: object, name: str, is_top: bool = True) -> dict[str, Tensor]:
+    """Nested tensors in order, each named by its keys."""
+    if isinstance(value, Tensor):
+        return {name: value}
+    named = {}
+    for key, item in entries(value).items():
+        named |= _by_name(item, key if is_top and isinstance(key, str) else f"{name}_{key}", is_top=False)
+    return named
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """No log line, warning or print. The exporter would show its progress, and whole graphs where it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
