@@ -1,4 +1,4 @@
-"""Lookahead: how a step on one task alone changes the losses of all (Fifty et al., 2021, arXiv 2109.04617)."""
+"""The measures of how much tasks help each other, `mas.measure`."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,8 +10,9 @@ from easyfl_ext.training import Draws
 
 
 class Lookahead:
-    """Make it just before a training batch's forward pass, and `measure` before the backward one.
+    """How a step on one task alone changes the losses of all (Fifty et al., 2021, arXiv 2109.04617).
 
+    Make it just before a training batch's forward pass, and `measure` before the backward one.
     The training pass supplies the losses and their graph, so each source task costs one more forward pass. That pass
     runs on stepped copies of the encoder's tensors and on copies of the buffers, so the model is never touched.
     """
@@ -33,15 +34,13 @@ class Lookahead:
 
         `given` are the arguments and keywords of the training pass.
         """
-        in_encoder = {id(parameter) for parameter in self._model.get_submodule("encoder").parameters()}
-        encoder = {
-            name: parameter
-            for name, parameter in self._model.named_parameters()
-            if id(parameter) in in_encoder and parameter.requires_grad
-        }
+        encoder = encoder_parameters(self._model)
         before, after = torch.stack(list(losses.values())).detach().double(), []
         for loss in losses.values():
-            stepped = _stepped(encoder, loss, rate, weight_decay)
+            stepped = {
+                name: encoder[name].detach() - rate * (gradient + weight_decay * encoder[name].detach())
+                for name, gradient in gradients(loss, encoder).items()
+            }
             buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
             # The same draws give the same dropout mask as the training pass had.
             with self._draws.again(), torch.no_grad():
@@ -51,17 +50,39 @@ class Lookahead:
         return torch.where(before == 0, 0.0, (1 - torch.stack(after).double() / before) / rate)
 
 
-def _stepped(
-    encoder: Mapping[str, Tensor], loss: Tensor, rate: float | Tensor, weight_decay: float
-) -> dict[str, Tensor]:
-    if not encoder or not loss.requires_grad:
+class Cosine:
+    """The cosine between two tasks' gradients in the encoder. It needs no step, so no rate can mislead it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._encoder = encoder_parameters(model)
+
+    def measure(self, given: object, losses: Mapping[str, Tensor], *_: object) -> Tensor:
+        """By pair in the order of `losses`, and zero where a task has no gradient."""
+        by_task = [gradients(loss, self._encoder) for loss in losses.values()]
+        products = next(iter(losses.values())).new_zeros(len(losses), len(losses), dtype=torch.float64)
+        for name, parameter in self._encoder.items():
+            parts = [own[name].to_dense() if name in own else torch.zeros_like(parameter) for own in by_task]
+            rows = torch.stack(parts).reshape(len(losses), -1).double()
+            products += rows @ rows.T
+        lengths = products.diagonal().sqrt()
+        return torch.where(products == 0, 0.0, products / lengths.outer(lengths))
+
+
+MEASURES: dict[str, type[Lookahead] | type[Cosine]] = {"lookahead": Lookahead, "cosine": Cosine}
+
+
+def encoder_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Those that train, by their names in the whole model."""
+    inside = {id(parameter) for parameter in model.get_submodule("encoder").parameters()}
+    return {name: own for name, own in model.named_parameters() if id(own) in inside and own.requires_grad}
+
+
+def gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For the parameters that the loss has used. Its graph stays for the training step."""
+    if not parameters or not loss.requires_grad:
         return {}
-    gradients = torch.autograd.grad(loss, list(encoder.values()), retain_graph=True, allow_unused=True)
-    return {
-        name: parameter.detach() - rate * (gradient + weight_decay * parameter.detach())
-        for (name, parameter), gradient in zip(encoder.items(), gradients, strict=True)
-        if gradient is not None
-    }
+    found = torch.autograd.grad(loss, list(parameters.values()), retain_graph=True, allow_unused=True)
+    return {name: gradient for name, gradient in zip(parameters, found, strict=True) if gradient is not None}
 
 
 def transference_tag(source: str, target: str) -> str:

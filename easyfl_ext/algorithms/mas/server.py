@@ -9,7 +9,8 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig
 from torch import nn
 
-from easyfl_ext.algorithms.mas.affinity import transference_tag
+from easyfl_ext.algorithms.mas.affinity import MEASURES, transference_tag
+from easyfl_ext.algorithms.mas.budget import encoder_share, estimated_time
 from easyfl_ext.algorithms.mas.client import require_multi_task
 from easyfl_ext.algorithms.mas.grouping import check_splits, group_tasks
 from easyfl_ext.algorithms.mas.groups import GroupedModel
@@ -23,11 +24,16 @@ from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 MERGED_SHARE, AFFINITY_ROUNDS = 0.3, 10
+#: An estimate of time looks at the sizes of this many clients at most.
+SIZED_CLIENTS = 1000
 
 
 @dataclass
 class MASOptions:
-    splits: int = option(2, at_least=1)
+    splits: int | None = option(2, at_least=1, aliases={"auto": None})
+    time_budget: float = option(2.0, at_least=1)
+    encoder_share: float | None = option(None, at_least=0, at_most=1)
+    measure: str = option("lookahead", choices=tuple(MEASURES))
     merge_rounds: int | None = option(None, at_least=0)
     affinity_rounds: int | None = option(None, at_least=0)
     groups: Any = None
@@ -56,13 +62,13 @@ class MASServer(BaseServer):
             mas.groups = _read_groups(mas.groups, tasks)
             mas.splits = len(mas.groups)
         else:
-            check_splits(len(tasks), mas.splits)
-            if mas.splits > 1 and (conf.client.lookahead == "n" or not mas.affinity_rounds):
+            check_splits(len(tasks), mas.splits or len(tasks))
+            if mas.splits != 1 and (conf.client.lookahead == "n" or not mas.affinity_rounds):
                 raise ConfigError(
                     "MAS cannot choose groups without measuring. Set client.lookahead=y, with mas.merge_rounds and "
                     "mas.affinity_rounds above 0; or name the groups in mas.groups; or set mas.splits=1."
                 )
-        if mas.splits > 1 and mas.merge_rounds > conf.server.rounds:
+        if mas.splits != 1 and mas.merge_rounds > conf.server.rounds:
             raise ConfigError(
                 f"mas.merge_rounds ({mas.merge_rounds}) is above server.rounds ({conf.server.rounds}). Lower it."
             )
@@ -71,9 +77,12 @@ class MASServer(BaseServer):
     def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:
         """A `forward` that names its decoders one by one would fail only at the split, hours later."""
         super().check_batch(model, x, conf)
-        if conf.mas.splits > 1 and not model_call().target_name:
+        call, mas = model_call(), conf.mas
+        if mas.splits is None and mas.encoder_share is None:
+            mas.encoder_share = 1.0 if call.target_name else encoder_share(model, lambda: call(model.eval(), x))
+        if mas.splits != 1 and not call.target_name:
             try:
-                model_call()(GroupedModel(model, [_tasks(conf)[:1]]).eval(), x)
+                call(GroupedModel(model, [_tasks(conf)[:1]]).eval(), x)
             except (LookupError, AttributeError) as error:
                 raise ConfigError(
                     f"After the split a model has only some of its decoders, and this one then fails ({error!r}). "
@@ -99,7 +108,10 @@ class MASServer(BaseServer):
                 for place, (source, row) in enumerate(affinity.items(), 1)
             ]
             header = ["source \\ target", *(str(place) for place in range(1, len(rows) + 1))]
-            parts.append(f"Affinity: how much a step on the source lowers the target's loss\n{table(header, rows)}")
+            meaning = "how much a step on the source lowers the target's loss"
+            if summary.get("measure") == "cosine":
+                meaning = "the cosine between the two tasks' gradients"
+            parts.append(f"Affinity: {meaning}\n{table(header, rows)}")
         if groups := summary.get("groups"):
             parts.append(
                 "Groups\n" + "\n".join(f"  {place}: {', '.join(group)}" for place, group in enumerate(groups, 1))
@@ -117,7 +129,7 @@ class MASServer(BaseServer):
 
     def pre_run(self) -> None:
         super().pre_run()
-        if self.conf.mas.merge_rounds == 0 or self.conf.mas.splits == 1:
+        if self._splits() == 1 or self.conf.mas.merge_rounds == 0:
             self._split()
             if isinstance(self._model, GroupedModel):
                 self._federation.start_parts(self._model)
@@ -126,7 +138,9 @@ class MASServer(BaseServer):
 
     def client_config(self) -> Tree:
         conf = super().client_config()
-        return conf if conf["round_id"] < self.conf.mas.affinity_rounds else {**conf, "lookahead": "n"}
+        # A budget that allows no split has no time for measuring either.
+        measures = conf["round_id"] < self.conf.mas.affinity_rounds and self.summary.get("splits") != 1
+        return conf if measures else {**conf, "lookahead": "n"}
 
     def post_train(self) -> None:
         super().post_train()
@@ -135,8 +149,27 @@ class MASServer(BaseServer):
             self._take_measurements()
             if done == mas.affinity_rounds and "affinity" in self.summary:
                 self.track_heat_map("affinity", self.summary["affinity"])
-        if done == mas.merge_rounds and mas.splits > 1:
+        if done == mas.merge_rounds and self._splits() > 1:
             self._split()
+
+    def _splits(self) -> int:
+        if self.conf.mas.splits is None and "splits" not in self.summary:
+            self._fit_budget()
+        return self.conf.mas.splits or self.summary["splits"]
+
+    def _fit_budget(self) -> None:
+        """Take as many groups as the budget allows. The affinity cannot tell whether fewer would do as well."""
+        mas, tasks, transport = self.conf.mas, len(_tasks(self.conf)), self._federation.transport
+        sizes = [transport.size(client.cid, "train") for client in self._clients[:SIZED_CLIENTS]]
+        times = {splits: estimated_time(self.conf, splits, tasks, sizes) for splits in range(1, tasks + 1)}
+        splits = max(splits for splits, time in times.items() if time <= mas.time_budget)
+        self.summary |= {"splits": splits, "estimated_time": times[splits]}
+        logger.info(
+            "mas.splits=auto takes %d, the most within mas.time_budget=%g. With mas.encoder_share=%g, the time over "
+            "all-in-one's is estimated as: %s.",
+            *(splits, mas.time_budget, mas.encoder_share),
+            ", ".join(f"{time:.2f} for {count}" for count, time in times.items() if count <= splits + 1),
+        )
 
     def _take_measurements(self) -> None:
         tasks = _tasks(self.conf)
@@ -146,6 +179,7 @@ class MASServer(BaseServer):
                 self.measured[tag] = (old_total + total, old_clients + clients)
         if self.measured:
             means = {tag: total / clients for tag, (total, clients) in self.measured.items()}
+            self.summary["measure"] = self.conf.mas.measure
             # Two tasks that no client has together are taken to neither help nor harm each other.
             self.summary["affinity"] = {
                 source: {target: means.get(transference_tag(source, target), 0.0) for target in tasks}
@@ -156,10 +190,10 @@ class MASServer(BaseServer):
         mas = self.conf.mas
         if mas.groups:
             groups = [list(group) for group in mas.groups]
-        elif mas.splits == 1:
+        elif self._splits() == 1:
             groups = [_tasks(self.conf)]
         elif "affinity" in self.summary:
-            groups = group_tasks(self.summary["affinity"], mas.splits)
+            groups = group_tasks(self.summary["affinity"], self._splits())
         else:
             raise TrainingError("No client measured any transference, so MAS cannot group. Raise mas.affinity_rounds.")
         self.summary["groups"] = groups

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.algorithms.mas.affinity import Lookahead, transference_tag
+from easyfl_ext.algorithms.mas.affinity import MEASURES, transference_tag
 from easyfl_ext.algorithms.mas.groups import parts_of
 from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
@@ -129,6 +129,9 @@ class Trainer:
         scope.adapt_step(step)
         return loop.train(step, loop.Learner(self.train_loader, scope, None, log, after_epoch), conf, conf.local_epoch)
 
+    def _measure(self) -> str:
+        return getattr(getattr(self.conf, "mas", None), "measure", "lookahead")
+
     def _describe_steps(self) -> Program | str:
         if type(self) is not Trainer:
             return f"{type(self).__name__} is a trainer of the user's own"
@@ -137,7 +140,7 @@ class Trainer:
     def _loss(self, model: nn.Module, batch: Any, is_measured: bool, rate: float | Tensor) -> Tensor:
         """A batch's weighted loss. A measured batch also logs its transference."""
         x, y, tape = batch[0], batch[1], turn_scope().metrics
-        lookahead = Lookahead(model) if is_measured else None
+        lookahead = MEASURES[self._measure()](model) if is_measured else None
         total, losses = self.criteria.tracked(model_output(model, batch), y, sample_count(batch), tape)
         if lookahead is not None:
             decay = self.optimizer.param_groups[0].get("weight_decay", 0.0)
