@@ -24,7 +24,7 @@ FINISHED = Path("runs/mas_study.jsonl")
 CONFIGS = Path(__file__).parents[1] / "configs"
 #: Each data set's config, and what makes it small enough to train every grouping.
 SETS: dict[str, tuple[str, Tree]] = {
-    "tox21": ("mas_tox21.yaml", {}),
+    "tox21": ("mas_tox21.yaml", {"model_args.width": 64, "server.clients_per_round": 4}),
     "multi_fashion": (
         "mas_multi_fashion.yaml",
         {"data.samples_per_client": 320, "data.validation_split": 0.2, "server.rounds": 16, "mas.merge_rounds": 5},
@@ -77,13 +77,14 @@ class SplitOnlyServer(TimedServer):
 
 
 def _built_once(builder: Callable[[DictConfig], DataBundle]) -> Callable[[DictConfig], DataBundle]:
-    bundles: dict[int, DataBundle] = {}
+    bundles: dict[object, DataBundle] = {}
 
     @functools.wraps(builder)
     def build(conf: DictConfig) -> DataBundle:
-        if conf.seed not in bundles:
-            bundles[conf.seed] = builder(conf)
-        return copy.copy(bundles[conf.seed])
+        key = conf.data.split_type if conf.data.root else conf.seed
+        if key not in bundles:
+            bundles[key] = builder(conf)
+        return copy.copy(bundles[key])
 
     return build
 

@@ -1,177 +1,193 @@
-"""How good is MAS? Test loss against training time, beside its baselines and random groups, over three seeds.
+"""How good is MAS? Beside its baselines, and among all the groupings that it could have chosen, over three seeds.
 
-python -m benchmarks.mas_study [multi_fashion | rooms | ranking]
+python -m benchmarks.mas_study [methods] [measures] [ranks] [auto] [default] [--tox21 FILE]
 
 Finished runs are read, not repeated. Times are CPU seconds of training on one thread, without evaluation.
 """
 
+import argparse
 import functools
 import itertools
 import random
-import statistics
-import sys
-import time
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean, stdev
 
 import torch
+from easyfl_ext.tracking.text import table
 
-import easyfl_ext
-from easyfl_ext.algorithms.mas import MASServer, affinity
-from easyfl_ext.config.resolve import read_layers
-from easyfl_ext.tracking.console import table
-from easyfl_ext.tracking.pictures import new_figure
+from benchmarks import mas_runs
+from benchmarks.mas_measures import CANDIDATES
+from benchmarks.mas_runs import UNMEASURED, group_summary, merged_summary, summary
+from easyfl_ext.algorithms.mas import group_tasks
+from easyfl_ext.algorithms.mas.grouping import group_score
+from easyfl_ext.types import Tree
 
-FOLDER = Path("runs/mas_study")
+Groups = list[list[str]]
 SEEDS = (0, 1, 2)
-CONFIGS: dict[str, Any] = {
-    "multi_fashion": Path(__file__).parents[1] / "configs" / "mas_multi_fashion.yaml",
-    "rooms": {"algorithm": "mas", "server.test_every": 3},
-}
-COMMON = {"execution": {"backend": "inline", "threads": 1}, "tracking": {"log_dir": str(FOLDER), "log_level": "ERROR"}}
-UNMEASURED = {"client.lookahead": "n"}
-lookahead_seconds = [0.0]
+#: Where there are more groupings than `ALL_UP_TO`, a choice is ranked among `DRAWN` of them.
+ALL_UP_TO, DRAWN = 100, 30
+TRIED = 3
 
 
-def timed(measure: Any) -> Any:
-    @functools.wraps(measure)
-    def wrapper(*args: Any) -> Any:
-        started = time.thread_time()
-        scores = measure(*args)
-        lookahead_seconds[0] += time.thread_time() - started
-        return scores
-
-    return wrapper
+def tasks_of(data: str) -> list[str]:
+    return sorted(merged_summary(data, SEEDS[0], "lookahead")["affinity"])
 
 
-@easyfl_ext.register_server(name="timed")
-class TimedServer(MASServer):
-    transient = ("started",)
-
-    def pre_train(self) -> None:
-        self.started, lookahead_seconds[0] = time.thread_time(), 0.0
-
-    def post_train(self) -> None:
-        super().post_train()
-        self.track("cpu_seconds", time.thread_time() - self.started)
-        self.track("lookahead_seconds", lookahead_seconds[0])
+def partitions(tasks: Sequence[str], splits: int) -> Iterator[Groups]:
+    if splits == 1:
+        yield [list(tasks)]
+        return
+    for size in range(len(tasks) - splits + 1):
+        for companions in itertools.combinations(tasks[1:], size):
+            for rest in partitions([task for task in tasks[1:] if task not in companions], splits - 1):
+                yield [[tasks[0], *companions], *rest]
 
 
-@easyfl_ext.register_server(name="merge_only")
-class MergeOnlyServer(TimedServer):
-    def should_stop(self) -> bool:
-        return bool(self._current_round + 1 >= self.conf.mas.merge_rounds)
+@functools.cache
+def rivals(data: str, splits: int) -> list[Groups]:
+    every = list(partitions(tasks_of(data), splits))
+    return every if len(every) <= ALL_UP_TO else random.Random(0).sample(every, DRAWN)
 
 
-@easyfl_ext.register_server(name="split_only")
-class SplitOnlyServer(TimedServer):
-    """Idles through the merged rounds, as it starts from their result."""
-
-    def selection(self, clients: Any, clients_per_round: int) -> Any:
-        return super().selection(clients, clients_per_round * (self._current_round >= self.conf.mas.merge_rounds))
-
-
-def train(data: str, name: str, seed: int, *settings: dict[str, Any]) -> easyfl_ext.RunResult:
-    task_id = f"{data}-{name.replace(' ', '_')}-{seed}"
-    if (FOLDER / task_id / "config.yaml").exists():
-        return easyfl_ext.resume(FOLDER / task_id)
-    own = {"task_id": task_id, "seed": seed, "server.name": "timed"}
-    return easyfl_ext.run(read_layers(CONFIGS[data], COMMON, own, *settings))
+def outcome(data: str, seed: int, groups: Groups, split: str) -> float:
+    """The total loss, or Tox21's mean AUC negated, so that less is better. `split` is val, test or trial."""
+    figures = {}
+    for group in groups:
+        trained = group_summary(data, seed, group)
+        figures |= trained["metrics"] | {f"trial/{tag}": value for tag, value in trained["trial"].items()}
+    if data == "tox21":
+        return -fmean(figures[f"{split}/auc/{task}"] for task in tasks_of(data))
+    return sum(figures[f"{split}/loss/{task}"] for task in tasks_of(data))
 
 
-def random_like(groups: list[list[str]], seed: int) -> list[list[str]]:
+def beaten_by(data: str, seed: int, groups: Groups, split: str) -> list[bool]:
+    own = outcome(data, seed, groups, split)
+    return [outcome(data, seed, other, split) < own for other in rivals(data, len(groups)) if other != groups]
+
+
+def by_measure(measure: str, data: str, seed: int, splits: int) -> Groups:
+    return group_tasks(merged_summary(data, seed, measure)["affinity"], splits)
+
+
+def by_trial(data: str, seed: int, splits: int) -> Groups:
+    """Of lookahead's best few groupings, the best on validation data a few rounds after the split."""
+    affinity = merged_summary(data, seed, "lookahead")["affinity"]
+    every = sorted(partitions(tasks_of(data), splits), key=lambda way: -sum(group_score(affinity, g) for g in way))
+    return min(every[:TRIED], key=lambda groups: outcome(data, seed, groups, "trial"))
+
+
+def by_gain(data: str, seed: int, splits: int) -> Groups:
+    """By how far lookahead expects the total loss to fall in a step of each group, its tasks' own steps included."""
+    merged = merged_summary(data, seed, "lookahead")
+
+    def gain(group: list[str]) -> float:
+        pairs = itertools.product(group, repeat=2)
+        falls = (merged["affinity"][source][task] * merged["metrics"][f"val/loss/{task}"] for source, task in pairs)
+        return sum(falls) / len(group) ** 0.5
+
+    return max(partitions(tasks_of(data), splits), key=lambda groups: sum(map(gain, groups)))
+
+
+def random_like(groups: Groups, seed: int) -> Groups:
     """Random groups of the same sizes. They may happen to be the same groups."""
     tasks = sorted(itertools.chain(*groups))
     shuffled = iter(random.Random(seed).sample(tasks, len(tasks)))
     return [sorted(itertools.islice(shuffled, len(group))) for group in groups]
 
 
-def methods(data: str, seed: int) -> dict[str, easyfl_ext.RunResult]:
-    runs = {"all-in-one": train(data, "all-in-one", seed, UNMEASURED, {"mas.splits": 1})}
-    alone = [[task] for task in runs["all-in-one"].summary["groups"][0]]
-    runs["one-by-one"] = train(data, "one-by-one", seed, UNMEASURED, {"mas.merge_rounds": 0, "mas.groups": alone})
-    for splits in (2, 3):
-        runs[f"MAS {splits}"] = chosen = train(data, f"MAS {splits}", seed, {"mas.splits": splits})
-        groups = random_like(chosen.summary["groups"], seed)
-        runs[f"random {splits}"] = train(data, f"random {splits}", seed, UNMEASURED, {"mas.groups": groups})
-    return runs
+def method_settings(data: str, seed: int) -> dict[str, Tree]:
+    merged = {**UNMEASURED, "mas.splits": 1}
+    return {
+        "all-in-one": merged,
+        **{name: {**merged, "client.task_weighting": name} for name in ("gradnorm", "uncertainty", "pcgrad")},
+        "random groups": {**UNMEASURED, "mas.groups": random_like(by_measure("lookahead", data, seed, 2), seed)},
+        "MAS": {},
+        "MAS, cosine": {"mas.measure": "cosine"},
+        "one-by-one": {**UNMEASURED, "mas.merge_rounds": 0, "mas.groups": [[task] for task in tasks_of(data)]},
+    }
 
 
-def seconds(result: easyfl_ext.RunResult, tag: str = "cpu_seconds") -> float:
-    return float(sum(row[tag] for row in result.history))
+def spread(values: Sequence[float]) -> str:
+    return f"{fmean(values):.3f} ± {stdev(values):.3f}"
 
 
-def spelt(groups: list[list[str]]) -> str:
-    return " | ".join(" ".join(group) for group in groups)
+def figure_and_time(data: str, runs: Sequence[Tree]) -> list[str]:
+    figures = [run["metrics"]["test/auc" if data == "tox21" else "test/loss"] for run in runs]
+    return [spread(figures), f"{fmean(run['cpu_seconds'] for run in runs):.1f}"]
 
 
-def compare(data: str, axes: Any) -> None:
-    by_seed = [methods(data, seed) for seed in SEEDS]
-    slowest = statistics.fmean(seconds(runs["one-by-one"]) for runs in by_seed)
-    rows: list[list[Any]] = []
-    for name in by_seed[0]:
-        results = [runs[name] for runs in by_seed]
-        losses, spent = [result.metrics["test/loss"] for result in results], statistics.fmean(map(seconds, results))
-        rows.append([name, statistics.fmean(losses), statistics.stdev(losses), spent, spent / slowest])
-        axes.plot(*mean_curve(results), "--" if name.startswith("random") else "-", label=name)
-    print(table([data, "test loss", "std", "CPU s", "of one-by-one"], rows))
-    for seed, runs in zip(SEEDS, by_seed, strict=True):
-        for name in ("MAS 2", "MAS 3"):
-            extra = seconds(runs[name], "lookahead_seconds")
-            share = extra / (seconds(runs[name]) - extra)
-            print(f"seed {seed}, {name}, lookahead {share:.1%} extra: {spelt(runs[name].summary['groups'])}")
-    finals = [row[1] for row in rows]
-    axes.set(
-        title=data,
-        xlabel="CPU seconds of training",
-        ylabel="total test loss",
-        ylim=(0.97 * min(finals), 1.3 * max(finals)),
-    )
-    axes.legend(frameon=False)
-    print()
+def methods(sets: list[str]) -> str:
+    """Whole runs: Tox21's mean test AUC, and multi_fashion's total test loss."""
+    header, rows = ["two groups"], dict[str, list[str]]()
+    for data in filter("rooms".__ne__, sets):
+        header += [data, "CPU s"]
+        for name in method_settings(data, SEEDS[0]):
+            runs = [summary(data, seed, method_settings(data, seed)[name]) for seed in SEEDS]
+            rows.setdefault(name, [name]).extend(figure_and_time(data, runs))
+    return table(header, list(rows.values()))
 
 
-def mean_curve(results: list[easyfl_ext.RunResult]) -> tuple[list[float], list[float]]:
-    by_round = list(zip(*(result.history for result in results), strict=True))
-    elapsed = itertools.accumulate(statistics.fmean(row["cpu_seconds"] for row in rows) for rows in by_round)
-    points = [(spent, rows) for spent, rows in zip(elapsed, by_round, strict=True) if "test/loss" in rows[0]]
-    return [spent for spent, _ in points], [statistics.fmean(row["test/loss"] for row in rows) for _, rows in points]
+def measures(sets: list[str]) -> str:
+    """On validation data: the share of the other groupings that beat a measure's choice. Chance gives 50%."""
+    cases = [(data, splits) for data in sets for splits in ((2,) if data == "tox21" else (2, 3))]
+    choosers: dict[str, Callable[[str, int, int], Groups]] = {n: functools.partial(by_measure, n) for n in CANDIDATES}
+    rows = []
+    for name, choose in (choosers | {"short trial": by_trial, "expected gain": by_gain}).items():
+        shares = [
+            fmean(fmean(beaten_by(data, seed, choose(data, seed, splits), "val")) for seed in SEEDS)
+            for data, splits in cases
+        ]
+        rows.append([name, *(f"{share:.0%}" for share in [*shares, fmean(shares)])])
+    return table(["measure", *(f"{data}, {splits}" for data, splits in cases), "mean"], rows)
 
 
-def rank_all_splits(data: str = "multi_fashion", seed: int = 0) -> None:
-    """Train every way to form two groups from one merged model, and find lookahead's choice among them."""
-    chosen = train(data, "MAS 2", seed, {"mas.splits": 2}).summary["groups"]
-    merged = train(data, "merged", seed, UNMEASURED, {"mas.splits": 1, "server.name": "merge_only"})
-    easyfl_ext.register_model(easyfl_ext.load_model(merged.run_dir), name="merged")
-    first, *others = sorted(itertools.chain(*chosen))
-    losses: list[tuple[float, list[list[str]]]] = []
-    for size in range(len(others)):
-        for companions in itertools.combinations(others, size):
-            groups = [[first, *companions], [task for task in others if task not in companions]]
-            settings = {"mas.groups": groups, "server.name": "split_only", "model": "merged", "server.test_every": 1000}
-            result = train(data, f"split {len(losses)}", seed, UNMEASURED, settings)
-            losses.append((result.metrics["test/loss"], groups))
-    rows = [
-        [spelt(groups), place, loss, "lookahead's" if groups == chosen else ""]
-        for place, (loss, groups) in enumerate(sorted(losses), 1)
-    ]
-    print(table(["groups", "rank", "test loss", ""], rows))
+def ranks(sets: list[str]) -> str:
+    """On test data: each seed's choice of two groups among the groupings, and its lead over their mean."""
+    rows = []
+    for data, measure in itertools.product(sets, ("lookahead", "cosine")):
+        chosen = {seed: by_measure(measure, data, seed, 2) for seed in SEEDS}
+        beaten = [beaten_by(data, seed, groups, "test") for seed, groups in chosen.items()]
+        own = [outcome(data, seed, groups, "test") for seed, groups in chosen.items()]
+        others = [fmean(outcome(data, seed, groups, "test") for groups in rivals(data, 2)) for seed in SEEDS]
+        best = [min(outcome(data, seed, groups, "test") for groups in rivals(data, 2)) for seed in SEEDS]
+        places = f"{', '.join(str(1 + sum(flags)) for flags in beaten)} of {1 + len(beaten[0])}"
+        leads = (spread([mean - value for mean, value in zip(others, side, strict=True)]) for side in (own, best))
+        rows.append([data, measure, places, spread([*map(abs, own)]), spread([*map(abs, others)]), *leads])
+    return table(["data", "measure", "ranks", "chosen", "random", "lead", "lead of the best"], rows)
 
 
-def main(words: list[str]) -> None:
-    affinity.Lookahead.measure = timed(affinity.Lookahead.measure)  # type: ignore[method-assign]
+def auto(sets: list[str]) -> str:
+    """What mas.splits=auto takes within twice all-in-one's time, and what it then costs. One seed."""
+    rows = []
+    for data in sets:
+        chosen, merged = (summary(data, 0, own) for own in ({"mas.splits": "auto"}, {**UNMEASURED, "mas.splits": 1}))
+        rows.append([data, chosen["splits"], chosen["estimated_time"], chosen["cpu_seconds"] / merged["cpu_seconds"]])
+    return table(["data", "groups", "estimated", "measured"], rows)
+
+
+def default(sets: list[str]) -> str:
+    """Tox21's application at its own size: the mean test AUC."""
+    size, rows = {"model_args.width": 128, "server.clients_per_round": 8}, []
+    for split in ("iid", "scaffold") if "tox21" in sets else ():
+        runs = [summary("tox21", seed, {**size, "data.split_type": split}) for seed in SEEDS]
+        lowest = min(run["metrics"]["test/auc"] for run in runs)
+        rows.append([split, *figure_and_time("tox21", runs), lowest])
+    return table(["split", "test AUC", "CPU s", "lowest"], rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (methods, measures, ranks, auto, default)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=parts)
+    parser.add_argument("--tox21", default="", help="MoleculeNet's tox21.csv; without it that set is left out")
+    arguments = parser.parse_args()
+    mas_runs.ROOTS["tox21"] = arguments.tox21
     # A process's first optimiser imports much of torch, which no run should be charged for.
     torch.optim.SGD([torch.zeros(1)]).zero_grad()
-    names = [name for name in CONFIGS if name in words or not words]
-    figure = new_figure(5 * max(len(names), 1), 3.8)
-    figure.set_layout_engine("constrained")
-    for place, name in enumerate(names, 1):
-        compare(name, figure.add_subplot(1, len(names), place))
-    if names:
-        figure.savefig(FOLDER / "mas_study.png")
-    if "ranking" in words or not words:
-        rank_all_splits()
+    sets = [data for data in mas_runs.SETS if mas_runs.ROOTS.get(data, True)]
+    for name in arguments.parts:
+        print(parts[name].__doc__, parts[name](sets), "", sep="\n", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
