@@ -44,6 +44,7 @@ nav:
       - guides/mas.md
       - guides/taskonomy.md
       - guides/sgdmf.md
+      - guides/privacy.md
       - guides/attacks.md
       - guides/sweeps.md
       - guides/resilience.md

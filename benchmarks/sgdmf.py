@@ -92,7 +92,7 @@ def _write_ratings(file: Path, users: int, items: int, count: int) -> None:
 
 
 def _measure(file: Path, overrides: list[str]) -> list[float]:
-    from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
+    from easyfl_ext.privacy.accounting import Budget, epsilon_after, least_noise
 
     # Imports and the default budget's accounting cost the same at any size, and would flatter the ratio.
     budget = Budget(4.0, 1e-5, 0.1, 100)

@@ -83,6 +83,16 @@ def names_reached(owner: object, method: str) -> set[str]:
             return names
 
 
+def names_by_class(cls: type, base: type) -> dict[type, set[str]]:
+    """For `cls` and each class between it and `base`, the names that its methods use or, if a user's, reach."""
+    found: dict[type, set[str]] = {own: set() for own in cls.__mro__ if own not in base.__mro__}
+    for own, names in found.items():
+        for name, value in vars(own).items():
+            if inspect.isfunction(getattr(value, "__func__", value)):
+                names |= names_in(value) if is_built_in(own) else names_reached(own, name)
+    return found
+
+
 def _class_of(value: object) -> type:
     return value if isinstance(value, type) else type(value)
 

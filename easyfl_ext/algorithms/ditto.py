@@ -23,6 +23,10 @@ class DittoClient(BaseClient):
         super().__init__(*args, **kwargs)
         self.personal_weights: Weights = {}
 
+    @classmethod
+    def epochs_trained(cls, conf: Settings) -> list[int]:
+        return [*super().epochs_trained(conf), conf.ditto.personal_epoch or conf.local_epoch]
+
     def personalize(self) -> None:
         super().personalize()
         load_weights(self.model, self.personal_weights)

@@ -42,6 +42,10 @@ class FedRepClient(BaseClient):
                 "custom schedule."
             )
 
+    @classmethod
+    def epochs_trained(cls, conf: Settings) -> list[int]:
+        return [conf.fedrep.epoch_linear, _body_epochs(conf)]
+
     def train(self, conf: Settings, device: Device = CPU) -> None:
         options = conf.fedrep
         self.model.train()
@@ -53,9 +57,8 @@ class FedRepClient(BaseClient):
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         head = [parameter for parameter in trainable if id(parameter) in in_head]
         body = [parameter for parameter in trainable if id(parameter) not in in_head]
-        body_epochs = conf.local_epoch if options.epoch_feature is None else options.epoch_feature
         losses = self._fit(head, body, options.epoch_linear, options.lr_linear)
-        self.train_loss = losses + self._fit(body, head, body_epochs, options.lr_feature)
+        self.train_loss = losses + self._fit(body, head, _body_epochs(conf), options.lr_feature)
 
     def _fit(
         self, moving: list[nn.Parameter], frozen: list[nn.Parameter], epochs: int, rate: float | None
@@ -71,6 +74,10 @@ class FedRepClient(BaseClient):
         for parameter in frozen:
             parameter.requires_grad_(True)
         return losses
+
+
+def _body_epochs(conf: Settings) -> int:
+    return conf.local_epoch if conf.fedrep.epoch_feature is None else conf.fedrep.epoch_feature
 
 
 # Without momentum, the usual rate of 0.01 is slow.

@@ -52,6 +52,8 @@ class BaseClient(EasyFLClient):
     replayable: ClassVar[bool] = False
     #: Hooks that this class's own `train` does not call, so that a mixin which relies on one gets a warning.
     unused_hooks: ClassVar[Collection[str]] = ()
+    #: Set it on a class that reads its data or its losses outside a step only to log them. See `privacy.unit`.
+    only_logs: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -128,6 +130,11 @@ class BaseClient(EasyFLClient):
     def local_keys(cls, model: nn.Module, conf: Settings) -> Collection[str]:
         """The `state_dict` names that stay with each client: kept from turn to turn, and never uploaded."""
         return ()
+
+    @classmethod
+    def epochs_trained(cls, conf: Settings) -> list[int]:
+        """The epochs of each call to `run_epochs` in a turn. `privacy.unit: sample` sets its noise by them."""
+        return [conf.local_epoch]
 
     def penalty(self) -> Penalty | None:
         """A proximal and a linear term to add to the loss. Unlike `compute_loss`, it keeps the batched path."""

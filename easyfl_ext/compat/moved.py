@@ -11,6 +11,7 @@ _READERS = ("image_files", "image_folder", "leaf", "taskonomy", "vision_files")
 #: Old path -> present one, within the package. A package's modules have moved with it, unless they are listed.
 MOVED = {
     **{f"cli.{name}": "cli.commands" for name in ("look", "study", "train", "use")},
+    "algorithms.sgdmf.accounting": "privacy.accounting",
     "client.batching": "client.stacking",
     "client.schedule": "training.rates",
     "compression": "transforms",

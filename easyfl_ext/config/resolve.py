@@ -93,6 +93,13 @@ def built_in_section(conf: DictConfig, name: str) -> DictConfig | None:
     return None if name in (conf.own_sections or ()) or _is_algorithms(name) else conf.get(name)
 
 
+def privacy_unit(conf: DictConfig) -> str:
+    """`client` or `sample`, or nothing for a run without the section `privacy`, or with neither noise nor clipping."""
+    options = built_in_section(conf, "privacy")
+    is_on = options is not None and any(options[key] for key in ("epsilon", "clip_norm", "clip_quantile"))
+    return options.unit if options and is_on else ""
+
+
 def as_tree(conf: DictConfig) -> Tree:
     return cast(Tree, OmegaConf.to_container(conf))
 

@@ -208,8 +208,26 @@ class AttackConfig:
     args: Tree = field(default_factory=dict)
 
 
+@dataclass
+class PrivacyConfig:
+    epsilon: float | None = option(None, above=0)
+    delta: float = option(1e-5, above=0, below=1)
+    clip_norm: float | None = option(None, above=0)
+    unit: str = option("client", choices=("client", "sample"))
+    clip_quantile: float | None = option(None, above=0, below=1)
+    clip_rate: float = option(0.2, above=0, at_most=1)
+    count_noise: float | None = option(None, above=0)
+    figure_clip_norm: float = option(1.0, above=0)
+    figure_share: float = option(0.1, above=0, below=1)
+    sample_rate: float | None = option(None, above=0, at_most=1)
+    turns: int | None = option(None, at_least=1)
+    vectorized: bool = True
+    public_statistics: bool = False
+    noise_seed: int | None = None
+
+
 #: Sections that a config has only where it sets them. Programs that are older than one may have their own of its name.
-OPTIONAL_SECTIONS: dict[str, type] = {"attack": AttackConfig}
+OPTIONAL_SECTIONS: dict[str, type] = {"attack": AttackConfig, "privacy": PrivacyConfig}
 
 
 @dataclass

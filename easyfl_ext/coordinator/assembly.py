@@ -164,7 +164,7 @@ def _divide(
     with seeded(conf.seed, "partition"):
         divided, partition = arrange(data, conf, needs_client_test, partition_file)
         if data.after_division is not None:
-            divided = data.after_division(replace(divided, after_division=None))
+            divided = replace(data.after_division(replace(divided, after_division=None)), is_fitted=True)
     return divided, partition
 
 

@@ -74,6 +74,8 @@ class RoundLoop:
         board.stopped_by = self._reason_to_stop(evaluated)
         if board.stopped_by and not evaluated:
             self._evaluate()
+        if board.stopped_by:
+            self._schedule.finish(driver)
         self._driver.run("save_model")
         driver.cohort = None
         return row

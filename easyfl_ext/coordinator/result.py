@@ -14,6 +14,7 @@ from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.plugins import load_plugins
+from easyfl_ext.privacy import guarantee
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import RunFolder
@@ -76,6 +77,8 @@ class RunResult:
             note = f"The best is round {best['round']}, by {best['metric']}: chosen on {chooser}."
             parts.append(f"{table(['', 'last', 'best', *baselines], rows)}\n{note}")
         parts.append(stored_server(self._folder.read_config()).describe(summary))
+        if guarantee.is_of_section(summary.get("privacy")):
+            parts.append(guarantee.describe(summary["privacy"]))
         return "\n\n".join(filter(None, parts))
 
     def __repr__(self) -> str:

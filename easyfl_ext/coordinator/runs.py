@@ -16,7 +16,7 @@ from easyfl_ext.config.comparison import filled_in
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import placement, resuming, robustness
+from easyfl_ext.coordinator import placement, privacy, resuming, robustness
 from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.outputs import Outputs
@@ -93,6 +93,7 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResu
     with _logging(conf, warnings) as log, folder.locked():
         assembly = _prepare_again(folder, conf)
         assembly.server_class.check_resume(before, conf)
+        privacy.check_resume(before, conf)
         checkpoint = resuming.checkpoint_to_resume(folder, conf)
         if checkpoint is None:
             assembly.start()
@@ -142,6 +143,7 @@ def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
         check_budgets(conf.stop, assembly.data.val is not None)
         check_direction(conf.stop, assembly.objective.directions, folder.read_config().get("stop") if folder else None)
         assembly.adversary = robustness.make_adversary(assembly)
+        privacy.prepare(assembly)
         robustness.check_defence(assembly)
         placement.resolve_execution(assembly)
     return assembly
@@ -169,7 +171,8 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_
             shelf.discard_after(session.scoreboard.rounds, session.states)
             backend = placement.build_backend(session.assembly, simulation.runtime)
             with simulation.running_on(backend), sparing_collections():
-                RoundLoop(session, SynchronousRounds(), shelf, outputs).run()
+                schedule = privacy.schedule(session.assembly) if session.federation.is_private else SynchronousRounds()
+                RoundLoop(session, schedule, shelf, outputs).run()
             outputs.finish()
             shelf.release(session.states)
         except BaseException as error:

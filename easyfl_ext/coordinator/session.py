@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from torch import Tensor, nn
 
 from easyfl_ext.config.easyfl_keys import with_easyfl_keys
-from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.placement import build_runtime, server_device
@@ -69,6 +69,7 @@ class Session:
             warn_once=warn_once,
             colluders=assembly.adversary if assembly.adversary and assembly.adversary.attack.uses("collude") else None,
             frozen=assembly.frozen,
+            is_private=bool(privacy_unit(conf)),
         )
         references: Tree = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
         references |= {"clients": federation.clients, "objective": assembly.objective}
@@ -111,6 +112,7 @@ class Session:
             "server": bytes(self._keeper.save(model, {}) or b""),
             "selected": list(map(cid_of, server.selected_clients)),
             "client_figures": self.driver.client_figures,
+            "schedule": self.federation.schedule_state,
         }
         if self.federation.shifts.shifts:
             facts["shifts"] = asdict(self.federation.shifts)
@@ -160,6 +162,7 @@ class Session:
             OmegaConf.update(server.conf, key, value)
         self.driver.current_round, self.driver.client_figures = checkpoint.rounds - 1, facts["client_figures"]
         server.selected_clients = [ClientHandle(self.federation, cid) for cid in facts["selected"]]
+        self.federation.schedule_state = facts.get("schedule", {})
         if "listed_clients" in facts:
             self.federation.clients[:] = facts["listed_clients"]
         if "server_clients" in facts:

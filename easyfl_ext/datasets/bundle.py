@@ -32,6 +32,8 @@ class DataBundle:
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     after_division: "Callable[[DataBundle], DataBundle] | None" = None
     digest: str = ""
+    #: Whether scales, categories or a vocabulary come from the clients' rows, as any `after_division` is taken to.
+    is_fitted: bool = False
 
 
 @dataclass(frozen=True)

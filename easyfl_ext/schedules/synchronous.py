@@ -10,18 +10,30 @@ class Schedule(Protocol):
     def advance(self, driver: ServerDriver) -> None:
         """Run the server's stages up to its next global model. Tests, logs and checkpoints follow from outside."""
 
+    def finish(self, driver: ServerDriver) -> None:
+        """The round that has just ended is the last, and has yet to be logged."""
+
 
 class SynchronousRounds:
     def advance(self, driver: ServerDriver) -> None:
-        server = driver.server
         driver.run("pre_train")
         started = time.perf_counter()
-        chosen = driver.run("selection", driver.clients, server.conf.server.clients_per_round)
-        if chosen is not None:
-            server.selected_clients = list(chosen)
+        self.select(driver)
         driver.run("compression")
-        driver.run("distribution_to_train")
-        if driver.cohort is not None and driver.cohort.sizes:
+        if self.gather(driver):
             driver.run("aggregation")
-        server.round_metrics["round_seconds"] = time.perf_counter() - started
+        driver.server.round_metrics["round_seconds"] = time.perf_counter() - started
         driver.run("post_train")
+
+    def select(self, driver: ServerDriver) -> None:
+        chosen = driver.run("selection", driver.clients, driver.server.conf.server.clients_per_round)
+        if chosen is not None:
+            driver.server.selected_clients = list(chosen)
+
+    def gather(self, driver: ServerDriver) -> bool:
+        """Have the cohort train. Returns whether there is an update to apply."""
+        driver.run("distribution_to_train")
+        return driver.cohort is not None and bool(driver.cohort.sizes)
+
+    def finish(self, driver: ServerDriver) -> None:
+        pass

@@ -38,8 +38,8 @@ class Rule:
     takes_whole_updates: bool = False
 
     @classmethod
-    def of(cls, conf: DictConfig) -> "Rule":
-        server, arriving = conf.server, transforms_of(conf, "on_arrival")
+    def of(cls, conf: DictConfig, private_norm: float | None = None) -> "Rule":
+        server, arriving = conf.server, transforms_of(conf, "on_arrival", private_norm=private_norm)
         strategy, mixes, arguments = server.aggregation_strategy, server.mixing == "nnm", dict(server.aggregation_args)
         is_whole = mixes or not (strategy in MEANS or registry.aggregations[strategy].by_coordinate)
         return cls(strategy, server.trim_ratio, arriving, arguments, mixes, server.hostile_share, is_whole)

@@ -58,6 +58,8 @@ class BaseServer(EasyFLServer):
     keep_uploads: ClassVar[bool] = False
     #: Set it on a class whose hooks work with `_model`, `mean` and `extras` on a GPU. Else they find them on the CPU.
     on_device: ClassVar[bool] = False
+    #: Set it on a class that reads figures without noise, such as `round_metrics`, only to log them. See `privacy`.
+    only_logs: ClassVar[bool] = False
     #: The way to the clients: its `client_class` and its `transport`.
     _federation: Federation
 
@@ -135,6 +137,9 @@ class BaseServer(EasyFLServer):
     def standalone_parts(cls, model: nn.Module, summary: Mapping[str, Any]) -> dict[str, nn.Module]:
         """The parts of a finished run's `model` that work alone. `export` gives each a folder of that name."""
         return {}
+    def figures_acted_on(self) -> Sequence[str]:
+        """The tags that this round reads from `client_sums`. A private run gives it these alone, with noise."""
+        return ()
 
     # The stages, in order.
 

@@ -17,7 +17,7 @@ from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.transforms.adversary import Adversary
-from easyfl_ext.weights import all_finite, load_weights, moved, named_tensors
+from easyfl_ext.weights import Weights, all_finite, load_weights, moved, named_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +37,15 @@ class Cohort:
         self._federation, self._download, self._conf = federation, download, conf.server
         self._round, self._decompress, self._keeps_models = download.instruction.round_id, decompress, keeps_models
         #: The weights that were sent out, from which the updates are measured.
-        self.start = download.weights
-        self.aggregate = Aggregate(download.layout, Rule.of(conf), federation.server_device)
+        self.start, self.layout = download.weights, download.layout
+        self.aggregate = Aggregate(download.layout, Rule.of(conf, federation.private_norm), federation.server_device)
         self.sizes: dict[str, int] = {}
         self.weights: dict[str, float] = {}
         self.models: dict[str, nn.Module] = {}
         #: What came with each of `models`, by the model's id.
         self.replies: dict[int, Reply] = {}
         self.tracked = Metrics()
+        self.tracked_by: dict[str, Metrics] = {}
         self.bytes_up = self.bytes_down = 0
         self._failures: list[str] = []
         self._bad_data: list[str] = []
@@ -63,8 +64,14 @@ class Cohort:
             self._let_collude(self._federation.colluders)
         if not cids:
             logger.warning("Round %d has no usable client.", self._round)
-        elif not self.sizes:
+        elif not self.sizes and self._federation.private_norm is None:  # An end would tell of the clients.
             raise TrainingError(self._why_none_counts(len(cids)))
+
+    def keep_only(self, update: Weights, tracked: Metrics) -> None:
+        """Put what a private round releases in the place of everything that was gathered."""
+        self.aggregate = Aggregate(self.layout, Rule(), self._federation.server_device)
+        self.aggregate.add(Reply("", update=update, buffer_weight=1.0))
+        self.sizes, self.weights, self.tracked_by, self.tracked = {}, {}, {}, tracked
 
     def _is_present(self, cid: str) -> bool:
         rate = self._conf.dropout_rate
@@ -96,6 +103,7 @@ class Cohort:
             self._federation.transport.commit(reply.cid)
             self.sizes[reply.cid], self.weights[reply.cid] = reply.size, reply.weight
             self.tracked.merge(reply.tracked)
+            self.tracked_by[reply.cid] = reply.tracked
             self.bytes_up += reply.bytes
             for warning in reply.warnings:
                 self._federation.warn_once(warning)

@@ -13,6 +13,7 @@ from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
+from easyfl_ext.types import Tree
 
 
 @dataclass(eq=False)
@@ -40,6 +41,11 @@ class Federation:
     colluders: Adversary | None = None
     frozen: FrozenWeights = field(default_factory=FrozenWeights)
     shifts: ShiftLog = field(default_factory=ShiftLog)
+    #: Whether the run is private, and under `privacy.unit: client` the norm that bounds this round's updates.
+    is_private: bool = False
+    private_norm: float | None = None
+    #: Plain values that the schedule carries from round to round. Checkpoints keep them.
+    schedule_state: Tree = field(default_factory=dict)
     clients: ClientList = field(init=False)
 
     def __post_init__(self) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+from easyfl_ext.errors import ConfigError
+
 if TYPE_CHECKING:
     from easyfl_ext.server.federation import Federation
 
@@ -24,6 +26,8 @@ class ClientHandle:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in self.__slots__:
             raise AttributeError(name)
+        if self._federation.is_private:
+            raise ConfigError(f"In a private run a server cannot read a client's '{name}', which has no noise.")
         return self._federation.transport.read_attribute(self._federation.current_download(), self.cid, name)
 
     def __setattr__(self, name: str, value: object) -> None:

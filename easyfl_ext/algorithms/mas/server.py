@@ -1,8 +1,9 @@
 """The MAS server: merge, measure, group and split, in one run."""
 
+import itertools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,8 @@ class MASOptions:
 
 
 class MASServer(BaseServer):
+    only_logs = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # By tag: the sum of the clients' mean transference, and the number of clients in it.
@@ -133,6 +136,8 @@ class MASServer(BaseServer):
             self._split()
             if isinstance(self._model, GroupedModel):
                 self._federation.start_parts(self._model)
+        if self._federation.is_private:
+            return  # The summary goes into the model's file, and these figures would have no noise.
         figures = self.test_in_client() if self.conf.test_mode == "test_in_client" else self.test_in_server()
         self.summary["initial_metrics"] = {f"test/{tag}": value for tag, value in figures.items()}
 
@@ -141,6 +146,12 @@ class MASServer(BaseServer):
         # A budget that allows no split has no time for measuring either.
         measures = conf["round_id"] < self.conf.mas.affinity_rounds and self.summary.get("splits") != 1
         return conf if measures else {**conf, "lookahead": "n"}
+
+    def figures_acted_on(self) -> Sequence[str]:
+        """A task's effect on itself plays no part in the grouping, so it takes none of a private run's budget."""
+        is_measuring = self._current_round < self.conf.mas.affinity_rounds and self.conf.client.lookahead == "y"
+        pairs = itertools.permutations(_tasks(self.conf), 2) if is_measuring else ()
+        return [*super().figures_acted_on(), *itertools.starmap(transference_tag, pairs)]
 
     def post_train(self) -> None:
         super().post_train()

@@ -1,15 +1,12 @@
 """A turn's secret randomness: its batches and its noise."""
 
-import hashlib
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
-
-def key_of_seed(noise_seed: int) -> bytes:
-    return hashlib.blake2b(str(noise_seed).encode(), digest_size=32).digest()
+from easyfl_ext.privacy.streams import key_of_seed as key_of_seed
+from easyfl_ext.privacy.streams import noise_like, secret_streams
 
 
 class Draws:
@@ -19,13 +16,7 @@ class Draws:
     """
 
     def __init__(self, key: bytes, cid: str, round_id: int, downloaded: Tensor) -> None:
-        digest = hashlib.blake2b(repr((cid, round_id)).encode(), key=key, digest_size=32)
-        digest.update(downloaded.cpu().numpy().tobytes())
-        # Philox takes a key of 128 bits, where torch's generator keeps 32 of a seed.
-        self._batches, self._noise = (
-            np.random.Generator(np.random.Philox(key=half))
-            for half in np.frombuffer(digest.digest(), "<u8").reshape(2, 2)
-        )
+        self._batches, self._noise = secret_streams(key, (cid, round_id), [downloaded])
 
     def poisson(self, count: int, rate: float) -> Tensor:
         """A mask that takes each of `count` things with probability `rate`."""
@@ -38,4 +29,4 @@ class Draws:
             yield from (order[start : start + size] for start in range(0, count, size))
 
     def noise(self, like: Tensor, std: float) -> Tensor:
-        return torch.from_numpy(self._noise.normal(0, std, like.shape)).to(like)
+        return noise_like(like, std, self._noise)

@@ -8,12 +8,12 @@ from omegaconf import DictConfig
 
 from easyfl_ext.algorithms.sgdmf.dataset import USER, RatingsDataset, training_share
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
+from easyfl_ext.privacy.guarantee import HOLDS as HOLDS
+from easyfl_ext.privacy.guarantee import RELATION as RELATION
 from easyfl_ext.types import Tree
 
-HOLDS = "holds"
 VOID = "void for whoever knows sgdmf.noise_seed"
 NO_GUARANTEE = "none: the formula's noise does not deliver its epsilon"
-RELATION = "add_or_remove"
 _UNCHECKED = "unchecked, as the run was stored without the checks of its lists, divisor and weights"
 
 

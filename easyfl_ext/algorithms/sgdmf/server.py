@@ -6,18 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.algorithms.sgdmf import guarantee
-from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
 from easyfl_ext.algorithms.sgdmf.client import SGDMFClient
 from easyfl_ext.algorithms.sgdmf.dataset import RatingsDataset
-from easyfl_ext.algorithms.sgdmf.draws import key_of_seed
 from easyfl_ext.algorithms.sgdmf.model import project
 from easyfl_ext.algorithms.sgdmf.options import is_accounted, is_per_user
+from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.datasets import DataBundle
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.privacy.accounting import Budget, epsilon_after, least_noise
+from easyfl_ext.privacy.guarantee import check_resume, describe
+from easyfl_ext.privacy.streams import key_of_seed
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
@@ -60,6 +62,8 @@ class SGDMFServer(BaseServer):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
+        if privacy_unit(conf):
+            raise ConfigError("SGDMF adds noise of its own. Set sgdmf.epsilon, and leave out the section privacy.")
         if not conf.client.local_steps:
             raise ConfigError("SGDMF needs client.local_steps of at least 1.")
         if is_per_user(conf.sgdmf) and conf.server.aggregation_strategy == "FedAvg":
@@ -69,22 +73,8 @@ class SGDMFServer(BaseServer):
     @classmethod
     def check_resume(cls, before: DictConfig, after: DictConfig) -> None:
         super().check_resume(before, after)
-        if before.sgdmf.epsilon is None:
-            return
-        replay = "lost steps must be replayed exactly, or they would be spent twice"
-        reasons = {
-            "server.rounds": f"its privacy budget was spread over {before.server.rounds} rounds",
-            "device": replay,
-            "execution.threads": replay,
-        }
-        if before.sgdmf.noise_seed is None:
-            reasons["stop"] = "it cannot go on once it has ended, as its key is then erased"
-        for key, reason in reasons.items():
-            if OmegaConf.select(before, key) != OmegaConf.select(after, key):
-                raise ConfigError(
-                    f"{key} cannot change when a private run resumes: {reason}. Resume it as it was. "
-                    "A new run on the same ratings spends a budget of its own, on top of this one."
-                )
+        if before.sgdmf.epsilon is not None:
+            check_resume(before, after, "sgdmf", "ratings")
 
     @classmethod
     def upgrade_summary(cls, summary: Tree) -> Tree:
@@ -97,16 +87,7 @@ class SGDMFServer(BaseServer):
         privacy = summary.get("privacy")
         if privacy is None:
             return "Privacy: none, as no noise was added."
-        if privacy["epsilon"] is None:
-            return f"Privacy: {privacy['guarantee']}."
-        spent = (
-            f"epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g} for each {privacy['unit']} added or "
-            f"removed (noise multiplier {privacy['noise_multiplier']:.4g}, sample rate {privacy['sample_rate']:g}, "
-            f"{privacy['steps']} steps)"
-        )
-        if (verdict := guarantee.stored_verdict(privacy)) == guarantee.HOLDS:
-            return f"Privacy: {spent}. The figures above are not covered."
-        return f"Privacy: the guarantee is {verdict}. The noise is that for {spent}."
+        return describe(privacy | {"guarantee": guarantee.stored_verdict(privacy)})
 
     def pre_run(self) -> None:
         super().pre_run()

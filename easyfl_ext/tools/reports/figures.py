@@ -142,8 +142,11 @@ class _Results:
             panel.set_xticks(sorted(ticks))
         panel.set(xlabel="epsilon", ylabel=shorten(self._metric, 34))
         canvas.add_legend(figure, styles)
-        caption = "The last test figure against the epsilon that was spent, with one standard deviation over seeds."
-        yield as_picture(figure, "privacy", "Error against epsilon", caption)
+        caption = "The last test figure against the epsilon that was spent, with one standard deviation over seeds. "
+        caption += "Each run spends a budget of its own, and so does choosing among them."
+        falls = shared_direction(self._study.groups, self._metric) == "min"
+        name = "Error" if falls else printable(self._metric).capitalize()
+        yield as_picture(figure, "privacy", f"{name} against epsilon", caption)
 
 
 def _sets_noise(key: str) -> bool:

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from dp_accounting import dp_event
 from dp_accounting.pld import PLDAccountant
+from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError, TrainingError
 from easyfl_ext.algorithms.sgdmf import SGDMFClient, SGDMFServer
-from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
 from tests.algorithms.sgdmf.test_sgdmf import register, run
 from tests.support import assert_same_run
 

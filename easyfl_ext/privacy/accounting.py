@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -25,6 +25,8 @@ class Budget:
     delta: float
     sample_rate: float
     steps: int
+    #: How far a bound may lie above the truth, as a share of an epsilon of up to 1.
+    slack: float = 0.01
 
 
 @lru_cache(maxsize=4096)
@@ -34,7 +36,7 @@ def epsilon_after(steps: int, noise_multiplier: float, budget: Budget) -> float:
         return 0.0
     history, delta = [(noise_multiplier, budget.sample_rate, steps)], budget.delta
     # The bound includes this error, and the grid is as much finer as it is smaller.
-    error = max(min(budget.epsilon, 1) / 100, budget.epsilon / 400)
+    error = max(min(budget.epsilon, 1) / (1 / budget.slack), budget.epsilon / 400)
     largest_loss = _renyi_epsilon(history, delta / 4000) + 3
     points = 2 * largest_loss * math.sqrt(steps * math.log(12_000 / delta) / 2) / error
     if points <= MOST_GRID_POINTS and largest_loss <= LARGEST_LOSS:
@@ -46,9 +48,17 @@ def epsilon_after(steps: int, noise_multiplier: float, budget: Budget) -> float:
     return _renyi_epsilon(history, delta)
 
 
+def close_epsilon(steps: int, noise_multiplier: float, budget: Budget) -> float:
+    """`epsilon_after`, with the slack as a share of the answer, where that is well below the budget."""
+    bound = min(epsilon_after(steps, noise_multiplier, budget), budget.epsilon)
+    if 0 < bound < 0.8 * min(budget.epsilon, 1) or 2 * max(bound, 1) < budget.epsilon:
+        return min(bound, epsilon_after(steps, noise_multiplier, replace(budget, epsilon=bound)))
+    return bound
+
+
 @lru_cache(maxsize=256)
-def least_noise(budget: Budget) -> float:
-    """The least noise multiplier that keeps to the budget."""
+def least_noise(budget: Budget, section: str = "sgdmf") -> float:
+    """The least noise multiplier that keeps to the budget, which the config has in `section`."""
     from scipy.optimize import brentq
 
     def excess(log_noise: float) -> float:
@@ -61,7 +71,7 @@ def least_noise(budget: Budget) -> float:
     if renyi_excess(most) > 0:
         raise ConfigError(
             f"The accountant finds no noise that gives epsilon {budget.epsilon:g} at delta {budget.delta:g}. "
-            "Raise sgdmf.epsilon or sgdmf.delta."
+            f"Raise {section}.epsilon or {section}.delta."
         )
     if renyi_excess(least) <= 0:
         return LEAST_NOISE

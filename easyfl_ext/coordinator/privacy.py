@@ -1,0 +1,319 @@
+"""The section `privacy`: refuses whatever would void the guarantee, fills in the rest, and calibrates the noise."""
+
+import itertools
+import logging
+import math
+
+import torch
+from omegaconf import DictConfig
+
+from easyfl_ext.client.base import BaseClient
+from easyfl_ext.config.resolve import as_tree, privacy_unit
+from easyfl_ext.config.settings import Settings, as_settings
+from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.inspection import is_built_in, names_by_class, overrides
+from easyfl_ext.privacy import dpsgd, guarantee
+from easyfl_ext.privacy.accounting import Budget, least_noise
+from easyfl_ext.privacy.gaussian import GaussianRound
+from easyfl_ext.schedules.private import ClientPrivateRounds, PrivateRounds, SamplePrivateRounds
+from easyfl_ext.scope import TurnScope
+from easyfl_ext.server.aggregation import Rule
+from easyfl_ext.server.base import BaseServer
+from easyfl_ext.training import task_weighting
+from easyfl_ext.weights import Layout, ModelCopier, has_batch_norm
+
+logger = logging.getLogger(__name__)
+#: So that an epsilon is within 1% of the truth.
+SLACK = 0.005
+FIRST_ADAPTIVE_NORM, TRIAL_SAMPLES = 0.1, 4
+#: By default, this share of clients is never selected more often than its budget allows.
+WITHIN_TURNS = 0.99
+OUTSIDE = "any other figure (such as train/loss and bytes/up), personal models, or the run folder's other files"
+OR_SAMPLE = "or set privacy.unit=sample"
+
+
+def prepare(assembly: Assembly) -> None:
+    """Complete `assembly` and its config for a private run, or refuse it with the reason."""
+    conf = assembly.conf
+    if not (unit := privacy_unit(conf)):
+        return
+    if conf.privacy.clip_norm is None:
+        if conf.privacy.clip_quantile is None:
+            raise ConfigError(
+                f"privacy.epsilon needs privacy.clip_norm, the norm to which each {unit}'s "
+                + (
+                    "gradient is cut."
+                    if unit == "sample"
+                    else "update is cut. Or let it adapt: privacy.clip_quantile=0.5"
+                )
+            )
+        conf.privacy.clip_norm = FIRST_ADAPTIVE_NORM
+    _check_config(assembly)
+    (_prepare_client_unit if unit == "client" else _prepare_sample_unit)(assembly)
+    _check_server_reads(assembly)
+    _announce(schedule(assembly))
+
+
+def schedule(assembly: Assembly) -> PrivateRounds:
+    """The rounds of a prepared run."""
+    conf, options = assembly.conf, as_settings(as_tree(assembly.conf.privacy))
+    if options.unit == "client":
+        rate, steps = _cohort(assembly) / len(assembly.data.train.users), conf.server.rounds
+    else:
+        rate = options.sample_rate
+        steps = options.turns * dpsgd.steps_a_turn(assembly.client_class, _client_conf(conf))
+    budget = Budget(options.epsilon or math.inf, options.delta, rate, steps, SLACK)
+    multiplier = least_noise(budget, "privacy") if options.epsilon else 0.0
+    covered = ["the global model", "privacy/*", *(f"{split}/*" for split in _public_splits(assembly))]
+    given = {"the preprocessing's statistics": assembly.data.is_fitted, "the weights of init_from": conf.init_from}
+    outside = ", ".join([*filter(given.get, given), OUTSIDE])
+    claims = {"guarantee": _verdict(options), "covered": covered, "outside": outside}
+    if options.unit == "sample":
+        return SamplePrivateRounds(options, conf.server.rounds, budget, multiplier, claims)
+    has_figures = bool(overrides(assembly.server_class, BaseServer, "figures_acted_on"))
+    covered += ["the figures that the server acts on"] * has_figures
+    GaussianRound(options, multiplier, _cohort(assembly)).update_share(has_figures)
+    return ClientPrivateRounds(options, conf.server.rounds, budget, multiplier, claims, _cohort(assembly))
+
+
+def check_resume(before: DictConfig, after: DictConfig) -> None:
+    if privacy_unit(before) and before.privacy.epsilon is not None:
+        guarantee.check_resume(before, after, "privacy", "data", "execution.batched")
+
+
+def _verdict(options: Settings) -> str:
+    if options.epsilon is None:
+        return "none, as there is no noise without privacy.epsilon"
+    return guarantee.HOLDS if options.noise_seed is None else "void for whoever knows privacy.noise_seed"
+
+
+def _announce(rounds: PrivateRounds) -> None:
+    options, budget = rounds.options, rounds.budget
+    if options.epsilon is not None:
+        logger.info(
+            "Privacy: noise multiplier %.4g gives epsilon %g at delta %g for each %s, over %d steps at rate %.4g.",
+            *(rounds.noise_multiplier, budget.epsilon, budget.delta, options.unit, budget.steps, budget.sample_rate),
+        )
+    if rounds.claims["guarantee"] != guarantee.HOLDS:
+        logger.warning("The privacy guarantee is %s.", rounds.claims["guarantee"])
+
+
+def _cohort(assembly: Assembly) -> int:
+    return min(assembly.conf.server.clients_per_round, len(assembly.data.train.users))
+
+
+def _client_conf(conf: DictConfig) -> Settings:
+    return as_settings(BaseServer(conf).client_config())
+
+
+def _refuse(problem: str, fix: str) -> ConfigError:
+    return ConfigError(f"This run cannot be private: {problem}. {fix}.")
+
+
+# Under either unit.
+
+
+def _public_splits(assembly: Assembly) -> list[str]:
+    """The held-out sets on which the server evaluates the global model alone, and which hold no client's data."""
+    data, model = assembly.data, assembly.model
+    if overrides(assembly.client_class, BaseClient, "personalize") or assembly.client_class.local_keys(
+        model, _client_conf(assembly.conf)
+    ):
+        return []
+    splits = {"test": data.test if assembly.conf.test_mode == "test_in_server" else None, "val": data.val}
+    return [name for name, split in splits.items() if split is not None and not len(split.users)]
+
+
+def _check_config(assembly: Assembly) -> None:
+    conf, stop = assembly.conf, assembly.conf.stop
+    if assembly.data.is_fitted and not conf.privacy.public_statistics:
+        raise _refuse(
+            "the data's scales, categories or vocabulary come from the clients' rows without noise",
+            "If they are public anyway, set privacy.public_statistics=true. Else register data that you have encoded",
+        )
+    if any(parameter.is_complex() for parameter in assembly.model.parameters()):
+        raise _refuse("the model has complex parameters", "Hold their real and imaginary parts as real ones")
+    if stop.seconds is not None:
+        raise _refuse("the time that rounds take tells of the clients", "Unset stop.seconds")
+    if conf.server.turn_timeout is not None and conf.server.on_client_error == "skip":
+        raise _refuse("a resume could not replay which turns ran out of time", "Unset server.turn_timeout")
+    watched = stop.metric.partition("/")[0] or ("test" if assembly.data.val is None else "val")
+    if (stop.target is not None or stop.patience is not None) and watched not in _public_splits(assembly):
+        raise _refuse(
+            "it would stop on a figure of the clients' data, which has no noise",
+            "Unset stop.target and stop.patience, or watch a held-out set that belongs to no client",
+        )
+
+
+def _check_server_reads(assembly: Assembly) -> None:
+    """A server is trusted, but code that was not written for privacy may well act on something without noise."""
+    cls, data = assembly.server_class, assembly.data
+    unnoised = {"round_metrics", "test_in_client", "_cohort", "_federation"}
+    if assembly.conf.privacy.unit == "sample":
+        unnoised.add("client_sums")
+    if any(split is not None and len(split.users) for split in (data.test, data.val)):
+        unnoised |= {"test_in_server", "test_data", "val_data"}
+    for own, names in names_by_class(cls, BaseServer).items():
+        if (read := sorted(names & unnoised)) and not vars(own).get("only_logs"):
+            raise _refuse(
+                f"{own.__name__} uses {read[0]}, which has no noise",
+                "If it only logs what it finds there, set only_logs = True on that class",
+            )
+
+
+def _check_hooks(cls: type, base: type, hooks: tuple[str, ...], reason: str, fix: str) -> None:
+    if own := overrides(cls, base, *hooks):
+        raise _refuse(f"{cls.__name__} has its own {own[0]}, {reason}", fix)
+
+
+# With the client as the unit.
+
+
+def _prepare_client_unit(assembly: Assembly) -> None:
+    conf, server = assembly.conf, assembly.conf.server
+    if Rule.of(conf).holds_updates:
+        key = "server.aggregation_strategy" if server.mixing == "none" else "server.mixing"
+        raise _refuse(f"the noise is set for a plain sum, which {key} replaces", f"Unset it, {OR_SAMPLE}")
+    if assembly.adversary and assembly.adversary.attack.uses("collude"):
+        raise _refuse(
+            f"under {conf.attack.type} hostile clients wait for the honest updates, so one client could move several",
+            f"Use an attack in which each acts alone (a backdoor does with attack.args.boost), {OR_SAMPLE}",
+        )
+    if not server.random_selection:
+        raise _refuse("its clients must be sampled at random", "Unset server.random_selection")
+    for key in ("sample_rate", "turns"):
+        if conf.privacy[key] is not None:
+            raise ConfigError(f"privacy.{key} is for privacy.unit=sample. Here server.clients_per_round sets the rate.")
+    _check_uploads(assembly)
+    _check_aggregation(assembly.server_class)
+    if conf.privacy.clip_quantile is not None and conf.privacy.count_noise is None:
+        conf.privacy.count_noise = _cohort(assembly) / 20
+    server.aggregation_strategy = "equal"
+    logger.info(
+        "Each client joins a round at random, %d of them on average (server.clients_per_round). They weigh equally.",
+        _cohort(assembly),
+    )
+
+
+def _check_uploads(assembly: Assembly) -> None:
+    model, cls = assembly.model, assembly.client_class
+    for own, names in names_by_class(cls, BaseClient).items():
+        if "extras" in names:
+            raise _refuse(f"{own.__name__} sends extras, which have no noise", f"Use another algorithm, {OR_SAMPLE}")
+        if "aggregation_weight" in names:
+            logger.warning("%s uses aggregation_weight, but in a private run clients weigh equally.", own.__name__)
+    sent = Layout.of(model, cls.local_keys(model, _client_conf(assembly.conf))).buffers
+    statistics = next((name for name in sent if name.rpartition(".")[2] == "running_mean"), None)
+    if statistics and assembly.conf.server.aggregation_content == "all":
+        raise _refuse(
+            f"BatchNorm's statistics ('{statistics}') would leave the clients without noise",
+            "Use GroupNorm or LayerNorm (model_args.norm=group), or algorithm=fedbn, which keeps them at each client",
+        )
+
+
+def _check_aggregation(cls: type[BaseServer]) -> None:
+    sampling, uploads = "but the accountant counts on a secret Poisson sample", "which sees uploads before the noise"
+    _check_hooks(cls, BaseServer, ("selection",), sampling, f"Remove it, {OR_SAMPLE}")
+    _check_hooks(cls, BaseServer, ("distribution_to_train",), sampling, "Remove it")
+    fix = f"Put the server's mathematics in apply_update, {OR_SAMPLE}"
+    _check_hooks(cls, BaseServer, ("aggregation", "aggregate", "decompression"), uploads, fix)
+    if cls.keep_uploads:
+        raise _refuse(f"{cls.__name__} sets keep_uploads, {uploads}", fix)
+    for own, names in names_by_class(cls, BaseServer).items():
+        if read := sorted(names & {"selected_clients", "get_client_uploads"}):
+            raise _refuse(
+                f"{own.__name__} uses {read[0]}, but who took part, and how many, must stay secret",
+                f"Use a server that needs only the mean, {OR_SAMPLE}",
+            )
+        if "client_sums" in names and not overrides(cls, BaseServer, "figures_acted_on"):
+            raise _refuse(
+                f"{own.__name__} uses client_sums", "List the tags in figures_acted_on, so that they get noise"
+            )
+
+
+# With the sample as the unit.
+
+
+def _prepare_sample_unit(assembly: Assembly) -> None:
+    conf, options, train = assembly.conf, assembly.conf.privacy, assembly.data.train
+    _check_training(assembly)
+    if options.sample_rate is None:
+        options.sample_rate = 1 / math.ceil(train.size(None) / len(train.users) / conf.client.batch_size)
+        logger.info(
+            "A step takes each sample with probability %.4g (privacy.sample_rate), which gives a client of the mean "
+            "size about client.batch_size.",
+            options.sample_rate,
+        )
+    if options.turns is None:
+        options.turns = _likely_turns(assembly)
+        logger.info("Each client's budget is spread over %d turns (privacy.turns).", options.turns)
+    if not dpsgd.steps_a_turn(assembly.client_class, _client_conf(conf)):
+        raise ConfigError("The clients take no step, so there is nothing for privacy.unit=sample to do.")
+    if (obstacle := _opacus_obstacle(assembly)) and options.vectorized:
+        options.vectorized = False
+        logger.info("Samples' gradients are found one by one (privacy.vectorized): %s.", obstacle)
+    assembly.client_class = dpsgd.with_dp_sgd(assembly.client_class)
+
+
+def _check_training(assembly: Assembly) -> None:
+    conf, cls, client = assembly.conf, assembly.client_class, assembly.conf.client
+    unfit = {
+        "privacy.clip_quantile": conf.privacy.clip_quantile is not None,
+        "client.task_weighting": str(client.task_weighting) in task_weighting.METHODS,
+        "client.virtual_batch_multiplier": client.virtual_batch_multiplier > 1,
+        "client.optimizer.lr_type=custom": client.optimizer.lr_type == "custom",
+        "client.optimizer.type": client.optimizer.type in ("LBFGS", "SparseAdam"),
+    }
+    for key in filter(unfit.get, unfit):
+        raise _refuse(
+            f"DP-SGD gives one dense, noisy gradient a step and no loss, which does not suit {key}", "Unset it"
+        )
+    if has_batch_norm(assembly.model):
+        raise _refuse("BatchNorm mixes a batch's samples", "Use GroupNorm or LayerNorm (model_args.norm=group)")
+    or_client = "or set privacy.unit=client"
+    for own, names in names_by_class(cls, BaseClient).items():
+        if ("train" in vars(own) and "epochs_trained" not in vars(own)) or "run_epochs" in vars(own):
+            raise _refuse(
+                f"{own.__name__} trains in a way of its own, which DP-SGD cannot account for",
+                f"Train by BaseClient's run_epochs, and list the calls in epochs_trained, {or_client}",
+            )
+        reads = {"train_data", "train_loader", "load_loader", "test_data", "test_loader", "train_loss", "run_epochs"}
+        reads -= {"run_epochs", "train_loss"} if "epochs_trained" in vars(own) else set()
+        if not is_built_in(own) and (read := sorted(names & reads)) and not vars(own).get("only_logs"):
+            raise _refuse(
+                f"{own.__name__} uses {read[0]}, which DP-SGD does not cover",
+                f"If it only logs what it finds there, set only_logs = True on that class, {or_client}",
+            )
+    own_batches = "but DP-SGD draws its own batches"
+    _check_hooks(cls, BaseClient, ("load_loader",), own_batches, f"Remove it, {or_client}")
+    _check_hooks(type(assembly.data.train), FederatedDataset, ("loader",), own_batches, f"Remove it, {or_client}")
+    hooks = ("distribution_to_train", "figures_acted_on")
+    _check_hooks(assembly.server_class, BaseServer, hooks, "which DP-SGD does not cover", "Remove it")
+
+
+def _likely_turns(assembly: Assembly) -> int:
+    from scipy.stats import binom
+
+    server = assembly.conf.server
+    if not server.random_selection or overrides(assembly.server_class, BaseServer, "selection"):
+        return server.rounds
+    return max(1, int(binom.ppf(WITHIN_TURNS, server.rounds, _cohort(assembly) / len(assembly.data.train.users))))
+
+
+def _opacus_obstacle(assembly: Assembly) -> str | None:
+    train = assembly.data.train
+    cid = max(itertools.islice(train.users, 100), key=lambda cid: min(train.size(cid), TRIAL_SAMPLES))
+    if overrides(assembly.client_class, BaseClient, "compute_loss"):
+        return f"{assembly.client_class.__name__} has its own compute_loss"
+    if assembly.conf.execution.mixed_precision:
+        return "execution.mixed_precision is on"
+    if assembly.objective.takes_model_loss:
+        return "the model gives one loss for its whole batch"
+    if train.size(cid) < 2:
+        return "the clients have too few samples"
+    client = BaseClient(cid, _client_conf(assembly.conf), train, train, "cpu")
+    client.model, client.loss_fn = ModelCopier(assembly.model).copy().train(), assembly.objective
+    with TurnScope((), objective=assembly.objective).entered():
+        return dpsgd.opacus_obstacle(client, torch.arange(min(train.size(cid), TRIAL_SAMPLES)))

@@ -1,0 +1,1 @@
+"""Differential privacy: one accountant, secret randomness, and the mechanisms for a client or a sample as the unit."""

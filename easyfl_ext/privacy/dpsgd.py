@@ -1,0 +1,214 @@
+"""DP-SGD within a client (Abadi et al., 2016, arXiv 1607.00133), on per-sample gradients from Opacus."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
+
+from easyfl_ext.client import BaseClient, Penalty
+from easyfl_ext.config.settings import Settings
+from easyfl_ext.datasets.samples import Batch
+from easyfl_ext.errors import ConfigError, first_line, import_extra
+from easyfl_ext.inspection import is_built_in
+from easyfl_ext.privacy.streams import noise_like, poisson_sample, secret_streams
+from easyfl_ext.scope import turn_scope
+from easyfl_ext.seeding import seed_globals
+from easyfl_ext.training import loop
+from easyfl_ext.training.batches import batch_mover
+from easyfl_ext.training.step import Step
+from easyfl_ext.weights import ModelCopier, sum_type
+
+#: Where in the broadcast a turn finds its `key`, its `noise_multiplier` and the `steps` that it was charged for.
+TERMS = "privacy/terms"
+#: Some samples' summed loss, and for each parameter their gradients, stacked.
+Gradients = tuple[Tensor, list[Tensor]]
+
+
+def steps_an_epoch(sample_rate: float) -> int:
+    return round(1 / sample_rate)
+
+
+def steps_a_turn(client_class: type[BaseClient], conf: Settings) -> int:
+    epoch = steps_an_epoch(conf.privacy.sample_rate)
+    return sum(conf.local_steps or epochs * epoch for epochs in client_class.epochs_trained(conf) if epochs)
+
+
+def with_dp_sgd(cls: type[BaseClient]) -> type[BaseClient]:
+    """The class with DP-SGD behind it. It keeps its name, by which a stored run knows it."""
+    bases = (DPSGDClient,) if cls is BaseClient else (cls, DPSGDClient)
+    return type(cls.__name__, bases, {"__module__": cls.__module__})
+
+
+@dataclass
+class PoissonBatches:
+    """An epoch's batches, as rows. Each takes every sample with probability `rate`, and may be empty."""
+
+    samples: int
+    rate: float
+    stream: Generator
+
+    def __iter__(self) -> Iterator[tuple[Tensor]]:
+        for _ in range(steps_an_epoch(self.rate)):
+            yield (torch.tensor(poisson_sample(self.samples, self.rate, self.stream), dtype=torch.long),)
+
+
+class DPSGDClient(BaseClient):
+    """Sees its data only through noisy gradients, so whatever it makes of them is private too."""
+
+    def run_epochs(
+        self, optimizer: Optimizer, epochs: int, penalty: Penalty | None = None, tag: str = "train/loss"
+    ) -> list[float]:
+        if self._global_source.instruction.action == "test":  # Such a turn uploads no weights, and saves nothing.
+            return super().run_epochs(optimizer, epochs, penalty, tag)
+        terms, options, scope = self.received[TERMS], self.conf.privacy, turn_scope()
+        parameters = [own for group in optimizer.param_groups for own in group["params"] if own.requires_grad]
+        address = (self.cid, self.conf.round_id, terms["steps"])
+        bound_to = parameters if terms["noise_multiplier"] and options.noise_seed is None else []
+        sampling, noise = secret_streams(terms["key"], address, bound_to)
+        # With dropout masks that anyone can work out, the others' gradients would show whether a sample was taken.
+        seed_globals(sampling.bytes(16).hex())
+        size, gradients = self.train_data.size(self.cid), SampleGradients(self, parameters, options.vectorized)
+
+        def set_gradients(batch: Sequence[Tensor], *_: object) -> Tensor:
+            terms["steps"] -= 1
+            if terms["steps"] < 0:
+                raise ConfigError(
+                    "The turn takes more steps than its privacy budget was charged for. "
+                    "Let the client's epochs_trained list every call to run_epochs, and leave the epochs as they are."
+                )
+            loss, totals = gradients.clipped_sum(batch[0].cpu(), options.clip_norm)
+            for parameter, total in zip(parameters, totals, strict=True):
+                total += noise_like(total, terms["noise_multiplier"] * options.clip_norm, noise)
+                parameter.grad = (total / (options.sample_rate * size)).to(parameter.dtype)
+            return loss / max(len(batch[0]), 1)
+
+        if "lr" not in scope.metrics:
+            scope.metrics.add("lr", optimizer.param_groups[0]["lr"])
+        step = Step(self.model, optimizer, set_gradients, self.device, self.conf.clip_grad)
+        self._add_step_hooks(step)
+        self._add_penalty(step, penalty)
+        step.describe = lambda: "DP-SGD's batches differ in size"
+        learner = self._learner(tag)
+        learner.loader = PoissonBatches(size, options.sample_rate, sampling)
+        means = loop.train(step, learner, self.conf, epochs)
+        gradients.require_steady_buffers()
+        return list(map(float, means))
+
+
+class SampleGradients:
+    """The gradients of a client's loss on each sample alone: many at once by Opacus, or else one by one."""
+
+    def __init__(self, client: BaseClient, parameters: Sequence[Tensor], vectorized: bool) -> None:
+        self._client, self._parameters, model = client, parameters, client.model
+        self._samples, self._move = client.train_data.samples(client.cid), batch_mover(model, client.device)
+        self._buffers = {name: value.clone() for name, value in _buffers(model).items()}
+        if client.loss_fn is None:
+            client.loss_fn = client.load_loss_fn(client.conf)
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._twin: nn.Module | None = None
+        if vectorized and all(id(parameter) in names for parameter in parameters):
+            # Opacus's hooks go on a copy that shares the weights, so the client's model stays as it is.
+            shared = {name: parameter.data for name, parameter in model.named_parameters()}
+            self._twin = ModelCopier(model).copy(client.device, shared)
+            self._twins = [self._twin.get_parameter(names[id(parameter)]) for parameter in parameters]
+            import_extra("opacus", "privacy").GradSampleModule(self._twin, loss_reduction="sum", strict=False)
+
+    def clipped_sum(self, rows: Tensor, limit: float) -> Gradients:
+        """A sample whose gradient is not finite adds nothing: a rejected turn would give it away."""
+        totals = [torch.zeros_like(own, dtype=sum_type(own.dtype)) for own in self._parameters]
+        losses = torch.zeros((), device=totals[0].device)
+        for part in rows.split(self._client.conf.batch_size if self._twin else 1) if len(rows) else ():
+            loss, gradients = self.of(part)
+            with torch.autocast(totals[0].device.type, enabled=False):
+                flat = [own.reshape(len(part), -1).to(total) for own, total in zip(gradients, totals, strict=True)]
+                norms = torch.stack([own.norm(dim=1) for own in flat]).norm(dim=0)
+                if not (is_finite := norms.isfinite()).all():
+                    flat, norms = [own[is_finite] for own in flat], norms[is_finite]
+                shares = (limit / norms).clamp(max=1)
+                for own, total in zip(flat, totals, strict=True):
+                    total += (shares.to(own) @ own).view(total.shape)
+            losses += loss
+        return losses, totals
+
+    def of(self, rows: Tensor) -> Gradients:
+        client, augment = self._client, self._client.train_data.augment
+        batch = self._move(augment(*self._samples.fetch(rows)) if augment else self._samples.fetch(rows))
+        if self._twin is None:
+            loss = client.compute_loss(batch)
+            found = torch.autograd.grad(loss, self._parameters, allow_unused=True) if loss.requires_grad else None
+            stacks = [None if own is None else own.to_dense()[None] for own in found or [None] * len(self._parameters)]
+        else:
+            loss, stacks = self._by_opacus(self._twin, batch, len(rows))
+        pairs = zip(stacks, self._parameters, strict=True)
+        return loss.detach(), [own.new_zeros(len(rows), *own.shape) if got is None else got for got, own in pairs]
+
+    def require_steady_buffers(self) -> None:
+        for name, value in _buffers(self._twin or self._client.model).items():
+            if name not in self._buffers or not torch.equal(value, self._buffers[name]):
+                raise ConfigError(
+                    f"Training changes the model's buffer '{name}', which would hold samples' data without noise. "
+                    "privacy.unit=sample needs a model whose buffers are constant."
+                )
+
+    def _by_opacus(self, twin: nn.Module, batch: Batch, count: int) -> tuple[Tensor, list[Tensor | None]]:
+        client = self._client
+        model, loss_fn = client.model, client.loss_fn
+        client.model, client.loss_fn = twin, _summed_over_samples(loss_fn, count)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Full backward hook")
+                if (loss := client.compute_loss(batch)).requires_grad:
+                    loss.backward()
+        finally:
+            client.model, client.loss_fn = model, loss_fn
+        stacks = [getattr(own, "grad_sample", None) for own in self._twins]
+        for own in twin.parameters():
+            vars(own)["grad_sample"] = own.grad = None
+        return loss, stacks
+
+
+def opacus_obstacle(client: BaseClient, rows: Tensor) -> str | None:
+    """Why Opacus cannot find the gradients of a client's model. It is tried: they must equal those found one by one."""
+    if client.train_data.augment and not is_built_in(client.train_data.augment):
+        return "an augmentation of your own might mix samples"
+    parameters = [own for own in client.model.parameters() if own.requires_grad]
+    alone = SampleGradients(client, parameters, vectorized=False)
+    alone.of(rows[:1])
+    alone.require_steady_buffers()
+    # Without dropout or augmentation both ways see the same. Opacus passes over layers that are not in training mode.
+    for module in client.model.modules():
+        module.training = any(own.requires_grad for own in module.parameters(recurse=False))
+    augment, client.train_data.augment = client.train_data.augment, None
+    try:
+        expected = [torch.cat(own) for own in zip(*(alone.of(row)[1] for row in rows.split(1)), strict=True)]
+        found = SampleGradients(client, parameters, vectorized=True).of(rows)[1]
+        for got, wanted in zip(found, expected, strict=True):
+            if got.shape != wanted.shape or (got - wanted).norm() > 1e-3 * wanted.norm() + 1e-6:
+                return "Opacus's gradients for this model and data differ from those of single samples"
+    except Exception as error:
+        return f"Opacus cannot run the model ({first_line(error)[:100]})"
+    finally:
+        client.train_data.augment = augment
+    return None
+
+
+def _summed_over_samples(loss_fn: Callable[..., Tensor], count: int) -> Callable[..., Tensor]:
+    """A batch's mean may divide by its number of labels, and so let one sample change the others' gradients."""
+
+    def summed(output: object, target: object) -> Tensor:
+        leaves, shape = pytree.tree_flatten((output, target))
+        parts = [[None] * count if own is None else own.split(1) for own in leaves]
+        samples = (pytree.tree_unflatten(list(sample), shape) for sample in zip(*parts, strict=True))
+        return torch.stack([loss_fn(*sample) for sample in samples]).sum()
+
+    return summed
+
+
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    saved = model.state_dict().keys()
+    return {name: value for name, value in model.named_buffers() if name in saved}

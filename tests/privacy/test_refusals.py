@@ -1,0 +1,122 @@
+"""What would void the guarantee is refused before training, and an older program's own section stays its own."""
+
+from pathlib import Path
+
+import pytest
+
+import easyfl_ext
+from easyfl_ext import BaseClient, BaseServer
+from easyfl_ext.errors import ConfigError
+from tests.privacy.support import SEEDED
+from tests.support import assert_identical, register_problem, run, seeded_model
+
+SAMPLE = {"privacy.unit": "sample"}
+
+
+def assert_refused(settings, reason):
+    with pytest.raises(ConfigError, match=reason):
+        run(SEEDED | settings)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"privacy.clip_norm": None}, "needs privacy.clip_norm"),
+        ({"algorithm": "scaffold"}, "sends extras"),
+        ({"algorithm": "fednova"}, "sends extras"),
+        ({"algorithm": "feddyn"}, "must stay secret"),
+        ({"server.aggregation_strategy": "median"}, "plain sum"),
+        ({"server.mixing": "nnm"}, "server.mixing"),
+        ({"attack.type": "alie", "attack.share": 0.25}, "wait for the honest"),
+        ({"server.random_selection": False}, "sampled at random"),
+        ({"stop.seconds": 5}, "stop.seconds"),
+        ({"stop.target": 50}, "stop on a figure"),
+        ({"stop.patience": 2, "stop.metric": "train/loss"}, "stop on a figure"),
+        ({"server.turn_timeout": 5, "server.on_client_error": "skip"}, "could not replay"),
+        ({"privacy.clip_quantile": 0.5}, "whole budget"),
+        ({"privacy.turns": 2}, "is for privacy.unit=sample"),
+        (SAMPLE | {"client.optimizer.lr_type": "custom"}, "lr_type=custom"),
+        (SAMPLE | {"client.virtual_batch_multiplier": 2}, "virtual_batch"),
+        (SAMPLE | {"privacy.clip_quantile": 0.5}, "clip_quantile"),
+    ],
+)
+def test_a_setting_is_refused(settings, reason):
+    register_problem()
+    assert_refused(settings, reason)
+
+
+@pytest.mark.parametrize(
+    ("members", "reason"),
+    [
+        ({"selection": lambda self, clients, count: clients}, "Poisson"),
+        ({"aggregation": lambda self: None}, "before the noise"),
+        ({"keep_uploads": True}, "keep_uploads"),
+        ({"post_train": lambda self: len(self.selected_clients)}, "must stay secret"),
+        ({"post_train": lambda self: self.client_sums()}, "figures_acted_on"),
+        ({"should_stop": lambda self: self.round_metrics["train/loss"] < 1}, "only_logs"),
+    ],
+)
+def test_a_server_is_refused(members, reason):
+    register_problem()
+    easyfl_ext.register_server(type("Own", (BaseServer,), members))
+    assert_refused({}, reason)
+
+
+@pytest.mark.parametrize(
+    ("members", "reason"),
+    [
+        ({"train": lambda self, conf, device: None}, "a way of its own"),
+        ({"post_train": lambda self: self.train_data.samples(self.cid)}, "uses train_data"),
+        ({"post_train": lambda self: self.train_loss}, "uses train_loss"),
+    ],
+)
+def test_a_client_that_goes_round_dp_sgd_is_refused(members, reason):
+    register_problem()
+    easyfl_ext.register_client(type("Own", (BaseClient,), members))
+    assert_refused(SAMPLE, reason)
+
+
+def test_a_server_that_only_logs_may_read_figures_but_no_client():
+    class Logging(BaseServer):
+        only_logs = True
+
+        def post_train(self):
+            print(self.round_metrics)
+            if self._current_round == 1:
+                print(self._clients[0].train_loss)
+
+    register_problem()
+    easyfl_ext.register_server(Logging)
+    with pytest.raises(ConfigError, match=r"cannot read a client's 'train_loss'"):
+        run(SEEDED)
+
+
+def test_batch_norm_is_refused_unless_it_stays_with_the_clients():
+    register_problem(seeded_model(norm=True))
+    assert_refused({}, "BatchNorm's statistics")
+    assert_refused(SAMPLE, "BatchNorm mixes")
+    assert not run(SEEDED | {"algorithm": "fedbn"}).model.encoder[1].running_mean.any()
+
+
+def test_a_tables_statistics_must_be_declared_public():
+    Path("t.csv").write_text("site,x,y\n" + "".join(f"{'abcd'[row % 4]},{row},{row % 7}.5\n" for row in range(40)))
+    table = {"data.dataset": "table", "data.root": "t.csv", "data.targets": "y", "data.client_column": "site"}
+    assert_refused(table, "public_statistics")
+    privacy = run(SEEDED | table | {"privacy.public_statistics": True}).summary["privacy"]
+    assert "preprocessing" in privacy["outside"] and "test/*" not in privacy["covered"]
+
+
+def test_an_older_programs_own_section_stays_its_own():
+    seen = []
+
+    class Noising(BaseClient):
+        def post_train(self):
+            seen.append(dict(self.conf.privacy))
+
+    register_problem()
+    plain = run()
+    easyfl_ext.register_client(Noising)
+    result = run(privacy={"epsilon": 1, "clip_norm": 0.01})
+    assert seen[0] == {"epsilon": 1, "clip_norm": 0.01} and "privacy" not in result.summary
+    assert_identical(result, plain)
