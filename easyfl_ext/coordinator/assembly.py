@@ -164,7 +164,9 @@ def _divide(
     with seeded(conf.seed, "partition"):
         divided, partition = arrange(data, conf, needs_client_test, partition_file)
         if data.after_division is not None:
-            divided = replace(data.after_division(replace(divided, after_division=None)), is_fitted=True)
+            divided = data.after_division(replace(divided, after_division=None))
+            if not is_built_in(getattr(data.after_division, "func", data.after_division)):
+                divided = replace(divided, is_fitted=True)
     return divided, partition
 
 

@@ -32,7 +32,7 @@ class DataBundle:
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     after_division: "Callable[[DataBundle], DataBundle] | None" = None
     digest: str = ""
-    #: Whether scales, categories or a vocabulary come from the clients' rows, as any `after_division` is taken to.
+    #: Whether scales, categories or a vocabulary come from the clients' rows, as under a user's `after_division`.
     is_fitted: bool = False
 
 

@@ -137,6 +137,7 @@ class BaseServer(EasyFLServer):
     def standalone_parts(cls, model: nn.Module, summary: Mapping[str, Any]) -> dict[str, nn.Module]:
         """The parts of a finished run's `model` that work alone. `export` gives each a folder of that name."""
         return {}
+
     def figures_acted_on(self) -> Sequence[str]:
         """The tags that this round reads from `client_sums`. A private run gives it these alone, with noise."""
         return ()

@@ -16,6 +16,7 @@ from easyfl_ext.algorithms.mas.client import require_multi_task
 from easyfl_ext.algorithms.mas.grouping import check_splits, group_tasks
 from easyfl_ext.algorithms.mas.groups import GroupedModel
 from easyfl_ext.config import option
+from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.errors import ConfigError, TrainingError, suggest
 from easyfl_ext.server import BaseServer
 from easyfl_ext.tasks import TASK_LETTERS, decoder_keys, task_names
@@ -71,6 +72,8 @@ class MASServer(BaseServer):
                     "MAS cannot choose groups without measuring. Set client.lookahead=y, with mas.merge_rounds and "
                     "mas.affinity_rounds above 0; or name the groups in mas.groups; or set mas.splits=1."
                 )
+        if mas.splits is None and privacy_unit(conf):
+            raise ConfigError("mas.splits=auto goes by the clients' sizes, which are private. Give a number of groups.")
         if mas.splits != 1 and mas.merge_rounds > conf.server.rounds:
             raise ConfigError(
                 f"mas.merge_rounds ({mas.merge_rounds}) is above server.rounds ({conf.server.rounds}). Lower it."

@@ -80,6 +80,7 @@ def _encode(columns: Columns, count: int, conf: DictConfig, divided: DataBundle)
         val=val,
         tasks=tasks,
         outputs={task: (kept.width if isinstance(kept, Categories) else 1,) for task, kept in encodings.items()},
+        is_fitted=True,
         extra={EXTRA_KEY: {**preprocessing.to_plain(), "has_own_clients": has_own_clients}, "classes": classes},
         baselines=baselines(train, test, {task: (y[task], encodings[task]) for task in in_use}, weights)
         if test
