@@ -43,6 +43,8 @@ nav:
       - guides/easyfl.md
       - guides/mas.md
       - guides/taskonomy.md
+      - guides/task-weighting.md
+      - guides/starting-weights.md
       - guides/sgdmf.md
       - guides/privacy.md
       - guides/attacks.md

@@ -120,7 +120,7 @@ def xception(spec: DataSpec, half_sized_output: bool | None = None) -> MultiTask
             logger.info("xception's output is half-sized, as the targets are. See model_args.half_sized_output.")
     encoder = _encoder(channels)
     decoders = {
-        task: XceptionDecoder(shape, half_sized_output)
+        task: XceptionDecoder(shape, bool(half_sized_output))
         if len(shape) > 1
         else _named(pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten(), fc=nn.Linear(FEATURES, shape[0]))
         for task, shape in outputs.items()

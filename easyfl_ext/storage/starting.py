@@ -106,7 +106,9 @@ def _origins(model: nn.Module, stored: Collection[str], recorded: Mapping[str, s
         renames[part] = best = max(parts, key=lambda other: sum(_parts([path]) == [other] for path in wanted))
         if len(parts) > 1:
             whose = part.rstrip(".") or "the model"
-            logger.info("init_from holds %d models. Beside its decoders, %s takes %s.", len(parts), whose, best[:-1])
+            logger.info(
+                "init_from has %d models, of which %s gives the shared layers of %s.", len(parts), best[:-1], whose
+            )
     origins = {}
     for name in named_tensors(model):
         bare = _bare(name)

@@ -47,6 +47,7 @@ def test_it_logs_what_was_and_was_not_matched(caplog):
         assert words in log
 
 
+@pytest.mark.slow
 def test_one_name_of_a_tied_weight_is_enough_and_frozen_ones_outlive_the_source(caplog):
     model = seeded_model()
     model.again = model.head
@@ -82,6 +83,22 @@ def test_merged_and_split_models_start_each_other(cls):
         register_tasks(seeded_model(ListedNet, tasks=tasks))
         answers = run(STILL, init_from="runs/split").model(x)
         assert all(torch.equal(answers[task], split.model(x)[task]) for task in tasks)
+
+
+@pytest.mark.slow
+def test_each_group_may_freeze_its_own_encoder_from_a_split_source():
+    register_tasks()
+    split = run_mas({**SPLIT, "task_id": "split"}).model
+    model = seeded_model(TaskNet)
+    model.encoder.requires_grad_(False)
+    register_tasks(model)
+    settings = {**SPLIT, "server.rounds": 3, "init_from": "runs/split", "checkpoint.every": 1}
+    unbroken = run_mas(settings)
+    interrupted(lambda: run_mas({**settings, "task_id": "x"}), 2)
+    shutil.rmtree("runs/split")
+    assert_same_run(easyfl_ext.resume("runs/x"), unbroken, personal=False)
+    for own, source in zip(easyfl_ext.load_model("runs/x").groups, split.groups, strict=True):
+        assert_identical(own.encoder, source.encoder)
 
 
 def test_a_file_with_numbered_decoders_is_read_in_the_tasks_order_only_if_it_has_as_many(caplog):

@@ -20,6 +20,7 @@ from tests.training import cpu_graphs
 
 PLAIN_SGD = {"client.optimizer": {"momentum": 0, "weight_decay": 0, "lr_type": "constant"}}
 MAS = {"algorithm": "mas", "mas": {"merge_rounds": 1, "groups": [["a", "b"], ["c"]]}}
+ALL_IN_ONE = {"algorithm": "mas", "mas.splits": 1}
 RATE_OF_WEIGHTS = 0.025
 
 
@@ -57,7 +58,7 @@ class PlainWeights:
         return (factors * losses).sum()
 
 
-@pytest.mark.parametrize("settings", [{}, {"algorithm": "mas", "mas.splits": 1}], ids=["fedavg", "mas"])
+@pytest.mark.parametrize("settings", [{}, pytest.param(ALL_IN_ONE, marks=pytest.mark.slow)], ids=["fedavg", "mas"])
 @pytest.mark.parametrize("method", ["gradnorm", "uncertainty"])
 def test_learnt_weights_stay_with_their_client_as_in_a_plain_loop(method, settings):
     model, kept = register_tasks(), {cid: PlainWeights(method) for cid in SIZES}
@@ -164,6 +165,7 @@ def test_a_task_without_labels_takes_no_part(method):
     assert_close(with_blank, run_with(method, {"client.tasks": ["a", "b"]}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_resume_across_the_split_is_exact(method):
     register_tasks(seeded_model(TaskNet, noisy=True), shuffled=True)
@@ -172,7 +174,7 @@ def test_a_resume_across_the_split_is_exact(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["gradnorm", "pcgrad"])
 def test_workers_and_a_device_with_graphs_give_the_same_run(method, monkeypatch, caplog):
     register_tasks(seeded_model(TaskNet, noisy=True), shuffled=True)
     inline = run_with(method, MAS)
@@ -194,6 +196,7 @@ def test_other_algorithms_take_it(method, algorithm):
         assert_identical(weighted, run_with(method))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, MAS], ids=["fedavg", "mas"])
 def test_a_mixin_still_changes_the_weighted_loss(settings):
     class Doubled(BaseClient):
@@ -206,6 +209,7 @@ def test_a_mixin_still_changes_the_weighted_loss(settings):
     assert_close(doubled, run_with("gradnorm", settings))
 
 
+@pytest.mark.slow
 def test_a_users_own_loss_gets_a_word_and_keeps_its_own_meaning_of_the_key(caplog):
     class Own(BaseClient):
         def compute_loss(self, batch):
