@@ -70,5 +70,6 @@ nav:
           - reference/api/data.md
           - reference/api/training.md
           - reference/api/algorithms.md
+          - reference/api/privacy.md
           - reference/api/messages.md
   - benchmarks.md

@@ -24,8 +24,8 @@ class DittoClient(BaseClient):
         self.personal_weights: Weights = {}
 
     @classmethod
-    def epochs_trained(cls, conf: Settings) -> list[int]:
-        return [*super().epochs_trained(conf), conf.ditto.personal_epoch or conf.local_epoch]
+    def run_epochs_calls(cls, conf: Settings) -> list[int]:
+        return [*super().run_epochs_calls(conf), conf.ditto.personal_epoch or conf.local_epoch]
 
     def personalize(self) -> None:
         super().personalize()

@@ -43,7 +43,7 @@ class FedRepClient(BaseClient):
             )
 
     @classmethod
-    def epochs_trained(cls, conf: Settings) -> list[int]:
+    def run_epochs_calls(cls, conf: Settings) -> list[int]:
         return [conf.fedrep.epoch_linear, _body_epochs(conf)]
 
     def train(self, conf: Settings, device: Device = CPU) -> None:

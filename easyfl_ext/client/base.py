@@ -132,7 +132,7 @@ class BaseClient(EasyFLClient):
         return ()
 
     @classmethod
-    def epochs_trained(cls, conf: Settings) -> list[int]:
+    def run_epochs_calls(cls, conf: Settings) -> list[int]:
         """The epochs of each call to `run_epochs` in a turn. `privacy.unit: sample` sets its noise by them."""
         return [conf.local_epoch]
 

@@ -67,7 +67,7 @@ def schedule(assembly: Assembly) -> PrivateRounds:
     budget = Budget(options.epsilon or math.inf, options.delta, rate, steps, SLACK)
     multiplier = least_noise(budget, "privacy") if options.epsilon else 0.0
     covered = ["the global model", "privacy/*", *(f"{split}/*" for split in _public_splits(assembly))]
-    given = {"the preprocessing's statistics": assembly.data.is_fitted, "the weights of init_from": conf.init_from}
+    given = {"the preprocessing's statistics": _is_fitted(assembly), "the weights of init_from": conf.init_from}
     outside = ", ".join([*filter(given.get, given), OUTSIDE])
     claims = {"guarantee": _verdict(options), "covered": covered, "outside": outside}
     if options.unit == "sample":
@@ -126,11 +126,15 @@ def _public_splits(assembly: Assembly) -> list[str]:
     return [name for name, split in splits.items() if split is not None and not len(split.users)]
 
 
+def _is_fitted(assembly: Assembly) -> bool:
+    return assembly.data.is_fitted or not is_built_in(assembly.server_class.arrange_data)
+
+
 def _check_config(assembly: Assembly) -> None:
     conf, stop = assembly.conf, assembly.conf.stop
-    if assembly.data.is_fitted and not conf.privacy.public_statistics:
+    if _is_fitted(assembly) and not conf.privacy.public_statistics:
         raise _refuse(
-            "the data's scales, categories or vocabulary come from the clients' rows without noise",
+            "the data's preprocessing takes statistics from the clients' rows without noise",
             "If they are public anyway, set privacy.public_statistics=true. Else register data that you have encoded",
         )
     if any(parameter.is_complex() for parameter in assembly.model.parameters()):
@@ -217,7 +221,7 @@ def _check_aggregation(cls: type[BaseServer]) -> None:
     sampling, uploads = "but the accountant counts on a secret Poisson sample", "which sees uploads before the noise"
     _check_hooks(cls, BaseServer, ("selection",), sampling, f"Remove it, {OR_SAMPLE}")
     _check_hooks(cls, BaseServer, ("distribution_to_train",), sampling, "Remove it")
-    fix = f"Put the server's mathematics in apply_update, {OR_SAMPLE}"
+    fix = f"Use a server whose mathematics is all in apply_update, {OR_SAMPLE}"
     _check_hooks(cls, BaseServer, ("aggregation", "aggregate", "decompression"), uploads, fix)
     if cls.keep_uploads:
         raise _refuse(f"{cls.__name__} sets keep_uploads, {uploads}", fix)
@@ -274,13 +278,13 @@ def _check_training(assembly: Assembly) -> None:
         raise _refuse("BatchNorm mixes a batch's samples", "Use GroupNorm or LayerNorm (model_args.norm=group)")
     or_client = "or set privacy.unit=client"
     for own, names in names_by_class(cls, BaseClient).items():
-        if ("train" in vars(own) and "epochs_trained" not in vars(own)) or "run_epochs" in vars(own):
+        if ("train" in vars(own) and "run_epochs_calls" not in vars(own)) or "run_epochs" in vars(own):
             raise _refuse(
                 f"{own.__name__} trains in a way of its own, which DP-SGD cannot account for",
-                f"Train by BaseClient's run_epochs, and list the calls in epochs_trained, {or_client}",
+                f"Train by BaseClient's run_epochs, and list the calls in run_epochs_calls, {or_client}",
             )
         reads = {"train_data", "train_loader", "load_loader", "test_data", "test_loader", "train_loss", "run_epochs"}
-        reads -= {"run_epochs", "train_loss"} if "epochs_trained" in vars(own) else set()
+        reads -= {"run_epochs", "train_loss"} if "run_epochs_calls" in vars(own) else set()
         if not is_built_in(own) and (read := sorted(names & reads)) and not vars(own).get("only_logs"):
             raise _refuse(
                 f"{own.__name__} uses {read[0]}, which DP-SGD does not cover",
@@ -311,6 +315,8 @@ def _opacus_obstacle(assembly: Assembly) -> str | None:
         return "execution.mixed_precision is on"
     if assembly.objective.takes_model_loss:
         return "the model gives one loss for its whole batch"
+    if train.samples(cid).is_ragged:
+        return "a batch's padding might let one sample change the others' gradients"
     if train.size(cid) < 2:
         return "the clients have too few samples"
     client = BaseClient(cid, _client_conf(assembly.conf), train, train, "cpu")

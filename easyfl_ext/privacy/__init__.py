@@ -1,1 +1,20 @@
-"""Differential privacy: one accountant, secret randomness, and the mechanisms for a client or a sample as the unit."""
+"""One accountant and secret randomness, for the section `privacy` and for an algorithm that adds its own noise."""
+
+from easyfl_ext.config.resolve import privacy_unit
+from easyfl_ext.privacy.accounting import Budget, epsilon_after, least_noise
+from easyfl_ext.privacy.guarantee import HOLDS, RELATION, check_resume, describe
+from easyfl_ext.privacy.streams import key_of_seed, noise_like, secret_streams
+
+__all__ = [
+    "HOLDS",
+    "RELATION",
+    "Budget",
+    "check_resume",
+    "describe",
+    "epsilon_after",
+    "key_of_seed",
+    "least_noise",
+    "noise_like",
+    "privacy_unit",
+    "secret_streams",
+]

@@ -35,7 +35,7 @@ def steps_an_epoch(sample_rate: float) -> int:
 
 def steps_a_turn(client_class: type[BaseClient], conf: Settings) -> int:
     epoch = steps_an_epoch(conf.privacy.sample_rate)
-    return sum(conf.local_steps or epochs * epoch for epochs in client_class.epochs_trained(conf) if epochs)
+    return sum(conf.local_steps or epochs * epoch for epochs in client_class.run_epochs_calls(conf) if epochs)
 
 
 def with_dp_sgd(cls: type[BaseClient]) -> type[BaseClient]:
@@ -79,7 +79,7 @@ class DPSGDClient(BaseClient):
             if terms["steps"] < 0:
                 raise ConfigError(
                     "The turn takes more steps than its privacy budget was charged for. "
-                    "Let the client's epochs_trained list every call to run_epochs, and leave the epochs as they are."
+                    "Let the client's run_epochs_calls list every call to run_epochs, and leave the epochs as they are."
                 )
             loss, totals = gradients.clipped_sum(batch[0].cpu(), options.clip_norm)
             for parameter, total in zip(parameters, totals, strict=True):

@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext.errors import ConfigError
 
+#: A summary's `guarantee` where nothing voids it.
 HOLDS = "holds"
 #: Neighbouring data sets differ in that one lacks a unit's data, or has a blank, with no gradient, in its place.
 RELATION, ZERO_OUT = "add_or_remove", "zero_out"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 
 def key_of_seed(noise_seed: int) -> bytes:
+    """A key that anyone who knows the seed can repeat."""
     return hashlib.blake2b(str(noise_seed).encode(), digest_size=32).digest()
 
 
@@ -26,6 +27,7 @@ def secret_streams(key: bytes, address: tuple[object, ...], bound_to: Iterable[T
 
 
 def noise_like(like: Tensor, std: float, stream: Generator) -> Tensor:
+    """Gaussian noise of the shape, the type and the device of `like`."""
     return torch.from_numpy(stream.normal(0, std, like.shape)).to(like)
 
 

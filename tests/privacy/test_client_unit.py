@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import easyfl_ext
+from benchmarks.privacy_audit import audit
 from easyfl_ext import BaseClient, BaseServer
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.privacy.accounting import Budget, close_epsilon, least_noise
@@ -29,6 +31,7 @@ from tests.support import (
     register_problem,
     run,
 )
+from tests.tools.test_report import Page
 
 EVERYONE = {"server.rounds": 1, "privacy.clip_norm": 0.05}
 
@@ -297,3 +300,21 @@ def test_a_run_that_stops_early_reports_what_it_has_spent(monkeypatch):
     privacy = run(SEEDED | settings).summary["privacy"]
     assert privacy["steps"] == 1 and "test/*" in privacy["covered"]
     assert_confirmed(privacy["epsilon"], privacy)
+
+
+@pytest.mark.slow
+def test_the_canary_audit_passes_the_mechanism_and_catches_broken_ones():
+    found = audit(600, {"privacy.noise_seed": 0})
+    caught = {case for case, (bound, reported) in found.items() if bound > reported}
+    assert "as it is" not in caught and caught >= {"no noise", "no clipping"}
+
+
+@pytest.mark.slow
+def test_a_report_draws_accuracy_against_epsilon_on_one_line():
+    register_problem()
+    for settings in (PRIVATE, PRIVATE | {"privacy.epsilon": 8}, {"server.clients_per_round": 2}):
+        run(settings)
+    assert "delta 1e-05; unit client; guarantee holds" in easyfl_ext.report("runs").text
+    drawn = Page(Path("runs/report/report.html").read_text(encoding="utf-8")).pictures["Accuracy against epsilon"]
+    assert {"2", "8", "epsilon"} <= set(drawn)
+    assert [label.endswith("not private") for label in drawn if "(global)" in label] == [False, True]

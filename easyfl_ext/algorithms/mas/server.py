@@ -16,8 +16,8 @@ from easyfl_ext.algorithms.mas.client import require_multi_task
 from easyfl_ext.algorithms.mas.grouping import check_splits, group_tasks
 from easyfl_ext.algorithms.mas.groups import GroupedModel
 from easyfl_ext.config import option
-from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.errors import ConfigError, TrainingError, suggest
+from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.server import BaseServer
 from easyfl_ext.tasks import TASK_LETTERS, decoder_keys, task_names
 from easyfl_ext.tracking import table

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from easyfl_ext.privacy.streams import key_of_seed as key_of_seed
-from easyfl_ext.privacy.streams import noise_like, secret_streams
+from easyfl_ext.privacy import key_of_seed as key_of_seed
+from easyfl_ext.privacy import noise_like, secret_streams
 
 
 class Draws:

@@ -8,8 +8,8 @@ from omegaconf import DictConfig
 
 from easyfl_ext.algorithms.sgdmf.dataset import USER, RatingsDataset, training_share
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
-from easyfl_ext.privacy.guarantee import HOLDS as HOLDS
-from easyfl_ext.privacy.guarantee import RELATION as RELATION
+from easyfl_ext.privacy import HOLDS as HOLDS
+from easyfl_ext.privacy import RELATION as RELATION
 from easyfl_ext.types import Tree
 
 VOID = "void for whoever knows sgdmf.noise_seed"

@@ -14,12 +14,9 @@ from easyfl_ext.algorithms.sgdmf.client import SGDMFClient
 from easyfl_ext.algorithms.sgdmf.dataset import RatingsDataset
 from easyfl_ext.algorithms.sgdmf.model import project
 from easyfl_ext.algorithms.sgdmf.options import is_accounted, is_per_user
-from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.datasets import DataBundle
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.privacy.accounting import Budget, epsilon_after, least_noise
-from easyfl_ext.privacy.guarantee import check_resume, describe
-from easyfl_ext.privacy.streams import key_of_seed
+from easyfl_ext.privacy import Budget, check_resume, describe, epsilon_after, key_of_seed, least_noise, privacy_unit
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
