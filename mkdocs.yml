@@ -38,6 +38,7 @@ nav:
       - Tutorial: guides/tutorial.md
       - guides/data.md
       - guides/tables.md
+      - guides/text.md
       - guides/writing-an-algorithm.md
       - guides/mixins.md
       - guides/easyfl.md

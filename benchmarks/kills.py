@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 
 import easyfl_ext
 from easyfl_ext import registry
@@ -48,6 +49,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
         "mas.merge_rounds": 3,
     },
     "sgdmf": {"sgdmf": {"noise_seed": 1}, "data.samples_per_client": 300},
+    **{name: {**CLASSIFIER, "model": "lora_mlp", "data.dataset": "synthetic"} for name in ("ffalora", "fedexlora")},
     "stateful": {**CLASSIFIER, "compression.upload": "topk", "server.dropout_rate": 0.2},
 }
 
@@ -72,6 +74,25 @@ class StatefulClient(easyfl_ext.BaseClient):
         self.model = getattr(self, "last_model", self.model)
 
 
+class LoraLinear(nn.Module):
+    """A layer with the attributes of PEFT's, whose import would take longer than a run."""
+
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base_layer, self.scaling, self.fan_in_fan_out = base.requires_grad_(False), {"own": 2.0}, False
+        self.lora_A = nn.ModuleDict({"own": nn.Linear(base.in_features, 1, bias=False)})
+        self.lora_B = nn.ModuleDict({"own": nn.Linear(1, base.out_features, bias=False)})
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.base_layer(x) + self.scaling["own"] * self.lora_B["own"](self.lora_A["own"](x))
+
+
+def lora_mlp(spec: easyfl_ext.DataSpec, **arguments: object) -> nn.Module:
+    model = registry.models["mlp"](spec, **arguments)
+    model.encoder[1] = LoraLinear(model.encoder[1])
+    return model
+
+
 def cases() -> list[str]:
     """Every built-in algorithm, and a user's client."""
     easyfl_ext.register_client(StatefulClient, name="stateful")
@@ -79,6 +100,7 @@ def cases() -> list[str]:
 
 
 def config(case: str, folder: Path, *settings: dict[str, Any]) -> dict[str, Any]:
+    easyfl_ext.register_model(lora_mlp, name="lora_mlp")
     place = {"algorithm": case, "task_id": folder.name, "tracking.log_dir": str(folder.parent)}
     return read_layers(COMMON, SPECIAL.get(case, CLASSIFIER), place, *settings)
 

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import easyfl_ext
 from easyfl_ext import registry
+from tests.text_support import save_transformer
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -23,3 +24,13 @@ def clean_slate(tmp_path, monkeypatch):
     easyfl_ext.reset()
     for entries, named in zip(registry.ALL, before, strict=True):
         entries.named = named
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return save_transformer(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return save_transformer(tmp_path_factory.mktemp("bert"), "bert")

@@ -14,7 +14,9 @@ from easyfl_ext import FederatedTensorDataset, registry
 
 REPOSITORY = Path(__file__).parents[1]
 SIZES = {"a": 7, "b": 12, "c": 20, "d": 9}
-CLASSIFICATION_ALGORITHMS = [name for name in registry.algorithms if name not in ("mas", "sgdmf")]
+CLASSIFICATION_ALGORITHMS = [
+    name for name in registry.algorithms if name not in ("mas", "sgdmf", "ffalora", "fedexlora")
+]
 BASE = {
     "device": "cpu",
     "server.rounds": 3,

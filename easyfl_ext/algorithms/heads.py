@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from torch import nn
 
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.models import HuggingFaceModel
 
 __all__ = ["head_keys"]
 
 
 def head_keys(model: nn.Module, local_param: Sequence[str] | None, section: str) -> list[str]:
-    """The `state_dict` names under the submodules `local_param`: by default `head`, or else `decoders`."""
+    """The `state_dict` names under `local_param`: by default `head`, `decoders`, or an `hf` model's classifier."""
     keys = list(model.state_dict())
-    names = local_param or ["decoders" if hasattr(model, "decoders") and not hasattr(model, "head") else "head"]
+    usual = "decoders" if hasattr(model, "decoders") and not hasattr(model, "head") else "head"
+    declared = model.head_names if isinstance(model, HuggingFaceModel) else None
+    names = local_param or declared or [usual]
     chosen = []
     for name in names:
         matches = [key for key in keys if key == name or key.startswith(f"{name}.")]

@@ -93,6 +93,11 @@ class DataConfig:
     # Lists of texts, checked where a table is read: a user's own class may mean something else by these two.
     columns: Any = option([], holds_names=True)
     missing_values: Any = option([], holds_names=True)
+    # Checked where text is read, for the same reason.
+    text_column: Any = option("text", holds_names=True)
+    tokenizer: Any = option("", holds_names=True)
+    max_length: Any = 128
+    min_texts: Any = 1
     taskonomy: TaskonomyConfig = field(default_factory=TaskonomyConfig)
 
 

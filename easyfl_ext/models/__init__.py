@@ -3,6 +3,7 @@
 from easyfl_ext.compat.models import BaseModel
 from easyfl_ext.models import xception
 from easyfl_ext.models.classifiers import Classifier
+from easyfl_ext.models.hf import HuggingFaceModel
 from easyfl_ext.models.multitask import MultiTaskModel
 
-__all__ = ["BaseModel", "Classifier", "MultiTaskModel", "xception"]
+__all__ = ["BaseModel", "Classifier", "HuggingFaceModel", "MultiTaskModel", "xception"]

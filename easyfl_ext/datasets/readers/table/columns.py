@@ -69,7 +69,7 @@ def read_columns(data: DictConfig) -> Columns:
         raise ConfigError("data.dataset=table needs data.root: a table file, or a folder with a file for each client.")
     if len(data.targets) > MOST_TARGETS:
         raise ConfigError(f"data.targets is past the limit of {MOST_TARGETS:,} columns. Name fewer.")
-    types = _stated_types(data)
+    types = stated_types(data)
     source = Source(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data)
     if not data.targets:
         choices = listed(source.columns, 40)
@@ -78,10 +78,14 @@ def read_columns(data: DictConfig) -> Columns:
     categories = _stated_categories(source, names, data)
     columns = Columns(
         {name: _read_feature(source, name, source.find(name) in categories, bool(data.features)) for name in names},
-        {name: _read_target(source, name, types.get(name, "")) for name in data.targets},
+        {name: read_target(source, name, types.get(name, "")) for name in data.targets},
         read_clients(source, data.client_column),
     )
     _warn_of_suspects(source, columns, bool(data.features))
+    return with_targets(columns)
+
+
+def with_targets(columns: Columns) -> Columns:
     usable = np.logical_or.reduce([is_filled(target) for target in columns.targets.values()])
     if usable.all():
         return columns
@@ -93,7 +97,7 @@ def listed(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(map(shown, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def _stated_types(data: DictConfig) -> dict[str, str]:
+def stated_types(data: DictConfig) -> dict[str, str]:
     by_key, types = {name_key(name): name for name in data.targets}, {}
     for name, kind in data.target_types.items():
         target = name if name in data.targets else by_key.get(name_key(str(name)))
@@ -160,7 +164,7 @@ def _read_feature(source: Source, name: str, is_category: bool, is_listed: bool)
     return column
 
 
-def _read_target(source: Source, name: str, stated: str) -> Column:
+def read_target(source: Source, name: str, stated: str, stated_by: str = "data.target_types") -> Column:
     column, reason = _typed_target(source, name, stated)
     if not is_filled(column).any():
         raise DataError(f"{source.path}: the target {shown(name)} has no values. Take it out of data.targets.")
@@ -176,7 +180,7 @@ def _read_target(source: Source, name: str, stated: str) -> Column:
                 "Target %s has a class %s. If it means missing, set data.missing_values.", shown(name), listed(words)
             )
     kind = f"classification into {listed(column.values)}" if isinstance(column, TextColumn) else "regression"
-    reason = "data.target_types says" if stated else f"{reason} (data.target_types overrules this)"
+    reason = f"{stated_by} says" if stated else f"{reason} (data.target_types overrules this)"
     gaps = int((~is_filled(column)).sum())
     logger.info("Target %s: %s, as %s.%s", shown(name), kind, reason, f" {gaps:,} rows lack it." if gaps else "")
     return column

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from easyfl_ext.datasets.readers.files import NOT_DATA, open_unpacked, unpacked_name, visible_entries
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pa_parquet
 from easyfl_ext.datasets.readers.table_files.delimited import read_delimited
+from easyfl_ext.datasets.readers.table_files.json_lines import is_json_lines, read_json_lines
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.names import check_distinct, clean_name
 from easyfl_ext.datasets.readers.table_files.table import Request, Table
@@ -22,7 +23,7 @@ _OTHER_FORMATS = (
     (rb"%PDF-", "a PDF document", _EXPORT),
     (rb"SQLite format 3", "an SQLite database", _EXPORT),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html|table)", "HTML or XML", _EXPORT),
-    (rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', "JSON", _EXPORT),
+    (rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"', "a JSON list", f"{_EXPORT} JSON lines, an object a line, will do too."),
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the data with: git lfs pull"),
 )
 
@@ -34,7 +35,7 @@ def table_files(folder: str | os.PathLike[str]) -> list[Path]:
 
 
 def read_table(path: str | os.PathLike[str], expected: Sequence[str] = (), decimal: str = "", **options: Any) -> Table:
-    """Read a CSV, TSV, Parquet or .xlsx file, compressed or not, whatever its suffix. `Request` lists the options."""
+    """Read CSV, TSV, JSON lines, Parquet or .xlsx, compressed or not, by its content. `Request` has the options."""
     if decimal not in ("", ".", ","):
         raise ConfigError(f'data.decimal must be "." or ",", not {decimal!r}.')
     file = Path(os.path.expanduser(path))
@@ -51,6 +52,7 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str] = (), decim
         # A text header may start with PAR1 as well, but no control byte follows it.
         read = _read_parquet if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head) else read_delimited
         read = read_workbook if head.startswith(b"PK\x03\x04") else read
+        read = read_json_lines if is_json_lines(head) else read
         return read(stream, Request(file, expected, decimal, **options))
 
 

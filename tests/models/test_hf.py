@@ -1,0 +1,164 @@
+"""`model: hf`, against transformers and PEFT themselves."""
+
+import json
+import math
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import easyfl_ext
+from easyfl_ext.errors import ConfigError
+from tests.support import CLASSIFICATION_ALGORITHMS, REPOSITORY, assert_same_run, run
+from tests.text_support import run_lora, text_settings
+
+CLASSIFY = {"data.targets": ["mood"]}
+
+
+def exported(result, name, merged=False):
+    """The export, as other tools load it."""
+    import peft
+    import transformers
+
+    out, is_language = Path("out"), "test/perplexity" in result.metrics
+    result.model.export_to(out, merged)
+    auto = transformers.AutoModelForCausalLM if is_language else transformers.AutoModelForSequenceClassification
+    assert transformers.AutoTokenizer.from_pretrained(out).pad_token is not None
+    if merged:
+        return auto.from_pretrained(out).eval()
+    base = auto.from_pretrained(name, **({} if is_language else {"config": auto_config(out / "base")}))
+    return peft.PeftModel.from_pretrained(base, out).eval()
+
+
+def auto_config(folder):
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(folder)
+
+
+def assert_same_logits(result, other, tolerance=1e-5):
+    x = next(iter(result.data.test.loader(8)))[0]
+    with torch.no_grad():
+        torch.testing.assert_close(other(**x).logits, result.model(**x), rtol=0, atol=tolerance)
+
+
+def test_the_perplexity_is_over_tokens_and_the_adapter_gives_the_runs_logits(gpt2):
+    result = run_lora(gpt2)
+    theirs, surprise, tokens = exported(result, gpt2), 0.0, 0
+
+    for x, y in result.data.test.loader(1):
+        ids = torch.cat([x["input_ids"][:, :1], y], 1)
+        surprise, tokens = surprise + theirs(input_ids=ids, labels=ids).loss.item() * y.numel(), tokens + y.numel()
+
+    assert result.metrics["test/perplexity"] == pytest.approx(math.exp(surprise / tokens), rel=1e-5)
+    assert_same_logits(result, theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "merged"),
+    [
+        ("bert", {**CLASSIFY, "algorithm": "fedexlora"}, False),
+        ("gpt2", {"algorithm": "fedexlora"}, True),
+        pytest.param("gpt2", {"algorithm": "fedexlora"}, False, marks=pytest.mark.slow),
+        pytest.param("gpt2", {**CLASSIFY, "algorithm": "ffalora"}, False, marks=pytest.mark.slow),
+        pytest.param("bert", CLASSIFY, True, marks=pytest.mark.slow),
+        pytest.param("gpt2", {"model_args.lora": None}, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_stored_runs_export_gives_its_logits(kind, settings, merged, request):
+    name = request.getfixturevalue(kind)
+    result = run_lora(name, settings)
+    assert_same_logits(result, exported(easyfl_ext.open_run(result.run_dir), name, merged))
+
+
+def test_padding_does_not_change_a_decoders_class(gpt2):
+    result = run_lora(gpt2, {**CLASSIFY, "server.rounds": 1}, algorithm="fedper")
+    model, test = result.client_model("Ann"), result.data.test
+
+    together, alone = (torch.cat([model(**x) for x, _ in test.loader(size, shuffle=False)]) for size in (100, 1))
+
+    torch.testing.assert_close(together, alone)
+    assert result.history[0]["bytes/up"] == 3 * 4 * 2 * (16 + 48), "FedPer keeps the classifier"
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("gpt2", {"model_args.lora": {"target_modules": ["c_attn", "c_prj"]}}, "matches no layer.*mean 'c_proj'"),
+        ("gpt2", {"model_args.lora": {"target_modules": ".*query"}}, "matches no layer"),
+        ("gpt2", {"model_args.lora": {"alfa": 4}}, "lora.alfa is no option.*lora_alpha"),
+        ("gpt2", {"model_args.lora": 8}, "model_args.lora.r=8"),
+        ("gpt2", {"algorithm": "moon"}, "MOON compares features"),
+        ("bert", {}, "cannot learn to predict next tokens"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(kind, settings, message, request):
+    with pytest.raises(ConfigError, match=message):
+        run_lora(request.getfixturevalue(kind), settings)
+    assert not Path("runs").exists()
+
+
+def test_texts_longer_than_the_model_takes_are_refused(gpt2):
+    Path("speeches.csv").write_text("speaker,text\n" + f"Ann,{'my lord ' * 9}\n" * 2)
+    with pytest.raises(ConfigError, match=r"Set data\.max_length=16"):
+        run_lora(gpt2)
+
+
+def test_a_models_own_code_is_never_run(gpt2):
+    folder = Path(shutil.copytree(gpt2, "custom"))
+    (folder / "own.py").write_text("open('was_run', 'w').close()\n")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+
+    with pytest.raises(ConfigError, match="needs code of its own"):
+        run_lora("custom")
+    assert not Path("was_run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "algorithm", [*sorted(set(CLASSIFICATION_ALGORITHMS) - {"moon", "fedbn"}), "ffalora", "fedexlora"]
+)
+def test_every_algorithm_resumes_exactly(gpt2, algorithm):
+    settings = {"algorithm": algorithm, **(CLASSIFY if algorithm in ("fedper", "fedrep") else {})}
+    whole, half = run_lora(gpt2, settings), run_lora(gpt2, {**settings, "server.rounds": 1})
+    assert_same_run(easyfl_ext.resume(half.run_dir, ["server.rounds=2"]), whole)
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_bits(bert):
+    settings = {**CLASSIFY, "algorithm": "fedexlora"}
+    pool = {"execution.backend": "process", "execution.workers": 1}
+    assert_same_run(run_lora(bert, {**settings, **pool}), run_lora(bert, settings))
+
+
+@pytest.mark.slow
+def test_the_application_prints_the_three_methods(gpt2, monkeypatch, capsys):
+    script = str(REPOSITORY / "applications/shakespeare_lora/main.py")
+    settings = {**text_settings(gpt2), "data.min_texts": 1, "task_id": "trial", "execution.backend": "inline"}
+    monkeypatch.setattr(sys, "argv", [script, *(f"{key}={value}" for key, value in settings.items())])
+    runpy.run_path(script, run_name="__main__")
+
+    rows = {line.split()[0]: line.split()[1] for line in capsys.readouterr().out.splitlines()[1:]}
+    assert list(rows) == ["pretrained", "fedavg", "ffalora", "fedexlora"]
+    for name, shown in rows.items():
+        assert shown == f"{easyfl_ext.open_run(f'runs/trial-{name}').metrics['test/perplexity']:.1f}"
+
+
+@pytest.mark.slow
+def test_distilgpt2_sends_and_stores_only_its_adapter():
+    name = "distilbert/distilgpt2"
+    brief = {"server.rounds": 1, "server.clients_per_round": 2, "client.local_steps": 1, "model_args.lora.r": 8}
+    try:
+        result = run({**text_settings(name), **brief})
+    except ConfigError as error:
+        if "cannot be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+    assert result.history[0]["bytes/up"] == 2 * 4 * 6 * 8 * (768 + 2304)
+    assert sum(file.stat().st_size for file in result.run_dir.rglob("*")) < 5e6
+    assert_same_logits(result, exported(result, name))
