@@ -70,6 +70,8 @@ class WithCollation:
 
 
 algorithms: Registry[Algorithm] = Registry("algorithm")
+#: Built-in algorithms that are newer than some users' programs, and so give way to a client or server of their name.
+giving_way: list[Algorithm] = []
 clients: Registry[type] = Registry("client")
 servers: Registry[type] = Registry("server")
 models: Registry[Any] = Registry("model")
@@ -164,9 +166,10 @@ def register_algorithm(
 
 def find_algorithm(name: str) -> Algorithm:
     """The algorithm of that name, or one made of the client and the server registered under it."""
-    if name in algorithms:
+    has_classes = name in clients or name in servers
+    if name in algorithms and not (has_classes and any(algorithms[name] is newer for newer in giving_way)):
         return algorithms[name]
-    if name in clients or name in servers:
+    if has_classes:
         return Algorithm(name, clients.named.get(name), servers.named.get(name))
     raise ConfigError(f"There is no algorithm named '{name}'. {suggest(name, {*algorithms, *clients, *servers})}")
 

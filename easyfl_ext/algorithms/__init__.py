@@ -1,5 +1,6 @@
 """Built-in algorithms. Each registers itself on import, as a user's would."""
 
+from easyfl_ext import registry
 from easyfl_ext.algorithms import (  # noqa: F401
     centralized,
     ditto,
@@ -20,3 +21,9 @@ from easyfl_ext.algorithms import (  # noqa: F401
     scaffold,
     sgdmf,
 )
+
+_FIRST_RELEASE = (
+    *("centralized", "ditto", "fedadam", "fedavg", "fedavgm", "fedbn", "feddyn", "fednova", "fedper", "fedprox"),
+    *("fedrep", "fedyogi", "local", "mas", "moon", "scaffold", "sgdmf"),
+)
+registry.giving_way += [entry for name, entry in registry.algorithms.named.items() if name not in _FIRST_RELEASE]

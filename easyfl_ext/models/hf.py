@@ -140,7 +140,7 @@ class HuggingFaceModel(nn.Module):
             return self.network
         layers = dense_layers(self.network, "An adapter for a model whose frozen weights have changed")
         if others := sorted(moved - {layer.name for layer in layers}):
-            raise ConfigError(f"The run has changed '{others[0]}', which no adapter holds. Export it with --merged.")
+            raise ConfigError(f"The run has changed '{others[0]}', which no adapter holds. Export it with --merge.")
         factors = [factors_since(layer, originals[layer.name]) for layer in layers]
         rank = max(len(a) for _, a in factors)
         logger.info("The run has changed frozen weights, so the adapter has rank %d and holds that change too.", rank)

@@ -32,7 +32,7 @@ def read_json_lines(stream: BinaryIO, request: Request) -> Table:
     for name in request.select(list(stored_as)):
         column = pa.chunked_array([[_cell(row.get(stored_as[name])) for row in rows.values()]], pa.string())
         cells[name] = pc.utf8_trim(column, PADDING)
-    return Table(request, cells, ",", skipped=pa.array([line - row for row, line in enumerate(rows)]))
+    return Table(request, cells, ",", skipped=pa.chunked_array([[line - row for row, line in enumerate(rows)]]))
 
 
 def _objects(content: bytes, request: Request) -> Iterator[tuple[int, Tree]]:
