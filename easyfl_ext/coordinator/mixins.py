@@ -12,6 +12,8 @@ def compose(mixins: Sequence[type], own: type, kind: str) -> type:
     if not mixins:
         return own
     classes = (*mixins, own)
+    if len(set(mixins)) < len(mixins):
+        raise ConfigError(f"{kind}.mixins names one class twice. Remove one of the two.")
     for place, mixin in enumerate(mixins):
         if later := next((cls for cls in classes[place + 1 :] if issubclass(cls, mixin)), None):
             raise ConfigError(f"{kind}.mixins has {mixin.__name__}, which {later.__name__} brings already. Remove it.")

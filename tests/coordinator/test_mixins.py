@@ -178,7 +178,7 @@ def test_hooks_that_hide_each_other_or_never_run_get_a_warning(caplog):
 
 @pytest.mark.parametrize(
     ("mixins", "message"),
-    [(["shakn"], "Did you mean 'shaken'"), (["shaken", "shaken"], "brings already"), (["feddyn"], "brings already")],
+    [(["shakn"], "Did you mean 'shaken'"), (["shaken", "shaken"], "one class twice"), (["feddyn"], "brings already")],
 )
 def test_bad_mixins_are_refused(mixins, message):
     register_problem()
