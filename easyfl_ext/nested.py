@@ -38,8 +38,8 @@ def map_tensors(
         mapped = function(value)
     elif isinstance(value, Mapping):
         mapped = {key: map_tensors(function, item, other) for key, item in value.items()}
-    elif type(value) is list or type(value) is tuple:
-        mapped = type(value)(map_tensors(function, item, other) for item in value)
+    elif isinstance(value, list | tuple) and type(value) in (list, tuple):
+        mapped = type(value)([map_tensors(function, item, other) for item in value])
     elif other is not None:
         mapped = other(value)
     return cast(Value, mapped)

@@ -77,8 +77,8 @@ class BaseClient(EasyFLClient):
         self.model = cast(nn.Module, None)
         #: What was downloaded, and at the end of the turn what is uploaded.
         self.compressed_model = cast(nn.Module, None)
-        self.train_loader = cast(Iterable[Batch], None)
-        self.test_loader = cast(Iterable[Batch], None)
+        # Whoever writes a loop over these knows what their batches are.
+        self.train_loader = self.test_loader = cast(Iterable[Any], None)
         self.loss_fn = cast(LossFunction, None)
         self.train_loss = []
         self.train_time = 0.0
@@ -105,7 +105,7 @@ class BaseClient(EasyFLClient):
             self._task_weighting = weighting
 
     @property
-    def train_loss(self) -> Any:
+    def train_loss(self) -> list[float]:
         """The mean loss of each epoch. Built-in training leaves these on the device until someone asks."""
         losses = vars(self)["train_loss"]
         if type(losses) is list:
@@ -113,7 +113,7 @@ class BaseClient(EasyFLClient):
         return losses
 
     @train_loss.setter
-    def train_loss(self, losses: Any) -> None:
+    def train_loss(self, losses: list[float] | float) -> None:
         vars(self)["train_loss"] = losses
 
     @train_loss.deleter
@@ -264,9 +264,9 @@ class BaseClient(EasyFLClient):
         if self.loss_fn is self._objective and self.loss_fn is not None and (count := self.loss_fn.single_count):
             step.count = lambda batch: count(batch[1])
         self._add_penalty(step, penalty)
-        means: list[Any] = loop.train(step, self._learner(tag, optimizer), self.conf, epochs)
+        means = loop.train(step, self._learner(tag, optimizer), self.conf, epochs)
         self._loss_tag = outer_tag
-        return means if scope.may_defer else list(map(float, means))
+        return cast(list[float], means) if scope.may_defer else list(map(float, means))
 
     # What a turn offers.
 

@@ -80,7 +80,7 @@ class Assembly:
         load_starting_weights(model, source, only_by_part)
 
     def manifest(self) -> Tree:
-        """What a resume must find unchanged, and what `load_model` needs, beside the config."""
+        """What a resume must find unchanged, and what `load_model` and `predict` need, beside the config."""
         classes = {"client": self.client_class, "server": self.server_class, "model": type(self.model)}
         return {
             "format": FORMAT,
@@ -88,6 +88,7 @@ class Assembly:
             "own_classes": {kind: cls.__name__ for kind, cls in classes.items() if not is_built_in(cls)},
             "unnamed": unnamed_kinds(self.conf),
             "spec": asdict(self.spec),
+            "answer_items": self.objective.items,
             "data": fingerprint.of_run(self.source, self.data),
             **({"pretrained": self.frozen.pretrained} if self.frozen.pretrained else {}),
         }

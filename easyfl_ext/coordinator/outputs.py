@@ -107,8 +107,8 @@ class Outputs:
             x, y = move_batch(samples.fetch(rows), "cpu", floating_type(model))[:2]
             output = assembly.objective.call(model, x, y)
         pairs = {name: assembly.objective.compared(output, y, name) for name in assembly.objective.tasks}
-        shown = {name: pair[0].float() for name, pair in pairs.items() if _is_comparable(*pair)}
-        png = pictures.as_png(pictures.predictions(list_tensors(x)[0].float(), y, shown))
+        shown = {name: cast(torch.Tensor, pair[0]).float() for name, pair in pairs.items() if _is_comparable(*pair)}
+        png = pictures.as_png(pictures.predictions(list_tensors(x)[0].float(), cast(Tree, y), shown))
         self.journal.add_picture("predictions", png, round_id)
         write_atomically(self._folder.path / "predictions.png", png)
 

@@ -8,8 +8,9 @@ from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.readers import image_folder, leaf, table, taskonomy, text, tox21  # noqa: F401
 from easyfl_ext.datasets.readers.table.source import file_form
-from easyfl_ext.datasets.samples import Batch, TensorSamples
+from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.datasets.user_data import FederatedTensorDataset, FederatedTorchDataset
+from easyfl_ext.nested import Batch, Inputs, Target
 
 __all__ = [
     "ID_BYTES",
@@ -21,6 +22,8 @@ __all__ = [
     "FederatedTensorDataset",
     "FederatedTorchDataset",
     "IndexedDataset",
+    "Inputs",
+    "Target",
     "TensorSamples",
     "check_fits",
     "client_id",

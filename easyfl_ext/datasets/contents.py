@@ -5,9 +5,9 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ def division_of(data: DataBundle) -> str:
     return digest.summary().exact
 
 
-def _add_rows(digest: Digest, data: Any) -> None:
+def _add_rows(digest: Digest, data: object) -> None:
     if isinstance(data, IndexedDataset) and data.rows:
         digest.add_text([(cid, rows.shape[0]) for cid, rows in data.rows.items()])
         digest.add_array(torch.cat(list(data.rows.values())))
@@ -66,7 +66,7 @@ class _Survey:
     def __init__(self) -> None:
         self.parts: defaultdict[str, Digest] = defaultdict(Digest)
         #: What splits and clients share is read once. Each is held, so that no other object gets its id.
-        self._met: dict[int, tuple[int, Any, bool]] = {}
+        self._met: dict[int, tuple[int, object, bool]] = {}
         self._inputs_found = 0
 
     def add_split(self, split: str, data: FederatedDataset | None) -> None:
@@ -83,7 +83,7 @@ class _Survey:
             # A sample that cannot be read is for the turn that needs it to report, or to skip.
             logger.info("Not all of the %s data could be read (%r), so a change in it may go unnoticed.", split, error)
 
-    def _add_source(self, split: str, source: Any) -> bool:
+    def _add_source(self, split: str, source: Sized) -> bool:
         """Returns whether the inputs of all its samples were found."""
         if id(source) in self._met:
             self.parts[split].add_text("again", self._met[id(source)][0])
@@ -93,7 +93,7 @@ class _Survey:
             self._met[id(source)] = place, source, self._add_new_source(split, source)
         return self._met[id(source)][2]
 
-    def _add_new_source(self, split: str, source: Any) -> bool:
+    def _add_new_source(self, split: str, source: Sized) -> bool:
         digest = self.parts[split]
         digest.add_text(len(source))
         if isinstance(source, TensorSamples):
@@ -110,18 +110,18 @@ class _Survey:
             return self._add_source(split, source.base)
         elif isinstance(source, Subset):
             digest.add_array(torch.as_tensor(source.indices))
-            return self._add_source(split, source.dataset)
+            return self._add_source(split, cast(Sized, source.dataset))
         elif isinstance(source, TransformedSamples):
             return self._add_source(split, source.base)
         elif isinstance(source, TorchSamples):
             return self._add_source(split, source.dataset)
         elif isinstance(source, ConcatDataset):
-            return all([self._add_source(split, part) for part in source.datasets])  # noqa: C419 (each is added)
+            return all([self._add_source(split, cast(Sized, part)) for part in source.datasets])  # noqa: C419 (each is added)
         else:
             return self._add_attributes(split, source)
         return True
 
-    def _add_attributes(self, split: str, source: Any) -> bool:
+    def _add_attributes(self, split: str, source: Sized) -> bool:
         """The arrays, tables, files and data sets that an object holds, and its lists with an item a sample."""
         transient = getattr(source, "transient", ())
         held: Tree = {}
@@ -131,7 +131,7 @@ class _Survey:
         folders = [value for value in held.values() if isinstance(value, str | os.PathLike) and os.path.isdir(value)]
         shows_inputs = False
         for name, value in held.items():
-            if isinstance(value, Dataset | Samples) and hasattr(value, "__len__"):
+            if isinstance(value, Dataset | Samples) and isinstance(value, Sized):
                 shows_inputs |= self._add_source(split, value)
             elif _is_content(value, len(source)):
                 found = self._inputs_found
@@ -140,7 +140,7 @@ class _Survey:
                 shows_inputs |= is_column and self._inputs_found > found
         return shows_inputs
 
-    def _add_value(self, digest: Digest, value: Any, folders: Sequence[Any] = ()) -> None:
+    def _add_value(self, digest: Digest, value: object, folders: Sequence[str | os.PathLike[str]] = ()) -> None:
         if isinstance(value, np.memmap) and value.filename:
             self._add_file(digest, os.fspath(value.filename), ())
         elif isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
@@ -179,7 +179,7 @@ class _Survey:
         if array.ndim and len(array) > 1000:
             self._met[id(array)] = len(self._met), array, True
 
-    def _add_file(self, digest: Digest, text: str, folders: Sequence[Any]) -> None:
+    def _add_file(self, digest: Digest, text: str, folders: Sequence[str | os.PathLike[str]]) -> None:
         """A file without its folder, which may move. Text that names no file counts as it is."""
         for folder in ("", *folders) if _SUFFIX.search(text[-16:]) else ():
             with suppress(OSError, ValueError):
@@ -216,15 +216,15 @@ def _fetch(pool: Samples, count: int) -> tuple[Digest, int]:
     return digest, max(1, size)
 
 
-def _columns(name: str, value: Any) -> Tree:
+def _columns(name: str, value: object) -> Tree:
     """An attribute by name. A small dict, or a data frame, gives each of its columns."""
-    is_frame = hasattr(value, "columns") and hasattr(value, "items")
-    if is_frame or (isinstance(value, dict) and len(value) <= _MOST_COLUMNS and all(type(key) is str for key in value)):
+    is_small = isinstance(value, dict) and len(value) <= _MOST_COLUMNS and all(type(key) is str for key in value)
+    if hasattr(value, "items") and (is_small or hasattr(value, "columns")):
         return {f"{name}.{key}": column for key, column in value.items()}
     return {name: value}
 
 
-def _is_content(value: Any, samples: int) -> bool:
+def _is_content(value: object, samples: int) -> bool:
     if isinstance(value, str | os.PathLike):
         return os.path.isfile(value)
     if isinstance(value, list | tuple):

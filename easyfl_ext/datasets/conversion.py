@@ -1,8 +1,7 @@
 """A user's lists, arrays and tensors as checked samples."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sized
 
 import numpy as np
 import torch
@@ -10,18 +9,19 @@ from torch import Tensor
 
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import DataError
+from easyfl_ext.tasks.labels import target_of
 
-Process = Callable[[Any], Any] | None
+Process = Callable[..., object] | None
 
 
-def to_samples(data: Any, owner: str, process_x: Process = None, process_y: Process = None) -> TensorSamples:
+def to_samples(data: object, owner: str, process_x: Process = None, process_y: Process = None) -> TensorSamples:
     """{"x": ..., "y": ...} as tensors. `owner` names the data in errors, as in "client 'a'"."""
     if not isinstance(data, Mapping) or "x" not in data or "y" not in data:
         found = f"the keys {list(data)[:5]}" if isinstance(data, Mapping) else f"a {type(data).__name__}"
         raise DataError(f'Expected {{"x": inputs, "y": targets}} for {owner}, but found {found}.')
     x = _to_tensor(_processed(data["x"], process_x), f"x of {owner}", is_target=False)
 
-    def to_target(values: Any, name: str) -> Tensor:
+    def to_target(values: object, name: str) -> Tensor:
         target = _to_tensor(values, f"{name} of {owner}", is_target=True)
         if len(target) != len(x):
             raise DataError(f"x of {owner} has {len(x):,} samples, but {name} has {len(target):,}. Give one for each.")
@@ -47,18 +47,20 @@ def join_samples(parts: Mapping[str, TensorSamples]) -> TensorSamples:
             )
     x = torch.cat([part.x for part in filled.values()])
     if isinstance(first.y, dict):
-        return TensorSamples(x, {task: torch.cat([part.y[task] for part in filled.values()]) for task in first.y})
-    return TensorSamples(x, torch.cat([part.y for part in filled.values()]))
+        return TensorSamples(
+            x, {task: torch.cat([target_of(part.y, task) for part in filled.values()]) for task in first.y}
+        )
+    return TensorSamples(x, torch.cat([target_of(part.y, "") for part in filled.values()]))
 
 
 def _shapes(part: TensorSamples) -> dict[str, tuple[int, ...]]:
-    targets = {f"y[{task!r}]": y for task, y in part.y.items()} if isinstance(part.y, dict) else {"y": part.y}
+    targets = {f"y[{task!r}]": y for task, y in part.y.items()} if isinstance(part.y, Mapping) else {"y": part.y}
     return {name: tuple(tensor.shape[1:]) for name, tensor in {"x": part.x, **targets}.items()}
 
 
-def _processed(values: Any, process: Process) -> Any:
+def _processed(values: object, process: Process) -> object:
     """`process` gets a copy, and lists as an array where they make one, as in EasyFL."""
-    if process is None or (hasattr(values, "__len__") and not len(values)):
+    if process is None or (isinstance(values, Sized) and not len(values)):
         return values
     if isinstance(values, Tensor):
         return process(values.detach().clone())
@@ -69,7 +71,7 @@ def _processed(values: Any, process: Process) -> Any:
     return process(duplicate)
 
 
-def _to_tensor(values: Any, name: str, is_target: bool) -> Tensor:
+def _to_tensor(values: object, name: str, is_target: bool) -> Tensor:
     if isinstance(values, Tensor) and values.ndim:
         return values.detach()
     try:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -118,7 +118,7 @@ def _fetch_on_workers(batches: "_Batches", workers: int) -> Iterator[Batch]:
 
 def _pack(batch: Batch, workers: int) -> tuple[bytes, bool]:
     """A batch in shared memory, or else by value. A worker's queue would drop one that it fails to share."""
-    batch = tuple(batch)
+    batch = cast(Batch, tuple(batch))
     with suppress(OSError, RuntimeError):
         # An attempt that fails leaves a file there.
         size = workers * sum(tensor.nbytes for tensor in list_tensors(batch))

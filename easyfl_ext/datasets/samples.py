@@ -1,8 +1,8 @@
 """Indexable pools of samples, read a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,10 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from easyfl_ext.datasets.collation import Collation, UnequalSamplesError
 from easyfl_ext.errors import DataError
-from easyfl_ext.nested import Batch, list_tensors, map_tensors
+from easyfl_ext.nested import Batch, Target, list_tensors, map_tensors
+
+#: A function of one sample's input, or of its target.
+Transform = Callable[..., object]
 
 
 def class_labels(targets: object) -> Tensor | None:
@@ -69,7 +72,7 @@ class TensorSamples(Samples):
     `decode` turns a fetched batch into what the model sees, so that images can be stored as bytes.
     """
 
-    def __init__(self, x: Tensor, y: Any, decode: Callable[[Any, Any], Batch] | None = None) -> None:
+    def __init__(self, x: Tensor, y: Target, decode: Callable[..., Batch] | None = None) -> None:
         self.x, self.y, self.decode = x, y, decode
 
     def __len__(self) -> int:
@@ -132,7 +135,7 @@ class TorchSamples(Samples):
         return _listed_labels(self.dataset) if self.collation == Collation() else None
 
 
-def _listed_labels(dataset: Any) -> Tensor | None:
+def _listed_labels(dataset: object) -> Tensor | None:
     """The labels of the usual kinds of `Dataset`, without loading any input."""
     if isinstance(dataset, Subset):
         whole = _listed_labels(dataset.dataset)
@@ -146,7 +149,7 @@ def _listed_labels(dataset: Any) -> Tensor | None:
     targets = getattr(dataset, "targets", None)
     if isinstance(targets, list | np.ndarray | Tensor) and getattr(dataset, "target_transform", None) is None:
         values = np.asarray(targets)
-        if values.dtype.kind in "iu" and values.shape == (len(dataset),):
+        if values.dtype.kind in "iu" and isinstance(dataset, Sized) and values.shape == (len(dataset),):
             return torch.from_numpy(values.astype(np.int64))
     return None
 
@@ -185,7 +188,9 @@ class TransformedSamples(_DerivedSamples):
 
     draws_random = True
 
-    def __init__(self, base: Samples, transform: Any = None, target_transform: Any = None) -> None:
+    def __init__(
+        self, base: Samples, transform: Transform | None = None, target_transform: Transform | None = None
+    ) -> None:
         super().__init__(base)
         self.transform, self.target_transform = transform, target_transform
 
@@ -195,7 +200,7 @@ class TransformedSamples(_DerivedSamples):
     def fetch(self, rows: Tensor) -> Batch:
         x, y = self.base.fetch(rows)
         if self.transform:
-            x = default_collate([self.transform(sample) for sample in x])
+            x = default_collate([self.transform(sample) for sample in cast(Tensor, x)])
         if self.target_transform:
             y = default_collate([self.target_transform(target) for target in y])
         return x, y

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any, cast
@@ -21,7 +21,7 @@ from easyfl_ext.datasets.conversion import Process, join_samples, to_samples
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.memory import allowed_memory
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, apportion, client_id, partition
-from easyfl_ext.datasets.samples import Samples, TorchSamples
+from easyfl_ext.datasets.samples import Samples, TorchSamples, Transform
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.nested import Key, entries, held_tensors, is_movable
 from easyfl_ext.registry import WithCollation
@@ -47,9 +47,9 @@ class FederatedTensorDataset(IndexedDataset):
 
     def __init__(
         self,
-        data: Mapping[Any, Any],
-        transform: Callable[[Any], Any] | None = None,
-        target_transform: Callable[[Any], Any] | None = None,
+        data: Mapping[Any, object],
+        transform: Transform | None = None,
+        target_transform: Transform | None = None,
         process_x: Process | EllipsisType = ...,
         process_y: Process = None,
         simulated: bool = False,
@@ -141,7 +141,7 @@ def as_bundle(value: object) -> DataBundle:
     """What a user registered, a `DataBundle` or (train, test[, val]), as a bundle of federated data sets."""
     collation = Collation()
     if isinstance(value, WithCollation):
-        value, collation = value.data, Collation(value.collate_fn, value.target)
+        collation, value = Collation(value.collate_fn, value.target), value.data
     if not isinstance(value, DataBundle):
         if not isinstance(value, tuple | list) or not 1 <= len(value) <= 3:
             raise DataError(
@@ -218,7 +218,7 @@ def _is_dataset(data: object) -> bool:
     return is_readable and not isinstance(data, Mapping | str) and not hasattr(data, "__array__")
 
 
-def _is_by_client(data: Mapping[Any, Any]) -> bool:
+def _is_by_client(data: Mapping[Any, object]) -> bool:
     """Whether the keys are client ids. Clients may be called "x" and "y", and a dict under "y" may hold tasks."""
     if "x" in data:
         return isinstance(data["x"], Mapping) and "x" in data["x"]

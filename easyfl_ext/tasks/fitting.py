@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,11 +17,11 @@ _CLASS_LOSSES = (functional.cross_entropy, functional.nll_loss, nn.CrossEntropyL
 _LOGIT_LOSSES = (functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss)
 
 
-def _is_among(loss: Any, known: tuple[Any, ...]) -> bool:
+def _is_among(loss: object, known: tuple[object, ...]) -> bool:
     return any(loss is other or type(loss) is other for other in known)
 
 
-def with_known_kind(task: Task, target: Any) -> Task:
+def with_known_kind(task: Task, target: object) -> Task:
     """With the kind that follows from the task's own fields, or from its loss where that is one of torch's."""
     if task.masked or not isinstance(target, Tensor):
         return task
@@ -63,7 +62,7 @@ def with_classes_last(task: Task) -> Task:
     return replace(task, loss=loss, metrics=metrics, kind="tokens")
 
 
-def listed_metrics(value: Any) -> list[str]:
+def listed_metrics(value: object) -> list[str]:
     """The config's `metrics` as tags: from a list, text with commas, or a dict of such by task."""
     if isinstance(value, Mapping):
         return [f"{name}/{task}" for task, names in value.items() for name in listed_metrics(names)]

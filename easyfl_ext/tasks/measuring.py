@@ -3,17 +3,18 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsFloat, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.tasks.labels import IGNORED, PassingOver, class_axis, count_labelled, with_ignored_as
 from easyfl_ext.tasks.scores import Rows, Score
-from easyfl_ext.tasks.task import Task
+from easyfl_ext.tasks.task import Metric, Task
 
 #: The key under which outputs and targets are kept for a user's own metrics.
 OUTPUTS = "outputs"
@@ -22,14 +23,16 @@ STRAYS = "strays"
 #: How the reason begins where a metric has refused a set.
 RAISES = "its function raises"
 #: A batch as it is kept: the output, the target, the number of samples and the labels that are ignored.
-Kept = tuple[Any, Any, int, tuple[int, ...]]
+Kept = tuple[object, Tensor, int, tuple[int, ...]]
+#: A number that may still be on the device.
+Number = Tensor | float
 
 
 def tag_of(figure: str, task_name: str) -> str:
     return f"{figure}/{task_name}" if task_name else figure
 
 
-def is_own(function: Any) -> bool:
+def is_own(function: object) -> bool:
     """Whether a loss or a metric is a user's, also behind a `partial`."""
     return not is_built_in(getattr(function, "func", function))
 
@@ -39,15 +42,16 @@ def needs_outputs(task: Task, metric: str) -> bool:
 
 
 def add_batch(
-    name: str, task: Task, output: Any, target: Any, samples: int, loss: Any, loss_fn: Any, into: Metrics
+    name: str, task: Task, output: object, target: Tensor, samples: int, loss: Tensor, loss_fn: object, into: Metrics
 ) -> None:
     """Add the `loss` that `loss_fn` gave, and what the task's metrics need. Nothing is read from an accelerator."""
     loss_fn = loss_fn.loss if isinstance(loss_fn, PassingOver) else loss_fn
     ignored, labels = task.ignored, target
-    count: Any = samples
-    is_torch_class_loss = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
-    if is_torch_class_loss and loss_fn.ignore_index != IGNORED:
-        ignored = (*ignored, loss_fn.ignore_index)
+    count: Number = samples
+    is_class_loss = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
+    class_loss = cast(nn.NLLLoss, loss_fn) if is_class_loss else None
+    if class_loss and class_loss.ignore_index != IGNORED:
+        ignored = (*ignored, class_loss.ignore_index)
     if task.kind in ("binary", "multilabel") or _holds_classes(task, output, target):
         labels = with_ignored_as(target, ignored)
         count = _number(count_labelled(labels))
@@ -59,8 +63,8 @@ def add_batch(
     value, weight = _number(loss), count
     if getattr(loss_fn, "reduction", None) == "sum":
         value = value / (count if isinstance(count, Tensor) else max(count, 1))
-    elif is_torch_class_loss and loss_fn.weight is not None:
-        weight = _number((loss_fn.weight.double()[labels.clamp(min=0)] * (labels != IGNORED)).sum())
+    elif class_loss and class_loss.weight is not None:
+        weight = _number((class_loss.weight.double()[labels.clamp(min=0)] * (labels != IGNORED)).sum())
     _add_mean(into, tag_of("loss", name), value, weight)
 
     if task.classifies and is_own(loss_fn) and isinstance(output, Tensor) and output.ndim > 1:
@@ -73,10 +77,10 @@ def add_batch(
         if isinstance(function, Score):
             scores[function.evidence] = function
         elif not needs_outputs(task, metric):
-            value = _call(function, output, target) if is_own(function) else function(output, labels)
-            _add_mean(into, tag_of(metric, name), _number(value), count)
+            mean = _call(function, output, target) if is_own(function) else function(output, labels)
+            _add_mean(into, tag_of(metric, name), _number(mean), count)
     if scores:
-        rows = Rows.of(task.kind, _as_logits(task, output, loss_fn), labels, ignored)
+        rows = Rows.of(task.kind, _as_logits(task, cast(Tensor, output), loss_fn), labels, ignored)
         for key, score in scores.items():
             gathered = score.gather(rows)
             if isinstance(gathered, Tensor):
@@ -87,7 +91,7 @@ def add_batch(
         into.keep(tag_of(OUTPUTS, name), (output, target, samples, ignored))
 
 
-def _as_logits(task: Task, output: Tensor, loss_fn: Any) -> Tensor:
+def _as_logits(task: Task, output: Tensor, loss_fn: object) -> Tensor:
     """What `BCELoss` is given are probabilities, which say yes above 0.5 and not above 0."""
     takes_probabilities = isinstance(loss_fn, nn.BCELoss) or loss_fn is nn.functional.binary_cross_entropy
     if takes_probabilities and task.kind in ("binary", "multilabel"):
@@ -95,16 +99,16 @@ def _as_logits(task: Task, output: Tensor, loss_fn: Any) -> Tensor:
     return output
 
 
-def _holds_classes(task: Task, output: Any, target: Any) -> bool:
+def _holds_classes(task: Task, output: object, target: Tensor) -> bool:
     return task.classifies or (class_axis(output, target) is not None and not target.is_floating_point())
 
 
-def _number(value: Any) -> Any:
+def _number(value: SupportsFloat) -> Number:
     """A float where that waits for no device, as its arithmetic is quicker than a tensor's."""
     return value.detach().double().reshape(()) if isinstance(value, Tensor) and not value.is_cpu else float(value)
 
 
-def _add_mean(into: Metrics, tag: str, value: Any, weight: Any) -> None:
+def _add_mean(into: Metrics, tag: str, value: Number, weight: Number) -> None:
     # A mean over nothing may be NaN, which a weight of zero would not remove.
     if isinstance(weight, Tensor):
         into.add(tag, torch.where(weight > 0, value, weight), weight)
@@ -141,7 +145,7 @@ def compute(name: str, task: Task, metrics: Metrics, warn: Callable[[str], None]
 
 
 def _own_figure(metric: str, task: Task, batches: Sequence[Kept], warn: Callable[[str], None]) -> float:
-    function = task.metrics[metric]
+    function = cast(Metric, task.metrics[metric])
     whole = _joined(_labelled_parts(task, batches))
     if whole is not None:
         return float(_call(function, *whole))
@@ -153,7 +157,7 @@ def _own_figure(metric: str, task: Task, batches: Sequence[Kept], warn: Callable
     return sum(values) / sum(batch[2] for batch in batches)
 
 
-def _call(function: Any, output: Any, target: Any) -> Any:
+def _call(function: Any, output: object, target: object) -> SupportsFloat:
     if not all(hasattr(function, method) for method in ("reset", "update", "compute")):
         return function(output, target)
     # One update on a fresh copy: many of torchmetrics' states cannot be merged, and it guesses anew at each update
@@ -166,7 +170,7 @@ def _call(function: Any, output: Any, target: Any) -> Any:
     return metric.compute()
 
 
-def _labelled_parts(task: Task, batches: Sequence[Kept]) -> list[tuple[Any, Any, int]]:
+def _labelled_parts(task: Task, batches: Sequence[Kept]) -> list[tuple[object, Tensor, int]]:
     """Each batch's output, target and number of samples, without what is ignored."""
     parts = [batch[:3] for batch in batches]
     has_labels = task.kind in ("binary", "multilabel")
@@ -176,8 +180,10 @@ def _labelled_parts(task: Task, batches: Sequence[Kept]) -> list[tuple[Any, Any,
     if all(mask.all() and mask.shape[1:] == masks[0].shape[1:] for mask in masks):
         return parts
     by_place = task.kind != "tokens" and all(class_axis(output, target) == 1 for output, target, _ in parts)
-    labelled = []
-    for (output, target, _), mask in zip(parts, masks, strict=True):
+    labelled: list[tuple[object, Tensor, int]] = []
+    longest = max(mask.shape[-1] for mask in masks)
+    for (answer, target, _), mask in zip(parts, masks, strict=True):
+        output = cast(Tensor, answer)
         if by_place:
             # Each labelled pixel or step becomes a sample of its own, with as many axes as before.
             scores = output.movedim(1, -1).flatten(0, -2)[mask.flatten()]
@@ -186,15 +192,21 @@ def _labelled_parts(task: Task, batches: Sequence[Kept]) -> list[tuple[Any, Any,
         else:
             rows = mask.reshape(len(mask), -1).any(1)
             output, target = output[rows], target[rows]
+            if task.kind == "tokens" and target.ndim == 2 and (short := longest - target.shape[1]):
+                # Each batch was padded to its own length.
+                output, target = (
+                    pad(output, (0, 0, 0, short)),
+                    pad(target, (0, short), value=(*task.ignored, IGNORED)[0]),
+                )
         labelled.append((output, target, len(target)))
     return labelled
 
 
-def _joined(parts: Sequence[tuple[Any, Any, int]]) -> tuple[Any, Any] | None:
+def _joined(parts: Sequence[tuple[object, Tensor, int]]) -> tuple[object, Tensor] | None:
     """The batches as one (output, target), or None where they do not line up."""
     flat = [tree_flatten(part[:2]) for part in parts]
     sizes, structure = [part[2] for part in parts], flat[0][1]
-    joined: list[Any] = []
+    joined: list[object] = []
     if any(other != structure for _, other in flat):
         return None
     for leaves in zip(*(leaves for leaves, _ in flat), strict=True):

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from easyfl_ext.types import Tree
 logger = logging.getLogger(__name__)
 #: The name of the only task of a model whose output and target are plain tensors.
 SINGLE = ""
+Loss = TypeVar("Loss", Tensor, float)
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Objective:
     def single_count(self) -> Callable[[Target], Tensor] | None:
         """Counts a batch's labels, where there is one task and its loss is not a mean over samples."""
         count = None if self.is_multi_task else self.tasks[SINGLE].count
-        return count and (lambda target: count(self._labels(target)))
+        return None if count is None else lambda target: count(self._labels(target))
 
     @property
     def directions(self) -> dict[str, str]:
@@ -90,12 +91,16 @@ class Objective:
         item = entry(output, self.items[name]) if name in self.items else None
         return output if item is None else widened(item)
 
+    def task_answer(self, output: object, name: str = SINGLE) -> object:
+        """One task's answer, out of a model's whole output."""
+        return self.answer(entry(self.answer(output), name), name) if name else self.answer(output)
+
     def compared(self, output: object, target: Target, name: str = SINGLE) -> tuple[object, Tensor]:
-        """One task's answer and target, out of a model's whole output and a batch's whole target."""
-        answer = self.answer(output)
-        if name:
-            return self.answer(entry(answer, name), name), target_of(target, name)
-        return cast(Tensor, answer)[:, :-1] if self.predicts_next else answer, self._labels(target)
+        """A task's answer, and the part of a batch's target that it is compared with."""
+        answer = self.task_answer(output, name)
+        if self.predicts_next:
+            return cast(Tensor, answer)[:, :-1], self._labels(target)
+        return answer, target_of(target, name)
 
     def _labels(self, target: Target) -> Tensor:
         return target_of(target, SINGLE)[:, 1:] if self.predicts_next else target_of(target, SINGLE)
@@ -109,8 +114,9 @@ class Objective:
             if name in answers
         }
 
-    def total(self, losses: Mapping[str, Any]) -> Any:
-        return sum(loss * self.weights[name] if name in self.weights else loss for name, loss in losses.items())
+    def total(self, losses: Mapping[str, Loss]) -> Loss:
+        weighted = (loss * self.weights[name] if name in self.weights else loss for name, loss in losses.items())
+        return cast(Loss, sum(weighted))
 
     def tracked(
         self, outputs: object, targets: Target, samples: int, into: Metrics, tag: str = "train/loss"
@@ -198,7 +204,7 @@ def read_weights(task_weights: object, names: Sequence[str]) -> dict[str, float]
                 f"client.task_weights has {len(values)} weights for the {len(names)} tasks {list(names)}."
             )
         given = dict(zip(names, values, strict=False))
-    weights: dict[Any, float] = {}
+    weights: dict[str, float] = {}
     for name, value in given.items():
         if name not in names:
             raise ConfigError(f"client.task_weights names '{name}', which is not a task. {suggest(name, names)}")

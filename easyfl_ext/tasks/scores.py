@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +58,7 @@ class Score:
 
     evidence: str
     gather: Callable[[Rows], Tensor | tuple[Tensor, ...]]
-    compute: Callable[..., Any]
+    compute: Callable[..., Tensor | float]
     kinds: tuple[str, ...]
     direction: str = "max"
     needs: str = "a labelled sample"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor
@@ -12,10 +12,13 @@ from easyfl_ext import registry
 from easyfl_ext.directions import STANDARD
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tasks.labels import IGNORED, count_labelled, with_ignored_as
+from easyfl_ext.tasks.scores import Score
 from easyfl_ext.types import Tree
 
 #: The key in a multi-task `y` of the pixels that count, shaped (batch, 1, height, width).
 MASK = "mask"
+#: From (output, target) to a number. A `torchmetrics.Metric` is such a function too.
+Metric = Callable[..., SupportsFloat]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Task:
     """
 
     loss: Callable[..., Tensor]
-    metrics: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, Metric | Score] = field(default_factory=dict)
     masked: bool = False
     count: Callable[[Tensor], Tensor] | None = None
     classifies: bool = False
@@ -50,8 +53,8 @@ class Task:
 
 def register_task(
     name: str,
-    loss: Callable[[Any, Any], Tensor],
-    metrics: Mapping[str, Any] | None = None,
+    loss: Callable[..., Tensor],
+    metrics: Mapping[str, Metric] | None = None,
     *,
     kind: str = "",
     directions: Mapping[str, str] | None = None,

@@ -1,28 +1,31 @@
 """Collects a model's outputs, and turns them back into the targets' own units and classes."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from easyfl_ext.datasets.readers.table.columns import Column
 from easyfl_ext.datasets.readers.table.preprocessing import Preprocessing, Scale
 from easyfl_ext.datasets.readers.table_files import TextColumn
+from easyfl_ext.tasks import Objective
 
 
 class Answers:
     """Predictions for `count` rows. A row that no model answered for stays missing."""
 
-    def __init__(self, preprocessing: Preprocessing, tasks: list[str], count: int) -> None:
+    def __init__(self, preprocessing: Preprocessing, tasks: list[str], count: int, objective: Objective) -> None:
+        self._objective = objective
         self._encodings = preprocessing.targets
         self._tasks = {name: task for name, task in preprocessing.tasks.items() if not task or task in tasks}
         # A regression's standardised value, or the likeliest class's probability.
         self._values = {name: np.full(count, np.nan) for name in self._tasks}
         self._classes = {name: np.full(count, -1, dtype=np.int32) for name in self._tasks}
 
-    def add(self, rows: NDArray[np.int64], outputs: Any) -> None:
+    def add(self, rows: NDArray[np.int64], outputs: object) -> None:
         for name, task in self._tasks.items():
-            output = (outputs[task] if task else outputs).double()
+            output = cast(Tensor, self._objective.task_answer(outputs, task)).double()
             if isinstance(self._encodings[name], Scale):
                 self._values[name][rows] = output.reshape(-1).numpy()
             else:

@@ -67,7 +67,7 @@ def predict(
     expected = [*preprocessing.features, *filter(None, [client_column])]
     source = Source(file, expected, resolve(as_tree(conf), {"data": form})[0].data)
     clients = _find_clients(source, models, str(client), client_column, saved["has_own_clients"])
-    answers = Answers(preprocessing, list(conf.client.tasks), len(source))
+    answers = Answers(preprocessing, list(conf.client.tasks), len(source), models.objective)
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
         served_by = _answer(models, preprocessing, _read_features(source, preprocessing), clients, answers)
     columns = _copied_columns(source)
@@ -154,7 +154,12 @@ def _answer(
         served_by[rows] = SERVED_BY.index(kind)
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
-            answers.add(batch, model(preprocessing.inputs(features, batch).to(floating_type(model))))
+            x = preprocessing.inputs(features, batch).to(floating_type(model))
+            try:
+                output = models.objective.call(model, x)
+            except TypeError as error:
+                raise ConfigError(f"The model needs more than the features ({error}). Give that a default.") from error
+            answers.add(batch, output)
     if models.shared is None and not served_by.any():
         raise DataError(
             f"This run has only personal models, and none for {listed(strangers or [''], 5)}. "

@@ -46,7 +46,10 @@ class SavedModels:
 
     def __init__(self, folder: RunFolder, conf: DictConfig, changes: Source) -> None:
         self._folder, self._conf, self._changes = folder, conf, changes
-        resuming.check_registrations(conf, folder.read_json(folder.manifest), needs_data=False)
+        manifest = folder.read_json(folder.manifest)
+        resuming.check_registrations(conf, manifest, needs_data=False)
+        #: It has no tasks, and only finds the answers in a model's output.
+        self.objective = Objective({}, items=manifest.get("answer_items", {}))
         self._client_class = client_class = choose_classes(conf)[0]
         model, client_conf = load_model(folder.path), BaseServer(conf).client_config()
         layout = Layout.of(model, client_class.local_keys(model, as_settings(client_conf)))

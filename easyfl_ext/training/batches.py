@@ -39,10 +39,12 @@ def move_batch(batch: Value, device: Device, dtype: torch.dtype, channels_last: 
         if is_movable(value):
             # A graph's `to` works in place, and a model may set its attributes.
             return copy.copy(value).to(str(device))
-        return value._make(map_tensors(move_input, list(value), move_object)) if hasattr(value, "_make") else value  # type: ignore[call-overload]
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(map_tensors(move_input, list(value), move_object))
+        return value
 
     if not isinstance(batch, tuple | list) or (type(batch) is not tuple and is_movable(batch)):
-        return map_tensors(move_input, batch, move_object)
+        return cast(Value, map_tensors(move_input, batch, move_object))
     others = (map_tensors(move_target, part, move_object) for part in batch[1:])
     parts = (map_tensors(move_input, batch[0], move_object), *others)
     return cast(Value, batch._make(parts) if hasattr(batch, "_make") else parts)
@@ -75,11 +77,11 @@ def as_pair(batch: object) -> Batch:
 
 def sample_count(batch: object) -> int:
     """How many rows a batch's loss is the mean of. The target tells, as inputs may be packed, or have time first."""
-    parts = batch if isinstance(batch, tuple) else (batch,)
+    parts = batch if isinstance(batch, tuple | list) else (batch,)
     if len(parts) > 1 and isinstance(parts[1], Tensor) and parts[1].ndim:
         return parts[1].shape[0]
-    if not isinstance(batch, Tensor | Mapping | tuple) and isinstance(batch, Sized):
-        return len(batch) if is_movable(batch) else sample_count(tuple(cast(list[object], batch)))
+    if isinstance(batch, Sized) and not isinstance(batch, Tensor | Mapping | tuple | list):
+        return len(batch)
     return next(len(tensor) for tensor in held_tensors((parts[1:2], parts)) if tensor.ndim)
 
 
