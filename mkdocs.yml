@@ -37,6 +37,7 @@ nav:
   - Guides:
       - Tutorial: guides/tutorial.md
       - guides/data.md
+      - guides/own-model.md
       - guides/tables.md
       - guides/text.md
       - guides/writing-an-algorithm.md

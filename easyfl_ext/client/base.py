@@ -113,7 +113,7 @@ class BaseClient(EasyFLClient):
         return losses
 
     @train_loss.setter
-    def train_loss(self, losses: list[float] | float) -> None:
+    def train_loss(self, losses: object) -> None:
         vars(self)["train_loss"] = losses
 
     @train_loss.deleter

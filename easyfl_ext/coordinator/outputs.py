@@ -2,6 +2,7 @@
 
 import platform
 import time
+from typing import cast
 
 import numpy as np
 import torch

@@ -65,7 +65,7 @@ def _processed(values: object, process: Process) -> object:
     if isinstance(values, Tensor):
         return process(values.detach().clone())
     try:
-        duplicate = copy.deepcopy(values) if isinstance(values, Mapping) else np.array(values)
+        duplicate: object = copy.deepcopy(values) if isinstance(values, Mapping) else np.array(values)
     except ValueError:
         duplicate = copy.deepcopy(values)
     return process(duplicate)

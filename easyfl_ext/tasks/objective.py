@@ -195,7 +195,7 @@ def read_weights(task_weights: object, names: Sequence[str]) -> dict[str, float]
     if task_weights is None or task_weights == "":
         return {}
     if isinstance(task_weights, Mapping):
-        given = {key if key in names else TASK_LETTERS.get(key, key): value for key, value in task_weights.items()}
+        given = {str(key if key in names else TASK_LETTERS.get(key, key)): value for key, value in task_weights.items()}
     else:
         listed = task_weights if isinstance(task_weights, Sequence) else [task_weights]
         values = listed.split(",") if isinstance(listed, str) else list(listed)

@@ -61,6 +61,19 @@ def test_clients_that_never_trained_get_the_global_model_if_it_is_whole(algorith
     assert "no personal model for '', 'North', 'west'" in caplog.text
 
 
+def test_the_answer_of_a_model_that_returns_more_is_found_again():
+    class Wordy(torch.nn.Linear):
+        def forward(self, x):
+            return x, super().forward(x)
+
+    write(visits())
+    written = []
+    for model in (torch.nn.Linear, Wordy):
+        easyfl_ext.register_model(lambda spec, model=model: model(spec.input_shape[0], 1))
+        written.append(read(predict(train({"data.targets": ["weight"]}).run_dir, "visits.csv")))
+    assert written[0] == written[1]
+
+
 def test_a_client_is_named_by_option_or_by_file():
     rows = visits()
     write(rows[:20], "sites/north.csv", without=["site"])

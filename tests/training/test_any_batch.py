@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import itertools
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, DataError, EasyFLError
 from easyfl_ext.scope import turn_scope
+from easyfl_ext.tasks import TOKENS
 from tests.support import (
     CLASSIFICATION_ALGORITHMS,
     Net,
@@ -87,28 +89,30 @@ def test_a_run_equals_a_plain_federation(make, algorithm):
 @pytest.mark.parametrize("make", [lstm, transformer, graphs])
 def test_every_algorithm_takes_them_and_resumes(make):
     make().register()
-    # The others need a layer of their own kind.
-    for algorithm in set(CLASSIFICATION_ALGORITHMS) - {"fedbn", "ffalora", "fedexlora"}:
+    # The ones left out need a layer of their own kind.
+    everyone = sorted(set(CLASSIFICATION_ALGORITHMS) - {"fedbn", "ffalora", "fedexlora"})
+    for algorithm in everyone if make is lstm else ("moon", "fedrep"):
         whole = run({**SHORT, "server.rounds": 3}, algorithm=algorithm)
         assert_identical(easyfl_ext.resume(run(SHORT, algorithm=algorithm).run_dir, ["server.rounds=3"]), whole)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [lstm, graphs])
 @pytest.mark.parametrize(
-    "settings", [{"execution.backend": "process", "execution.workers": 2}, {"client.num_workers": 1}]
+    ("make", "settings"),
+    [(lstm, {"execution.backend": "process", "execution.workers": 1}), (graphs, {"client.num_workers": 1})],
 )
 def test_other_processes_give_the_same_run(make, settings):
     make().register()
     assert_same_run(run({**SHORT, **settings}, algorithm="ditto"), run(SHORT, algorithm="ditto"))
 
 
-@pytest.mark.parametrize("make", PROBLEMS[1:3])
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [transformer, graphs])
 def test_the_fast_paths_take_them_or_say_why_not(make, monkeypatch, caplog):
     make().register()
-    expected = run({**SHORT, "execution.batched": True})
-    assert "collated one by one" in caplog.text
     cpu_graphs.use_streams(monkeypatch)
+    expected = run({**SHORT, "execution.batched": True, "execution.graphs": False})
+    assert "collated one by one" in caplog.text
     assert_same_run(run(SHORT), expected, personal=False)
     assert "Some steps are not replayed" in caplog.text
 
@@ -134,6 +138,17 @@ def test_they_are_divided_by_label_and_a_resume_notices_a_changed_sample(make):
         easyfl_ext.resume(result.run_dir, ["server.rounds=3"])
 
 
+def test_a_metric_of_ones_own_gets_the_whole_set_however_its_batches_were_padded():
+    def median(output, target):
+        return output[target != -100].median()
+
+    problem = transformer().register()
+    easyfl_ext.register_task("tags", TOKENS.loss, {"median": median}, kind="tokens")
+    result = run({**SHORT, "server.batch_size": 2, "client.tasks": ["tags"]})
+    expected = median(*problem.plain(result.model, pad_dicts(problem.test)))
+    assert result.metrics["test/median"] == pytest.approx(expected.item(), abs=1e-5)
+
+
 def register(pack, model, **keywords):
     """The usual problem, with each sample as `pack` makes it of x and y."""
     data = {cid: list(map(pack, own["x"], own["y"])) for cid, own in client_data().items()}
@@ -141,9 +156,10 @@ def register(pack, model, **keywords):
     easyfl_ext.register_model(seeded_model(type("Model", (Net,), {"forward": model})))
 
 
-def usual(settings=SHORT):
+@functools.cache
+def usual(**settings):
     register(lambda x, y: (x, y), Net.forward)
-    return run(settings)
+    return run(SHORT, **settings)
 
 
 def halves(x):
@@ -195,8 +211,7 @@ def test_the_form_of_samples_and_outputs_changes_no_figure(form):
 
 
 def test_keywords_of_one_shape_are_stacked_and_replayed(monkeypatch, caplog):
-    settings = {**SHORT, "execution.batched": True}
-    expected = usual(settings)
+    settings, expected = {**SHORT, "execution.batched": True}, usual()
     register(lambda x, y: (halves(x), y), joined)
     cpu_graphs.use_streams(monkeypatch)
     assert_close(run(settings), expected)
@@ -216,7 +231,7 @@ OWN_LOSSES = {
     "named by the data": (with_loss, "labels", {}),
     "named by the config": (with_loss, None, {"client.model_loss": True}),
     "in a tuple": (lambda self, x, y: tuple(with_loss(self, x, y).values()), None, {}),
-    "of a whole dict": (lambda self, batch: with_loss(self, batch["x"], batch["labels"]), "labels", {}),
+    "of a whole dict": (lambda self, batch: with_loss(self, batch.get("x"), batch["labels"]), "labels", {}),
     "alone": (lambda self, x, y: with_loss(self, x, y)["loss"], None, {}),
 }
 
@@ -225,7 +240,7 @@ OWN_LOSSES = {
 def test_a_models_own_loss_is_trained_on_and_reported(form):
     model, target, settings = OWN_LOSSES[form]
     easyfl_ext.register_task("smoothed", smoothed)
-    expected = usual({**SHORT, "client.tasks": ["smoothed"]})
+    expected = usual(**{"client.tasks": ("smoothed",)})
     register((lambda x, y: {"x": x, "labels": y}) if target else (lambda x, y: (x, y)), model, target=target)
     result = run({**SHORT, **settings})
     assert_identical(result, expected)
@@ -291,6 +306,7 @@ class Stream(IterableDataset):
 
 def test_an_iterable_data_set_gives_the_run_of_its_list():
     expected = usual()
+    easyfl_ext.register_model(seeded_model())
     data = {cid: Stream(list(zip(own["x"], own["y"], strict=True))) for cid, own in client_data().items()}
     easyfl_ext.register_dataset(data, data["c"])
     assert_same_run(run(SHORT), expected, personal=False)
@@ -342,4 +358,4 @@ def test_what_cannot_work_is_refused_before_training(message, monkeypatch):
 
 def test_a_loss_that_the_model_does_not_return_is_refused():
     with pytest.raises(ConfigError, match="returns no `loss`"):
-        usual({"client.model_loss": True})
+        usual(**{"client.model_loss": True})

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import logging
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -104,4 +104,4 @@ class SGDMFClient(BaseClient):
         places[owned] = torch.arange(len(owned))
         rows = [samples.x[:, USER].long(), samples.x[:, ITEM].long()]
         rows[column] = places.index_select(0, rows[column])
-        return Rated(rows[USER].to(device), rows[ITEM].to(device), samples.y.to(device))
+        return Rated(rows[USER].to(device), rows[ITEM].to(device), cast(Tensor, samples.y).to(device))

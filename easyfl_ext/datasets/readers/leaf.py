@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 from unicodedata import normalize
 
 import torch
@@ -70,8 +71,9 @@ def _read_split(folder: Path, read_user: ReadUser) -> tuple[TensorSamples, dict[
             part.x = part.x / 255
     pool = join_samples(parts)
     # Some exporters write the classes as 5.0.
-    if pool.y.is_floating_point() and pool.y.ndim == 1 and bool(((pool.y % 1 == 0) & (pool.y >= 0)).all()):
-        pool.y = pool.y.long()
+    y = cast(torch.Tensor, pool.y)
+    if y.is_floating_point() and y.ndim == 1 and bool(((y % 1 == 0) & (y >= 0)).all()):
+        pool.y = y.long()
     pool.decode = _FROM_BYTES if are_bytes else None
     return pool, {user: sum(map(len, held.values())) for user, held in by_user.items()}
 
@@ -95,7 +97,7 @@ def _read_shard(file: Path, read_user: ReadUser) -> dict[str, TensorSamples]:
 
 def _read_user(data: object, owner: str) -> TensorSamples:
     samples = to_samples(data, owner)
-    if isinstance(samples.y, dict) or not (samples.x.isfinite().all() and samples.y.isfinite().all()):
+    if not isinstance(samples.y, torch.Tensor) or not (samples.x.isfinite().all() and samples.y.isfinite().all()):
         raise DataError(f"x and y of {owner} must be lists of finite numbers. Mend or remove those samples.")
     if samples.x.shape[1:] == (784,):
         samples.x = samples.x.float().view(-1, *FEMNIST_SHAPE)
