@@ -19,7 +19,7 @@ from easyfl_ext.metrics import Metrics
 from easyfl_ext.scope import TurnScope, turn_scope
 from easyfl_ext.tasks import CLASSIFICATION, SINGLE, Objective, get_losses
 from easyfl_ext.training import loop, rates
-from easyfl_ext.training.batches import model_output, sample_count
+from easyfl_ext.training.batches import is_pair, model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.optimizers import make_optimizer
@@ -262,7 +262,7 @@ class BaseClient(EasyFLClient):
         step.describe = self._describe_steps
         self._add_step_hooks(step)
         if self.loss_fn is self._objective and self.loss_fn is not None and (count := self.loss_fn.single_count):
-            step.count = lambda batch: count(batch[1])
+            step.count = lambda batch: count(batch[1]) if is_pair(batch) else sample_count(batch)
         self._add_penalty(step, penalty)
         means = loop.train(step, self._learner(tag, optimizer), self.conf, epochs)
         self._loss_tag = outer_tag

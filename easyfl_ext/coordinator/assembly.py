@@ -15,7 +15,7 @@ from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
-from easyfl_ext.coordinator.inputs import announce_call, find_call
+from easyfl_ext.coordinator.inputs import find_call
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
@@ -191,7 +191,7 @@ def _build_model(
         model = build_model(source, spec, as_tree(conf)["model_args"]).cpu()
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
             # A first call gives lazy layers their sizes.
-            preflight.try_model(model, find_call(model, batch, target_key, conf), batch, "training")
+            preflight.try_model(model, find_call(model, batch, target_key, conf, is_quiet=True), batch, "training")
     return model.train(), spec
 
 
@@ -219,7 +219,6 @@ def _adapt_objective(assembly: Assembly, target_key: Key | None) -> None:
     """Find how the model is called, and how its output is read."""
     trial, batch, objective = ModelCopier(assembly.model).copy(), assembly.batch, assembly.objective
     objective.call = find_call(trial, batch, target_key, assembly.conf)
-    announce_call(objective.call, batch[0])
     locate_answers(trial, targets.probes(assembly.data.train, batch), objective, assembly.conf)
 
 

@@ -8,7 +8,7 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.nested import Batch, Inputs, Key, entries
+from easyfl_ext.nested import Batch, Inputs, Key, entries, entry, is_movable
 from easyfl_ext.tasks.calling import Call, Style, has_entries, parameters_of, style_by_signature
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.weights import floating_type
@@ -18,7 +18,7 @@ TARGET_NAMES = ("labels", "label", "targets", "target", "y")
 
 
 @torch.no_grad()
-def find_call(model: nn.Module, batch: Batch, target_key: Key | None, conf: DictConfig) -> Call:
+def find_call(model: nn.Module, batch: Batch, target_key: Key | None, conf: DictConfig, is_quiet: bool = False) -> Call:
     """The first call that `model` accepts, or else the likeliest. `target_key` is the target's name in the data."""
     calls = list(_possible_calls(model, batch[0], target_key, conf))
     for call in calls:
@@ -27,8 +27,12 @@ def find_call(model: nn.Module, batch: Batch, target_key: Key | None, conf: Dict
         except Exception:
             # A user's own loop may call the model in another way. Where a built-in one does, `check_fit` says more.
             continue
+        if not is_quiet:
+            _announce(call, batch[0])
         return call
-    likeliest = style_by_signature(model, batch[0])
+    parameters = list(parameters_of(model))
+    names_others = any(entry(batch[0], name) is not None for name in parameters[1:])
+    likeliest = "keywords" if names_others else style_by_signature(model, batch[0])
     return next((call for call in calls if call.style == likeliest), calls[0])
 
 
@@ -38,6 +42,8 @@ def _possible_calls(model: nn.Module, inputs: Inputs, target_key: Key | None, co
     if styles == ["auto"] and has_entries(inputs):
         styles = ["whole", "keywords"] if isinstance(inputs, Mapping) else ["whole", "positions"]
         styles += ["positions"] if isinstance(inputs, Mapping) and len(inputs) == 1 else []
+    elif styles == ["auto"] and _is_object(inputs):
+        styles = ["whole", "keywords"]
     calls = [_fitted(style, model, inputs, target_key, conf.client.model_loss) for style in styles]
     yield from calls
     if isinstance(target_key, str) and isinstance(inputs, Mapping):
@@ -45,34 +51,45 @@ def _possible_calls(model: nn.Module, inputs: Inputs, target_key: Key | None, co
         yield from (replace(call, target_name=target_key, target_within=call.style == "whole") for call in calls[:2])
 
 
+def _is_object(inputs: Inputs) -> bool:
+    return is_movable(inputs) and not isinstance(inputs, torch.Tensor | Mapping)
+
+
 def _fitted(style: Style, model: nn.Module, inputs: Inputs, target_key: Key | None, model_loss: bool | None) -> Call:
     parameters = parameters_of(model)
     kinds = {one.kind.name for one in parameters.values()} or {"VAR_POSITIONAL", "VAR_KEYWORD"}
     by_place = [name for name, one in parameters.items() if one.kind < one.VAR_POSITIONAL]
-    given, filled, dropped = list(entries(inputs)), by_place[:1], list[Key]()
+    given, filled = list(entries(inputs)), by_place[:1]
+    dropped: list[Key] = []
+    attributes: list[str] = []
     if has_entries(inputs) and style == "keywords" and isinstance(inputs, Mapping):
         filled = list(inputs)
         dropped = [] if "VAR_KEYWORD" in kinds else [key for key in given if key not in parameters]
     elif has_entries(inputs) and style in ("keywords", "positions"):
         filled = by_place[: len(given)]
         dropped = [] if "VAR_POSITIONAL" in kinds else given[len(by_place) :]
-    free = [name for name in (target_key, *TARGET_NAMES) if name in parameters and name not in filled]
+    elif style == "keywords" and _is_object(inputs):
+        attributes = [name for name in parameters if name != target_key and entry(inputs, name) is not None]
+        filled = attributes
+    free = [
+        name for name in (target_key, *TARGET_NAMES) if isinstance(name, str) and name in parameters.keys() - filled
+    ]
     # An optional `labels` is given only on request, as a language model would shift targets that are shifted already.
     wanted = [
-        str(name)
+        name
         for name in free
-        if parameters[str(name)].default is parameters[str(name)].empty
+        if parameters[name].default is parameters[name].empty
         or model_loss
         or (name == target_key and model_loss is None)
     ]
     if model_loss and "VAR_KEYWORD" in kinds:
         wanted.append(target_key if isinstance(target_key, str) else TARGET_NAMES[0])
-    return Call(style, tuple(dropped), next(iter(wanted), None))
+    return Call(style, tuple(dropped), tuple(attributes), next(iter(wanted), None))
 
 
-def announce_call(call: Call, inputs: Inputs) -> None:
-    if has_entries(inputs):
-        given = [key for key in entries(inputs) if key not in call.dropped]
+def _announce(call: Call, inputs: Inputs) -> None:
+    if has_entries(inputs) or call.attributes:
+        given = list(call.attributes) or [key for key in entries(inputs) if key not in call.dropped]
         way = {"whole": "as its one argument", "keywords": "as keywords"}.get(call.style, "as arguments, in order")
         logger.info("The model is given the inputs %s %s. client.model_inputs overrules this.", given, way)
     if call.dropped:

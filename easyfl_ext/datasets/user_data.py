@@ -3,7 +3,7 @@
 import copy
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any, cast

@@ -21,6 +21,8 @@ class Call:
     style: Style = "auto"
     #: The entries of the inputs that the model has no parameter for.
     dropped: tuple[Key, ...] = ()
+    #: The attributes of an object, such as a batch of graphs, that the model takes as keywords in its place.
+    attributes: tuple[str, ...] = ()
     #: The keyword under which the model also gets the target, or its key in the dict with `target_within`.
     target_name: str | None = None
     target_within: bool = False
@@ -37,6 +39,8 @@ class Call:
     ) -> tuple[tuple[object, ...], dict[str, object]]:
         """The arguments and keywords of the call. Without `target`, the model is given none."""
         named: dict[str, object] = {self.target_name: target} if self.target_name and target is not None else {}
+        if self.attributes:
+            return (), {name: entry(inputs, name) for name in self.attributes} | named
         style = "whole" if not has_entries(inputs) else self.style
         if style == "auto":
             style = style_by_signature(model, inputs)

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
-from typing import cast
+from typing import TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -66,8 +66,13 @@ def model_call() -> Call:
     return Call() if objective is None else objective.call
 
 
+def is_pair(batch: object) -> TypeGuard[Batch]:
+    """A user's own loader may give anything, for their own `compute_loss`."""
+    return isinstance(batch, tuple | list) and len(batch) > 1
+
+
 def as_pair(batch: object) -> Batch:
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
+    if not is_pair(batch):
         raise DataError(
             f"Your loader gives a {type(batch).__name__}, where built-in code takes (inputs, target). Have it give "
             "that pair, or leave the batching to register_dataset(..., collate_fn=, target=)."

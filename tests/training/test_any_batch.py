@@ -193,6 +193,7 @@ FORMS = {
     "one dict named x": (lambda x, y: ({"x": x}, y), lambda self, x, more=None: Net.forward(self, x["x"]), {}),
     "one tuple": (lambda x, y: ((x[:2], x[2:]), y), lambda self, x, more=None: joined(self, *x), {}),
     "an object": (Box, lambda self, box: Net.forward(self, box.x), {"collate_fn": boxed}),
+    "an object's attributes": (Box, Net.forward, {"collate_fn": boxed}),
     "a tuple out": (lambda x, y: (x, y), lambda self, x: (x.sum(), Net.forward(self, x)), {}),
     "a dict out": (lambda x, y: (x, y), lambda self, x: {"x": x, "logits": Net.forward(self, x)}, {}),
     "logits in training": (
@@ -210,6 +211,7 @@ def test_the_form_of_samples_and_outputs_changes_no_figure(form):
     assert_same_run(run(SHORT), expected, personal=False)
 
 
+@pytest.mark.slow
 def test_keywords_of_one_shape_are_stacked_and_replayed(monkeypatch, caplog):
     settings, expected = {**SHORT, "execution.batched": True}, usual()
     register(lambda x, y: (halves(x), y), joined)
@@ -271,6 +273,7 @@ def test_a_language_model_that_shifts_its_labels_is_measured_on_the_next_token()
         assert result.metrics[f"test/{name}"] == pytest.approx(value.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_mas_looks_ahead_and_splits_on_keywords():
     class Tasks(nn.Module):
         def __init__(self):
@@ -327,6 +330,22 @@ def test_a_clients_own_loader_may_pad_and_lists_may_be_ragged():
     easyfl_ext.register_client(Padding)
     easyfl_ext.register_dataset({"a": list(zip(x, y, strict=True))}, None)
     assert_close(run(SHORT), expected)
+
+
+def test_a_clients_own_loader_and_loss_may_use_an_object_as_it_is():
+    class Own(BaseClient):
+        def load_loader(self, conf):
+            return DataLoader(self.train_data.loader(1, self.cid).dataset, 20, collate_fn=boxed)
+
+        def compute_loss(self, box):
+            return functional.cross_entropy(self.model(box.x), box.y)
+
+    expected = usual(**{"client.batch_size": 20})
+    register(Box, Net.forward, collate_fn=boxed)
+    easyfl_ext.register_client(Own)
+    result = run(SHORT)
+    assert_close(result, expected)
+    assert result.history[-1]["train/loss"] == pytest.approx(expected.history[-1]["train/loss"])
 
 
 ROW = torch.ones(4)
