@@ -2,7 +2,6 @@
 
 import math
 import pickle
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from sklearn import metrics as sk
 from torch import nn
 from torch.nn import functional
 
+from easyfl_ext.messages import Reply
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.server.evaluation import combine
 from easyfl_ext.tasks import SINGLE, Objective, Task, fitting
@@ -39,8 +39,9 @@ def figures_when_cut(objective, output, target, rng):
         batches = [(output[part], target[part]) for part in torch.as_tensor(rows).split(int(rng.integers(1, 12)))]
         if len(rows):
             by_client[str(cid)] = pickle.loads(pickle.dumps(evaluate(nn.Identity(), batches, objective, "cpu")))
-    tested = SimpleNamespace(by_client=by_client, tracked=Metrics(), failures=[])
-    return combine([tested], objective, "weighted").overall
+    return combine(
+        [Reply(cid, measured=measured) for cid, measured in by_client.items()], objective, "weighted"
+    ).overall
 
 
 def assert_figures(figures, expected, objective):
