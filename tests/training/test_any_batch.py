@@ -216,6 +216,7 @@ def test_keywords_of_one_shape_are_stacked_and_replayed(monkeypatch, caplog):
     settings, expected = {**SHORT, "execution.batched": True}, usual()
     register(lambda x, y: (halves(x), y), joined)
     cpu_graphs.use_streams(monkeypatch)
+    caplog.clear()
     assert_close(run(settings), expected)
     assert "ordinary path" not in caplog.text and "not replayed" not in caplog.text
 
