@@ -53,7 +53,8 @@ def prepare(assembly: Assembly) -> None:
     _check_config(assembly)
     (_prepare_client_unit if unit == "client" else _prepare_sample_unit)(assembly)
     _check_server_reads(assembly)
-    _announce(schedule(assembly))
+    train = assembly.data.train
+    _announce(schedule(assembly), len(train.users) if unit == "client" else train.size(None))
 
 
 def schedule(assembly: Assembly) -> PrivateRounds:
@@ -89,13 +90,18 @@ def _verdict(options: Settings) -> str:
     return guarantee.HOLDS if options.noise_seed is None else "void for whoever knows privacy.noise_seed"
 
 
-def _announce(rounds: PrivateRounds) -> None:
+def _announce(rounds: PrivateRounds, units: int) -> None:
     options, budget = rounds.options, rounds.budget
     if options.epsilon is not None:
         logger.info(
             "Privacy: noise multiplier %.4g gives epsilon %g at delta %g for each %s, over %d steps at rate %.4g.",
             *(rounds.noise_multiplier, budget.epsilon, budget.delta, options.unit, budget.steps, budget.sample_rate),
         )
+        if budget.delta * units >= 1:
+            logger.warning(
+                "privacy.delta=%g would allow one of the %d %ss to be given away whole. Set it well below %.2g.",
+                *(budget.delta, units, options.unit, 1 / units),
+            )
     if rounds.claims["guarantee"] != guarantee.HOLDS:
         logger.warning("The privacy guarantee is %s.", rounds.claims["guarantee"])
 

@@ -310,7 +310,7 @@ def test_the_canary_audit_passes_the_mechanism_and_catches_broken_ones():
 
 
 @pytest.mark.slow
-def test_a_report_draws_accuracy_against_epsilon_on_one_line():
+def test_a_report_draws_accuracy_against_epsilon():
     register_problem()
     for settings in (PRIVATE, PRIVATE | {"privacy.epsilon": 8}, {"server.clients_per_round": 2}):
         run(settings)
