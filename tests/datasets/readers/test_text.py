@@ -83,6 +83,7 @@ def test_json_values_stay_as_they_were_written():
         ("speaker,text\nAnn,the king\nAnn, \n", {}, "line 3, column 'text' is empty"),
         ('{"speaker": "A", "text": "my lord"}\n{"speaker": "A"}', {}, "line 2, column 'text' is empty"),
         ('{"speaker": "A", "text": "my lord"}\n{"speaker": ', {}, "line 2 is no JSON object"),
+        ('# Act 1\n{"speaker": "A", "text": "my lord"}', {}, "line 1 is no JSON object"),
         ('{"speaker": "A", "text": ["my", "lord"]}', {}, "hold lists or objects are left out: 'text'"),
         ("speaker,line\nAnn,the king\n", {}, "no column 'text'.*data.text_column"),
         ("speaker,text\nAnn,king\n", {}, "No text has 2 or more tokens"),

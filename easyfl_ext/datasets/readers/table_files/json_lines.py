@@ -17,7 +17,8 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambd
 
 
 def is_json_lines(head: bytes) -> bool:
-    return re.match(r'\s*\{\s*"', head.decode(json.detect_encoding(head), "ignore")) is not None
+    """Also below a comment or a code fence, which is then named as the fault."""
+    return re.match(r'\s*((#|//|```).*\n\s*)?\{\s*"', head.decode(json.detect_encoding(head), "ignore")) is not None
 
 
 def read_json_lines(stream: BinaryIO, request: Request) -> Table:
