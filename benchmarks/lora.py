@@ -43,7 +43,7 @@ def plain_loop(conf: DictConfig) -> Callable[[], None]:
     base = transformers.AutoModelForCausalLM.from_pretrained(conf.model_args.name)
     options = OmegaConf.to_container(conf.model_args.lora)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options)).train()  # type: ignore[arg-type]
-    own = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    own: list[torch.Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     shared, cohort = [parameter.detach().clone() for parameter in own], conf.server.clients_per_round
 
     def one_round() -> None:

@@ -4,7 +4,7 @@ import copy
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from easyfl_ext.registry import register_model
 from easyfl_ext.weights import load_weights, named_tensors
 
 if TYPE_CHECKING:
-    from peft import PeftModel
+    from peft import LoraConfig, PeftModel
     from transformers import PretrainedConfig, PreTrainedModel
 
 logger = logging.getLogger(__name__)
@@ -54,16 +54,7 @@ class HuggingFaceModel(nn.Module):
         if new_parts:
             logger.info("%s has no weights that fit %s, so those start at random.", name, ", ".join(new_parts))
         heads = [part for part, child in network.named_children() if child is not network.base_model]
-        if self.has_lora:
-            config = lora_config(network, lora, "CAUSAL_LM" if self._is_language else "SEQ_CLS", new_parts)
-            network = with_lora(network, config, self._source.revision)
-            targets = sorted({path.rpartition(".")[2] for path in network.targeted_module_names})
-            logger.info("LoRA of rank %d is on %s. model_args.lora.target_modules sets that.", config.r, targets)
-            for part in new_parts:
-                # PEFT trains a copy. Random values in the unused original would not be the same at every load.
-                for parameter in network.base_model.model.get_submodule(part).original_module.parameters():
-                    parameter.detach().zero_()
-        self.network: PreTrainedModel | PeftModel = network
+        self.network = self._add_lora(network, lora, new_parts) if self.has_lora else network
         #: What FedPer and FedRep keep at each client.
         self.head_names = [] if self._is_language else self._paths_of(heads)
 
@@ -74,9 +65,9 @@ class HuggingFaceModel(nn.Module):
     def export_to(self, folder: Path, merged: bool) -> None:
         """Write a PEFT adapter or, if `merged` or without LoRA, a whole model. The tokenizer goes with either."""
         if not self.has_lora:
-            self.network.save_pretrained(folder)
+            self.network.save_pretrained(str(folder))
         elif merged:
-            copy.deepcopy(self.network).merge_and_unload().save_pretrained(folder)
+            copy.deepcopy(cast("PeftModel", self.network)).merge_and_unload().save_pretrained(folder)
         else:
             self._as_adapter().save_pretrained(str(folder), save_embedding_layers=False)
             if not self._is_language:
@@ -84,6 +75,17 @@ class HuggingFaceModel(nn.Module):
                 self.network.config.save_pretrained(folder / "base")
         if self._text:
             Pretrained(self._text["tokenizer"], self._text["revision"]).tokenizer().save_pretrained(folder)
+
+    def _add_lora(self, network: "PreTrainedModel", options: object, new_parts: list[str]) -> "PeftModel":
+        config = lora_config(network, options, "CAUSAL_LM" if self._is_language else "SEQ_CLS", new_parts)
+        adapted = with_lora(network, config, self._source.revision)
+        targets = ", ".join(sorted({path.rpartition(".")[2] for path in adapted.targeted_module_names}))
+        logger.info("LoRA of rank %d is on %s. model_args.lora.target_modules sets that.", config.r, targets)
+        for part in new_parts:
+            # PEFT trains a copy. Random values in the unused original would not be the same at every load.
+            for parameter in network.get_submodule(f"{part}.original_module").parameters():
+                parameter.detach().zero_()
+        return adapted
 
     def _paths_of(self, parts: list[str]) -> list[str]:
         prefix = "network.base_model.model" if self.has_lora else "network"
@@ -129,16 +131,17 @@ class HuggingFaceModel(nn.Module):
 
     def _as_adapter(self) -> "PeftModel":
         """`network`, or a wider adapter that holds the change too where frozen weights have moved, as in FedEx-LoRA."""
-        config = replace(self.network.peft_config["default"], init_lora_weights=True)
+        network = cast("PeftModel", self.network)
+        config = replace(cast("LoraConfig", network.peft_config["default"]), init_lora_weights=True)
         fresh = with_lora(self._load()[0], copy.deepcopy(config), self._source.revision)
-        own, originals = named_tensors(self.network), named_tensors(fresh)
+        own, originals = named_tensors(network), named_tensors(fresh)
         frozen = [
             name for name, tensor in originals.items() if not tensor.requires_grad and ".original_module." not in name
         ]
         moved = {name for name in frozen if not torch.equal(own[name].cpu(), originals[name])}
         if not moved:
-            return self.network
-        layers = dense_layers(self.network, "An adapter for a model whose frozen weights have changed")
+            return network
+        layers = dense_layers(network, "An adapter for a model whose frozen weights have changed")
         if others := sorted(moved - {layer.name for layer in layers}):
             raise ConfigError(f"The run has changed '{others[0]}', which no adapter holds. Export it with --merge.")
         factors = [factors_since(layer, originals[layer.name]) for layer in layers]

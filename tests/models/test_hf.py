@@ -24,19 +24,14 @@ def exported(result, name, merged=False):
     import transformers
 
     out, is_language = Path("out"), "test/perplexity" in result.metrics
-    result.model.export_to(out, merged)
+    easyfl_ext.export(result.run_dir, out, merge=merged)
     auto = transformers.AutoModelForCausalLM if is_language else transformers.AutoModelForSequenceClassification
     assert transformers.AutoTokenizer.from_pretrained(out).pad_token is not None
     if merged:
         return auto.from_pretrained(out).eval()
-    base = auto.from_pretrained(name, **({} if is_language else {"config": auto_config(out / "base")}))
+    config = None if is_language else transformers.AutoConfig.from_pretrained(out / "base")
+    base = auto.from_pretrained(name, config=config)
     return peft.PeftModel.from_pretrained(base, out).eval()
-
-
-def auto_config(folder):
-    import transformers
-
-    return transformers.AutoConfig.from_pretrained(folder)
 
 
 def assert_same_logits(result, other, tolerance=1e-5):
@@ -71,7 +66,7 @@ def test_the_perplexity_is_over_tokens_and_the_adapter_gives_the_runs_logits(gpt
 def test_a_stored_runs_export_gives_its_logits(kind, settings, merged, request):
     name = request.getfixturevalue(kind)
     result = run_lora(name, settings)
-    assert_same_logits(result, exported(easyfl_ext.open_run(result.run_dir), name, merged))
+    assert_same_logits(result, exported(result, name, merged))
 
 
 def test_padding_does_not_change_a_decoders_class(gpt2):
