@@ -41,7 +41,7 @@ class NamedDataset(IndexedDataset):
     def copy_of(self, rows: Tensor) -> Tree:
         pool = self.pool
         if isinstance(pool, ArraySamples):
-            return {"x": pool.as_array(pool.x[rows]), "y": pool.y[rows].cpu().numpy()}
+            return {"x": pool.as_array(pool.x[rows]), "y": list_tensors(pool.y)[0][rows].cpu().numpy()}
         return dict(zip("xy", (part.cpu().numpy() for part in list_tensors(pool.fetch(rows))), strict=True))
 
 

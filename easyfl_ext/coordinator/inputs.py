@@ -89,7 +89,7 @@ def _fitted(style: Style, model: nn.Module, inputs: Inputs, target_key: Key | No
 
 def _announce(call: Call, inputs: Inputs) -> None:
     if has_entries(inputs) or call.attributes:
-        given = list(call.attributes) or [key for key in entries(inputs) if key not in call.dropped]
+        given = [key for key in call.attributes or entries(inputs) if key not in call.dropped]
         way = {"whole": "as its one argument", "keywords": "as keywords"}.get(call.style, "as arguments, in order")
         logger.info("The model is given the inputs %s %s. client.model_inputs overrules this.", given, way)
     if call.dropped:
