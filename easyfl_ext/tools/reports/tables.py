@@ -109,7 +109,7 @@ def _attacks_against_defences(study: Study, metrics: list[str]) -> Iterator[Tabl
     for title, grid in grids.items():
         rules, attacks = (list(dict.fromkeys(pair[side] for pair in grid)) for side in (0, 1))
         attacks.sort(key=lambda name: name != "none")
-        cells = iter(_column([grid.get((rule, name)) for rule in rules for name in attacks], digits=2))
+        cells = iter(_column([grid.get((rule, name)) for rule in rules for name in attacks], digits=3))
         rows: list[list[Cell]] = [[rule, *(next(cells) for _ in attacks)] for rule in rules]
         yield Table(f"Attacks against defences: {title}", ["defence", *attacks], rows)
 
