@@ -1,8 +1,14 @@
 """What a class or a function is made of: whose it is, which hooks it overrides, and which names its code uses."""
 
+import dis
+import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+_CACHED = type(functools.cache(print))
 
 
 def is_built_in(entry: object) -> bool:
@@ -44,43 +50,40 @@ def is_own_hook(method: Callable[..., object], *arguments: object) -> bool:
 
 def names_in(function: object, with_texts: bool = False) -> set[str]:
     """The globals and attributes that a function's own code names, and perhaps its literal texts."""
-    plain = inspect.unwrap(getattr(function, "__func__", function))  # type: ignore[arg-type]
-    return _names(plain.__code__, with_texts) if isinstance(plain, types.FunctionType) else set()
+    return _names(plain.__code__, with_texts) if (plain := _function_of(function)) else set()
 
 
 def mentions(cls: type, word: str) -> bool:
-    """Whether a method that a user wrote for this class has `word` as an attribute's name or as a string."""
-
-    def has(code: types.CodeType) -> bool:
-        inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
-        return word in (*code.co_names, *code.co_consts) or any(map(has, inner))
-
-    own = (value for base in cls.__mro__ if not is_built_in(base) for value in vars(base).values())
-    methods = (inspect.unwrap(value.fget if isinstance(value, property) else value) for value in own)  # type: ignore[arg-type]
-    return any(has(method.__code__) for method in methods if isinstance(method, types.FunctionType))
+    """Whether a user's code for this class, its helpers included, has `word` as an attribute's name or as a string."""
+    own = [base for base in cls.__mro__ if not is_built_in(base)]
+    packages = {_package(base.__module__) for base in own}
+    members = [member for base in own for member in vars(base).items()]
+    reached = _reach(cls, {name for name, _ in members}, lambda name: _package(name) in packages or _is_local(name))[1]
+    return any(word in names_in(code, with_texts=True) for code in (*(value for _, value in members), *reached))
 
 
 def names_reached(owner: object, method: str) -> set[str]:
     """`names_in` a method, and in the user's own methods, functions and classes that it names, and so on."""
-    names, seen = {method}, set[types.FunctionType]()
+    return _reach(owner, {method}, _is_users)[0]
+
+
+def _reach(owner: object, names: set[str], follows: Callable[[str], bool]) -> tuple[set[str], set[types.FunctionType]]:
+    """The names and the functions that `names` lead to from `owner`, within the modules that it `follows`."""
+    seen = set[types.FunctionType]()
     spaces: dict[int, object] = {id(owner): owner}
     while True:
         found = [value for space in spaces.values() for value in _lookup(space, names)]
         known = len(seen), len(spaces)
         for value in found:
-            value = getattr(value, "__func__", value) if isinstance(value, classmethod | staticmethod) else value
-            if isinstance(value, types.FunctionType):
-                plain = inspect.unwrap(value)
-                if isinstance(plain, types.FunctionType) and plain not in seen and _is_users(plain.__module__):
+            if plain := _function_of(value):
+                if plain not in seen and follows(plain.__module__):
                     seen.add(plain)
-                    names |= _names(plain.__code__)
-                    variables = inspect.getclosurevars(plain).nonlocals
-                    names |= variables.keys()
-                    spaces |= {id(plain.__globals__): plain.__globals__, id(plain): variables}
-            elif _is_users(value.__name__ if inspect.ismodule(value) else _class_of(value).__module__):
+                    spaces[id(plain)] = variables = _variables(plain)
+                    names |= _names(plain.__code__) | variables.keys()
+            elif follows(value.__name__ if inspect.ismodule(value) else _class_of(value).__module__):
                 spaces[id(value)] = value
         if known == (len(seen), len(spaces)):
-            return names
+            return names, seen
 
 
 def names_by_class(cls: type, base: type) -> dict[type, set[str]]:
@@ -88,9 +91,33 @@ def names_by_class(cls: type, base: type) -> dict[type, set[str]]:
     found: dict[type, set[str]] = {own: set() for own in cls.__mro__ if own not in base.__mro__}
     for own, names in found.items():
         for name, value in vars(own).items():
-            if inspect.isfunction(getattr(value, "__func__", value)):
+            if _function_of(value):
                 names |= names_in(value) if is_built_in(own) else names_reached(own, name)
     return found
+
+
+def _function_of(value: object) -> types.FunctionType | None:
+    """The plain function behind a method, a property or a decorator."""
+    if isinstance(value, property | functools.cached_property):
+        value = value.fget if isinstance(value, property) else value.func
+    if isinstance(value, classmethod | staticmethod | types.MethodType):
+        value = value.__func__
+    plain = inspect.unwrap(value) if isinstance(value, types.FunctionType | _CACHED) else None
+    return plain if isinstance(plain, types.FunctionType) else None
+
+
+def _variables(function: types.FunctionType) -> dict[str, object]:
+    """What a function reads from outside. A global that only shares its name with an attribute is not among it."""
+
+    def read(code: types.CodeType) -> set[str]:
+        inner = (read(part) for part in code.co_consts if isinstance(part, types.CodeType))
+        return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}.union(*inner)
+
+    variables = {name: function.__globals__[name] for name in read(function.__code__) & function.__globals__.keys()}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            variables[name] = cell.cell_contents
+    return variables
 
 
 def _class_of(value: object) -> type:
@@ -103,8 +130,19 @@ def _lookup(space: object, names: set[str]) -> list[object]:
     return [table[name] for table in tables for name in (*names, "__call__") if name in table]
 
 
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
 def _is_users(module: str | None) -> bool:
-    return (module or "").partition(".")[0] not in ("easyfl_ext", "torch", "numpy", "omegaconf", "builtins")
+    return _package(module) not in ("easyfl_ext", "torch", "numpy", "omegaconf", "builtins")
+
+
+def _is_local(module: str | None) -> bool:
+    """Whether a module is the user's own, and no installed library."""
+    file = str(getattr(sys.modules.get(str(module)), "__file__", ""))
+    is_installed = _package(module) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
+    return _is_users(module) and not is_installed
 
 
 def _names(code: types.CodeType, with_texts: bool = False) -> set[str]:

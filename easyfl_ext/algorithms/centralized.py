@@ -5,6 +5,8 @@ from dataclasses import replace
 from omegaconf import DictConfig
 
 from easyfl_ext.datasets import DataBundle, IndexedDataset, consecutive_rows
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 
@@ -13,6 +15,10 @@ class CentralizedServer(BaseServer):
     @classmethod
     def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:
         """The data is pooled after the split, so the held-out samples are those of any other algorithm."""
+        if privacy_unit(conf) == "client":
+            raise ConfigError(
+                "centralized pools the clients, so it cannot bound what one adds. Set privacy.unit=sample."
+            )
         data, conf.server.clients_per_round = super().arrange_data(data, conf), 1
         pool = data.train.samples()
         return replace(data, train=IndexedDataset(pool, consecutive_rows({"all": len(pool)}), data.train.augment))

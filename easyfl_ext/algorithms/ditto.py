@@ -19,6 +19,8 @@ class DittoOptions:
 class DittoClient(BaseClient):
     """A personal model starts from the global one of the client's first turn."""
 
+    needed_hooks = ("run_epochs",)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.personal_weights: Weights = {}
@@ -33,13 +35,14 @@ class DittoClient(BaseClient):
 
     def train(self, conf: Settings, device: Device = CPU) -> None:
         super().train(conf, device)
-        upload, self.model = self.model, self.downloaded_model().train()
+        upload, steps, self.model = self.model, self.steps_taken, self.downloaded_model().train()
         self.personalize()
         epochs = conf.ditto.personal_epoch or conf.local_epoch
         self.run_epochs(self.load_optimizer(conf), epochs, Penalty(proximal=conf.ditto.lam), tag="train/personal_loss")
         self.personal_weights = snapshot(self.model, changing_names(self.model))
         self.require_finite(own for own in self.model.parameters() if own.requires_grad)
-        self.model = upload
+        # Mixins such as SCAFFOLD read the upload's steps.
+        self.model, self.steps_taken = upload, steps
 
 
 register_algorithm("ditto", client=DittoClient, options=DittoOptions)

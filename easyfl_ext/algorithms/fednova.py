@@ -17,6 +17,8 @@ from easyfl_ext.weights import Weights
 
 
 class FedNovaClient(BaseClient):
+    needed_hooks = ("run_epochs", "load_optimizer")
+
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:
         super().check_setup(model, conf)
@@ -34,8 +36,8 @@ class FedNovaServer(BaseServer):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
-        if conf.server.aggregation_strategy not in ("FedAvg", "equal"):
-            raise ConfigError("FedNova works through its weights, which the robust rules ignore. Use fedavg.")
+        if conf.server.aggregation_strategy not in ("FedAvg", "equal") or conf.server.mixing == "nnm":
+            raise ConfigError("FedNova works through its weights, which robust rules and mixing ignore. Use fedavg.")
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["size_times_steps"] * extras["size_over_steps"] / extras["size"] ** 2)

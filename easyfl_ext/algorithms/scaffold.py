@@ -23,6 +23,8 @@ class ScaffoldOptions:
 
 
 class ScaffoldClient(BaseClient):
+    needed_hooks = ("run_epochs", "load_optimizer")
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.control: Weights = {}

@@ -52,6 +52,8 @@ class BaseClient(EasyFLClient):
     replayable: ClassVar[bool] = False
     #: Hooks that this class's own `train` does not call, so that a mixin which relies on one gets a warning.
     unused_hooks: ClassVar[Collection[str]] = ()
+    #: Hooks without which this class would be wrong, so that mixing it with one that leaves them unused is refused.
+    needed_hooks: ClassVar[Collection[str]] = ()
     #: Set it on a class that reads its data or its losses outside a step only to log them. See `privacy.unit`.
     only_logs: ClassVar[bool] = False
 

@@ -14,7 +14,7 @@ from easyfl_ext.config.schema import OPTIONAL_SECTIONS, Config
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in, names_in
+from easyfl_ext.inspection import is_built_in, mentions, names_in
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm, Registry
 from easyfl_ext.types import Tree
@@ -64,13 +64,18 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     defaults = defaults_of(_schema(in_use) | {name: schema[name] for name in optional if name not in own})
     tree = _interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
 
+    if has_own_class and _is_users_mixing(tree["server"], classes):
+        del schema["server"]["mixing"]
     given, tree = tree, check_values(tree, schema, unknown)
     warnings = [_judge_unknown(path, schema, algorithm, has_own_class) for path in unknown]
     if tree["server"]["clients_per_round"] == 1 and isinstance(given["server"]["clients_per_round"], float):
         warnings.append(_ONE_CLIENT)
     if algorithm.options is not None:
         _run_own_checks(algorithm.name, algorithm.options, tree[algorithm.name])
-    return OmegaConf.create(escaped(tree)), warnings
+    conf = OmegaConf.create(escaped(tree))
+    if built_in_section(conf, "privacy") is not None and not privacy_unit(conf):
+        warnings.append("This run is not private: the section privacy needs privacy.epsilon and privacy.clip_norm.")
+    return conf, warnings
 
 
 def read_layers(*sources: Source) -> Tree:
@@ -145,12 +150,16 @@ def _is_algorithms(section: str) -> bool:
 
 def _is_users_own(section: str, given: object, schema: Schema, classes: list[type]) -> bool:
     """Whether a section has keys that ours lacks, or the user's own code names it."""
-    methods = [
-        value for cls in classes for base in cls.__mro__ if not is_built_in(base) for value in vars(base).values()
-    ]
-    code = [*methods, *registry.datasets.named.values(), registry.datasets.unnamed]
-    is_named = any(section in names_in(function, with_texts=True) for function in code if not is_built_in(function))
+    builders = [own for own in (*registry.datasets.named.values(), registry.datasets.unnamed) if not is_built_in(own)]
+    is_named = any(mentions(cls, section) for cls in classes)
+    is_named |= any(section in names_in(builder, with_texts=True) for builder in builders)
     return is_named or not isinstance(given, dict) or not given.keys() <= schema.keys()
+
+
+def _is_users_mixing(server: object, classes: list[type]) -> bool:
+    """Programs that are older than `server.mixing` may have a key of that name, such as a mixing rate."""
+    is_other = isinstance(server, dict) and str(server["mixing"]).lower() not in ("none", "nnm")
+    return is_other and any(mentions(cls, "mixing") for cls in classes)
 
 
 def _interpolate(tree: Tree) -> Tree:

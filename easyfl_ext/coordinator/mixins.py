@@ -1,6 +1,7 @@
 """`client.mixins` and `server.mixins`: add-ons in front of an algorithm's own class."""
 
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 
 from easyfl_ext.errors import ConfigError, first_line
@@ -17,6 +18,12 @@ def compose(mixins: Sequence[type], own: type, kind: str) -> type:
     for place, mixin in enumerate(mixins):
         if later := next((cls for cls in classes[place + 1 :] if issubclass(cls, mixin)), None):
             raise ConfigError(f"{kind}.mixins has {mixin.__name__}, which {later.__name__} brings already. Remove it.")
+    for first, second in itertools.permutations(classes, 2):
+        if lacking := sorted({*getattr(first, "needed_hooks", ())} & {*getattr(second, "unused_hooks", ())}):
+            raise ConfigError(
+                f"{first.__name__} relies on {lacking[0]}, and {second.__name__} trains without it, so the two "
+                f"cannot be combined. Change {kind}.mixins."
+            )
     module = next((cls.__module__ for cls in classes if not is_built_in(cls)), __name__)
     try:
         return type("+".join(cls.__name__ for cls in classes), classes, {"__module__": module})

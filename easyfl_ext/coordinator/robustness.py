@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import math
 import typing
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.memory import check_fits
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.inspection import is_built_in, mentions, names_in, names_reached
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.rules import MEANS, count_of, weighted_mean
@@ -51,6 +53,15 @@ def check_defence(assembly: Assembly) -> None:
         weighted_mean if rule.strategy in MEANS else registry.aggregations[rule.strategy].combine
     )
     _check_arguments("server.aggregation_args", rule.strategy, functools.partial(combine, None), rule.arguments)
+    for name, value in rule.arguments.items() if is_built_in(combine) else ():
+        if value is not None and value <= 0:
+            raise ConfigError(f"server.aggregation_args.{name} must be above 0, not {value}.")
+    if (rule.holds_updates or rule.transforms) and (hook := _hook_without_rule(assembly.server_class)):
+        logger.warning(
+            "%s.%s seems to combine the uploads by itself, so server.aggregation_strategy, server.mixing and "
+            "server.clip_norm have no effect. To apply them, call super().%s there.",
+            *(assembly.server_class.__name__, hook, hook),
+        )
     if not rule.holds_updates:
         return
     cohort = min(server.clients_per_round, len(assembly.data.train.users))
@@ -68,6 +79,16 @@ def check_defence(assembly: Assembly) -> None:
     logger.info("The rule %s holds all %d updates of a round: up to %.3g MB.", rule.strategy, cohort, size / 1e6)
 
 
+def _hook_without_rule(cls: type) -> str | None:
+    """A user's `aggregation` or `aggregate` that neither hands over to the built-in one nor reads the rule's key."""
+    for hook in ("aggregation", "aggregate"):
+        method = getattr(cls, hook)
+        hands_over = hook in names_in(method) or (hook == "aggregation" and "aggregate" in names_reached(cls, hook))
+        if not (is_built_in(method) or hands_over or mentions(cls, "aggregation_strategy")):
+            return hook
+    return None
+
+
 def _check_arguments(key: str, name: str, function: Callable[..., object], arguments: Tree) -> None:
     signature = inspect.signature(function)
     try:
@@ -79,7 +100,7 @@ def _check_arguments(key: str, name: str, function: Callable[..., object], argum
         declared = getattr(signature.parameters.get(argument), "annotation", None)
         kinds = set(typing.get_args(declared) or [declared])
         allowed = (*kinds, int) if float in kinds else tuple(kinds)
-        if kinds <= {int, float, type(None)} and type(value) not in allowed:
+        if kinds <= {int, float, type(None)} and (type(value) not in allowed or not math.isfinite(value or 0)):
             raise ConfigError(f"{key}.{argument} must be a {'' if float in kinds else 'whole '}number, not {value!r}.")
 
 
