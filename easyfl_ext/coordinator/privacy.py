@@ -165,6 +165,8 @@ def _check_server_reads(assembly: Assembly) -> None:
         unnoised.add("client_sums")
     if any(split is not None and len(split.users) for split in (data.test, data.val)):
         unnoised |= {"test_in_server", "test_data", "val_data"}
+    if "test" not in _public_splits(assembly):
+        unnoised.add("track_test_results")
     for own, names in names_by_class(cls, BaseServer).items():
         if (read := sorted(names & unnoised)) and not vars(own).get("only_logs"):
             raise _refuse(

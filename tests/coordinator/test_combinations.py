@@ -58,6 +58,18 @@ def test_a_private_run_sees_what_a_property_reads():
         run({"privacy.clip_norm": 1})
 
 
+def test_a_private_server_cannot_act_on_tests_of_the_clients_data():
+    class Watchful(BaseServer):
+        def track_test_results(self, results):
+            if results["test_loss"] < 0.1:
+                self.stop()
+
+    register_problem()
+    easyfl_ext.register_server(Watchful)
+    with pytest.raises(ConfigError, match="Watchful uses track_test_results"):
+        run({"privacy.clip_norm": 1})
+
+
 def test_a_privacy_section_without_a_budget_says_so(caplog):
     register_problem()
     run({"privacy.unit": "sample"})
