@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from easyfl_ext.client import stacking
 from easyfl_ext.client.runtime import ClientRuntime
-from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
 from easyfl_ext.datasets.contents import SPLITS
@@ -166,6 +166,8 @@ def _batching_obstacle(assembly: Assembly) -> str | None:
         return "execution.batched is off"
     if conf.server.turn_timeout is not None:
         return "server.turn_timeout times each turn by itself"
+    if privacy_unit(conf) == "sample":
+        return "DP-SGD clips each sample's gradient"
     if conf.execution.mixed_precision:
         return "execution.mixed_precision is on"
     if assembly.data.train.samples().is_ragged:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from numpy.random import Generator
@@ -46,15 +47,16 @@ def with_dp_sgd(cls: type[BaseClient]) -> type[BaseClient]:
 
 @dataclass
 class PoissonBatches:
-    """An epoch's batches, as rows. Each takes every sample with probability `rate`, and may be empty."""
+    """An epoch's batches, with rows for samples. Each takes every sample with probability `rate`, and may be empty."""
 
     samples: int
     rate: float
     stream: Generator
 
-    def __iter__(self) -> Iterator[tuple[Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         for _ in range(steps_an_epoch(self.rate)):
-            yield (torch.tensor(poisson_sample(self.samples, self.rate, self.stream), dtype=torch.long),)
+            rows = torch.tensor(poisson_sample(self.samples, self.rate, self.stream), dtype=torch.long)
+            yield rows, rows
 
 
 class DPSGDClient(BaseClient):
@@ -74,18 +76,19 @@ class DPSGDClient(BaseClient):
         seed_globals(sampling.bytes(16).hex())
         size, gradients = self.train_data.size(self.cid), SampleGradients(self, parameters, options.vectorized)
 
-        def set_gradients(batch: Sequence[Tensor], *_: object) -> Tensor:
+        def set_gradients(batch: Batch, *_: object) -> Tensor:
             terms["steps"] -= 1
             if terms["steps"] < 0:
                 raise ConfigError(
                     "The turn takes more steps than its privacy budget was charged for. "
                     "Let the client's run_epochs_calls list every call to run_epochs, and leave the epochs as they are."
                 )
-            loss, totals = gradients.clipped_sum(batch[0].cpu(), options.clip_norm)
+            rows = cast(Tensor, batch[1]).cpu()
+            loss, totals = gradients.clipped_sum(rows, options.clip_norm)
             for parameter, total in zip(parameters, totals, strict=True):
                 total += noise_like(total, terms["noise_multiplier"] * options.clip_norm, noise)
                 parameter.grad = (total / (options.sample_rate * size)).to(parameter.dtype)
-            return loss / max(len(batch[0]), 1)
+            return loss / max(len(rows), 1)
 
         if "lr" not in scope.metrics:
             scope.metrics.add("lr", optimizer.param_groups[0]["lr"])
