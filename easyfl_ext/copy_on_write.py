@@ -51,16 +51,12 @@ def memory_of(tensor: Tensor) -> tuple[object, ...]:
     return tensor.device, address_of(tensor), *view
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """Its values, contiguous and on the CPU, for NumPy or safetensors to read. They would end a tensor's sharing."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    if not (tensor.numel() and is_shared(tensor)):
-        return tensor
-    start = address_of(tensor) + tensor.storage_offset() * tensor.itemsize
-    memory = (ctypes.c_char * tensor.nbytes).from_address(start)
-    memory.owner = torch._lazy_clone(tensor)  # type: ignore[attr-defined]
-    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
-
-
 def raw_bytes(tensor: Tensor) -> memoryview:
-    return readable(tensor).reshape(-1).view(torch.uint8).numpy().data
+    """Its values in order, to be read only. `numpy` and `data_ptr` would end its sharing, or rule it out."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if not tensor.numel():
+        return memoryview(b"")
+    start = address_of(tensor) + tensor.storage_offset() * tensor.itemsize
+    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(start)
+    memory.owner = torch._lazy_clone(tensor) if is_shared(tensor) else tensor  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")

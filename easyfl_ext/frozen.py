@@ -34,6 +34,10 @@ class Recipe(NamedTuple):
     factors: tuple[Tensor, ...] = ()
 
 
+#: Weights with their recipes, by those recipes' digests and by device.
+_Held = dict[tuple[tuple[str, ...], torch.device], tuple[Recipe, Tensor]]
+
+
 def digest_of(tensor: Tensor) -> str:
     digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)} ".encode())
     digest.update(raw_bytes(tensor))
@@ -62,7 +66,7 @@ class FrozenWeights:
         """Give it the model as it was built."""
         #: The digest of each of the initial model's frozen weights, by name.
         self.initial: dict[str, str] = {}
-        self._held: dict[tuple[tuple[str, ...], torch.device], tuple[Recipe, Tensor]] = {}
+        self._held: _Held = {}
         self._by_memory: dict[tuple[object, ...], tuple[Recipe, Tensor]] = {}
         self._by_kind: dict[tuple[object, ...], list[tuple[Recipe, Tensor]]] = {}
         if model is not None:
@@ -76,7 +80,8 @@ class FrozenWeights:
 
     def take(self, tensors: Weights) -> None:
         """Make these the initial weights. Each of them shares this object's memory from now on."""
-        held, digests = {}, {}
+        held: _Held = {}
+        digests = {}
         for tensor in distinct(tensors).values():
             known = self.recipe_of(tensor)
             digest = digests[id(tensor)] = known.digests[0] if known and not known.factors else digest_of(tensor)
@@ -189,7 +194,7 @@ class FrozenWeights:
     def _piece(self, digest: str) -> Tensor:
         return self.build(Recipe((digest,)))
 
-    def _hold(self, held: dict[tuple[tuple[str, ...], torch.device], tuple[Recipe, Tensor]]) -> None:
+    def _hold(self, held: _Held) -> None:
         self._held, self._by_kind = held, {}
         self._by_memory = {memory_of(tensor): (recipe, tensor) for recipe, tensor in held.values()}
         for recipe, tensor in held.values():

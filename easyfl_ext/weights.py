@@ -341,7 +341,7 @@ class _HoldingPickler(pickle.Pickler):
         self.holds_every_tensor = True
         self._places: dict[int, int] = {}
 
-    def reducer_override(self, value: object) -> object:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.jit.ScriptModule):
             self.holds_every_tensor = False
             return reduce_script(value)

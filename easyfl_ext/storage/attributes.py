@@ -75,7 +75,7 @@ class AttributeKeeper:
         self._bound_parameters: dict[str, Tensor] = {}
         self._warned: set[str] = set()
 
-    def save(self, model: nn.Module | None, beside: Mapping[str, Any]) -> values.Held | None:
+    def save(self, model: nn.Module | None, beside: Mapping[str, object]) -> values.Held | None:
         """The attributes and the plain values `beside` as one blob, or None if there is nothing to keep.
 
         Optimisers over `model` are saved with their parameters' names.
@@ -233,7 +233,7 @@ class AttributeKeeper:
             f"If it need not last, list it in the class: transient = ('{culprit}',)."
         )
 
-    def _pickle(self, value: Any, model: nn.Module | None) -> "_StatePickler":
+    def _pickle(self, value: object, model: nn.Module | None) -> "_StatePickler":
         pickler = _StatePickler(self.references, model, self._recipe_of)
         pickler.dump(value)
         return pickler
@@ -265,15 +265,15 @@ def _transient_names(cls: type) -> list[str]:
     return [name for names in listed for name in ([names] if isinstance(names, str) else names)]
 
 
-def _has_state_dict(value: Any) -> bool:
+def _has_state_dict(value: object) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
-def _is_trainable(value: Any) -> bool:
+def _is_trainable(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
 
 
-def _named_parts(name: str, value: Any) -> Tree:
+def _named_parts(name: str, value: object) -> Tree:
     prefix = f"self.{name}"
     if not isinstance(value, nn.Module):
         return {prefix: value}
@@ -289,7 +289,7 @@ def _parts_of(model: nn.Module | None) -> dict[str, Tree]:
 class _Placeholder:
     """Stands in a pickle for something that the reader supplies."""
 
-    def __init__(self, kind: str, key: Any = None) -> None:
+    def __init__(self, kind: str, key: str | None = None) -> None:
         self.address = (kind, key)
 
 
@@ -304,7 +304,7 @@ class _StatePickler(ObjectPickler):
         self._parts = {
             id(part): (kind, name) for kind, parts in _parts_of(model).items() for name, part in parts.items()
         }
-        self._named_copies: dict[int, Any] = {}
+        self._named_copies: dict[int, tuple[object, object]] = {}
 
     def recipe_of(self, tensor: Tensor) -> Recipe | None:
         return self._recipe_of(tensor)
@@ -315,7 +315,7 @@ class _StatePickler(ObjectPickler):
         self.met.add(id(value))
         return ("reference", self._names[id(value)]) if id(value) in self._names else None
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, Optimizer):
             return self._reduce_optimizer(value)
         if isinstance(value, types.CellType):
@@ -329,11 +329,11 @@ class _StatePickler(ObjectPickler):
             return to_device, (*reduced, _Placeholder("device"))
         return reduced
 
-    def _reduce_optimizer(self, optimizer: Optimizer) -> Any:
+    def _reduce_optimizer(self, optimizer: Optimizer) -> object:
         state = {name: self._by_name(value) for name, value in own_attributes(optimizer).items()}
         return new_optimizer, (type(optimizer), _Placeholder("optimizers")), state
 
-    def _by_name(self, value: Any) -> Any:
+    def _by_name(self, value: Any) -> object:
         """`value` with names for the model's parts. What an optimiser shares with one that it wraps stays so."""
         if id(value) in self._parts:
             return _Placeholder(*self._parts[id(value)])
@@ -357,7 +357,7 @@ def new_optimizer(cls: type[Optimizer], restored: list[Optimizer]) -> Optimizer:
     return restored[-1]
 
 
-def to_device(rebuild: Any, arguments: tuple[Any, ...], device: str) -> Tensor:
+def to_device(rebuild: Callable[..., Tensor], arguments: tuple[object, ...], device: str) -> Tensor:
     """Named in stored runs."""
     tensor: Tensor = rebuild(*arguments)
     tensor.data = tensor.data.to(device)
@@ -370,14 +370,14 @@ class _StateUnpickler(ObjectUnpickler):
     ) -> None:
         super().__init__(data, frozen)
         self.optimizers: list[Optimizer] = []
-        self._supplies: dict[str, Mapping[Any, Any]] = {
+        self._supplies: dict[str, Mapping[Any, object]] = {
             "reference": references,
             **_parts_of(model),
             "optimizers": {None: self.optimizers},
             "device": {None: device},
         }
 
-    def persistent_load(self, address: tuple[str, Any]) -> Any:
+    def persistent_load(self, address: tuple[str, str | None]) -> object:
         kind, key = address
         if key not in self._supplies[kind]:
             raise pickle.UnpicklingError(f"it refers to the {kind} '{key}', which is no longer there")

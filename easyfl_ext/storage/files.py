@@ -11,7 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
+
+from easyfl_ext.copy_on_write import raw_bytes
 from easyfl_ext.errors import StorageError
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights
 
 logger = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".partial"
@@ -31,7 +37,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def write_atomically(path: Path, *parts: bytes, mode: int = 0o666) -> None:
+def write_atomically(path: Path, *parts: bytes | memoryview, mode: int = 0o666) -> None:
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
@@ -43,6 +49,26 @@ def write_atomically(path: Path, *parts: bytes, mode: int = 0o666) -> None:
         finally:
             partial.unlink(missing_ok=True)
         sync_folder(path.parent)
+
+
+def write_weights(path: Path, weights: Weights, notes: dict[str, str] | None = None) -> None:
+    """A safetensors file, straight from the tensors' memory. The library would copy them, and refuses tied ones."""
+    # The widest first, so that each is aligned.
+    names = sorted(weights, key=lambda name: (-weights[name].itemsize, name))
+    header: Tree = {"__metadata__": notes} if notes else {}
+    end = 0
+    for name in names:
+        tensor, start, end = weights[name], end, end + weights[name].nbytes
+        header[name] = {"dtype": _type_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    write_atomically(path, len(text).to_bytes(8, "little"), text, *(raw_bytes(weights[name]) for name in names))
+
+
+@functools.cache
+def _type_name(dtype: torch.dtype) -> str:
+    ((_, trial),) = safetensors.deserialize(safetensors.torch.save({"trial": torch.zeros(1, dtype=dtype)}))
+    return trial["dtype"]
 
 
 def sync_folder(folder: Path) -> None:
@@ -66,7 +92,7 @@ def _tell_once_of_unsynced(reason: str | None) -> None:
     logger.info("This file system cannot sync a folder (%s), so a power cut may lose the newest files.", reason)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """Strict JSON: tensors and arrays become lists, and numbers that are not finite become null."""
     return json.dumps(json_ready(value), indent=indent)
 

@@ -1,17 +1,16 @@
 """A run's frozen weights and the factors of their shifts: each tensor once, in a file that is named by its digest."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import safetensors
-import safetensors.torch
 from torch import Tensor, nn
 
-from easyfl_ext.copy_on_write import readable, shared_copy
+from easyfl_ext.copy_on_write import shared_copy
 from easyfl_ext.errors import StorageError
 from easyfl_ext.frozen import FrozenWeights, Recipe, digest_of, shifted
-from easyfl_ext.storage.files import sync_folder, write_atomically, writing
+from easyfl_ext.storage.files import sync_folder, write_weights, writing
 from easyfl_ext.storage.run_folder import Digests, RunFolder
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, frozen_tensors, named_tensors
@@ -55,7 +54,7 @@ class FrozenStore:
                     with writing(self._folder.frozen):
                         self._folder.frozen.mkdir()
                         sync_folder(self._folder.path)
-                write_atomically(self._path(digest), safetensors.torch.save({digest: readable(tensor)}))
+                write_weights(self._path(digest), {digest: tensor})
             self._whole.add(digest)
 
     def is_whole(self, digest: str) -> bool:
@@ -119,7 +118,7 @@ class FrozenStore:
         with suppress(OSError):
             self._folder.frozen.rmdir()
 
-    def _model_digests(self) -> Mapping[str, list[str]]:
+    def _model_digests(self) -> Digests:
         try:
             return self._folder.read_model_notes()["frozen"]
         except StorageError:

@@ -10,8 +10,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import cloudpickle
 
@@ -22,7 +21,7 @@ from easyfl_ext.types import Tree
 _TRAITS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
-def reduce_function(function: types.FunctionType, owner: Any) -> Any:
+def reduce_function(function: types.FunctionType, owner: object) -> object:
     """How to pickle a function that `owner` keeps, or None if a reader would not find its globals."""
     # A script's classes reach a worker with globals that belong to no module there, so the class is asked first.
     home = next((name for name, space in _namespaces(type(owner)) if space is function.__globals__), None)
@@ -34,7 +33,7 @@ def reduce_function(function: types.FunctionType, owner: Any) -> Any:
     return new_function, arguments, state, None, None, fill_function
 
 
-def reduce_cell(cell: types.CellType) -> Any:
+def reduce_cell(cell: types.CellType) -> object:
     """Made first and filled later, as a function that calls itself is in its own closure."""
     return new_cell, (), [inside(cell)], None, None, fill_cell
 
@@ -49,7 +48,9 @@ def variables_read(function: types.FunctionType) -> list[str]:
     return sorted(name for name, value in globals_read(function).items() if not isinstance(value, code))
 
 
-def new_function(code: types.CodeType, closure: Any, owner: Any, home: str | None, module: str) -> Any:
+def new_function(
+    code: types.CodeType, closure: tuple[types.CellType, ...] | None, owner: object, home: str | None, module: str
+) -> object:
     space = next((space for name, space in _namespaces(type(owner)) if name == home), None)
     return types.FunctionType(code, vars(importlib.import_module(module)) if space is None else space, closure=closure)
 
@@ -67,7 +68,7 @@ def new_cell() -> types.CellType:
     return types.CellType()
 
 
-def fill_cell(cell: types.CellType, state: list[Any]) -> None:
+def fill_cell(cell: types.CellType, state: list[Iterable[object]]) -> None:
     for content in state[0]:
         cell.cell_contents = content
 

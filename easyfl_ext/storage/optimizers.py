@@ -1,7 +1,6 @@
 """Keeps an optimiser whole when it is saved, and on the right tensors when it is restored."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,7 +16,7 @@ def own_attributes(optimizer: Optimizer) -> Tree:
     return {name: value for name, value in vars(optimizer).items() if name != "step" and not name.endswith("_hooks")}
 
 
-def named_trainables(value: Any, path: str = "") -> dict[str, Tensor]:
+def named_trainables(value: object, path: str = "") -> dict[str, Tensor]:
     """The tensors that an optimiser may hold, in nested modules, dicts, lists and tuples, by their places."""
     if isinstance(value, Tensor):
         return {path: value} if value.requires_grad else {}

@@ -11,15 +11,14 @@ from pathlib import Path
 
 import filelock
 import safetensors
-import safetensors.torch
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import read_source
-from easyfl_ext.copy_on_write import is_shared, memory_of, own_copy, readable
+from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import ConfigError, StorageError
-from easyfl_ext.storage.files import sync_folder, to_json, write_atomically, writing
+from easyfl_ext.storage.files import sync_folder, to_json, write_atomically, write_weights, writing
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
@@ -156,9 +155,8 @@ class RunFolder:
         """
         ties = _ties(weights) if ties_once else {}
         tensors = {name: tensor for name, tensor in weights.items() if name not in ties}
-        # One entry, as several would be written in any order.
         notes = {"run": to_json({"summary": summary, "frozen": frozen, "ties": ties})}
-        write_atomically(self.model, weights_file(tensors, notes))
+        write_weights(self.model, tensors, notes)
 
     def read_model(self) -> tuple[Weights, Tree]:
         """The tensors that the model file holds, and the server's summary."""
@@ -203,16 +201,6 @@ class RunFolder:
 
     def has_secret(self) -> bool:
         return self._secret.exists()
-
-
-def weights_file(weights: Weights, notes: dict[str, str]) -> bytes:
-    """A safetensors file with every name. The library refuses views, and tensors that share memory."""
-    ties = _ties(weights)
-    tensors = {
-        name: readable(tensor) if is_shared(tensor) and name not in ties else own_copy(tensor, "cpu")
-        for name, tensor in weights.items()
-    }
-    return safetensors.torch.save(tensors, notes)
 
 
 def _ties(weights: Weights) -> dict[str, str]:

@@ -13,15 +13,15 @@ _MUTABLE = (list, dict, OrderedDict, set, Tensor, np.ndarray)
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-def is_mutable(value: Any) -> bool:
+def is_mutable(value: object) -> bool:
     return type(value) in _MUTABLE
 
 
-def can_refill(value: Any) -> bool:
+def can_refill(value: object) -> bool:
     return value.flags.writeable if type(value) is np.ndarray else is_mutable(value)
 
 
-def holders_by_id(plain: Mapping[str, Any]) -> dict[int, list[str]]:
+def holders_by_id(plain: Mapping[str, object]) -> dict[int, list[str]]:
     """For each mutable object in these plain values, the name of its holder, once for each place where it stands."""
     holders: dict[int, list[str]] = {}
     for name, value in plain.items():
@@ -36,7 +36,7 @@ def holders_by_id(plain: Mapping[str, Any]) -> dict[int, list[str]]:
     return holders
 
 
-def held_directly(holder: Any) -> Iterator[Any]:
+def held_directly(holder: object) -> Iterator[object]:
     """What a function has bound, or an object has as attributes."""
     if isinstance(holder, functools.partial):
         yield from (*holder.args, *holder.keywords.values())
@@ -48,7 +48,7 @@ def held_directly(holder: Any) -> Iterator[Any]:
         yield from getattr(holder, "__dict__", {}).values()
 
 
-def inside(cell: types.CellType) -> Collection[Any]:
+def inside(cell: types.CellType) -> Collection[object]:
     """A closure's variable, or nothing while it is unset."""
     try:
         return (cell.cell_contents,)
@@ -56,7 +56,7 @@ def inside(cell: types.CellType) -> Collection[Any]:
         return ()
 
 
-def state_of(value: Any) -> Any:
+def state_of(value: Any) -> object:
     """What `refill` needs to make another object equal to `value`."""
     if isinstance(value, Tensor):
         return value.detach()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.ledger import Later
+from easyfl_ext.types import Tree
 
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
@@ -40,7 +41,7 @@ def _holds_type(dtype: torch.dtype) -> bool:
     return True
 
 
-def encode(value: Any, tensors: list[Tensor]) -> Any:
+def encode(value: Any, tensors: list[Tensor]) -> object:
     """`value` as a JSON tree. Its tensors are appended to `tensors`, and the tree holds their places."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str, Later):
@@ -63,7 +64,7 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
     return {tag: len(tensors) - 1}
 
 
-def decode(tree: Any, tensors: list[Tensor], device: str = "cpu") -> Any:
+def decode(tree: object, tensors: list[Tensor], device: str = "cpu") -> Any:
     """Undo `encode`. Tensors that were on an accelerator go to `device`."""
     if isinstance(tree, list):
         return [decode(item, tensors, device) for item in tree]
@@ -81,7 +82,7 @@ def decode(tree: Any, tensors: list[Tensor], device: str = "cpu") -> Any:
     return array.tobytes() if tag == "bytes" else array if tag == "array" else array[()]
 
 
-def join(tree: Any, tensors: list[Tensor]) -> bytes:
+def join(tree: object, tensors: list[Tensor]) -> bytes:
     """One blob: the JSON's length, the JSON, and a safetensors file if there are tensors."""
     text = json.dumps(tree, default=float).encode()
     return b"".join((_LENGTH.pack(len(text)), text, _tensor_bytes(tensors) if tensors else b""))
@@ -90,19 +91,19 @@ def join(tree: Any, tensors: list[Tensor]) -> bytes:
 class Held:
     """What `join` would give, with copies of the tensors left on their device until the bytes are needed."""
 
-    def __init__(self, tree: Any, tensors: list[Tensor]) -> None:
+    def __init__(self, tree: Tree | str, tensors: list[Tensor]) -> None:
         self._tree, self._tensors = tree, _copies(tensors)
         self._size = sum(tensor.nbytes + _OVERHEAD for tensor in tensors)
 
-    def settle(self) -> None:
+    def settle(self) -> str:
         """Write out the tree, once the ledger of any `Later` in it has been read."""
         if not isinstance(self._tree, str):
             self._tree = json.dumps(self._tree, default=float)
             self._size += len(self._tree)
+        return self._tree
 
     def parts(self) -> tuple[Any, list[Tensor]]:
-        self.settle()
-        return json.loads(self._tree), _copies(self._tensors)
+        return json.loads(self.settle()), _copies(self._tensors)
 
     def __len__(self) -> int:
         """About the memory that it takes."""
@@ -110,10 +111,9 @@ class Held:
         return self._size
 
     def __bytes__(self) -> bytes:
-        self.settle()
-        return join(json.loads(self._tree), self._tensors)
+        return join(json.loads(self.settle()), self._tensors)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return bytes, (bytes(self),)
 
 

@@ -17,8 +17,8 @@ from easyfl_ext.coordinator.result import stored_spec
 from easyfl_ext.coordinator.runs import open_assembly
 from easyfl_ext.errors import ConfigError, DataError, first_line
 from easyfl_ext.seeding import preserved_streams
-from easyfl_ext.storage.files import to_json, write_atomically, writing
-from easyfl_ext.storage.run_folder import RunFolder, weights_file
+from easyfl_ext.storage.files import to_json, write_atomically, write_weights, writing
+from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.onnx_file import Example, NoOnnxError, quiet, write_onnx
 from easyfl_ext.tools.saved_models import SavedModels, finished_run
 from easyfl_ext.types import Tree
@@ -97,7 +97,7 @@ def _example(folder: RunFolder, overrides: Source) -> Example:
 
 
 def _write(model: nn.Module, out: Path, example: Example, facts: Tree) -> None:
-    write_atomically(out / "model.safetensors", weights_file(named_tensors(model), {"format": "pt"}))
+    write_weights(out / "model.safetensors", named_tensors(model), {"format": "pt"})
     try:
         onnx = write_onnx(model, example, out / "model.onnx")
         logger.info("%s takes %s and gives %s.", out / "model.onnx", *map(_listed, onnx.values()))

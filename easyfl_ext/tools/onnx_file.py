@@ -109,7 +109,7 @@ def _by_name(value: object, name: str, is_top: bool = True) -> dict[str, Tensor]
     """Nested tensors in order, each named by its keys."""
     if isinstance(value, Tensor):
         return {name: value}
-    named = {}
+    named: dict[str, Tensor] = {}
     for key, item in entries(value).items():
         named |= _by_name(item, key if is_top and isinstance(key, str) else f"{name}_{key}", is_top=False)
     return named
