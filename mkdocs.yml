@@ -51,6 +51,7 @@ nav:
       - guides/privacy.md
       - guides/attacks.md
       - guides/sweeps.md
+      - guides/export.md
       - guides/resilience.md
       - guides/scale.md
       - guides/gpu.md

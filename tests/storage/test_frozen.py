@@ -18,6 +18,7 @@ from easyfl_ext.transport.pickled import Pickled
 from tests.coordinator.test_resume import interrupted
 from tests.support import Net, assert_close, assert_identical, assert_same_run, register_problem, run, seeded_model
 from tests.transport.over_bytes import use_bytes
+from tests.transport.test_backends import python
 
 WIDE = "encoder.0.wide"
 WIDE_BYTES = 256 * 256 * 4
@@ -322,12 +323,7 @@ def test_a_pickle_for_a_worker_holds_a_shifted_weights_factors_alone():
         pickled.open(FrozenWeights(Tuned()))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["process", "ray"])
-def test_workers_give_the_same_bits_and_are_sent_no_frozen_weight(backend, monkeypatch):
-    if backend == "ray":
-        pytest.importorskip("ray")
-
+def check_workers(backend, monkeypatch):
     class Both(Listing, Shifting):
         def post_train(self):
             Shifting.post_train(self)
@@ -345,3 +341,14 @@ def test_workers_give_the_same_bits_and_are_sent_no_frozen_weight(backend, monke
     assert_same_run(run({"execution.backend": backend, "execution.workers": 1}, algorithm="own"), inline)
     # The briefing alone.
     assert [size > WIDE_BYTES for size in sizes] == [True] + [False] * (len(sizes) - 1)
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_bits_and_are_sent_no_frozen_weight(monkeypatch):
+    check_workers("process", monkeypatch)
+
+
+@pytest.mark.slow
+def test_so_it_is_on_ray():
+    pytest.importorskip("ray")
+    python("-c", f"import pytest, {__name__} as own; own.check_workers('ray', pytest.MonkeyPatch())", isolated=True)
