@@ -42,11 +42,12 @@ def class_in_use(entries: Registry[type], conf: DictConfig) -> type:
 
 def stored_server(config: Tree) -> type[BaseServer]:
     """A stored run's server, as far as it is registered here."""
-    algorithm, name = config["algorithm"], config["server"]["name"]
+    algorithm, section = config["algorithm"], config.get("server", {})
+    name = section.get("name", "")
     is_known = algorithm in registry.algorithms or algorithm in registry.servers
     default = registry.find_algorithm(algorithm).server if is_known else None
     own = registry.pick_class(registry.servers, name if name in registry.servers else "", default) or BaseServer
-    known = [name for name in config["server"].get("mixins", ()) if name in (*registry.servers, *registry.algorithms)]
+    known = [name for name in section.get("mixins", ()) if name in (*registry.servers, *registry.algorithms)]
     return compose(registry.find_mixins(registry.servers, known), own, "server")
 
 
