@@ -136,9 +136,11 @@ def announce(assembly: Assembly) -> None:
     classes = f"client {assembly.client_class.__name__}, server {assembly.server_class.__name__}"
     logger.info("Algorithm %s: %s", conf.algorithm, classes)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    logger.info("Model %s: %s parameters", conf.model or f"{type(model).__name__} (registered)", f"{parameters:,}")
+    unnamed = unnamed_kinds(conf)
+    name = f"{type(model).__name__} (registered)" if "model" in unnamed else conf.model
+    logger.info("Model %s: %s parameters", name, f"{parameters:,}")
     sizes = f"{len(train.users):,} clients, {train.size(None):,} training samples"
-    logger.info("Data %s: %s", conf.data.dataset or "(registered)", sizes)
+    logger.info("Data %s: %s", "(registered)" if "data set" in unnamed else conf.data.dataset, sizes)
     if conf.server.clients_per_round > len(train.users):
         logger.warning(
             "server.clients_per_round is %d, but there are only %d clients. All are taken.",
