@@ -13,7 +13,7 @@ from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.datasets.readers.text import EXTRA_KEY
 from easyfl_ext.errors import ConfigError, import_extra, suggest
 from easyfl_ext.hub import Pretrained
-from easyfl_ext.models.lora import dense_layers, factors_since, lora_config, with_lora
+from easyfl_ext.models.lora import dense_layers, factors_since, lora_config, merged_copy, with_lora
 from easyfl_ext.registry import register_model
 from easyfl_ext.weights import load_weights, named_tensors
 
@@ -67,7 +67,7 @@ class HuggingFaceModel(nn.Module):
         if not self.has_lora:
             self.network.save_pretrained(str(folder))
         elif merged:
-            copy.deepcopy(cast("PeftModel", self.network)).merge_and_unload().save_pretrained(folder)
+            merged_copy(cast("PeftModel", self.network)).save_pretrained(folder)
         else:
             self._as_adapter().save_pretrained(str(folder), save_embedding_layers=False)
             if not self._is_language:
@@ -114,6 +114,11 @@ class HuggingFaceModel(nn.Module):
         name, limit = self._source.name, getattr(config, "max_position_embeddings", None) or 0
         if 0 < limit < self._text.get("longest", 0):
             raise ConfigError(f"'{name}' takes {limit} tokens at most. Set data.max_length={limit}.")
+        if 0 < (known := getattr(config, "vocab_size", None) or 0) <= self._text.get("highest_id", 0):
+            raise ConfigError(
+                f"'{name}' knows {known:,} tokens, and the tokenizer gives number {self._text['highest_id']:,}. Name "
+                "the model's own in data.tokenizer, or save the model after resize_token_embeddings."
+            )
         if self._is_language:
             is_masked = type(config) in import_extra("transformers", "text").MODEL_FOR_MASKED_LM_MAPPING
             if config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False)):

@@ -1,7 +1,9 @@
 """LoRA through PEFT: a layer is W + c B A, with W frozen. Adds such layers to a model, and finds them in one."""
 
+import copy
 import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, import_extra, suggest
+from easyfl_ext.weights import named_tensors
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
+    from transformers import PreTrainedModel
 
 __all__ = ["NO_LORA", "LoraLayer", "dense_layers", "random_factors"]
 COMMON_OPTIONS = ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora")
@@ -67,6 +71,8 @@ def lora_config(network: nn.Module, options: object, task_type: str, new_parts: 
         raise ConfigError(f"model_args.lora.r must be a whole number of at least 1, not {given['r']!r}.")
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(network.config.model_type, "all-linear")  # type: ignore[union-attr]
     given["target_modules"] = targets = given.get("target_modules") or usual
+    if isinstance(given.get("modules_to_save"), str):
+        given["modules_to_save"] = [given["modules_to_save"]]
     paths = [f".{path}" for path, _ in network.named_modules()]
     # PEFT objects only where no target at all matches.
     for key in ("target_modules", "modules_to_save"):
@@ -89,6 +95,18 @@ def with_lora(network: nn.Module, config: "LoraConfig", revision: str | None) ->
             raise _unmatched("target_modules", config.target_modules, network) from None
         reason = " ".join(str(error).split())[:300]
         raise ConfigError(f"model_args.lora does not fit the model: {reason}") from None
+
+
+def merged_copy(adapted: "PeftModel") -> "PreTrainedModel":
+    """The base model, with the adapter added into its weights."""
+    adapted = copy.deepcopy(adapted)
+    uses = Counter(map(id, named_tensors(adapted).values()))
+    for path, layer in dict[str, Any](adapted.named_modules()).items():
+        # PEFT would add the adapter of an embedding to the output layer that is tied to it, and the other way round.
+        if path.endswith(".base_layer") and uses[id(getattr(layer, "weight", None))] > 1:
+            layer.weight = copy.deepcopy(layer.weight)
+            adapted.config.tie_word_embeddings = False
+    return adapted.merge_and_unload()
 
 
 def _unmatched(key: str, name: object, network: nn.Module) -> ConfigError:

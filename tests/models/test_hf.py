@@ -57,12 +57,15 @@ def test_the_perplexity_is_over_tokens_and_the_adapter_gives_the_runs_logits(gpt
     [
         ("bert", {**CLASSIFY, "algorithm": "fedexlora"}, False),
         ("gpt2", {"algorithm": "fedexlora"}, True),
+        ("gpt2", {"model_args.lora": {"target_modules": "wte"}}, True),
+        pytest.param("gpt2", {"model_args.lora": {"target_modules": "lm_head"}}, True, marks=pytest.mark.slow),
         pytest.param("gpt2", {"algorithm": "fedexlora"}, False, marks=pytest.mark.slow),
         pytest.param("gpt2", {**CLASSIFY, "algorithm": "ffalora"}, False, marks=pytest.mark.slow),
         pytest.param("bert", CLASSIFY, True, marks=pytest.mark.slow),
         pytest.param("gpt2", {"model_args.lora": None}, True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 def test_a_stored_runs_export_gives_its_logits(kind, settings, merged, request):
     name = request.getfixturevalue(kind)
     result = run_lora(name, settings)
@@ -84,6 +87,7 @@ def test_padding_does_not_change_a_decoders_class(gpt2):
     [
         ("gpt2", {"model_args.lora": {"target_modules": ["c_attn", "c_prj"]}}, "matches no layer.*mean 'c_proj'"),
         ("gpt2", {"model_args.lora": {"target_modules": ".*query"}}, "matches no layer"),
+        ("gpt2", {"model_args.lora": {"modules_to_save": "ln_g"}}, "modules_to_save names 'ln_g'"),
         ("gpt2", {"model_args.lora": {"alfa": 4}}, "lora.alfa is no option.*lora_alpha"),
         ("gpt2", {"model_args.lora": 8}, "model_args.lora.r=8"),
         ("gpt2", {"algorithm": "moon"}, "MOON compares features"),
@@ -100,6 +104,17 @@ def test_texts_longer_than_the_model_takes_are_refused(gpt2):
     Path("speeches.csv").write_text("speaker,text\n" + f"Ann,{'my lord ' * 9}\n" * 2)
     with pytest.raises(ConfigError, match=r"Set data\.max_length=16"):
         run_lora(gpt2)
+
+
+def test_a_token_that_the_model_lacks_is_refused(gpt2):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2)
+    tokenizer.add_tokens(["rare"])
+    tokenizer.save_pretrained("wider")
+    Path("speeches.csv").write_text("speaker,text\n" + "Ann,my lord\n" * 20 + "Bob,my rare lord\n")
+    with pytest.raises(ConfigError, match="knows 12 tokens, and the tokenizer gives number 12"):
+        run_lora(gpt2, {"data.tokenizer": "wider"})
 
 
 def test_a_models_own_code_is_never_run(gpt2):

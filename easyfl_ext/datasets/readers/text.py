@@ -97,6 +97,7 @@ def text(conf: DictConfig) -> DataBundle:
         data.train_test_split = TRAINING_SHARE
     facts = {"tokenizer": source.name, "revision": source.revision, "pad_id": pool.pad_id}
     facts |= {"longest": int(pool.lengths.max()), "is_language": target is None}
+    facts["highest_id"] = max(int(pool.tokens.max()), pool.pad_id)
     if target is None:
         logger.info("The task is to predict each next token. data.targets names a column to classify instead.")
         _limit_test_batches(conf, int(pool.lengths.max()) * len(tokenizer) * 4)
