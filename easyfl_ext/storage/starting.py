@@ -79,6 +79,9 @@ def _read(source: Path, model: nn.Module) -> tuple[Weights, Mapping[str, str]]:
         if source.is_dir() or (source == beside.model and beside.config.is_file()):
             folder = RunFolder.existing(source if source.is_dir() else source.parent)
             summary = folder.read_summary()
+            tested = {tag.partition("/")[0] for tag in summary.get("metrics", ())}
+            if "personal" in tested and "test" not in tested:
+                logger.warning("init_from: the parts that the clients of %s kept are untrained in its model.", source)
             # What a run from a pretrained model has only named, it can give only to a model that has it too.
             frozen = FrozenWeights(model if "pretrained" in summary else None)
             return FrozenStore(folder).read_model(frozen, needs_all=False)[0], summary.get(DECODERS, {})

@@ -47,6 +47,13 @@ def test_it_logs_what_was_and_was_not_matched(caplog):
         assert words in log
 
 
+@pytest.mark.parametrize(("algorithm", "warns"), [("fedper", True), ("ditto", False)])
+def test_it_says_when_the_sources_clients_kept_parts(algorithm, warns):
+    register_problem()
+    result = run(STILL, init_from=str(run(STILL, algorithm=algorithm).run_dir))
+    assert ("kept are untrained" in (result.run_dir / "run.log").read_text()) == warns
+
+
 @pytest.mark.slow
 def test_one_name_of_a_tied_weight_is_enough_and_frozen_ones_outlive_the_source(caplog):
     model = seeded_model()
