@@ -21,6 +21,7 @@ MOVED = {
     **{f"datasets.{name}": f"datasets.readers.{name}" for name in _READERS},
     **{f"datasets.{name}": f"datasets.builtin.{name}" for name in ("multi_fashion", "rooms", "synthetic", "vision")},
     **{f"datasets.{name}": "datasets.readers.files" for name in ("compressed", "folders", "json_file")},
+    "execution": "transport",
     "models.weights": "weights",
     "reports": "tools.reports",
     "sweeps": "tools.sweeps",

@@ -116,6 +116,7 @@ def build_backend(assembly: Assembly, runtime: ClientRuntime) -> Backend:
         return InlineBackend(runtime)
     if execution.backend == "ray":
         classes, device = [*assembly.client_class.__mro__, type(assembly.model)], assembly.conf.device
+        classes += [type(assembly.adversary.attack)] if assembly.adversary else []
         return RayBackend(runtime, execution.address, execution.workers, _cohort(assembly), classes, device)
     if runtime.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
