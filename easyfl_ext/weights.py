@@ -51,10 +51,21 @@ def distinct(tensors: Mapping[str, Tensor]) -> Weights:
     return {name: tensor for name, tensor in tensors.items() if first_names.setdefault(id(tensor), name) == name}
 
 
-def changing_names(model: nn.Module) -> list[str]:
-    """The tensors that training may change, each under its first name: all but frozen parameters."""
-    frozen = _frozen_by_id(model)
-    return [name for name, tensor in distinct(named_tensors(model)).items() if id(tensor) not in frozen]
+def changing_names(model: nn.Module, start: Mapping[str, Tensor], part: nn.Module | None = None) -> list[str]:
+    """The tensors of the model, or a `part`, each by its first name: all but frozen ones that still are `start`'s.
+
+    A model may write to a frozen parameter itself, as to a momentum encoder's.
+    """
+    frozen, tensors = _frozen_by_id(model), named_tensors(model)
+    still = {id(own) for name, own in tensors.items() if id(own) in frozen and _is_same(own, start.get(name, own))}
+    listed = tensors if part is None else named_tensors(part)
+    return [name for name, tensor in distinct(listed).items() if id(tensor) not in still]
+
+
+def _is_same(tensor: Tensor, other: Tensor) -> bool:
+    if not (_is_dense(tensor) and _is_dense(other)):
+        return True
+    return memory_of(tensor) == memory_of(other) or torch.equal(tensor, other.to(tensor.device))
 
 
 def frozen_tensors(model: nn.Module) -> Weights:

@@ -39,7 +39,7 @@ class DittoClient(BaseClient):
         self.personalize()
         epochs = conf.ditto.personal_epoch or conf.local_epoch
         self.run_epochs(self.load_optimizer(conf), epochs, Penalty(proximal=conf.ditto.lam), tag="train/personal_loss")
-        self.personal_weights = snapshot(self.model, changing_names(self.model))
+        self.personal_weights = snapshot(self.model, changing_names(self.model, self._global_weights()))
         self.require_finite(own for own in self.model.parameters() if own.requires_grad)
         # Mixins such as SCAFFOLD read the upload's steps.
         self.model, self.steps_taken = upload, steps

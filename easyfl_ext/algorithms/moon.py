@@ -70,7 +70,8 @@ class MoonClient(BaseClient):
     def post_train(self) -> None:
         super().post_train()
         encoder = _encoder(self.model)
-        self.previous_encoder, self.frozen_encoders = snapshot(encoder, changing_names(encoder)), []
+        names = changing_names(self.model, self._global_weights(), encoder)
+        self.previous_encoder, self.frozen_encoders = snapshot(encoder, names), []
 
 
 def _features(output: object) -> Tensor:

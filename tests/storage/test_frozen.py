@@ -221,6 +221,21 @@ def test_what_a_server_does_to_frozen_weights_reaches_clients_and_survives_a_res
     assert_identical(model, before)
 
 
+def test_ditto_keeps_a_frozen_weight_that_the_model_itself_moves():
+    class Counting(Net):
+        def __init__(self):
+            super().__init__()
+            self.steps = nn.Parameter(torch.zeros(1), requires_grad=False)
+
+        def forward(self, x):
+            self.steps.data += self.training
+            return super().forward(x)
+
+    register_problem(seeded_model(Counting))
+    result = run({"client.local_steps": 2}, algorithm="ditto")
+    assert (result.model.steps.item(), result.client_model("a").steps.item()) == (0, 3 * 2)
+
+
 def test_a_client_keeps_its_own_change_to_a_frozen_weight():
     class Writing(Keeping):
         def pre_train(self):
