@@ -59,6 +59,10 @@ def tox21(conf: DictConfig) -> DataBundle:
     fingerprints, scaffolds = _describe(smiles.values, by_scaffold)
     usable = _usable_rows(source, column, smiles, fingerprints.any(1).numpy())
     columns, codes = columns.select(usable), smiles.codes[usable]
+    if repeats := len(codes) - len(set(codes)):
+        logger.warning(
+            "%s rows repeat an earlier molecule, so a test molecule may be a training one too.", f"{repeats:,}"
+        )
     y = {assay: torch.from_numpy(values[usable]).float().nan_to_num(IGNORED) for assay, values in labels.items()}
     if by_scaffold:
         clients = data.num_of_clients or _Molecules.default_num_of_clients

@@ -85,6 +85,12 @@ def test_what_is_no_molecule_is_left_out_with_a_warning(text, caplog):
     torch.testing.assert_close(data.train.pool.fetch(torch.arange(40)), clean.train.pool.fetch(torch.arange(40)))
 
 
+def test_repeated_molecules_get_a_warning(caplog):
+    load([*ROWS, *ROWS[:2]])
+
+    assert "2 rows repeat an earlier molecule" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "data", "message"),
     [
