@@ -45,6 +45,7 @@ nav:
       - guides/easyfl.md
       - guides/mas.md
       - guides/taskonomy.md
+      - guides/tox21.md
       - guides/task-weighting.md
       - guides/starting-weights.md
       - guides/sgdmf.md

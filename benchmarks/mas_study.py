@@ -51,7 +51,7 @@ def rivals(data: str, splits: int) -> list[Groups]:
 
 def outcome(data: str, seed: int, groups: Groups, split: str) -> float:
     """The total loss, or Tox21's mean AUC negated, so that less is better. `split` is val, test or trial."""
-    figures = {}
+    figures: dict[str, float] = {}
     for group in groups:
         trained = group_summary(data, seed, group)
         figures |= trained["metrics"] | {f"trial/{tag}": value for tag, value in trained["trial"].items()}
