@@ -125,3 +125,8 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def mostly_slow(algorithms, quick=("fedavg", "feddyn", "fedrep", "mas")):
+    """Parameters of which only a few run with the quick tests."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in algorithms]

@@ -159,6 +159,8 @@ def _locate_loss(
             )
         return
     logger.info("The model returns a loss, and is trained on it. client.model_loss=false takes the task's instead.")
+    if not (is_stated or objective.call.target_name) and _has_loss(objective, evaluated, y):
+        logger.warning("The model is not given the target, so that loss ignores the labels. Set client.model_loss.")
     if not _has_loss(objective, evaluated, y):
         if any(isinstance(metric, Score) for metric in task.metrics.values()):
             raise ConfigError("The config's metrics need `logits` that fit the targets, beside the model's `loss`.")

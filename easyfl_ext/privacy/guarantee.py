@@ -12,6 +12,13 @@ HOLDS = "holds"
 #: Neighbouring data sets differ in that one lacks a unit's data, or has a blank, with no gradient, in its place.
 RELATION, ZERO_OUT = "add_or_remove", "zero_out"
 _CHANGES = {RELATION: "added or removed", ZERO_OUT: "used or blanked"}
+_UNCHECKED = "unchecked, as the run was stored without the checks of its lists, divisor and weights"
+
+
+def stored_verdict(privacy: Mapping[str, Any]) -> str | None:
+    """A summary that has a calibration and names no relation says "holds" for every run with secret noise."""
+    is_unchecked = privacy.get("guarantee") == HOLDS and "calibration" in privacy and "relation" not in privacy
+    return _UNCHECKED if is_unchecked else privacy.get("guarantee")
 
 
 def is_of_section(privacy: object) -> bool:
@@ -28,8 +35,8 @@ def describe(privacy: Mapping[str, Any]) -> str:
         f"{_CHANGES[privacy.get('relation', RELATION)]} (noise multiplier {privacy['noise_multiplier']:.4g}, "
         f"sample rate {privacy['sample_rate']:g}, {privacy['steps']} steps)"
     )
-    if privacy["guarantee"] != HOLDS:
-        return f"Privacy: the guarantee is {privacy['guarantee']}. The noise is that for {spent}."
+    if (verdict := stored_verdict(privacy)) != HOLDS:
+        return f"Privacy: the guarantee is {verdict}. The noise is that for {spent}."
     if not is_of_section(privacy):
         return f"Privacy: {spent}. The figures above are not covered."
     return f"Privacy: {spent}.\nIt covers {', '.join(privacy['covered'])}. It does not cover {privacy['outside']}."

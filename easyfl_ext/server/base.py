@@ -124,11 +124,6 @@ class BaseServer(EasyFLServer):
         return model
 
     @classmethod
-    def upgrade_summary(cls, summary: Tree) -> Tree:
-        """A stored summary as a report should read it, where an earlier version of this class meant something else."""
-        return summary
-
-    @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
         """Text on a run's result, which the command line prints after the figures."""
         return ""

@@ -87,6 +87,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_resume_notices_one_changed_sample_in_any_split(form):
     register_problem()

@@ -17,6 +17,7 @@ from tests.support import (
     assert_close,
     assert_same_run,
     differ,
+    mostly_slow,
     register_problem,
     run,
     seeded_model,
@@ -72,7 +73,7 @@ def add_ons():
     easyfl_ext.register_server(Rotating, name="rotating")
 
 
-@pytest.mark.parametrize("algorithm", [*CLASSIFICATION_ALGORITHMS, "mas"])
+@pytest.mark.parametrize("algorithm", mostly_slow([*CLASSIFICATION_ALGORITHMS, "mas"]))
 def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm, caplog):
     register_tasks() if algorithm == "mas" else register_problem(seeded_model(norm=True))
     settings = {"algorithm": algorithm, "server.rounds": 2, "server.mixins": ["rotating"]}

@@ -43,7 +43,10 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("case", "after_rounds"), [("scaffold", 1), ("stateful", 3), ("mas", 3), ("mas", 5)])
+@pytest.mark.parametrize(
+    ("case", "after_rounds"),
+    [("scaffold", 1), ("stateful", 3), ("mas", 3), pytest.param("mas", 5, marks=pytest.mark.slow)],
+)
 def test_a_stopped_run_ends_as_an_unbroken_one(case, after_rounds, tmp_path, caplog):
     kills.cases()
     easyfl_ext.run(kills.config(case, tmp_path / "whole"))

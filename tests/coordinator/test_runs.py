@@ -275,7 +275,7 @@ class WithFeatures(Net):
 
 
 @pytest.mark.parametrize("test_mode", ["test_in_server", "test_in_client"])
-def test_a_tuple_output_is_refused_before_training_with_a_fix_that_works(test_mode):
+def test_a_tuple_output_with_a_clients_own_loss_gives_the_plain_models_figures(test_mode):
     def first_loss(output, y):
         return nn.functional.cross_entropy(output[0], y)
 
@@ -283,13 +283,15 @@ def test_a_tuple_output_is_refused_before_training_with_a_fix_that_works(test_mo
         def load_loss_fn(self, conf):
             return first_loss
 
+    register_problem()
+    plain = run(test_mode=test_mode).metrics
     register_problem(seeded_model(WithFeatures))
     easyfl_ext.register_client(OwnLoss)
-    with pytest.raises(DataError, match=r"returns a tuple.*register_task.*client.tasks"):
-        run(test_mode=test_mode)
-    assert not Path("runs").exists()
+    assert run(test_mode=test_mode).metrics == pytest.approx(plain)
     easyfl_ext.register_task("first", first_loss)
-    assert "test/loss" in run({"client.tasks": ["first"]}, test_mode=test_mode).metrics
+    assert run({"client.tasks": ["first"]}, test_mode=test_mode).metrics["test/loss"] == pytest.approx(
+        plain["test/loss"]
+    )
 
 
 def test_load_model_sizes_a_lazy_layer():

@@ -54,6 +54,7 @@ def test_commands_run(command):
     assert main([*words, *SHORT, *phases]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", re.sub(r"`[^`]*`", "", page.read_text()))

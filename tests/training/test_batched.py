@@ -46,6 +46,7 @@ def was_batched(result):
     return yaml.safe_load((result.run_dir / "config.yaml").read_text())["execution"]["batched"]
 
 
+@pytest.mark.slow
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     sizes=st.lists(st.sampled_from([1, 5, 8, 8, 8, 13]), min_size=2, max_size=7),

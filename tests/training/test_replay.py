@@ -114,6 +114,7 @@ def test_mas_is_replayed_in_all_its_phases(noisy, lanes, caplog):
     assert len(result.summary["groups"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["fedavg", "feddyn", "fedrep", "moon", "mas"])
 def test_a_resume_may_change_graphs_and_lanes(algorithm):
     if algorithm == "mas":

@@ -181,6 +181,7 @@ def last_round_costs(algorithm, clients, monkeypatch, model=None, client=None, *
     return costs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["fedavg", "feddyn", "scaffold", "fedrep", "moon", "ditto"])
 def test_on_lanes_a_job_builds_no_model_and_reads_once_however_many_turns_it_has(algorithm, monkeypatch):
     cpu_graphs.use_streams(monkeypatch)

@@ -91,6 +91,7 @@ def test_a_server_that_lists_uploads_gets_them_decoded():
     assert_close(run(settings), streamed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
 def test_codecs_work_with_every_algorithm(algorithm):
     register_problem(seeded_model(norm=True))

@@ -17,6 +17,7 @@ from tests.support import (
     CLASSIFICATION_ALGORITHMS,
     assert_identical,
     assert_same_run,
+    mostly_slow,
     register_problem,
     run,
     seeded_model,
@@ -36,7 +37,7 @@ def assert_same_over_bytes(monkeypatch, start):
     return over_bytes, transports[0]
 
 
-@pytest.mark.parametrize("algorithm", [name for name in CLASSIFICATION_ALGORITHMS if name != "centralized"])
+@pytest.mark.parametrize("algorithm", mostly_slow(name for name in CLASSIFICATION_ALGORITHMS if name != "centralized"))
 def test_every_classification_algorithm(algorithm, monkeypatch):
     register_problem(seeded_model(norm=True, dropout=0.2))
     settings = {**UNSTACKED, "data.validation_split": 0.2, "metrics": ["f1", "auc"], "client.local_test": True}

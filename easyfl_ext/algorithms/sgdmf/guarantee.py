@@ -10,11 +10,9 @@ from easyfl_ext.algorithms.sgdmf.dataset import USER, RatingsDataset, training_s
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
 from easyfl_ext.privacy import HOLDS as HOLDS
 from easyfl_ext.privacy import RELATION as RELATION
-from easyfl_ext.types import Tree
 
 VOID = "void for whoever knows sgdmf.noise_seed"
 NO_GUARANTEE = "none: the formula's noise does not deliver its epsilon"
-_UNCHECKED = "unchecked, as the run was stored without the checks of its lists, divisor and weights"
 
 
 def expected_size(train: RatingsDataset | None, clients: int, conf: DictConfig) -> float | None:
@@ -54,11 +52,6 @@ def verdict(found: list[str], has_noise_seed: bool) -> str:
     if found:
         return "none: " + "; ".join([*found, *([VOID] if has_noise_seed else [])])
     return VOID if has_noise_seed else HOLDS
-
-
-def stored_verdict(privacy: Tree) -> str:
-    """A summary that names no relation has "holds" for every run with secret noise."""
-    return _UNCHECKED if privacy["guarantee"] == HOLDS and "relation" not in privacy else privacy["guarantee"]
 
 
 def _nearly_empty_client(train: RatingsDataset, unit: str) -> str | None:

@@ -74,17 +74,11 @@ class SGDMFServer(BaseServer):
             check_resume(before, after, "sgdmf", "ratings")
 
     @classmethod
-    def upgrade_summary(cls, summary: Tree) -> Tree:
-        summary = super().upgrade_summary(summary)
-        privacy = summary.get("privacy")
-        return summary | {"privacy": privacy | {"guarantee": guarantee.stored_verdict(privacy)}} if privacy else summary
-
-    @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
         privacy = summary.get("privacy")
         if privacy is None:
             return "Privacy: none, as no noise was added."
-        return describe(privacy | {"guarantee": guarantee.stored_verdict(privacy)})
+        return describe(privacy)
 
     def pre_run(self) -> None:
         super().pre_run()

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from easyfl_ext.config.comparison import Flat
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.coordinator.choices import stored_server
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.types import Tree
@@ -96,10 +95,9 @@ def _name(path: Path, top: Path, is_one_of_several: bool) -> str:
 
 
 def _read(name: str, folder: RunFolder, summary: Tree) -> StoredRun:
-    manifest, used = folder.read_json(folder.manifest), flatten(config := folder.read_config())
+    manifest, used = folder.read_json(folder.manifest), flatten(folder.read_config())
     if not {"algorithm", "seed"} <= used.keys():
         raise ConfigError("config.yaml is damaged. Restore it from a copy.")
-    summary = stored_server(config).upgrade_summary(summary)
     by_client, outline = (
         folder.read_json(file) if file.exists() else {} for file in (folder.client_figures, folder.outline)
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from easyfl_ext.config.comparison import Flat, as_typed
+from easyfl_ext.privacy.guarantee import stored_verdict
 from easyfl_ext.tools.reports.document import Cell, Number, Table
 from easyfl_ext.tools.reports.grouping import DATA, Group, Study
 from easyfl_ext.tools.reports.scores import Row, Score, baseline_rows, method_rows, shared_direction
@@ -185,6 +186,7 @@ def _privacy_terms(study: Study) -> list[str]:
 
 def _terms_of(summary: Tree) -> str:
     privacy = summary.get("privacy") or {}
+    privacy = {**privacy, "guarantee": stored_verdict(privacy)}
     return "; ".join(f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)).rstrip(".")
 
 
