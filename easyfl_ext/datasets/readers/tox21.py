@@ -100,7 +100,8 @@ def _describe(smiles: Sequence[str], with_scaffolds: bool) -> tuple[Tensor, list
 
     generator = rdFingerprintGenerator.GetMorganGenerator(radius=FINGERPRINT_RADIUS, fpSize=FINGERPRINT_SIZE)
     rules = Chem.SmilesParserParams()
-    rules.parseName = False  # Else a stray space would cut a molecule short.
+    # Else a stray space would cut a molecule short.
+    rules.parseName = False  # type: ignore[assignment]
     counts, scaffolds = np.zeros((len(smiles), FINGERPRINT_SIZE), np.float32), [""] * len(smiles)
     with rdBase.BlockLogs():
         for place, text in enumerate(smiles):
