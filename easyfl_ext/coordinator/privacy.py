@@ -66,7 +66,7 @@ def schedule(assembly: Assembly) -> PrivateRounds:
         rate = options.sample_rate
         steps = options.turns * dpsgd.steps_a_turn(assembly.client_class, _client_conf(conf))
     budget = Budget(options.epsilon or math.inf, options.delta, rate, steps, SLACK)
-    multiplier = least_noise(budget, "privacy") if options.epsilon else 0.0
+    multiplier = least_noise(budget) if options.epsilon else 0.0
     covered = ["the global model", "privacy/*", *(f"{split}/*" for split in _public_splits(assembly))]
     given = {"the preprocessing's statistics": _is_fitted(assembly), "the weights of init_from": conf.init_from}
     outside = ", ".join([*filter(given.get, given), OUTSIDE])

@@ -57,7 +57,7 @@ def close_epsilon(steps: int, noise_multiplier: float, budget: Budget) -> float:
 
 
 @lru_cache(maxsize=256)
-def least_noise(budget: Budget, section: str = "sgdmf") -> float:
+def least_noise(budget: Budget, section: str = "privacy") -> float:
     """The least noise multiplier that keeps to the budget, which the config has in `section`."""
     from scipy.optimize import brentq
 

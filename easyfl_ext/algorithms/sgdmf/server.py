@@ -102,7 +102,7 @@ class SGDMFServer(BaseServer):
             privacy |= {"steps": 0, "guarantee": guarantee.NO_GUARANTEE}
         else:
             budget = self._budget()
-            noise_multiplier = least_noise(budget)
+            noise_multiplier = least_noise(budget, "sgdmf")
             self.noise_std = noise_multiplier * options.clip_norm
             privacy = {
                 "epsilon": 0.0,

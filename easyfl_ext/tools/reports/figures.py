@@ -206,7 +206,7 @@ def _affinities(study: Study) -> Iterator[Picture]:
             }
             for source, targets in tables[0].items()
         }
-        caption = "How much a step on the source task helps the target task, by mas.measure, as a mean over seeds."
+        caption = "How much a step on the source task helps the target task, as a mean over seeds."
         yield as_picture(pictures.heat_map(means, ""), _numbered("affinity", place), f"Affinity: {label}", caption)
 
 

@@ -63,7 +63,7 @@ def test_unusual_budgets_are_kept(budget):
 
 def test_a_budget_out_of_reach_is_refused():
     with pytest.raises(ConfigError, match=r"Raise sgdmf\.epsilon"):
-        least_noise(Budget(1e-6, 1e-9, 0.1, 100))
+        least_noise(Budget(1e-6, 1e-9, 0.1, 100), "sgdmf")
 
 
 @pytest.mark.parametrize("clients_per_round", [3, 1])
