@@ -115,9 +115,11 @@ def build_backend(assembly: Assembly, runtime: ClientRuntime) -> Backend:
     if execution.backend == "inline":
         return InlineBackend(runtime)
     if execution.backend == "ray":
-        classes, device = [*assembly.client_class.__mro__, type(assembly.model)], assembly.conf.device
+        classes = [*assembly.client_class.__mro__, *set(map(type, assembly.model.modules()))]
         classes += [type(assembly.adversary.attack)] if assembly.adversary else []
-        return RayBackend(runtime, execution.address, execution.workers, _cohort(assembly), classes, device)
+        return RayBackend(
+            runtime, execution.address, execution.workers, _cohort(assembly), classes, assembly.conf.device
+        )
     if runtime.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
     else:

@@ -23,7 +23,7 @@ class OnLogicalGpu(backend._Actor):
     def __init__(self, briefing, device):
         Path(FOLDER, f"worker-{os.getpid()}").write_text(f"{device} {len(ray.get_gpu_ids())}")
         super().__init__(briefing, "cpu")
-        self._worker._site.streams = None
+        self._worker._runtime.streams = None
 
 
 def main(cluster):
