@@ -86,7 +86,8 @@ class ClientRuntime:
         if instruction.action == "train":
             self.stage(outcome)
         if outcome.model is not None:
-            outcome.reply.weights = {name: named_tensors(outcome.model)[name].detach() for name in layout.sent}
+            tensors = named_tensors(outcome.model)
+            outcome.reply.weights = {name: tensors[name].detach() for name in layout.sent}
         return outcome.reply
 
     def stage(self, outcome: Outcome) -> None:

@@ -159,9 +159,10 @@ def _locate_loss(
             )
         return
     logger.info("The model returns a loss, and is trained on it. client.model_loss=false takes the task's instead.")
-    if not (is_stated or objective.call.target_name) and _has_loss(objective, evaluated, y):
+    has_task_loss = _has_loss(objective, evaluated, y)
+    if not (is_stated or objective.call.target_name) and has_task_loss:
         logger.warning("The model is not given the target, so that loss ignores the labels. Set client.model_loss.")
-    if not _has_loss(objective, evaluated, y):
+    if not has_task_loss:
         if any(isinstance(metric, Score) for metric in task.metrics.values()):
             raise ConfigError("The config's metrics need `logits` that fit the targets, beside the model's `loss`.")
         logger.info("It returns no logits that fit the targets, so its loss is the only figure.")

@@ -11,7 +11,7 @@ from torch import nn
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import as_tree
-from easyfl_ext.config.settings import as_settings, escaped
+from easyfl_ext.config.settings import Settings, as_settings, escaped
 from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
@@ -62,6 +62,15 @@ class Assembly:
     @property
     def has_own_classes(self) -> bool:
         return not (is_built_in(self.client_class) and is_built_in(self.server_class))
+
+    @property
+    def cohort(self) -> int:
+        """How many clients a round takes."""
+        return min(self.conf.server.clients_per_round, len(self.data.train.users))
+
+    @property
+    def client_conf(self) -> Settings:
+        return as_settings(BaseServer(self.conf).client_config())
 
     def start(self) -> None:
         """Make `model` the one that round 0 begins with. A run that has a checkpoint never needs this."""
@@ -203,7 +212,7 @@ def _check(assembly: Assembly, target_key: Key | None) -> None:
         raise ConfigError("The model has no trainable parameter. Leave at least one with requires_grad=True.")
     preflight.check_tensors(assembly.model, conf)
     server_class.check_setup(assembly.model, conf)
-    client_conf = as_settings(BaseServer(conf).client_config())
+    client_conf = assembly.client_conf
     client_class.check_setup(assembly.model, client_conf)
     check_weighting(client_conf, assembly.objective, assembly.has_own_classes)
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()

@@ -49,7 +49,7 @@ def resolve_execution(assembly: Assembly) -> None:
     conf, execution = assembly.conf, assembly.conf.execution
     if execution.threads is None:
         # A cluster's nodes need not be like this machine, and one thread a worker fits any.
-        execution.threads = 1 if execution.address else max(1, allowed_cores() // _cohort(assembly))
+        execution.threads = 1 if execution.address else max(1, allowed_cores() // assembly.cohort)
     obstacle = _batching_obstacle(assembly)
     if obstacle and execution.batched is True:
         logger.warning("execution.batched is on, but clients take the ordinary path: %s.", obstacle)
@@ -117,14 +117,12 @@ def build_backend(assembly: Assembly, runtime: ClientRuntime) -> Backend:
     if execution.backend == "ray":
         classes = [*assembly.client_class.__mro__, *set(map(type, assembly.model.modules()))]
         classes += [type(assembly.adversary.attack)] if assembly.adversary else []
-        return RayBackend(
-            runtime, execution.address, execution.workers, _cohort(assembly), classes, assembly.conf.device
-        )
+        return RayBackend(runtime, execution.address, execution.workers, assembly.cohort, classes, assembly.conf.device)
     if runtime.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
     else:
         most = torch.cuda.device_count() if runtime.device == "cuda" else 1
-    workers = execution.workers or min(most, _cohort(assembly))
+    workers = execution.workers or min(most, assembly.cohort)
     if execution.backend == "process":
         return ProcessBackend(runtime, workers)
     if not _holds_no_open_file(assembly):
@@ -139,10 +137,6 @@ def _holds_no_open_file(assembly: Assembly) -> bool:
     return is_built_in(assembly.client_class) and all(
         is_built_in(type(data)) and not data.samples(next(iter(data.users), None)).draws_random for data in splits
     )
-
-
-def _cohort(assembly: Assembly) -> int:
-    return min(assembly.conf.server.clients_per_round, len(assembly.data.train.users))
 
 
 def _replay_obstacle(conf: DictConfig) -> str | None:
@@ -179,6 +173,6 @@ def _batching_obstacle(assembly: Assembly) -> str | None:
     return (
         stacking.client_obstacle(assembly.client_class)
         or stacking.config_obstacle(conf.client)
-        or (stacking.lack_of_gain(assembly.model, conf.client.batch_size, _cohort(assembly)) if is_auto else None)
+        or (stacking.lack_of_gain(assembly.model, conf.client.batch_size, assembly.cohort) if is_auto else None)
         or stacking.model_obstacle(assembly.model, assembly.objective, assembly.batch, local_device(conf.device))
     )

@@ -61,10 +61,10 @@ def schedule(assembly: Assembly) -> PrivateRounds:
     """The rounds of a prepared run."""
     conf, options = assembly.conf, as_settings(as_tree(assembly.conf.privacy))
     if options.unit == "client":
-        rate, steps = _cohort(assembly) / len(assembly.data.train.users), conf.server.rounds
+        rate, steps = assembly.cohort / len(assembly.data.train.users), conf.server.rounds
     else:
         rate = options.sample_rate
-        steps = options.turns * dpsgd.steps_a_turn(assembly.client_class, _client_conf(conf))
+        steps = options.turns * dpsgd.steps_a_turn(assembly.client_class, assembly.client_conf)
     budget = Budget(options.epsilon or math.inf, options.delta, rate, steps, SLACK)
     multiplier = least_noise(budget) if options.epsilon else 0.0
     covered = ["the global model", "privacy/*", *(f"{split}/*" for split in _public_splits(assembly))]
@@ -75,8 +75,8 @@ def schedule(assembly: Assembly) -> PrivateRounds:
         return SamplePrivateRounds(options, conf.server.rounds, budget, multiplier, claims)
     has_figures = bool(overrides(assembly.server_class, BaseServer, "figures_acted_on"))
     covered += ["the figures that the server acts on"] * has_figures
-    GaussianRound(options, multiplier, _cohort(assembly)).update_share(has_figures)
-    return ClientPrivateRounds(options, conf.server.rounds, budget, multiplier, claims, _cohort(assembly))
+    GaussianRound(options, multiplier, assembly.cohort).update_share(has_figures)
+    return ClientPrivateRounds(options, conf.server.rounds, budget, multiplier, claims, assembly.cohort)
 
 
 def check_resume(before: DictConfig, after: DictConfig) -> None:
@@ -106,14 +106,6 @@ def _announce(rounds: PrivateRounds, units: int) -> None:
         logger.warning("The privacy guarantee is %s.", rounds.claims["guarantee"])
 
 
-def _cohort(assembly: Assembly) -> int:
-    return min(assembly.conf.server.clients_per_round, len(assembly.data.train.users))
-
-
-def _client_conf(conf: DictConfig) -> Settings:
-    return as_settings(BaseServer(conf).client_config())
-
-
 def _refuse(problem: str, fix: str) -> ConfigError:
     return ConfigError(f"This run cannot be private: {problem}. {fix}.")
 
@@ -125,7 +117,7 @@ def _public_splits(assembly: Assembly) -> list[str]:
     """The held-out sets on which the server evaluates the global model alone, and which hold no client's data."""
     data, model = assembly.data, assembly.model
     if overrides(assembly.client_class, BaseClient, "personalize") or assembly.client_class.local_keys(
-        model, _client_conf(assembly.conf)
+        model, assembly.client_conf
     ):
         return []
     splits = {"test": data.test if assembly.conf.test_mode == "test_in_server" else None, "val": data.val}
@@ -201,11 +193,11 @@ def _prepare_client_unit(assembly: Assembly) -> None:
     _check_uploads(assembly)
     _check_aggregation(assembly.server_class)
     if conf.privacy.clip_quantile is not None and conf.privacy.count_noise is None:
-        conf.privacy.count_noise = _cohort(assembly) / 20
+        conf.privacy.count_noise = assembly.cohort / 20
     server.aggregation_strategy = "equal"
     logger.info(
         "Each client joins a round at random, %d of them on average (server.clients_per_round). They weigh equally.",
-        _cohort(assembly),
+        assembly.cohort,
     )
 
 
@@ -216,7 +208,7 @@ def _check_uploads(assembly: Assembly) -> None:
             raise _refuse(f"{own.__name__} sends extras, which have no noise", f"Use another algorithm, {OR_SAMPLE}")
         if "aggregation_weight" in names:
             logger.warning("%s uses aggregation_weight, but in a private run clients weigh equally.", own.__name__)
-    sent = Layout.of(model, cls.local_keys(model, _client_conf(assembly.conf))).buffers
+    sent = Layout.of(model, cls.local_keys(model, assembly.client_conf)).buffers
     statistics = next((name for name in sent if name.rpartition(".")[2] == "running_mean"), None)
     if statistics and assembly.conf.server.aggregation_content == "all":
         raise _refuse(
@@ -261,7 +253,7 @@ def _prepare_sample_unit(assembly: Assembly) -> None:
     if options.turns is None:
         options.turns = _likely_turns(assembly)
         logger.info("Each client's budget is spread over %d turns (privacy.turns).", options.turns)
-    if not dpsgd.steps_a_turn(assembly.client_class, _client_conf(conf)):
+    if not dpsgd.steps_a_turn(assembly.client_class, assembly.client_conf):
         raise ConfigError("The clients take no step, so there is nothing for privacy.unit=sample to do.")
     if (obstacle := _opacus_obstacle(assembly)) and options.vectorized:
         options.vectorized = False
@@ -311,7 +303,7 @@ def _likely_turns(assembly: Assembly) -> int:
     server = assembly.conf.server
     if not server.random_selection or overrides(assembly.server_class, BaseServer, "selection"):
         return server.rounds
-    return max(1, int(binom.ppf(WITHIN_TURNS, server.rounds, _cohort(assembly) / len(assembly.data.train.users))))
+    return max(1, int(binom.ppf(WITHIN_TURNS, server.rounds, assembly.cohort / len(assembly.data.train.users))))
 
 
 def _opacus_obstacle(assembly: Assembly) -> str | None:
@@ -327,7 +319,7 @@ def _opacus_obstacle(assembly: Assembly) -> str | None:
         return "a batch's padding might let one sample change the others' gradients"
     if train.size(cid) < 2:
         return "the clients have too few samples"
-    client = BaseClient(cid, _client_conf(assembly.conf), train, train, "cpu")
+    client = BaseClient(cid, assembly.client_conf, train, train, "cpu")
     client.model, client.loss_fn = ModelCopier(assembly.model).copy().train(), assembly.objective
     with TurnScope((), objective=assembly.objective).entered():
         return dpsgd.opacus_obstacle(client, torch.arange(min(train.size(cid), TRIAL_SAMPLES)))

@@ -48,7 +48,7 @@ def make_adversary(assembly: Assembly) -> Adversary | None:
 
 
 def check_defence(assembly: Assembly) -> None:
-    rule, server = Rule.of(assembly.conf), assembly.conf.server
+    rule = Rule.of(assembly.conf)
     combine: Callable[..., object] = (
         weighted_mean if rule.strategy in MEANS else registry.aggregations[rule.strategy].combine
     )
@@ -64,7 +64,7 @@ def check_defence(assembly: Assembly) -> None:
         )
     if not rule.holds_updates:
         return
-    cohort = min(server.clients_per_round, len(assembly.data.train.users))
+    cohort = assembly.cohort
     if cohort < rule.fewest(cohort):
         raise ConfigError(
             f"{rule.strategy} needs {rule.fewest(cohort)} clients a round to withstand "
