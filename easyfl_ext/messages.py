@@ -60,6 +60,8 @@ class Reply:
     size: int = 0
     #: The size of the upload, after any codec.
     bytes: int = 0
+    #: The batches that the step loop trained on. It sees none of a loop of the user's own.
+    batches: int = 0
     #: The figures of a test, and whatever the turn logged.
     measured: Metrics = field(default_factory=Metrics)
     tracked: Metrics = field(default_factory=Metrics)

@@ -80,7 +80,10 @@ tasks: Registry[Any] = Registry("task")
 codecs: Registry[Any] = Registry("codec")
 attacks: Registry[type] = Registry("attack")
 aggregations: Registry[Any] = Registry("aggregation strategy")
-ALL: tuple[Registry[Any], ...] = (algorithms, clients, servers, models, datasets, tasks, codecs, attacks, aggregations)
+trackers: Registry[Any] = Registry("tracker")
+ALL: tuple[Registry[Any], ...] = (
+    *(algorithms, clients, servers, models, datasets, tasks, codecs, attacks, aggregations, trackers),
+)
 
 
 def _register(registry: Registry[Any], entry: Any, name: str | None) -> Any:

@@ -24,6 +24,8 @@ class TurnScope:
     channels_last: bool = False
     mixed_precision: bool = False
     shuffles: int = 0
+    #: The batches that the step loop has trained on.
+    batches: int = 0
     metrics: Metrics = field(default_factory=Metrics)
     warnings: list[str] = field(default_factory=list)
     after_upload: list[Callable[[], None]] = field(default_factory=list)

@@ -1,26 +1,12 @@
 """Built-in algorithms. Each registers itself on import, as a user's would."""
 
+import importlib
+import pkgutil
+
 from easyfl_ext import registry
-from easyfl_ext.algorithms import (  # noqa: F401
-    centralized,
-    ditto,
-    fedavg,
-    fedavgm,
-    fedbn,
-    feddyn,
-    fedexlora,
-    fednova,
-    fedopt,
-    fedper,
-    fedprox,
-    fedrep,
-    ffalora,
-    local,
-    mas,
-    moon,
-    scaffold,
-    sgdmf,
-)
+
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 _FIRST_RELEASE = (
     *("centralized", "ditto", "fedadam", "fedavg", "fedavgm", "fedbn", "feddyn", "fednova", "fedper", "fedprox"),

@@ -98,6 +98,10 @@ class ClientRuntime:
         """The server has accepted the client's last reply, so the state that went with it is now the client's."""
         self.states.put(cid, self._staged.pop(cid))
 
+    def discard(self, cid: str) -> None:
+        """The client's last reply does not count, so it stays as it was."""
+        self._staged.pop(cid, None)
+
     @cached_property
     def engine(self) -> Engine:
         """What this process keeps between turns."""

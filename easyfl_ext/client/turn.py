@@ -194,7 +194,7 @@ class Turn:
         self._call("compression")
         self._call("encryption")
         self._stage = "upload"
-        reply = Reply(self.cid, buffer_weight=self._base_weight, size=self._size)
+        reply = Reply(self.cid, buffer_weight=self._base_weight, size=self._size, batches=self.scope.batches)
         reply.tracked, reply.warnings = self.scope.metrics, self.scope.warnings
         whole = capture_upload(client, reply, self.runtime, self.download, self._beside, self._kept)
         for release in self.scope.after_upload:

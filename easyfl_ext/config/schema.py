@@ -107,6 +107,7 @@ class ServerConfig:
     mixins: list[str] = field(default_factory=list)
     rounds: int = option(10, at_least=1)
     clients_per_round: int = option(10, at_least=1)
+    client_share: float | None = option(None, above=0, at_most=1)
     random_selection: bool = True
     test_every: int = option(1, at_least=1)
     test_all: bool = True
@@ -123,6 +124,7 @@ class ServerConfig:
     dropout_rate: float = option(0.0, at_least=0, below=1)
     on_client_error: str = option("raise", choices=("raise", "skip"))
     turn_timeout: float | None = option(None, above=0)
+    min_sites: int | None = option(None, at_least=1)
 
 
 @dataclass
@@ -204,6 +206,20 @@ class StopConfig:
 class TrackingConfig:
     log_dir: str = "runs"
     log_level: str = option("INFO", choices=("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
+    sinks: list[str] = option(["tensorboard"])
+    sink_args: Tree = field(default_factory=dict)
+
+
+@dataclass
+class ClockConfig:
+    speeds: str = "equal"
+    spread: float = option(1.0, at_least=0, at_most=10)
+    step_seconds: float = option(0.1, above=0)
+    bandwidth: float | None = option(10.0, above=0)
+    away_share: float = option(0.0, at_least=0, below=1)
+    period: float = option(86400.0, above=0)
+    over_selection: float = option(1.0, at_least=1)
+    deadline: float | None = option(None, above=0)
 
 
 @dataclass
@@ -232,7 +248,7 @@ class PrivacyConfig:
 
 
 #: Sections that a config has only where it sets them. Programs that are older than one may have their own of its name.
-OPTIONAL_SECTIONS: dict[str, type] = {"attack": AttackConfig, "privacy": PrivacyConfig}
+OPTIONAL_SECTIONS: dict[str, type] = {"attack": AttackConfig, "clock": ClockConfig, "privacy": PrivacyConfig}
 
 
 @dataclass

@@ -120,6 +120,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
     is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)
     source = fingerprint.of_source(data, follows_seed, is_generated)
     data, partition = _divide(data, conf, needs_client_test, partition_file)
+    _resolve_share(conf, len(data.train.users), (server_class, client_class))
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
     with seeded(conf.seed, "setup"):
         data = server_class.arrange_data(data, conf)
@@ -180,6 +181,14 @@ def _divide(
             if not is_built_in(getattr(data.after_division, "func", data.after_division)):
                 divided = replace(divided, is_fitted=True)
     return divided, partition
+
+
+def _resolve_share(conf: DictConfig, clients: int, classes: tuple[type, ...]) -> None:
+    share = conf.server.client_share
+    if share is None or any(mentions(cls, "client_share") for cls in classes):
+        return
+    conf.server.clients_per_round = count = max(1, round(share * clients))
+    logger.info("server.client_share is %g, so server.clients_per_round is %d of %d clients.", share, count, clients)
 
 
 def _check_cohorts(clients: int, conf: DictConfig, evaluates_clients: bool) -> None:

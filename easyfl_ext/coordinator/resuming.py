@@ -34,7 +34,7 @@ FREE_KEYS = (
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("execution.graphs", "execution.lanes"),
     *("checkpoint.", "stop.", "tracking.log_level", "data.root", "data.encoding", "client.num_workers"),
-    *("metrics", "metrics.", "server.save_model_path"),
+    *("metrics", "metrics.", "server.save_model_path", "server.min_sites", "tracking.sinks"),
 )
 #: Keys that change rounding alone.
 ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")

@@ -16,7 +16,7 @@ from easyfl_ext.config.comparison import filled_in
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import placement, privacy, resuming, robustness
+from easyfl_ext.coordinator import placement, privacy, resuming, robustness, scheduling
 from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.outputs import Outputs
@@ -25,7 +25,6 @@ from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets import overview
 from easyfl_ext.errors import ConfigError, StorageError
-from easyfl_ext.schedules import SynchronousRounds
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.files import to_json, write_atomically, writing
@@ -145,6 +144,7 @@ def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
         assembly.adversary = robustness.make_adversary(assembly)
         privacy.prepare(assembly)
         robustness.check_defence(assembly)
+        scheduling.check(assembly)
         placement.resolve_execution(assembly)
     return assembly
 
@@ -171,8 +171,7 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_
             shelf.discard_after(session.scoreboard.rounds, session.states)
             backend = placement.build_backend(session.assembly, simulation.runtime)
             with simulation.running_on(backend), sparing_collections():
-                schedule = privacy.schedule(session.assembly) if session.federation.is_private else SynchronousRounds()
-                RoundLoop(session, schedule, shelf, outputs).run()
+                RoundLoop(session, scheduling.schedule(session), shelf, outputs).run()
             outputs.finish()
             shelf.release(session.states)
         except BaseException as error:

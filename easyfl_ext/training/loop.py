@@ -91,8 +91,9 @@ def run_steps(steps: Steps, learners: Sequence[Learner], conf: Settings, epochs:
                 vector, entries = steps.take(who, groups[who])
                 log = learners[who.start].log or learners[who.start].scope.metrics.add
                 learners[0].scope.ledger.add(vector, functools.partial(_deliver, entries, records[who], log))
-                for record in records[who]:
+                for learner, record, group in zip(learners[who], records[who], groups[who], strict=True):
                     record.steps += 1
+                    learner.scope.batches += len(group)
         for learner, record in zip(learners, records, strict=True):
             if record.steps:
                 _end_epoch(learner, record)

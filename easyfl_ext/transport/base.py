@@ -61,6 +61,9 @@ class Transport(ABC):
     def commit(self, cid: str) -> None:
         """Tell a client that its last training reply was accepted, so that it keeps its new state."""
 
+    def discard(self, cid: str) -> None:  # noqa: B027 (optional)
+        """Say that a client's last training reply will not be accepted, so that its new state need not be held."""
+
     # Shortcuts. They may be quicker than `exchange`, and give the same bits.
 
     def train(

@@ -72,6 +72,9 @@ class Simulation(Transport):
     def commit(self, cid: str) -> None:
         self.runtime.commit(cid)
 
+    def discard(self, cid: str) -> None:
+        self.runtime.discard(cid)
+
     def train(
         self, download: Download, cids: Sequence[str], summing: Summing[Sum], repeats: float
     ) -> Iterator[Delivery[Sum]]:
