@@ -34,8 +34,14 @@ class Instruction:
     #: In a test: which of the client's held-out sets, and whether with its personal model.
     split: str = "client_test"
     personal: bool = False
+    #: In an asynchronous run, how many steps the global model has taken in this round.
+    step: int = 0
     #: The weights that a client has already, each as the digests and the factors of a `Recipe`.
     frozen: dict[str, tuple[tuple[str, ...], tuple[Tensor, ...]]] = field(default_factory=dict)
+    #: Which of the server's models this is, where it has several.
+    group: str = ""
+    #: In a test: what the client's `answer_question` is asked, in place of an evaluation.
+    question: str = ""
 
 
 @dataclass
@@ -62,6 +68,8 @@ class Reply:
     bytes: int = 0
     #: The batches that the step loop trained on. It sees none of a loop of the user's own.
     batches: int = 0
+    #: The updates of a group are combined apart from all others'.
+    group: str = ""
     #: The figures of a test, and whatever the turn logged.
     measured: Metrics = field(default_factory=Metrics)
     tracked: Metrics = field(default_factory=Metrics)

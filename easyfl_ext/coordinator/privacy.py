@@ -152,7 +152,7 @@ def _check_config(assembly: Assembly) -> None:
 def _check_server_reads(assembly: Assembly) -> None:
     """A server is trusted, but code that was not written for privacy may well act on something without noise."""
     cls, data = assembly.server_class, assembly.data
-    unnoised = {"round_metrics", "test_in_client", "_cohort", "_federation"}
+    unnoised = {"round_metrics", "test_in_client", "ask_clients", "_cohort", "_federation"}
     if assembly.conf.privacy.unit == "sample":
         unnoised.add("client_sums")
     if any(split is not None and len(split.users) for split in (data.test, data.val)):

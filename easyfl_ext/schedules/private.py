@@ -37,7 +37,7 @@ class PrivateRounds(SynchronousRounds):
 
     def advance(self, driver: ServerDriver) -> None:
         state = driver.federation.schedule_state
-        if not state:
+        if "steps" not in state:
             state.update(steps=0, noise_multiplier=self.noise_multiplier, clip_norm=self.options.clip_norm, turns={})
         super().advance(driver)
         if (driver.current_round + 1) % math.ceil(self.rounds / MOST_READINGS) == 0:

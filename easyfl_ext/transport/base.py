@@ -1,16 +1,16 @@
 """What a server needs of the way to its clients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NoReturn, Protocol, TypeVar
+from typing import Generic, NoReturn, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
 from easyfl_ext.client.runtime import Download
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.messages import Instruction, Reply
+from easyfl_ext.messages import Instruction, Reply, decode
 from easyfl_ext.weights import Layout
 
 # Chunks follow from the number of clients alone, never from the workers, since they fix the order of the sums.
@@ -79,6 +79,11 @@ class Transport(ABC):
 
     def test(self, download: Download, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
         return self.exchange(download.instruction, cids)
+
+    def train_apart(self, download: Download, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
+        """Each client's whole reply to an encoded instruction of its own, for a model shaped as `download`'s."""
+        for cid, encoded in turns.items():
+            yield from self.exchange(cast(Instruction, decode(encoded)), [cid])
 
     # Looks into a client, which only a simulation can give.
 
