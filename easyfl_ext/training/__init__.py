@@ -7,6 +7,8 @@ from easyfl_ext.scope import TurnScope, turn_scope
 from easyfl_ext.tasks.calling import widened
 from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import model_call, model_output, sample_count
+from easyfl_ext.training.evaluation import evaluate
+from easyfl_ext.training.gradients import extra_pass, gradients_of, parameters_at, staged, trainable, with_gradients
 from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, Tape, losses_code
 from easyfl_ext.training.task_weighting import weighted
@@ -20,15 +22,22 @@ __all__ = [
     "Step",
     "Tape",
     "TurnScope",
+    "evaluate",
+    "extra_pass",
+    "gradients_of",
     "held_tensors",
     "loop",
     "losses_code",
     "model_call",
     "model_output",
+    "parameters_at",
     "rates",
     "sample_count",
     "settle",
+    "staged",
+    "trainable",
     "turn_scope",
     "weighted",
     "widened",
+    "with_gradients",
 ]

@@ -80,6 +80,8 @@ class Step:
     variant: Callable[[], Hashable] = lambda: None
     pre_step: Callable[[], None] | None = None
     post_step: Callable[[], None] | None = None
+    #: Runs before each step and outside any graph. Steps for which it gives different values may do different things.
+    kind: Callable[[], Hashable] | None = None
     #: What a replay must know of `loss` and the hooks, or why they cannot be replayed. Asked only on a GPU.
     describe: Callable[[], Program | str] = lambda: "nothing is known of the loss"
 
@@ -106,10 +108,10 @@ class Stepper:
     def take(self, who: slice, groups: Sequence[Sequence[Batch]]) -> Figures:
         """One step on the batches of the only client's group."""
         lane, batches = self._scope.lane, [self._move(batch) for batch in groups[0]]
-        variants = tuple(self._step.variant() for _ in batches)
+        kind, variants = self._step.kind and self._step.kind(), tuple(self._step.variant() for _ in batches)
         self._updater.follow_changes()
         if self._replay:
-            return self._replay.run(lambda static: self._run(static, variants), batches, variants)
+            return self._replay.run(lambda static: self._run(static, variants), batches, (kind, variants))
         if lane:
             lane.counts["ordinary"] += 1
         return self._run(own_copy(batches) if lane and lane.stream else batches, variants)

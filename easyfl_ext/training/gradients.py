@@ -1,0 +1,89 @@
+"""For a `compute_loss` that takes its gradient at other weights than the model's. All of it can be replayed."""
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from easyfl_ext.scope import turn_scope
+from easyfl_ext.training.step import Tape
+from easyfl_ext.training.tracing import Draws
+
+
+def trainable(model: nn.Module) -> list[Tensor]:
+    """The parameters that require a gradient."""
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """The dense gradient of each parameter that the loss uses. No `grad` is touched."""
+    if not loss.requires_grad:
+        return {}
+    with torch.autocast(loss.device.type, enabled=False):
+        found = torch.autograd.grad(loss, parameters, allow_unused=True)
+    return {own: part.to_dense() for own, part in zip(parameters, found, strict=True) if part is not None}
+
+
+def with_gradients(loss: Tensor, gradients: Mapping[Tensor, Tensor]) -> Tensor:
+    """A loss of the same value, whose backward pass gives each tensor the gradient listed for it."""
+    return _GivenGradients.apply(loss.detach(), list(gradients.values()), *gradients)
+
+
+class _GivenGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * factor[0] for gradient in ctx.gradients)
+
+
+@contextmanager
+def parameters_at(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Give parameters other values for a block, and their own back after it, bit for bit."""
+    before = [parameter.detach().clone() for parameter in values]
+    _assign(list(values), list(values.values()))
+    try:
+        yield
+    finally:
+        _assign(list(values), before)
+
+
+@contextmanager
+def extra_pass(draws: Draws, model: nn.Module | None = None) -> Iterator[None]:
+    """A further pass over a batch, with the dropout masks of the pass that began at `draws`.
+
+    It logs nothing, teaches `client.task_weighting` nothing, and leaves the buffers of `model` as they were.
+    """
+    scope = turn_scope()
+    buffers = [buffer for buffer in (model.buffers() if model is not None else ()) if not buffer.is_sparse]
+    before, kept = [buffer.clone() for buffer in buffers], (scope.metrics, scope.task_weighting)
+    scope.metrics, scope.task_weighting = Tape(), copy.deepcopy(scope.task_weighting)
+    try:
+        with draws.again():
+            yield
+    finally:
+        scope.metrics, scope.task_weighting = kept
+        _assign(buffers, before)
+
+
+def staged(key: Hashable, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of `tensors`, at the same addresses in every turn, where a replayed step finds this client's values."""
+    lane, values = turn_scope().lane, [tensor.detach() for tensor in tensors]
+    if lane is None or not values:
+        return [value.clone() for value in values]
+    return lane.staged((key, *((value.shape, value.dtype) for value in values)), values)
+
+
+@torch.no_grad()
+def _assign(tensors: list[Tensor], values: list[Tensor]) -> None:
+    if tensors:
+        # Through `data`, so that a term which a mixin has already computed can still be differentiated.
+        torch._foreach_copy_([tensor.data for tensor in tensors], values)
+        # Autocast keeps its half-precision copy of each weight until its block ends.
+        torch.clear_autocast_cache()
