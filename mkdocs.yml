@@ -51,6 +51,7 @@ nav:
       - guides/sgdmf.md
       - guides/privacy.md
       - guides/attacks.md
+      - guides/time.md
       - guides/sweeps.md
       - guides/export.md
       - guides/resilience.md

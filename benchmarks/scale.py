@@ -1,6 +1,6 @@
 """Time and memory as clients, cohorts, saved states and rounds grow, on generated data. Run it on a quiet machine.
 
-python -m benchmarks.scale [clients | cohort | states | rounds | server]
+python -m benchmarks.scale [clients | cohort | in_flight | states | rounds | server]
 """
 
 import json
@@ -58,6 +58,18 @@ def clients() -> None:
 def cohort() -> None:
     settings = [*SMALL_CLIENTS, "data.num_of_clients=1000000", "server.rounds=7"]
     show("FedAvg, cohort", {count: measure(*settings, f"server.clients_per_round={count}") for count in (100, 1000)})
+
+
+def in_flight() -> None:
+    """The median of three runs, taken in turn."""
+    asynchronous = ["algorithm=fedbuff", "fedbuff.concurrency=1000", "server.rounds=250", "execution.backend=inline"]
+    settings, counts = [*SMALL_CLIENTS, *asynchronous, "execution.threads=1"], (10_000, 1_000_000)
+    runs = [[measure(*settings, f"data.num_of_clients={count}") for count in counts] for _ in range(3)]
+    medians = {
+        count: {name: statistics.median(run[place][name] for run in runs) for name in runs[0][0]}
+        for place, count in enumerate(counts)
+    }
+    show("FedBuff, 1,000 in flight, clients", medians)
 
 
 def states() -> None:
@@ -132,6 +144,6 @@ def server() -> None:
 
 
 if __name__ == "__main__":
-    for part in (clients, cohort, states, rounds, server):
+    for part in (clients, cohort, in_flight, states, rounds, server):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

@@ -1,10 +1,12 @@
 """EasyFL's keys that are not in the schema."""
 
+import math
+
 from easyfl_ext.config.sources import merge
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.types import Tree
 
-#: Keys for EasyFL's remote training, its tracking database and its simulated delays.
+#: Keys for EasyFL's remote training, its tracking database and its preparation of data.
 IGNORED = frozenset(
     {
         "client.round_id",
@@ -20,7 +22,6 @@ IGNORED = frozenset(
         "index_addr",
         "is_remote",
         "local_port",
-        "resource_heterogeneous",
         "server.checkpoint_path",
         "server.track",
         "server_addr",
@@ -31,6 +32,7 @@ IGNORED = frozenset(
         "tracking.save_every",
     }
 )
+DELAYS = "resource_heterogeneous"
 
 
 def with_easyfl_keys(tree: Tree) -> Tree:
@@ -54,3 +56,19 @@ def translate_gpu(tree: Tree) -> Tree:
     if rest.get("device", "auto") == "auto":
         rest["device"] = "cuda" if count else "cpu"
     return merge({"execution": {"workers": count}}, rest) if count > 1 else rest
+
+
+def clock_of_delays(section: object) -> Tree | None:
+    """The section `clock` for EasyFL's `resource_heterogeneous`: log-normal speeds that vary as its delays do."""
+    if not (isinstance(section, dict) and section.get("simulate")):
+        return None
+    kind, level, fraction = section.get("hetero_type", "real"), section.get("level", 3), section.get("fraction", 1)
+    if not (isinstance(level, int | float) and isinstance(fraction, int | float) and 0 <= fraction <= 1):
+        raise ConfigError(f"{DELAYS}.level must be a number, and {DELAYS}.fraction one from 0 to 1.")
+    # The delays' deviation over their mean. That of `real` is of the 403 phones in EasyFL's mobile_ratio.py.
+    variations = {"real": 1.29, "dir": level, "iso": 0.2 * level / math.sqrt(3)}
+    if kind not in list(variations):
+        raise ConfigError(f"{DELAYS}.hetero_type must be real, dir or iso, not {kind!r}.")
+    variation = variations[kind] if level and section.get("sleep_group_num") != 1 else 0
+    spread = round(math.sqrt(math.log((1 + variation**2) / fraction)), 2) if fraction else 0
+    return {"speeds": "lognormal", "spread": spread} if spread else {"speeds": "equal"}

@@ -43,7 +43,8 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     """The config that `sources` describe, later ones winning, and the warnings that a run should log."""
     given = read_layers(*sources)
     algorithm = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm))
-    layered = merge(_defaults_without_names(algorithm), given)
+    delays = easyfl_keys.clock_of_delays(given.get(easyfl_keys.DELAYS))
+    layered = merge(_defaults_without_names(algorithm), {"clock": delays} if delays else {}, given)
     classes = [cls for entries in (registry.clients, registry.servers) for cls in _classes(entries, algorithm, layered)]
     has_own_class = not all(map(is_built_in, classes))
     # A user's class may build on any algorithm's, and so read any algorithm's keys.
@@ -67,7 +68,14 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     if has_own_class and _is_users_mixing(tree["server"], classes):
         del schema["server"]["mixing"]
     given, tree = tree, check_values(tree, schema, unknown)
+    if delays:
+        unknown.remove(easyfl_keys.DELAYS)
     warnings = [_judge_unknown(path, schema, algorithm, has_own_class) for path in unknown]
+    if delays:
+        warnings.append(
+            f"EasyFL's {easyfl_keys.DELAYS} stands for clock={delays}. No client sleeps, and total_time is not used: "
+            "a turn's time follows from its steps and bytes, and is logged as clock/seconds."
+        )
     if tree["server"]["clients_per_round"] == 1 and isinstance(given["server"]["clients_per_round"], float):
         warnings.append(_ONE_CLIENT)
     if algorithm.options is not None:
@@ -172,7 +180,7 @@ def _interpolate(tree: Tree) -> Tree:
 
 def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_class: bool) -> str:
     """The warning for a key that may pass. Any other is refused."""
-    if path in easyfl_keys.IGNORED:
+    if path in (*easyfl_keys.IGNORED, easyfl_keys.DELAYS):
         return f"EasyFL's key {path} means nothing here and is ignored."
     if path in OPTIONAL_SECTIONS:
         return (

@@ -125,6 +125,7 @@ class ServerConfig:
     on_client_error: str = option("raise", choices=("raise", "skip"))
     turn_timeout: float | None = option(None, above=0)
     min_sites: int | None = option(None, at_least=1)
+    reply_limit_mb: float | None = option(None, above=0)
 
 
 @dataclass
@@ -220,6 +221,8 @@ class ClockConfig:
     period: float = option(86400.0, above=0)
     over_selection: float = option(1.0, at_least=1)
     deadline: float | None = option(None, above=0)
+    decimal: str = option("", choices=("", ".", ","))
+    encoding: str = ""
 
 
 @dataclass

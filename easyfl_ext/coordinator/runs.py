@@ -145,6 +145,8 @@ def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
         privacy.prepare(assembly)
         robustness.check_defence(assembly)
         scheduling.check(assembly)
+        if folder is None:
+            scheduling.make_fleet(assembly)
         placement.resolve_execution(assembly)
     return assembly
 

@@ -22,11 +22,18 @@ class SynchronousRounds:
         driver.run("compression")
         if self.gather(driver):
             driver.run("aggregation")
+        if (clock := driver.federation.clock) is not None:
+            driver.server.round_metrics["clock/seconds"] = clock.now
+            if clock.is_selective:
+                driver.server.round_metrics["clock/late"] = driver.cohort.late if driver.cohort else 0
         driver.server.round_metrics["round_seconds"] = time.perf_counter() - started
         driver.run("post_train")
 
     def select(self, driver: ServerDriver) -> None:
-        chosen = driver.run("selection", driver.clients, driver.server.conf.server.clients_per_round)
+        clients, count = driver.clients, driver.server.conf.server.clients_per_round
+        if (clock := driver.federation.clock) is not None:
+            clients, count = clock.candidates(clients), clock.to_start(count)
+        chosen = driver.run("selection", clients, count)
         if chosen is not None:
             driver.server.selected_clients = list(chosen)
 

@@ -1,7 +1,7 @@
 """Has a round's cohort train, and gathers its replies. Clients that cannot train, drop out or fail are left out."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from omegaconf import DictConfig
@@ -17,6 +17,7 @@ from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.transforms.adversary import Adversary
+from easyfl_ext.transport.base import Delivery, Sum, Summing, add_to_sum
 from easyfl_ext.weights import Weights, all_finite, load_weights, moved, named_tensors
 
 logger = logging.getLogger(__name__)
@@ -34,8 +35,9 @@ class Cohort:
         keeps_models: bool,
     ) -> None:
         """`decompress` is the server's hook, if it has one. With `keeps_models` the uploads are listed, not summed."""
-        self._federation, self._download, self._conf = federation, download, conf.server
+        self._federation, self.download, self._conf = federation, download, conf.server
         self._round, self._decompress, self._keeps_models = download.instruction.round_id, decompress, keeps_models
+        self.download_of: Callable[[str], Download] = lambda cid: download
         #: The weights that were sent out, from which the updates are measured.
         self.start, self.layout = download.weights, download.layout
         self.aggregate = Aggregate(download.layout, Rule.of(conf, federation.private_norm), federation.server_device)
@@ -46,26 +48,57 @@ class Cohort:
         self.replies: dict[int, Reply] = {}
         self.tracked = Metrics()
         self.tracked_by: dict[str, Metrics] = {}
-        self.bytes_up = self.bytes_down = 0
+        #: What each client has downloaded.
+        self.bytes_to: dict[str, int] = {}
+        self.bytes_up = 0
+        #: The replies that came in time, and those that did not.
+        self.answered = self.late = 0
         self._failures: list[str] = []
         self._bad_data: list[str] = []
         self._waiting: list[tuple[Reply, nn.Module]] = []
 
-    def train(self, selected: Sequence[str]) -> None:
-        download, transport = self._download, self._federation.transport
-        cids = [cid for cid in selected if self._is_present(cid) and self._can_train(cid)]
-        self.bytes_down = len(cids) * (download.model_bytes + payload_bytes(download.instruction.broadcast))
-        self.bytes_down += self._federation.shifts.deliver(cids)
-        for delivery in transport.train(download, cids, self.aggregate.rule, self._conf.rounds - self._round):
+    def train(self, selected: Sequence[str], download_of: Callable[[str], Download] | None = None) -> None:
+        """`download_of` gives a client's download, where not all get the same. Equal ones must be one object."""
+        self.download_of = download_of or self.download_of
+        cids, clock = self.admit(selected), self._federation.clock
+        for delivery in self.deliveries(cids, self.aggregate.rule) if clock is None else clock.race(self, cids):
             self.aggregate.merge(delivery.total)
             for reply in delivery.replies:
                 self._judge(reply, delivery.models.get(reply.cid))
         if self._federation.colluders is not None:
             self._let_collude(self._federation.colluders)
-        if not cids:
-            logger.warning("Round %d has no usable client.", self._round)
-        elif not self.sizes and self._federation.private_norm is None:  # An end would tell of the clients.
-            raise TrainingError(self._why_none_counts(len(cids)))
+        if not self.sizes:
+            self.explain_emptiness()
+
+    def admit(self, selected: Sequence[str]) -> list[str]:
+        """Those of the clients that take part. Their downloads are counted."""
+        cids = [cid for cid in selected if self._is_present(cid) and self._can_train(cid)]
+        for download, members in self._by_download(cids).items():
+            size = download.model_bytes + payload_bytes(download.instruction.broadcast)
+            self.bytes_to.update({cid: size + self._federation.shifts.deliver([cid]) for cid in members})
+        return cids
+
+    def deliveries(self, cids: Sequence[str], summing: Summing[Sum]) -> Iterator[Delivery[Sum]]:
+        for download, members in self._by_download(cids).items():
+            yield from self._federation.transport.train(download, members, summing, self._conf.rounds - self._round)
+
+    @property
+    def bytes_down(self) -> int:
+        return sum(self.bytes_to.values())
+
+    def receive(self, reply: Reply) -> None:
+        """Take in a reply that has come by itself."""
+        add_to_sum(self.aggregate, reply, self.download.instruction)
+        self._judge(reply, None)
+
+    def explain_emptiness(self) -> None:
+        """Of a round without an update: a warning if no reply came, and an error if all were of no use."""
+        if not self.answered:
+            cause = " Its clients all missed clock.deadline." if self.bytes_to else ""
+            logger.warning("Round %d has no usable client.%s", self._round, cause)
+        # The end of a private run would tell of the clients, and those that were late may be sound.
+        elif self._federation.private_norm is None and not self.late:
+            raise TrainingError(self._why_none_counts(self.answered))
 
     def keep_only(self, update: Weights, tracked: Metrics) -> None:
         """Put what a private round releases in the place of everything that was gathered."""
@@ -73,17 +106,25 @@ class Cohort:
         self.aggregate.add(Reply("", update=update, buffer_weight=1.0))
         self.sizes, self.weights, self.tracked_by, self.tracked = {}, {}, {}, tracked
 
+    def _by_download(self, cids: Sequence[str]) -> dict[Download, list[str]]:
+        groups: dict[Download, list[str]] = {}
+        for cid in cids:
+            groups.setdefault(self.download_of(cid), []).append(cid)
+        return groups
+
     def _is_present(self, cid: str) -> bool:
-        rate = self._conf.dropout_rate
+        rate, clock = self._conf.dropout_rate, self._federation.clock
+        if clock is not None and not clock.is_present(cid):
+            return False
         return not rate or derive_seed(self._federation.seed, self._round, cid, "dropout") / 2**63 >= rate
 
     def _can_train(self, cid: str) -> bool:
-        size, conf = self._federation.transport.size(cid, "train"), self._download.instruction.conf
+        size, conf = self._federation.transport.size(cid, "train"), self.download.instruction.conf
         if size == 0:
             reason = "has no training samples"
         elif conf["drop_last"] and size < conf["batch_size"]:
             reason = f"has fewer samples ({size}) than a batch, and client.drop_last is on"
-        elif size == 1 and self._download.has_batch_norm:
+        elif size == 1 and self.download.has_batch_norm:
             reason = "has one sample, which BatchNorm cannot train on"
         else:
             return True
@@ -92,12 +133,11 @@ class Cohort:
 
     def _judge(self, reply: Reply, model: nn.Module | None) -> None:
         """Accept a client's upload and its new state together, or drop both."""
+        self.answered += 1
         if reply.status == "failed":
             logger.warning("Skipped: %s", reply.error)
             self._failures.append(reply.error)
-        elif reply.status == "not_finite" or (
-            self._download.instruction.wants_weights and not self._take(reply, model)
-        ):
+        elif reply.status == "not_finite" or (self.download.instruction.wants_weights and not self._take(reply, model)):
             self._note_not_finite(reply.cid)
         else:
             self._federation.transport.commit(reply.cid)
@@ -110,7 +150,7 @@ class Cohort:
 
     def _take(self, reply: Reply, model: nn.Module | None) -> bool:
         """Take in a whole model, unless it is not finite."""
-        download, device = self._download, self._federation.server_device
+        download, device = self.download, self._federation.server_device
         if model is None:
             model = download.copier.copy(device)
             load_weights(model, reply.weights)
@@ -132,7 +172,7 @@ class Cohort:
         return True
 
     def _let_collude(self, adversary: Adversary) -> None:
-        parameters = replace(self._download.layout, buffers=())
+        parameters = replace(self.download.layout, buffers=())
         updates = {reply.cid: parameters.update(model, self.start) for reply, model in self._waiting}
         with seeded(self._federation.seed, self._round, "collude"):
             forged = adversary.forge(updates, self.weights, self._federation.warn_once)
@@ -150,7 +190,7 @@ class Cohort:
         if self._keeps_models:
             self.models[reply.cid], self.replies[id(model)] = model, reply
         else:
-            reply.update = self._download.layout.update(model, self.start)
+            reply.update = self.download.layout.update(model, self.start)
         self.aggregate.add(reply)
 
     def _note_not_finite(self, cid: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -14,6 +15,9 @@ from easyfl_ext.tasks import Objective
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
+
+if TYPE_CHECKING:
+    from easyfl_ext.schedules.clock import Clock
 
 
 @dataclass(eq=False)
@@ -46,6 +50,9 @@ class Federation:
     private_norm: float | None = None
     #: Plain values that the schedule carries from round to round. Checkpoints keep them.
     schedule_state: Tree = field(default_factory=dict)
+    #: Simulated time, where the run has any, and whether turns are under way between its rounds.
+    clock: "Clock | None" = None
+    is_asynchronous: bool = False
     clients: ClientList = field(init=False)
 
     def __post_init__(self) -> None:

@@ -31,6 +31,8 @@ class ClientHandle:
         return self._federation.transport.read_attribute(self._federation.current_download(), self.cid, name)
 
     def __setattr__(self, name: str, value: object) -> None:
+        if self._federation.is_asynchronous:
+            raise ConfigError(f"In an asynchronous run a client may be training, so send its '{name}' in broadcast.")
         self._federation.transport.write_attribute(self._federation.current_download(), self.cid, name, value)
 
     def __reduce__(self) -> tuple[object, ...]:

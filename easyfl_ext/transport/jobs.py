@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
 
@@ -14,7 +14,7 @@ from easyfl_ext.client.stacking import train_together
 from easyfl_ext.client.turn import Outcome, Turn
 from easyfl_ext.errors import TrainingError, blame, first_line
 from easyfl_ext.ledger import Ledger, read_together
-from easyfl_ext.messages import Reply
+from easyfl_ext.messages import Instruction, Reply, decode
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seed_globals
@@ -23,6 +23,7 @@ from easyfl_ext.storage.values import Held
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.lanes import Lane
 from easyfl_ext.transport.base import Sum, Summing, add_to_sum
+from easyfl_ext.weights import load_weights
 
 Result = TypeVar("Result")
 States = dict[str, SavedState | None]
@@ -121,6 +122,8 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
     summing: Summing[Sum]
     batched: bool
     chunk: int
+    #: Whether a worker may put large states into files. The next checkpoint deletes those that are not committed.
+    files_states: ClassVar[bool] = True
 
     def work(self, runtime: ClientRuntime, download: Download) -> list[tuple[Sum, list[Outcome]]]:
         # Where reading costs nothing, a user's hooks need not run twice for the sake of one bad client.
@@ -135,9 +138,10 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
                 # The sum is spoilt. Turns are functions, so they can run again, each with its own check.
                 chunks[place] = self._queue(chunk.states, runtime, download, True, turns)
                 _read([chunks[place]], runtime)
+        writes = runtime.writes_states and self.files_states
         for outcome in [outcome for chunk in chunks for outcome in chunk.outcomes]:
             outcome.reply.tracked.settled()
-            if isinstance(outcome.state, Held) and len(outcome.state) >= LARGE_STATE and runtime.writes_states:
+            if writes and isinstance(outcome.state, Held) and len(outcome.state) >= LARGE_STATE:
                 (outcome.state,) = write_states(runtime.state_folder, {outcome.reply.cid: outcome.state}).values()
         return [(chunk.total, chunk.outcomes) for chunk in chunks]
 
@@ -160,6 +164,19 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
         if reason and not any(outcome.reply.status == "failed" for outcome in chunk.outcomes):
             runtime.engine.warnings.append(f"A stack of clients failed, so they take the ordinary path: {reason}")
         return chunk
+
+
+@dataclass
+class EarlierJob(TrainJob[Sum]):
+    """Turns from an earlier version of the model, whose encoded instruction the job brings along."""
+
+    encoded: bytes
+    files_states = False
+
+    def work(self, runtime: ClientRuntime, download: Download) -> list[tuple[Sum, list[Outcome]]]:
+        instruction, model = cast(Instruction, decode(self.encoded)), download.copier.copy(runtime.device)
+        load_weights(model, instruction.weights)
+        return super().work(runtime, Download(instruction, model).at(runtime))
 
 
 def _queue_turn(chunk: _Chunk[Sum], turn: Turn, lane: Lane) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -19,9 +19,10 @@ from easyfl_ext.errors import StateError
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.transport.apart import Apart
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.base import Delivery, Sum, Summing, Transport, chunk_size
-from easyfl_ext.transport.jobs import Job, SliceJob, States, TestJob, TrainJob
+from easyfl_ext.transport.jobs import EarlierJob, Job, SliceJob, States, TestJob, TrainJob
 from easyfl_ext.weights import structure
 
 logger = logging.getLogger(__name__)
@@ -92,6 +93,13 @@ class Simulation(Transport):
                     self.runtime.stage(outcome)
                 models = {outcome.reply.cid: outcome.model for outcome in outcomes if outcome.model is not None}
                 yield Delivery([outcome.reply for outcome in outcomes], total, models)
+
+    def train_apart(self, download: Download, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
+        parts = zip(self._chunks(list(turns), 1, "train"), turns.values(), strict=True)
+        jobs = [EarlierJob(*part, Apart(), False, 1, encoded) for part, encoded in parts]
+        for ((apart, (outcome,)),) in self._map(download, jobs, LARGEST_WINDOW, repeats):
+            self.runtime.stage(outcome)
+            yield apart.restore(outcome.reply)
 
     def test(self, download: Download, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
         jobs = [TestJob(*part) for part in self._chunks(cids, chunk_size(len(cids)), download.instruction.split)]
