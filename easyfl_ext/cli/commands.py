@@ -47,15 +47,34 @@ def add_commands(add: AddCommand) -> None:
     command.add_argument("--client", default="", metavar="ID", help="whose personal model to write")
     command.add_argument("--merge", action="store_true", help="write a whole model with its adapters merged in")
     sweeping = add("sweep", _sweep, "run a grid of configs across the cores; run it again to go on")
-    sweeping.add_argument("config", nargs="*", help="a YAML file, then key=a,b,c for each key to vary or set")
+    sweeping.add_argument(
+        "config",
+        nargs="*",
+        help="a YAML file, then key=a,b,c for each key to vary or set, or ALGORITHM:key=a,b for one",
+    )
     sweeping.add_argument("--jobs", type=int, help="how many runs go on at once (default: one for each core)")
     reporting = add("report", _report, "compare runs over their seeds, in tables and figures")
     reporting.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds runs, at any depth")
     reporting.add_argument("--out", help="where the files go (default: DIR/report)")
     reporting.add_argument(
-        "--metric", action="append", default=[], help="a column to show, such as accuracy or 'rmse/*'; may be repeated"
+        "--metric",
+        action="append",
+        default=[],
+        help="a column, such as accuracy, 'rmse/*' or val/loss; may be repeated",
     )
     reporting.add_argument("--no-figures", action="store_true", help="write the tables alone, which is quicker")
+    reporting.add_argument(
+        "--tune", action="store_true", help="keep each method's best setting and round, chosen on validation figures"
+    )
+    reporting.add_argument(
+        "--by", default="", help="what to tune by: a metric, or rounds, bytes or seconds to --target"
+    )
+    for flag, effect in (("--per", "a key whose values are tuned apart"), ("--over", "a key to tune, such as model")):
+        reporting.add_argument(flag, action="append", default=[], metavar="KEY", help=f"{effect}; may be repeated")
+    reporting.add_argument("--target", type=float, help="add the cost to reach this value of the first metric")
+    reporting.add_argument(
+        "--against", action="append", default=[], metavar="ALGORITHM", help="a baseline for paired intervals over seeds"
+    )
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -143,7 +162,8 @@ def _sweep(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> None:
-    made = report(options.folders, options.out, options.metric, not options.no_figures)
+    questions = {name: getattr(options, name) for name in ("tune", "by", "per", "over", "target", "against")}
+    made = report(options.folders, options.out, options.metric, not options.no_figures, **questions)
     # A console that lacks ± or † gets a stand-in, not a traceback.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(made.text.encode(encoding, "replace").decode(encoding))

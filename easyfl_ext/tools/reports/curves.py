@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from easyfl_ext.tools.reports.grouping import Group
-from easyfl_ext.tools.reports.stored import StoredRun
+from easyfl_ext.tools.reports.stored import CLOCK, StoredRun
 
-ROUNDS, SECONDS, BYTES = "rounds", "training seconds", "bytes up and down"
+ROUNDS, SECONDS, BYTES, SIMULATED = "rounds", "training seconds", "bytes up and down", "simulated seconds"
 _MOST_POINTS = 400
 
 
@@ -30,15 +30,15 @@ def curve_of(group: Group, tag: str) -> Curve | None:
     values = np.array([[points[rounds[place]] for place in kept] for points in by_seed], dtype=float)
     with np.errstate(all="ignore"):
         means = values.mean(0)
-        spread = values[..., 3].std(0, ddof=1) if len(by_seed) > 1 else np.zeros(len(kept))
-    return Curve({ROUNDS: means[:, 0], SECONDS: means[:, 1], BYTES: means[:, 2]}, means[:, 3], spread)
+        spread = values[..., -1].std(0, ddof=1) if len(by_seed) > 1 else np.zeros(len(kept))
+    return Curve(dict(zip((ROUNDS, SECONDS, BYTES, SIMULATED), means.T[:-1], strict=True)), means[:, -1], spread)
 
 
-def _points(run: StoredRun, tag: str) -> dict[int, tuple[int, float, float, float | None]]:
+def _points(run: StoredRun, tag: str) -> dict[int, tuple[int, float, float, float, float | None]]:
     seconds = itertools.accumulate(row.get("round_seconds") or 0 for row in run.history)
     sent = itertools.accumulate((row.get("bytes/up") or 0) + (row.get("bytes/down") or 0) for row in run.history)
     return {
-        row["round"]: (row["round"] + 1, so_long, so_much, row[tag])
+        row["round"]: (row["round"] + 1, so_long, so_much, row.get(CLOCK) or 0, row[tag])
         for row, so_long, so_much in zip(run.history, seconds, sent, strict=True)
         if tag in row
     }

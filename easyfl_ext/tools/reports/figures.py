@@ -11,11 +11,11 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from easyfl_ext.datasets import overview
 from easyfl_ext.tools.reports import canvas
 from easyfl_ext.tools.reports.canvas import Style, as_picture, shorten
-from easyfl_ext.tools.reports.curves import BYTES, ROUNDS, SECONDS, curve_of
+from easyfl_ext.tools.reports.curves import BYTES, ROUNDS, SECONDS, SIMULATED, curve_of
 from easyfl_ext.tools.reports.document import Picture, printable
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.scores import Row, baseline_rows, method_rows, shared_direction
-from easyfl_ext.tools.reports.stored import SCOPES, StoredRun
+from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun
 from easyfl_ext.tools.reports.tables import EPSILON, cost_scores
 from easyfl_ext.tracking import pictures
 
@@ -37,7 +37,7 @@ class _Results:
         self._study, self._metric = study, metrics[0]
         self._task_metrics = [metric for metric in metrics[1:] if "/" in metric][:_MOST_TASKS]
         groups = study.groups[: canvas.MOST_LINES]
-        self._rows = [row for row in method_rows(study, "last") if row.group in groups]
+        self._rows = [row for row in method_rows(study, "last", metrics) if row.group in groups]
         self._baselines = baseline_rows(study)
         self._styles = {group.label: canvas.line_style(place) for place, group in enumerate(groups)}
         self._styles |= {row.label: canvas.baseline_style(place) for place, row in enumerate(self._baselines)}
@@ -46,7 +46,9 @@ class _Results:
 
     def pictures(self) -> Iterator[Picture]:
         caption = f"Lines are means over seeds, and bands one standard deviation.{self._cut_note}"
-        plots = [(scope, self._metric, axis) for scope in SCOPES for axis in (ROUNDS, SECONDS, BYTES)]
+        has_clock = any(CLOCK in run.tags for group in self._study.groups for run in group.runs)
+        axes = ROUNDS, SIMULATED if has_clock else SECONDS, BYTES
+        plots = [(scope, self._metric, axis) for scope in SCOPES for axis in axes]
         yield from self._curves(plots, "curves", "Curves", caption)
         plots = [(scope, metric, ROUNDS) for scope in SCOPES for metric in self._task_metrics]
         yield from self._curves(plots, "tasks", "Curves by task", caption)
@@ -74,7 +76,7 @@ class _Results:
     def _draw_curves(self, panel: Axes, scope: str, metric: str, axis: str) -> list[str]:
         ends = {}
         for row in self._rows_with(scope, metric):
-            curve = curve_of(row.group, SCOPES[scope] + metric) if row.group else None
+            curve = curve_of(row.group, row.group.runs[0].tag_of(scope, metric)) if row.group else None
             if curve is None or not curve.spent[axis][-1]:
                 continue
             x, style = curve.spent[axis], self._styles[row.label]
@@ -115,7 +117,7 @@ class _Results:
 
     def _privacy(self) -> Iterator[Picture]:
         series: dict[str, list[tuple[float, Row]]] = {}
-        for row in method_rows(self._study, "last"):
+        for row in method_rows(self._study, "last", [self._metric]):
             if row.group and self._metric in row.scores:
                 cost = cost_scores(row.group).get(EPSILON)
                 # Settings that differ only in how much noise they add lie on one line.

@@ -5,9 +5,11 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
 from easyfl_ext.coordinator import fingerprint
+from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tools.reports.stored import StoredRun
 
 logger = logging.getLogger(__name__)
@@ -15,19 +17,39 @@ logger = logging.getLogger(__name__)
 _BY_MACHINE = ("device", "execution.threads")
 #: Keys beside the `data` section that change what the test figures are figures of.
 _PROBLEM_KEYS = ("client.tasks", "client.task_str", "client.task_weights", "client.rotate_loss", "test_method")
+#: Keys that set what a method is up against. Their easiest value is no achievement of tuning.
+_CONDITION_KEYS = (
+    *("attack.", "privacy.unit", "privacy.delta", "server.dropout_rate", "test_mode"),
+    *("clock.speeds", "clock.spread", "clock.step_seconds", "clock.bandwidth", "clock.away_share", "clock.period"),
+)
 _CLASS_KINDS = ("client", "server", "model")
 #: The column that tells apart data which the config does not.
 DATA = "data version"
 
 
+class Choice(NamedTuple):
+    """How a setting won among those `tried`: by `criterion`, on `seeds`. `metric` chose each seed's round."""
+
+    metric: str
+    criterion: str
+    tried: int
+    seeds: list[int]
+    rounds: dict[int, int]
+
+
 @dataclass(eq=False)
 class Group:
-    """Runs of one setting. `values` are those of the varied keys that apply to it, and `settings` all of them."""
+    """Runs of one setting. `values` are those of the varied keys that apply to it, and `settings` all of them.
+
+    In a tuned study, `chosen` has the kinds of model for which it won, and `setting` spells out its tuned keys.
+    """
 
     values: Flat
     settings: Flat
     label: str = ""
     runs: list[StoredRun] = field(default_factory=list)
+    chosen: dict[str, Choice] = field(default_factory=dict)
+    setting: str = ""
 
     @property
     def problem(self) -> Flat:
@@ -42,12 +64,28 @@ class Study:
     keys: dict[str, str]
     groups: list[Group]
     left_out: list[tuple[str, str]]
+    #: The keys that were tuned over, once the groups are reduced to the winners.
+    tuned: list[str] | None = None
+
+    def key_named(self, name: str) -> str:
+        """A varied key, by its whole name or its column's."""
+        for key, short in self.keys.items():
+            if name in (key, short):
+                return key
+        raise ConfigError(f"The runs do not differ in '{name}'. {suggest(name, self.keys)}")
+
+    def conditions(self, values: Flat) -> Flat:
+        return {key: value for key, value in values.items() if is_condition(key) and key not in (self.tuned or ())}
 
     def label(self, values: Flat) -> str:
         return " ".join(
             as_typed(value) if key == "algorithm" else f"{self.keys[key]}={as_typed(value)}"
             for key, value in values.items()
         )
+
+
+def is_condition(key: str) -> bool:
+    return _decides_problem(key) or key.startswith(_CONDITION_KEYS) or key.endswith("epsilon")
 
 
 def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
@@ -65,15 +103,16 @@ def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
     study = Study(short_names(columns), [], list(left_out))
     groups: dict[str, Group] = {}
     # Where a seed was run twice, the later run counts.
-    for run in sorted(runs, key=lambda run: -run.folder.summary.stat().st_mtime_ns):
+    for run in sorted(runs, key=lambda run: (not run.is_finished, -run.folder.summary.stat().st_mtime_ns)):
         values = {key: settings[run][key] for key in keys if key in settings[run]}
         values |= {f"{kind} class": run.own_classes[kind] for kind in kinds if kind in run.own_classes}
         values |= {DATA: versions[run]} if run in versions else {}
         group = groups.setdefault(repr(values), Group(values, settings[run], study.label(values)))
-        if twin := next((other for other in group.runs if other.seed == run.seed), None):
-            study.left_out.append((run.name, f"it repeats the setting and the seed of {twin.name}"))
-        else:
+        twin = next((other for other in group.runs if other.seed == run.seed), None)
+        if twin is None:
             group.runs.append(run)
+        elif run.is_finished:
+            study.left_out.append((run.name, f"it repeats the setting and the seed of {twin.name}"))
     for group in groups.values():
         group.runs.sort(key=lambda run: run.seed)
         if len(group.runs) > 1 and any(fingerprint.hides_its_source(run.fingerprint) for run in group.runs):

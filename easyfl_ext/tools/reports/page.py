@@ -86,7 +86,7 @@ def _cell(cell: Cell) -> str:
         return _text(cell)
     spread = f' <span class="spread">± {cell.spread}</span>' if cell.spread else ""
     flag = '<span class="flag" title="No better than a baseline">†</span>' if cell.flagged else ""
-    return cell.mean + spread + flag
+    return _text(cell.mean) + spread + flag
 
 
 def _picture(picture: Picture) -> str:

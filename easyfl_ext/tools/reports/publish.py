@@ -3,19 +3,25 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from easyfl_ext.errors import ConfigError
+from easyfl_ext.errors import ConfigError, import_extra
 from easyfl_ext.storage.files import write_atomically, writing
 from easyfl_ext.tools.reports.document import Document, printable
 from easyfl_ext.tools.reports.formats import as_latex, as_markdown, as_text
 from easyfl_ext.tools.reports.grouping import Study, group_runs
 from easyfl_ext.tools.reports.page import as_html
-from easyfl_ext.tools.reports.scores import choose_metrics, method_rows
-from easyfl_ext.tools.reports.spreadsheet import as_csv
+from easyfl_ext.tools.reports.results import Results, work_out
+from easyfl_ext.tools.reports.spreadsheet import as_csv, as_records
 from easyfl_ext.tools.reports.stored import read_runs
 from easyfl_ext.tools.reports.tables import build_tables
+from easyfl_ext.tools.reports.tuning import tuned_keys
+from easyfl_ext.types import Tree
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Place = str | os.PathLike[str]
 _OWN_FIGURE = re.compile(r"(curves|tasks|clients|privacy|partition|affinity)(-\d+)?\.pdf")
@@ -23,52 +29,95 @@ _OWN_FIGURE = re.compile(r"(curves|tasks|clients|privacy|partition|affinity)(-\d
 
 @dataclass(frozen=True)
 class Report:
-    """`text` has the tables as the command line prints them, and `files` are those written under `folder`."""
+    """`text` has the tables as the command line prints them, and `files` are those written under `folder`.
+
+    `rows` has a dict for each row of results, unrounded. After tuning, `chosen` has the winning settings, as a list
+    of grids for `sweep`.
+    """
 
     folder: Path
     files: list[Path]
     text: str
+    rows: list[Tree] = field(default_factory=list, repr=False)
+    chosen: list[Tree] = field(default_factory=list, repr=False)
+
+    def to_frame(self) -> "DataFrame":
+        """`rows` as a pandas DataFrame."""
+        return import_extra("pandas", "tables").DataFrame(self.rows)
 
     def __str__(self) -> str:
         return self.text
 
 
 def report(
-    runs: Place | Sequence[Place], out: Place | None = None, metrics: Sequence[str] = (), figures: bool = True
+    runs: Place | Sequence[Place],
+    out: Place | None = None,
+    metrics: Sequence[str] = (),
+    figures: bool = True,
+    *,
+    tune: bool = False,
+    by: str = "",
+    per: Sequence[str] = (),
+    over: Sequence[str] = (),
+    target: float | None = None,
+    against: Sequence[str] = (),
 ) -> Report:
     """Compare the runs under a folder, or under several, over their seeds.
 
     The files go to `out`, by default `report` in the first folder. `metrics` picks the tables' columns by name or
-    pattern, as in `["rmse/*"]`; the first is the one that the curves show.
+    pattern, as in `["rmse/*", "val/loss", "train/loss"]`; the first is the one that the curves show.
+
+    `tune` keeps each method's best setting and round, chosen on validation figures. `by` names the figure, or is
+    `rounds`, `bytes` or `seconds` to the target. Keys in `per` are kept apart and keys in `over` are tuned, whatever
+    the report would take them for. `target` adds the cost to reach that value of the first metric. `against` names
+    one or more baselines for paired intervals, such as `"fedavg"` or `"fedavg lr=0.1"`.
     """
     folders = [Path(path).expanduser() for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    finished, left_out = read_runs(folders)
-    if not finished:
+    if (by or per or over) and not tune:
+        raise ConfigError("by, per and over say how to tune. Add --tune, or tune=True.")
+    if not isinstance(tune, bool):
+        raise ConfigError(
+            f"tune is True or False, not {tune!r}. The figure to choose by goes in by=, and keys in over=."
+        )
+    found, left_out = read_runs(folders, with_failed=tune)
+    if not any(run.is_finished for run in found):
         reasons = "".join(f"\n  {printable(name)}: {printable(reason)}" for name, reason in left_out[:10])
         raise ConfigError(f"There is no finished run under {', '.join(map(str, folders))}.{reasons}")
-    study = group_runs(finished, left_out)
-    shown = choose_metrics(method_rows(study, "last"), [metrics] if isinstance(metrics, str) else metrics)
+    study = group_runs(found, left_out)
+    keys = tuned_keys(study, _as_list(per), _as_list(over)) if tune else None
+    results = work_out(study, _as_list(metrics), keys, by, target, _as_list(against))
     title = ", ".join(folder.resolve().name for folder in folders)
-    document = Document(f"Report: {title}", _summary(study, bool(shown)), build_tables(study, shown), [])
+    document = Document(f"Report: {title}", _summary(study, results), build_tables(results), [])
     if figures:
         from easyfl_ext.tools.reports.figures import draw_figures
 
-        document.pictures = draw_figures(study, shown)
+        document.pictures = draw_figures(results.study, results.metrics)
     folder = (folders[0] / "report" if out is None else Path(out).expanduser()).absolute()
-    return Report(folder, _write(folder, document, study), as_text(document))
+    files = _write(folder, document, results)
+    return Report(folder, files, as_text(document), as_records(results), _chosen(results.study))
 
 
-def _summary(study: Study, has_figures: bool) -> str:
-    runs = [run for group in study.groups for run in group.runs]
+def _as_list(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _chosen(study: Study) -> list[Tree]:
+    """The keys as they were asked for, by which a sweep finds the runs that it has."""
+    winners = [(group.values, group.runs[0].asked) for group in study.groups if group.chosen]
+    return [{key: [asked[key]] for key in values if key in asked} for values, asked in winners]
+
+
+def _summary(study: Study, results: Results) -> str:
+    runs = [run for group in study.groups for run in group.runs if run.is_finished]
     seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
     parts = [f"Finished runs: {len(runs)}. Settings: {len(study.groups)}, by {', '.join(study.keys)}. Seeds: {seeds}."]
-    if study.left_out:
-        parts.append(f"Runs left out: {len(study.left_out)}, named below.")
-    return " ".join(parts if has_figures else [*parts, "No run has test figures."])
+    if results.study.left_out:
+        parts.append(f"Runs left out: {len(results.study.left_out)}, named below.")
+    return " ".join(parts if results.metrics else [*parts, "No run has test figures."])
 
 
-def _write(folder: Path, document: Document, study: Study) -> list[Path]:
-    texts = {"html": as_html(document), "md": as_markdown(document), "csv": as_csv(study), "tex": as_latex(document)}
+def _write(folder: Path, document: Document, results: Results) -> list[Path]:
+    texts = {"html": as_html(document), "md": as_markdown(document), "csv": as_csv(results), "tex": as_latex(document)}
     contents = {folder / f"report.{suffix}": text.encode() for suffix, text in texts.items()}
     contents |= {folder / picture.file: picture.pdf for picture in document.pictures}
     with writing(folder):

@@ -4,17 +4,20 @@ import fnmatch
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from easyfl_ext.config.comparison import Flat
 from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tools.reports.grouping import Group, Study
-from easyfl_ext.tools.reports.stored import SCOPES, StoredRun
+from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun
 
 _SPREAD_SUFFIXES = ("_mean", "_std", "_worst10", "_lowest10", "_highest10")
 _PREFERRED = ("accuracy", "rmse")
+#: A run stops when these have grown enough, but more of them is not better.
+_SPENT = (CLOCK, "privacy/epsilon")
+TRIED, ROUND = "settings tried", "chosen round"
 
 
 class Score(NamedTuple):
@@ -43,6 +46,10 @@ class Row:
     seeds: int
     scores: dict[str, Score]
     group: Group | None = None
+    by_seed: dict[str, dict[int, float | None]] = field(default_factory=dict)
+
+    def add(self, metric: str, by_seed: dict[int, float | None]) -> None:
+        self.by_seed[metric], self.scores[metric] = by_seed, Score.of(by_seed.values())
 
     def unbeaten(self, metric: str) -> list[str]:
         """The baselines that are at least as good as this row, on its own seeds."""
@@ -61,16 +68,45 @@ class Row:
 def shared_direction(groups: Iterable[Group], metric: str) -> str | None:
     """Which way the metric is better, unless no run declares that, or they disagree."""
     ways = {direction(metric, run.summary.get("directions")) for group in groups for run in group.runs} - {None}
-    return ways.pop() if len(ways) == 1 else None
+    return ways.pop() if len(ways) == 1 and metric not in _SPENT else None
 
 
-def method_rows(study: Study, moment: str) -> list[Row]:
-    return [
-        Row(group.label, group.values, scope, len(group.runs), scores, group)
-        for scope in SCOPES
-        for group in study.groups
-        if (scores := _over_seeds([run.figures(scope, moment) for run in group.runs]))
-    ]
+def better_sign(groups: Iterable[Group], metric: str) -> int:
+    """1 where more is better, and -1 where less is."""
+    if way := shared_direction(groups, metric):
+        return 1 if way == "max" else -1
+    raise ConfigError(
+        f"Nothing says which way '{metric}' is better. Use another metric, or declare that in register_task."
+    )
+
+
+def method_rows(study: Study, moment: str, metrics: Sequence[str] = ()) -> list[Row]:
+    """Each group's test figures, and those others that `metrics` names, at the `last`, `best` or `tuned` round."""
+    rows = [_row(group, scope, moment, metrics) for scope in SCOPES for group in study.groups]
+    return [row for row in rows if row and row.scores]
+
+
+def _row(group: Group, scope: str, moment: str, metrics: Sequence[str]) -> Row | None:
+    if scope not in (group.chosen or _scopes_of(group)):
+        return None
+    row, figures = Row(group.label, group.values, scope, len(group.runs), {}, group), {}
+    for run in group.runs:
+        when = group.chosen[scope].rounds[run.seed] if moment == "tuned" else moment
+        own = run.figures(scope, when)
+        others = run.other_figures(scope, when) if set(metrics) - own.keys() else {}
+        figures[run.seed] = own | {name: others[name] for name in metrics if name in others and name not in own}
+    for metric in dict.fromkeys(metric for of_seed in figures.values() for metric in of_seed):
+        row.add(metric, {seed: of_seed.get(metric) for seed, of_seed in figures.items()})
+    if moment == "tuned":
+        row.add(ROUND, dict(group.chosen[scope].rounds))
+        row.scores[TRIED] = Score(float(group.chosen[scope].tried), None)
+    return row
+
+
+def _scopes_of(group: Group) -> list[str]:
+    """A run that tests nothing still has a row, for what it tracked."""
+    moments = [(run, moment) for run in group.runs for moment in ("last", "best")]
+    return [scope for scope in SCOPES if any(run.figures(scope, moment) for run, moment in moments)] or ["global"]
 
 
 def baseline_rows(study: Study) -> list[Row]:
@@ -86,14 +122,23 @@ def baseline_rows(study: Study) -> list[Row]:
     ]
 
 
-def choose_metrics(rows: Sequence[Row], patterns: Sequence[str]) -> list[str]:
-    """Those that match `patterns`. Without any: the overall figures, and the most telling one of each task."""
-    known = list(dict.fromkeys(metric for row in rows for metric in row.scores))
+def plain_name(tag: str) -> str:
+    """A column serves global and personal models alike, so its name says neither."""
+    if tag.startswith("val/"):
+        return tag.replace("val/personal/", "val/", 1)
+    return tag.partition("/")[2] if tag.startswith(tuple(SCOPES.values())) else tag
+
+
+def choose_metrics(study: Study, patterns: Sequence[str]) -> list[str]:
+    """Those that match `patterns`. Without any: the overall test figures, and the most telling one of each task."""
+    known = list(dict.fromkeys(metric for row in method_rows(study, "last") for metric in row.scores))
+    tags = {plain_name(tag) for group in study.groups for run in group.runs for tag in run.tags}
+    others = sorted(tags - {"round", *known})
     chosen = []
     for pattern in patterns:
-        matches = [pattern] if pattern in known else [name for name in known if fnmatch.fnmatchcase(name, pattern)]
+        matches = _matching(plain_name(pattern), known) or _matching(plain_name(pattern), others)
         if not matches:
-            raise ConfigError(f"No run has the metric '{pattern}'. {suggest(pattern, known)}")
+            raise ConfigError(f"No run has the metric '{pattern}'. {suggest(pattern, [*known, *others])}")
         chosen += matches
     if chosen:
         return list(dict.fromkeys(chosen))
@@ -102,6 +147,10 @@ def choose_metrics(rows: Sequence[Row], patterns: Sequence[str]) -> list[str]:
         by_task.setdefault(metric.partition("/")[2], []).append(metric)
     overall = [metric for metric in by_task.pop("", []) if not metric.endswith(_SPREAD_SUFFIXES)]
     return [*sorted(overall, key=_rank), *(min(metrics, key=_rank) for metrics in by_task.values())]
+
+
+def _matching(pattern: str, names: list[str]) -> list[str]:
+    return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
 def _rank(metric: str) -> int:

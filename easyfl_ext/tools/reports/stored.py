@@ -17,6 +17,10 @@ from easyfl_ext.types import Tree
 logger = logging.getLogger(__name__)
 #: The prefix of each kind of model's test figures.
 SCOPES = {"global": "test/", "personal": "personal/"}
+_VALIDATION = {"global": "val/", "personal": "val/personal/"}
+CLOCK = "clock/seconds"
+#: What a run spends on its way to a target. The seconds are simulated ones.
+COSTS = ("rounds", "bytes", "seconds")
 
 
 @dataclass(eq=False)
@@ -42,6 +46,14 @@ class StoredRun:
     def seed(self) -> int:
         return int(self.used["seed"])
 
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.summary["status"] == "finished")
+
+    @cached_property
+    def tags(self) -> set[str]:
+        return {tag for row in (*self.history, self.summary.get("metrics") or {}) for tag in row}
+
     @cached_property
     def totals(self) -> dict[str, float]:
         tags = ("round_seconds", "bytes/up", "bytes/down")
@@ -50,24 +62,59 @@ class StoredRun:
             return dict.fromkeys(tags, math.nan)
         return {tag: sum(row.get(tag) or 0 for row in self.history) for tag in tags}
 
-    def figures(self, scope: str, moment: str) -> dict[str, float | None]:
-        """The test figures of the `global` or `personal` models, at the `last` or the `best` round."""
-        metrics = (self.summary if moment == "last" else self.summary.get("best") or {}).get("metrics") or {}
-        prefix = SCOPES[scope]
+    def spent_until(self, number: int) -> dict[str, float]:
+        """The `COSTS` up to the end of a round, without the seconds if the run has no clock."""
+        rows = [row for row in self.history if row["round"] <= number]
+        sent = sum((row.get("bytes/up") or 0) + (row.get("bytes/down") or 0) for row in rows)
+        rounds = min(number + 1, self.summary["rounds"])
+        spent = {"rounds": rounds, "bytes": sent if len(rows) == rounds else math.nan}
+        return spent | ({"seconds": rows[-1][CLOCK]} if rows and rows[-1].get(CLOCK) is not None else {})
+
+    def figures(self, scope: str, moment: str | int) -> dict[str, float | None]:
+        """The test figures of the `global` or `personal` models, at the `last` or the `best` round or a given one."""
+        prefix, metrics = SCOPES[scope], self._evaluation(moment)
         return {tag.removeprefix(prefix): value for tag, value in metrics.items() if tag.startswith(prefix)}
 
+    def other_figures(self, scope: str, moment: str | int) -> dict[str, float | None]:
+        """Those models' validation figures as `val/...`, and the latest value by then of all else that was tracked."""
+        ends = {"last": self.summary["rounds"], "best": (self.summary.get("best") or {}).get("round", -1)}
+        rows = [row for row in self.history if row["round"] <= (ends[moment] if isinstance(moment, str) else moment)]
+        latest = {tag: value for row in (*rows, self._evaluation(moment)) for tag, value in row.items()}
+        figures = {}
+        for tag, value in latest.items():
+            if tag.startswith("val/"):
+                if tag.startswith(_VALIDATION["personal"]) == (scope == "personal"):
+                    figures[f"val/{tag.removeprefix(_VALIDATION[scope])}"] = value
+            elif tag != "round" and not tag.startswith(tuple(SCOPES.values())):
+                figures[tag] = value
+        return figures
 
-def read_runs(folders: Sequence[Path]) -> tuple[list[StoredRun], list[tuple[str, str]]]:
-    """The finished runs at any depth under `folders`, and the name of every other run with what it lacks."""
+    def tag_of(self, scope: str, metric: str) -> str:
+        """Where the history has what `figures` or `other_figures` call `metric`."""
+        if metric.startswith("val/"):
+            return _VALIDATION[scope] + metric.removeprefix("val/")
+        return metric if metric in self.tags and SCOPES[scope] + metric not in self.tags else SCOPES[scope] + metric
+
+    def _evaluation(self, moment: str | int) -> Tree:
+        if isinstance(moment, int):
+            return next((row for row in self.history if row["round"] == moment), {})
+        return (self.summary if moment == "last" else self.summary.get("best") or {}).get("metrics") or {}
+
+
+def read_runs(folders: Sequence[Path], with_failed: bool = False) -> tuple[list[StoredRun], list[tuple[str, str]]]:
+    """The finished runs at any depth under `folders`, and the name of every other run with what it lacks.
+
+    `with_failed` puts a failed run in both lists, for tuning, where it counts as tried.
+    """
     finished, left_out = [], []
     found = {path.resolve(): _name(path, top, len(folders) > 1) for top in folders for path in _run_folders(top)}
     for path, name in found.items():
         try:
             folder = RunFolder.existing(path)
             summary = folder.read_summary()
-            if summary["status"] == "finished":
+            if summary["status"] == "finished" or (with_failed and summary["status"] == "failed"):
                 finished.append(_read(name, folder, summary))
-            else:
+            if summary["status"] != "finished":
                 left_out.append((name, _why_unfinished(summary)))
         except EasyFLError as error:
             left_out.append((name, str(error).replace(f"{path}{os.sep}", "")))

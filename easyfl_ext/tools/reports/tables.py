@@ -7,7 +7,11 @@ from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.privacy.guarantee import stored_verdict
 from easyfl_ext.tools.reports.document import Cell, Number, Table
 from easyfl_ext.tools.reports.grouping import DATA, Group, Study
-from easyfl_ext.tools.reports.scores import Row, Score, baseline_rows, method_rows, shared_direction
+from easyfl_ext.tools.reports.pairing import CONFIDENCE
+from easyfl_ext.tools.reports.results import Results
+from easyfl_ext.tools.reports.scores import ROUND, TRIED, Row, Score, baseline_rows, shared_direction
+from easyfl_ext.tools.reports.stored import CLOCK
+from easyfl_ext.tools.reports.targets import REACHED, to_target
 from easyfl_ext.tracking.console import number
 from easyfl_ext.types import Tree
 
@@ -21,13 +25,17 @@ _DEFENCE_KEYS = (
     "server.trim_ratio",
 )
 _NAMING_KEYS = ("server.aggregation_strategy", "attack.type")
+#: Each cost to a target as the tables show it: its title and its unit.
+_COST_COLUMNS = {"rounds": ("rounds", 1.0), "bytes": ("MB up and down", 1e6), "seconds": ("simulated seconds", 1.0)}
 
 
-def build_tables(study: Study, metrics: list[str]) -> list[Table]:
+def build_tables(results: Results) -> list[Table]:
+    study = results.study
     tables = [
-        _results(study, metrics, "last"),
-        _results(study, metrics, "best"),
-        *_attacks_against_defences(study, metrics),
+        *(_results(results, moment) for moment in results.rows),
+        *_costs_to_target(results),
+        _differences(results),
+        *_attacks_against_defences(results),
         Table("Runs left out", ["run", "reason"], [list(entry) for entry in study.left_out]),
         _data_versions(study),
         _costs(study),
@@ -51,6 +59,8 @@ def cost_scores(group: Group) -> dict[str, Score]:
         "MB up": Score.of(run.totals["bytes/up"] / 1e6 for run in group.runs),
         "MB down": Score.of(run.totals["bytes/down"] / 1e6 for run in group.runs),
     }
+    if any(CLOCK in run.tags for run in group.runs):
+        costs["simulated seconds"] = Score.of(run.other_figures("global", "last").get(CLOCK) for run in group.runs)
     if any(run.summary.get("privacy") for run in group.runs):
         # An infinite epsilon is stored as null.
         epsilon = Score.of((run.summary.get("privacy") or {}).get("epsilon") for run in group.runs)
@@ -58,24 +68,27 @@ def cost_scores(group: Group) -> dict[str, Score]:
     return costs
 
 
-def _results(study: Study, metrics: list[str], moment: str) -> Table:
-    methods = [row for row in method_rows(study, moment) if not row.scores.keys().isdisjoint(metrics)]
+def _results(results: Results, moment: str) -> Table:
+    study, metrics = results.study, results.metrics
+    methods = [row for row in results.rows[moment] if not row.scores.keys().isdisjoint(metrics)]
     rows = [*methods, *(baseline_rows(study) if methods else [])]
     arrows = [
         metric + {"min": " ↓", "max": " ↑", None: ""}[shared_direction(study.groups, metric)] for metric in metrics
     ]
-    table = Table(f"Test figures at the {moment} round", [*study.keys.values(), "models", "seeds", *arrows], [])
+    title = "at each method's best setting and round" if moment == "tuned" else f"at the {moment} round"
+    counts = [TRIED, ROUND] if moment == "tuned" else []
+    table = Table(f"Test figures {title}", [*_key_titles(study), "models", *counts, "seeds", *arrows], [])
     columns = [_column([row.scores.get(metric) for row in rows]) for metric in metrics]
     for place, row in enumerate(rows):
         numbers = [
             cell._replace(flagged=bool(row.unbeaten(metric))) if isinstance(cell := column[place], Number) else cell
             for metric, column in zip(metrics, columns, strict=True)
         ]
-        table.rows.append([*_key_cells(study, row.values), row.scope, Number(str(row.seeds)), *numbers])
-        if place and row.scope != rows[place - 1].scope:
-            table.breaks.append(place)
-    table.findings = _verdicts(methods, metrics)
-    if moment == "last":
+        counted = [Number(f"{row.scores[name].mean:.0f}") if name in row.scores else "" for name in counts]
+        cells = [*_key_cells(study, row.values, row.group), row.scope, *counted, Number(str(row.seeds)), *numbers]
+        table.rows.append(cells)
+    table.breaks, table.findings = _breaks(study, rows), _verdicts(methods, metrics)
+    if moment != "best":
         table.notes.append("Mean ± standard deviation over seeds.")
         if any(row.scope == "personal" for row in rows):
             table.notes.append("A global row tests the server's model, and a personal row each client's own.")
@@ -85,11 +98,83 @@ def _results(study: Study, metrics: list[str], moment: str) -> Table:
         table.notes.append("† No better than a baseline, by the means over the same seeds.")
     if any(math.isnan(row.scores[metric].mean) for row in rows for metric in metrics if metric in row.scores):
         table.notes.append("nan: a seed has no finite value.")
+    if moment == "tuned":
+        _explain_tuning(table, study)
     return table
 
 
-def _attacks_against_defences(study: Study, metrics: list[str]) -> Iterator[Table]:
+def _breaks(study: Study, rows: list[Row]) -> list[int]:
+    parts = [(row.scope, study.tuned is not None and study.conditions(row.values)) for row in rows]
+    return [place for place in range(1, len(rows)) if parts[place] != parts[place - 1]]
+
+
+def _explain_tuning(table: Table, study: Study) -> None:
+    choices = [choice for group in study.groups for choice in group.chosen.values()]
+    criteria, metrics = ({getattr(choice, part) for choice in choices} for part in ("criterion", "metric"))
+    seeds = {", ".join(map(str, choice.seeds)) or "none, so each by its own" for choice in choices}
+    table.notes += [
+        f"Tuned over {_listed(study.tuned) if study.tuned else 'the round alone'}.",
+        f"A setting was chosen by {_listed(sorted(criteria), 'or')}, as a mean over the seeds that all the method's "
+        f"settings share ({_listed([f'[{listed}]' for listed in sorted(seeds)], 'or')}).",
+        f"Each seed's round was chosen by {_listed(sorted(metrics), 'or')}, and their mean is shown.",
+    ]
+    if any(run.summary.get("privacy") for group in study.groups for run in group.runs):
+        table.notes.append("An epsilon is that of one run, and does not cover the choice among runs.")
+    if len(tried := {choice.tried for choice in choices}) > 1:
+        table.findings.append(f"The methods were given unequal numbers of settings: {min(tried)} to {max(tried)}.")
+
+
+def _costs_to_target(results: Results) -> Iterator[Table]:
+    study, target = results.study, results.target
+    rows = [row for row in next(iter(results.rows.values())) if REACHED in row.scores]
+    if target is None:
+        return
+    names = [name for name in _COST_COLUMNS if any(to_target(name) in row.scores for row in rows)]
+    columns = [_column([_least_cost(row, name) for row in rows], digits=3, hides_zero_spread=True) for name in names]
+    header = [*_key_titles(study), "models", "seeds that reach it", *(_COST_COLUMNS[name][0] for name in names)]
+    table = Table(f"Cost to reach {target.metric} {target.value:g}", header, [], breaks=_breaks(study, rows))
+    for place, row in enumerate(rows):
+        reached, cells = round(row.scores[REACHED].mean * row.seeds), [column[place] for column in columns]
+        if reached < row.seeds:
+            cells = [Number(f"> {cell.mean}") if isinstance(cell, Number) else cell for cell in cells]
+        count = Number(f"{reached} of {row.seeds}")
+        table.rows.append([*_key_cells(study, row.values, row.group), row.scope, count, *cells])
+    table.notes.append("Up to the first evaluation that is at least as good, so server.test_every sets the precision.")
+    if any(row.scores[REACHED].mean < 1 for row in rows):
+        table.notes.append("> marks a lower bound: a seed that never got there counts with all that it spent.")
+    yield table
+
+
+def _least_cost(row: Row, name: str) -> Score | None:
+    if row.group is None or to_target(name) not in row.scores:
+        return None
+    costs = row.by_seed[to_target(name)]
+    whole = {run.seed: run.spent_until(run.summary["rounds"]).get(name, math.nan) for run in row.group.runs}
+    return Score.of((whole[seed] if cost is None else cost) / _COST_COLUMNS[name][1] for seed, cost in costs.items())
+
+
+def _differences(results: Results) -> Table:
+    study, interval = results.study, f"{CONFIDENCE:.0%} interval"
+    header = [*_key_titles(study), "models", "against", "metric", "seeds", "difference", interval]
+    table = Table("Paired differences", header, [])
+    for row, baseline, metric, seeds, score, low, high in results.differences:
+        name = baseline.label + ("" if baseline.scope == row.scope else f" ({baseline.scope})")
+        span = Number(f"{low:+.3g} to {high:+.3g}") if math.isfinite(low) else ""
+        numbers = Number(str(seeds)), Number(f"{score.mean:+.3g}" if math.isfinite(score.mean) else "nan"), span
+        table.rows.append([*_key_cells(study, row.values, row.group), row.scope, name, metric, *numbers])
+    moment = "last round" if study.tuned is None else "chosen round"
+    table.notes.append(
+        f"A row less its baseline at the {moment}, seed by seed, with Student's t interval for the mean. One that "
+        "spans 0 shows no difference. It needs two seeds, and is not widened for the number of comparisons."
+    )
+    return table
+
+
+def _attacks_against_defences(results: Results) -> Iterator[Table]:
     """Where both vary: a row a defence and a column an attack, for each setting of the other keys."""
+    study, metrics = results.study, results.metrics
+    if study.tuned is not None:
+        return
     defence = [key for key in study.keys if key.startswith(_DEFENCE_KEYS)]
     attack = [key for key in study.keys if key.startswith("attack.")]
     if not (defence and attack and metrics):
@@ -102,7 +187,7 @@ def _attacks_against_defences(study: Study, metrics: list[str]) -> Iterator[Tabl
 
     grids: dict[str, dict[tuple[str, str], Score]] = {}
     for metric in dict.fromkeys([metrics[0], "attack_success"]):
-        for row in method_rows(study, "last"):
+        for row in results.rows["last"]:
             if metric in row.scores:
                 others = study.label({key: value for key, value in row.values.items() if key not in defence + attack})
                 grid = grids.setdefault(f"{row.scope} {metric}, {others}", {})
@@ -168,11 +253,11 @@ def _costs(study: Study) -> Table:
     names = list(dict.fromkeys(name for scores in costs for name in scores))
     columns = [_column([scores.get(name) for scores in costs], digits=3, hides_zero_spread=True) for name in names]
     rows = [
-        [*_key_cells(study, group.values), *(column[place] for column in columns)]
+        [*_key_cells(study, group.values, group), *(column[place] for column in columns)]
         for place, group in enumerate(study.groups)
     ]
     note = "Training seconds are wall time without evaluation, so they depend on what else the machine was doing."
-    return Table("Cost of a run", [*study.keys.values(), *names], rows, [note, *_privacy_terms(study)])
+    return Table("Cost of a run", [*_key_titles(study), *names], rows, [note, *_privacy_terms(study)])
 
 
 def _privacy_terms(study: Study) -> list[str]:
@@ -225,8 +310,16 @@ def _values_by_key(study: Study) -> dict[str, dict[str, list[str]]]:
     return values
 
 
-def _key_cells(study: Study, values: Flat) -> list[Cell]:
-    return [as_typed(values[key]) if key in values else "" for key in study.keys]
+def _key_titles(study: Study) -> list[str]:
+    """The tuned keys share one column, since each method has its own."""
+    titles = [title for key, title in study.keys.items() if key not in (study.tuned or ())]
+    return [*titles, "setting"] if study.tuned else titles
+
+
+def _key_cells(study: Study, values: Flat, group: Group | None) -> list[Cell]:
+    keys = [key for key in study.keys if key not in (study.tuned or ())]
+    cells: list[Cell] = [as_typed(values[key]) if key in values else "" for key in keys]
+    return [*cells, group.setting if group else ""] if study.tuned else cells
 
 
 def _column(scores: Sequence[Score | None], digits: int = 4, hides_zero_spread: bool = False) -> list[Cell]:

@@ -4,11 +4,13 @@ import sys
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator.resuming import mend_finished
-from easyfl_ext.errors import ConfigError
+from easyfl_ext.errors import ConfigError, import_extra
+from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.sweeps.attempt import attempt, collected_warnings
 from easyfl_ext.tools.sweeps.checks import check_runs
 from easyfl_ext.tools.sweeps.grid import Grid, points_of
@@ -17,6 +19,9 @@ from easyfl_ext.tools.sweeps.workers import attempt_in_workers
 from easyfl_ext.tracking.console import HEADLINE_TAGS
 from easyfl_ext.training.numerics import allowed_cores, resolve_device
 from easyfl_ext.types import Tree
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,21 @@ class SweepResult:
     def failed(self) -> list[SweepRun]:
         return [run for run in self.runs if run.status == "failed"]
 
+    def to_frame(self) -> "DataFrame":
+        """A pandas DataFrame with a row for each run: its place in the grid, its status and its last evaluation."""
+        pandas, rows = import_extra("pandas", "tables"), []
+        keys = dict.fromkeys(key for run in self.runs for key in run.values)
+        for run in self.runs:
+            summary = {} if run.status == "failed" else RunFolder(run.run_dir).read_summary()
+            facts = {"status": run.status, "error": run.error, "run_dir": str(run.run_dir)}
+            rows.append(keys | run.values | facts | {"rounds": summary.get("rounds")} | summary.get("metrics", {}))
+        return pandas.DataFrame(rows)
+
 
 def sweep(conf: Source, grid: Grid, jobs: int | None = None) -> SweepResult:
     """Run `conf` at each point of `grid`, such as `{"algorithm": ["fedavg", "moon"], "seed": range(3)}`.
 
+    A key such as `"moon:client.optimizer.lr"` holds for that algorithm alone.
     A mistake in any config raises before the first run starts. Finished runs are skipped and broken ones resumed.
     A run that fails does not stop the others: see the result's `failed`. `jobs` runs go on at once, by default one
     for each core. A single job runs in this process.

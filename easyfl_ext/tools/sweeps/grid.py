@@ -11,7 +11,7 @@ from easyfl_ext.config.comparison import INCIDENTAL_KEYS, Flat
 from easyfl_ext.config.resolve import full_schema, read_layers
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import merge
-from easyfl_ext.errors import ConfigError
+from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.types import Tree
 
 MOST_RUNS = 10_000
@@ -28,7 +28,7 @@ class Point(NamedTuple):
 
 def points_of(grid: Grid) -> list[Point]:
     """Every combination of values. The seed changes slowest, so an unfinished sweep already compares all settings."""
-    parts = _parts_of(grid)
+    parts = [part for axes in _parts_of(grid) for part in _by_algorithm(axes)]
     count = sum(math.prod(map(len, axes.values())) for axes in parts)
     if count > MOST_RUNS:
         raise ConfigError(f"The grid has {count:,} points, and a sweep takes up to {MOST_RUNS:,}. Divide it.")
@@ -75,27 +75,52 @@ def _parts_of(grid: Grid) -> list[Axes]:
     raise ConfigError(f"A grid is a dict such as {{'seed': [0, 1]}}, or a list of such dicts, not {grid!r}.")
 
 
+def _by_algorithm(axes: Axes) -> list[Axes]:
+    """An axis named `algorithm:key` is that algorithm's own, and for it takes the place of the axis `key`."""
+    own: dict[str, Axes] = {}
+    names = [tree["algorithm"] for tree in axes.get("algorithm", ())]
+    for name, values in axes.items():
+        owner, key = _owner_and_key(name)
+        if owner and owner not in names:
+            raise ConfigError(f"'{name}' is for an algorithm that is not in the grid. {suggest(owner, names)}")
+        own.setdefault(owner, {})[key] = values
+    shared = own.pop("", {})
+    if not own:
+        return [shared]
+    seeds = [{"seed": [seed]} for seed in shared.get("seed", ())] or [{}]
+    return [
+        {**shared, **seed, "algorithm": [{"algorithm": name}], **own.get(name, {})} for seed in seeds for name in names
+    ]
+
+
+def _owner_and_key(name: str) -> tuple[str, str]:
+    owner, colon, key = name.partition(":")
+    return (owner, key) if colon and "." not in owner else ("", name)
+
+
 def _read_mapping(grid: Mapping[str, object]) -> Axes:
     axes = {}
-    for key, given in flatten(grid).items():
+    for name, given in flatten(grid).items():
+        key = _owner_and_key(name)[1]
         is_single = isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)
         values = [given] if is_single else list(given)
         if not values:
             raise ConfigError(f"The grid gives {key} no value.")
         if _takes_a_list(key) and not any(isinstance(value, list | tuple) for value in values):
             values = [given if is_single else values]
-        axes[key] = [read_layers({key: value}) for value in values]
+        axes[name] = [read_layers({key: value}) for value in values]
     return axes
 
 
 def _read_word(word: str) -> tuple[str, list[Tree]]:
-    key, _, text = word.partition("=")
-    key, values = key.strip(), split_values(text)
+    name, equals, text = word.partition("=")
+    name, values = name.strip(), split_values(text)
+    key = _owner_and_key(name)[1]
     if len(values) == 1 or text == "," or (_takes_a_list(key) and "[" not in text):
-        return key, [read_layers([word])]
+        return name, [read_layers([key + equals + text])]
     if "" in values:
         raise ConfigError(f"'{word}' has an empty value. Remove the extra comma, and put no space after a comma.")
-    return key, [read_layers([f"{key}={value}"]) for value in values]
+    return name, [read_layers([f"{key}={value}"]) for value in values]
 
 
 def _takes_a_list(key: str) -> bool:

@@ -1,0 +1,127 @@
+"""Reduces a study to each method's best setting and round, by validation figures alone."""
+
+import fnmatch
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from easyfl_ext.config.comparison import Flat
+from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.tools.reports.grouping import Choice, Group, Study, is_condition
+from easyfl_ext.tools.reports.scores import better_sign, plain_name
+from easyfl_ext.tools.reports.stored import COSTS, SCOPES, StoredRun
+from easyfl_ext.tools.reports.targets import Target, cost_to_reach
+
+#: Keys that make a method another, so that each of their values is tuned on its own.
+_METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class")
+_DECIDING_METRICS = ("accuracy", "rmse", "loss")
+_NO_VALIDATION = "Run the sweep with data.validation_split=0.1, or register validation data."
+
+
+def tuned_keys(study: Study, per: Sequence[str], over: Sequence[str]) -> list[str]:
+    """The varied keys that are tuned: all but those that name a method or set its conditions, unless overruled."""
+    apart, tuned = ({study.key_named(name) for name in names} for names in (per, over))
+    return [
+        key
+        for key in study.keys
+        if key not in apart
+        and (key in tuned or not (is_condition(key) or any(fnmatch.fnmatchcase(key, name) for name in _METHOD_KEYS)))
+    ]
+
+
+def tune(study: Study, keys: list[str], by: str, target: Target | None) -> Study:
+    """`by` is a validation metric, one of `COSTS` to the target, or empty for accuracy, else RMSE, else loss."""
+    if by in COSTS and target is None:
+        raise ConfigError(f"Tuning by {by} picks the setting that reaches a target first. Give one, as in --target 80.")
+    contests: dict[str, list[Group]] = {}
+    for group in study.groups:
+        contests.setdefault(repr(_without(group.values, keys)), []).append(group)
+    tuned = replace(study, groups=[], left_out=list(study.left_out), tuned=keys)
+    rivals_of: dict[Group, list[Group]] = {}
+    for rivals in contests.values():
+        finished = [group for group in rivals if all(run.is_finished for run in group.runs)]
+        winners: dict[Group, Group] = {}
+        for scope in SCOPES:
+            if found := _choose(finished, scope, by, target, tried=len(rivals)):
+                winners.setdefault(found[0], replace(found[0], chosen={})).chosen[scope] = found[1]
+            else:
+                untuned = [run for group in finished for run in group.runs if run.figures(scope, "last")]
+                tuned.left_out += [(run.name, f"its {scope} models have no validation figure") for run in untuned]
+        rivals_of |= dict.fromkeys(winners.values(), rivals)
+    if not rivals_of:
+        _refuse(study, by)
+    tuned.groups = list(rivals_of)
+    for group, rivals in rivals_of.items():
+        group.setting = study.label(_telling_values(group, rivals, tuned))
+        group.label = f"{study.label(_without(group.values, keys))} {group.setting}".strip()
+    return tuned
+
+
+def _without(values: Flat, keys: list[str]) -> Flat:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def _choose(groups: list[Group], scope: str, by: str, target: Target | None, tried: int) -> tuple[Group, Choice] | None:
+    names = [plain_name(target.metric if target and by in COSTS else by)] if by else _DECIDING_METRICS
+    metrics = (f"val/{name.removeprefix('val/')}" for name in names)
+    metric = next((name for name in metrics if any(_series(group.runs[0], scope, name) for group in groups)), None)
+    if metric is None:
+        return None
+    sign = better_sign(groups, metric)
+    # Of equally good rounds, the first.
+    peaks = {
+        run: max(_series(run, scope, metric).items(), key=lambda point: sign * point[1], default=None)
+        for group in groups
+        for run in group.runs
+    }
+    best = {run: peak for run, peak in peaks.items() if peak}
+    groups = [group for group in groups if all(run in best for run in group.runs)]
+    if not groups:
+        return None
+    # A setting must not win by having met an easier seed than the others.
+    shared = set.intersection(*({run.seed for run in group.runs} for group in groups))
+
+    def shortfall(group: Group) -> tuple[float, ...]:
+        runs = [run for run in group.runs if run.seed in shared] or group.runs
+        figure = -sign * statistics.fmean(best[run][1] for run in runs)
+        if target is None or by not in COSTS:
+            return (figure,)
+        costs = [cost_to_reach(run, scope, Target(metric, target.value), sign) for run in runs]
+        if any(cost and by not in cost for cost in costs):
+            raise ConfigError(f"The runs of '{group.label}' have no simulated time to tune by. Give them a clock.")
+        reached = [cost[by] for cost in costs if cost]
+        return 1 - len(reached) / len(runs), statistics.fmean(reached or [0]), figure
+
+    winner = min(groups, key=shortfall)
+    rounds = {run.seed: best[run][0] for run in winner.runs}
+    criterion = f"the {by} to {metric} {target.value:g}" if target and by in COSTS else metric
+    return winner, Choice(metric, criterion, tried, sorted(shared), rounds)
+
+
+def _series(run: StoredRun, scope: str, metric: str) -> dict[int, float]:
+    tag = run.tag_of(scope, metric)
+    return {row["round"]: row[tag] for row in run.history if row.get(tag) is not None and math.isfinite(row[tag])}
+
+
+def _telling_values(group: Group, rivals: list[Group], study: Study) -> Flat:
+    """The tuned keys that were varied for this method, or that it has otherwise than most."""
+    return {
+        key: value
+        for key, value in group.values.items()
+        if key in (study.tuned or ())
+        and (
+            any(rival.values.get(key) != value for rival in rivals)
+            or 2 * sum(other.values.get(key) == value for other in study.groups) <= len(study.groups)
+        )
+    }
+
+
+def _refuse(study: Study, by: str) -> None:
+    runs = [run for group in study.groups for run in group.runs]
+    known = {plain_name(tag).removeprefix("val/") for run in runs for tag in run.tags if tag.startswith("val/")}
+    if not known:
+        raise ConfigError(f"Tuning chooses on validation figures, and no run has any. {_NO_VALIDATION}")
+    if by and by not in COSTS and plain_name(by).removeprefix("val/") not in known:
+        raise ConfigError(f"No run has the validation figure '{by}' to tune by. {suggest(by, [*known, *COSTS])}")
+    raise ConfigError("No setting has finished with a validation figure on all its seeds, so none can be chosen.")
