@@ -107,6 +107,9 @@ def _assigned(profiles: Mapping[str, Profile], is_by_client: bool, clients: Sequ
             f"{conf.clock.speeds} has no row for client '{missing}'. {suggest(missing, profiles)} Add one, or name "
             "the column 'device' to have each client draw one of the rows."
         )
+    if len(profiles) > len(clients):
+        stray = min(profiles.keys() - set(clients))
+        logger.warning("%s has rows for ids that are no clients, such as '%s'.", conf.clock.speeds, stray)
     return profiles.__getitem__
 
 

@@ -29,9 +29,10 @@ def read_trace(options: Settings) -> tuple[dict[str, Profile], bool]:
     found = _known_columns(table)
     missing = [math.nan] * len(table)
     numbers = {name: table.numbers(name).tolist() if name in found else missing for name in (*RATES, *AWAY)}
-    profiles = {}
+    profiles, gaps = {}, []
     for device, rows in _rows_by_id(table, next((name for name in IDS if name in found), None)).items():
         rate = {name: _rate(table, name, numbers[name], rows) for name in RATES}
+        gaps += [(device, name) for name in RATES if name in found and rate[name] is None]
         link = rate["bandwidth"] or options.bandwidth or math.inf
         speeds = rate["step_seconds"] or options.step_seconds, rate["download"] or link, rate["upload"] or link
         away = [span for row in rows for span in _absence(table, row, numbers, options.period)]
@@ -39,6 +40,8 @@ def read_trace(options: Settings) -> tuple[dict[str, Profile], bool]:
         if not present:
             raise DataError(f"{path}: {shown(device)} is away for all of clock.period={options.period:g}. Raise that.")
         profiles[device] = Profile(*speeds, present if away else (), options.period)
+    if gaps:
+        logger.warning("%s gives '%s' no %s. Such gaps take clock.step_seconds or clock.bandwidth.", path, *gaps[0])
     return profiles, "client" in found
 
 

@@ -190,6 +190,15 @@ def test_a_trace_as_a_spreadsheet_saves_it():
     assert not is_by_client
 
 
+def test_a_gap_and_a_misspelt_id_in_a_trace_get_a_warning(caplog):
+    register_problem()
+
+    run(traced(TRACE.replace("0.7", "") + "A,3\n") | ONE)
+
+    assert "gives 'b' no step_seconds" in caplog.text
+    assert "no clients, such as 'A'" in caplog.text
+
+
 def test_clients_draw_the_devices_of_a_trace_that_does_not_name_them():
     register_problem(sizes={f"c{place}": 4 for place in range(20)})
 
