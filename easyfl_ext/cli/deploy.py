@@ -1,0 +1,64 @@
+"""`easyfl-ext deploy`. FLARE is imported only when one of these commands runs."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, read_config
+from easyfl_ext.cli.commands import from_here, show
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.tracking.console import table
+
+
+def add_deploy_commands(add: AddCommand) -> None:
+    init = add("init", _init, "make a kit for the server and each site; run it again after a change to the file")
+    init.add_argument("file", help="a YAML file with the server's host and port, and a list of sites")
+    init.add_argument("--out", default="kits", help="the folder of the kits (default: %(default)s)")
+    init.add_argument("--renew", action="store_true", help="give every kit a new key and certificate")
+    server = add("server", _server, "lead a run across the sites; run it again to go on")
+    site = add("site", _site, "take part in a run with this machine's data; run it again to go on")
+    for party in (server, site):
+        party.add_argument("kit", help="this party's folder, from deploy init")
+        party.add_argument("config", nargs="*", help=CONFIG_HELP)
+    site.add_argument("--end-with-parent", action="store_true", help=argparse.SUPPRESS)
+    local = add("local", _local, "train as run does, with a process for each client and TLS between them")
+    local.add_argument("config", nargs="*", help=CONFIG_HELP)
+
+
+def _init(options: argparse.Namespace) -> None:
+    from easyfl_ext.deploy.flare.kits import AUTHORITY, Plan, make_kits, read_settings
+
+    plan, folder = read_settings(Plan, options.file), Path(options.out).expanduser()
+    if not plan.port:
+        raise ConfigError(f"{options.file}: port cannot be 0, as the sites must know it.")
+    kits = make_kits(plan, folder, options.renew)
+    print(table(["kit", "valid until"], [[from_here(kit.path), f"{kit.expiry:%Y-%m-%d}"] for kit in kits.values()]))
+    print(
+        f"\nGive each party its own kit and no other, and keep {from_here(folder / AUTHORITY)} to yourself.\n"
+        f"The sites must be able to reach TCP port {plan.port} of {plan.host}."
+    )
+
+
+def _server(options: argparse.Namespace) -> None:
+    from easyfl_ext.deploy.flare.kits import Kit
+    from easyfl_ext.deploy.flare.parties import run_server
+
+    show(run_server(Kit(options.kit), read_config(options.config)))
+
+
+def _site(options: argparse.Namespace) -> None:
+    from easyfl_ext.deploy.flare.kits import Kit
+    from easyfl_ext.deploy.flare.parties import run_site
+    from easyfl_ext.deploy.flare.processes import end_with_parent
+
+    if options.end_with_parent:
+        end_with_parent()
+    site = run_site(Kit(options.kit), read_config(options.config))
+    if site.run_dir is not None:
+        print(f"The run is over. This site's model is in {shlex.quote(from_here(site.run_dir))}")
+
+
+def _local(options: argparse.Namespace) -> None:
+    from easyfl_ext.deploy.flare.parties import run_local
+
+    show(run_local(read_config(options.config)))
