@@ -7,7 +7,10 @@ from typing import Any, Generic, NoReturn, TypeVar
 from easyfl_ext.inspection import is_built_in
 
 Value = TypeVar("Value")
-REMOTE = "EasyFL's gRPC training has no counterpart. Leave it out to simulate the clients."
+REMOTE = (
+    "EasyFL's gRPC training has no counterpart in code: leave it out. The same classes train across machines with "
+    "easyfl-ext deploy, as docs/guides/deploy.md shows."
+)
 DISTRIBUTED = "The run spreads clients over processes and GPUs itself: set execution.workers."
 DATABASE = "There is no tracking database. What track() gets goes to metrics.jsonl and TensorBoard."
 

@@ -22,7 +22,7 @@ class UploadContent(SimpleNamespace):
 
 
 def start_service(*arguments: object, **options: object) -> NoReturn:
-    raise ConfigError(f"{REMOTE} Call init and run.")
+    raise ConfigError(f"{REMOTE} To simulate the clients, call init and run.")
 
 
 start_server = start_client = start_remote_server = start_remote_client = start_service
