@@ -55,7 +55,9 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     ]
     if has_own_class:
         in_use += [other for other in registry.algorithms.named.values() if is_built_in(other.options)]
-    schema, unknown = full_schema(), cast(list[str], [])
+    yielded = [newer.name for newer in registry.giving_way if has_own_class and _is_users_namesake(newer, classes)]
+    in_use = [other for other in in_use if other.name not in yielded]
+    schema, unknown = {name: entry for name, entry in full_schema().items() if name not in yielded}, list[str]()
     optional = [name for name in OPTIONAL_SECTIONS if name in layered and not _is_algorithms(name)]
     own = as_texts("own_sections", layered.get("own_sections"))
     if layered.get("own_sections") is None and has_own_class:
@@ -65,8 +67,8 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     defaults = defaults_of(_schema(in_use) | {name: schema[name] for name in optional if name not in own})
     tree = _interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
 
-    if has_own_class and _is_users_mixing(tree["server"], classes):
-        del schema["server"]["mixing"]
+    for key in _users_server_keys(tree["server"], classes) if has_own_class else ():
+        del schema["server"][key]
     given, tree = tree, check_values(tree, schema, unknown)
     if delays:
         unknown.remove(easyfl_keys.DELAYS)
@@ -164,10 +166,19 @@ def _is_users_own(section: str, given: object, schema: Schema, classes: list[typ
     return is_named or not isinstance(given, dict) or not given.keys() <= schema.keys()
 
 
-def _is_users_mixing(server: object, classes: list[type]) -> bool:
-    """Programs that are older than `server.mixing` may have a key of that name, such as a mixing rate."""
-    is_other = isinstance(server, dict) and str(server["mixing"]).lower() not in ("none", "nnm")
-    return is_other and any(mentions(cls, "mixing") for cls in classes)
+def _is_users_namesake(newer: Algorithm, classes: list[type]) -> bool:
+    """Whether the user's code reads a key with a newer algorithm's name, without building on that algorithm."""
+    halves = tuple(filter(None, (newer.client, newer.server)))
+    if registry.algorithms.named.get(newer.name) is not newer or any(issubclass(cls, halves) for cls in classes):
+        return False
+    return any(mentions(cls, newer.name) for cls in classes)
+
+
+def _users_server_keys(server: object, classes: list[type]) -> list[str]:
+    """Programs that are older than these keys may have their own of the name, such as a mixing rate."""
+    ours = {"mixing": ("none", "nnm"), "client_share": ("none",)}
+    others = [key for key in ours if isinstance(server, dict) and str(server[key]).lower() not in ours[key]]
+    return [key for key in others if any(mentions(cls, key) for cls in classes)]
 
 
 def _interpolate(tree: Tree) -> Tree:
