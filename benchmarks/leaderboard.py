@@ -25,8 +25,7 @@ SETTINGS = {
     "model_args.hidden": [64, 64],
     "data": {
         "dataset": "fashion_mnist_read_once",
-        "image_size": 14,
-        "data_amount": 0.125,
+        "data_amount": 0.25,
         "validation_split": 0.2,
         "num_of_clients": 20,
         "split_type": "dir",
@@ -34,6 +33,7 @@ SETTINGS = {
     "server": {"rounds": 50, "clients_per_round": 5, "test_every": 5, "batch_size": 2048},
     "client": {"batch_size": 32, "test_batch_size": 2048, "optimizer.momentum": 0},
     "checkpoint.every": 0,
+    "tracking.sinks": [],
 }
 SKEWS = [0.1, 0.5]
 RATE, RATES, NEARBY = "client.optimizer.lr", [0.03, 0.1, 0.3], (0.5, 1.5, 2)
@@ -43,7 +43,9 @@ OTHER_USES = ("mas", "sgdmf", "ffalora", "fedexlora")
 OWN_KEYS: dict[str, tuple[str, list[float]]] = {
     "ditto": ("ditto.lam", [0.01, 0.3, 1]),
     "fedadam": ("fedadam.server_lr", [0.003, 0.03, 0.1]),
+    "fedasync": ("fedasync.alpha", [0.1, 0.3, 0.9]),
     "fedavgm": ("fedavgm.momentum", [0.3, 0.5, 0.9]),
+    "fedbuff": ("fedbuff.server_lr", [0.5, 1.5, 2]),
     "feddyn": ("feddyn.alpha", [0.01, 0.03, 0.3]),
     "fedprox": ("fedprox.mu", [0.001, 0.1, 1]),
     "fedrep": ("fedrep.epoch_linear", [2, 3, 5]),

@@ -5,14 +5,17 @@ import atexit
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from easyfl_ext.cli.arguments import import_file
+from easyfl_ext.cli.arguments import AddCommand, import_file
 from easyfl_ext.cli.commands import add_commands
+from easyfl_ext.cli.deploy import add_deploy_commands
 from easyfl_ext.coordinator import runs
 from easyfl_ext.errors import EasyFLError, TrainingError
 from easyfl_ext.version import __version__
+
+IMPORT_HELP = "a Python file with your registrations, run first"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,17 +48,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="easyfl-ext", description="Simulate federated learning.")
     parser.add_argument("--version", action="version", version=__version__)
-    import_help = "a Python file with your registrations, run first"
     parser.add_argument(
-        "--import", dest="early_imports", action="append", default=[], metavar="FILE.py", help=import_help
+        "--import", dest="early_imports", action="append", default=[], metavar="FILE.py", help=IMPORT_HELP
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add_commands(_adding_to(commands.add_parser))
+    description = "train across real machines, each of which keeps its data"
+    deploy = commands.add_parser("deploy", help=description, description=description)
+    add_deploy_commands(_adding_to(deploy.add_subparsers(required=True, metavar="COMMAND").add_parser))
+    return parser
 
+
+def _adding_to(add_parser: Callable[..., argparse.ArgumentParser]) -> AddCommand:
     def add(name: str, command: object, description: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=description, description=description)
-        sub.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE.py", help=import_help)
+        sub = add_parser(name, help=description, description=description)
+        sub.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE.py", help=IMPORT_HELP)
         sub.set_defaults(command=command)
         return sub
 
-    add_commands(add)
-    return parser
+    return add

@@ -13,6 +13,7 @@ from easyfl_ext.config.resolve import read_layers, resolve
 from easyfl_ext.coordinator import RunResult, runs
 from easyfl_ext.coordinator.assembly import load_data
 from easyfl_ext.datasets import overview
+from easyfl_ext.deploy import KIT_NOTE
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.storage.files import writing
 from easyfl_ext.storage.run_folder import RunFolder
@@ -20,6 +21,7 @@ from easyfl_ext.tools import evaluate, export, predict
 from easyfl_ext.tools.reports import report
 from easyfl_ext.tools.sweeps import sweep
 from easyfl_ext.tracking.console import run_logging, table
+from easyfl_ext.tracking.journal import EVENTS_PREFIX
 
 
 def add_commands(add: AddCommand) -> None:
@@ -78,16 +80,23 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    _show(runs.run(read_config(options.config)))
+    show(runs.run(read_config(options.config)))
 
 
 def _resume(options: argparse.Namespace) -> None:
-    _show(runs.resume(options.run_dir, options.config))
+    if (RunFolder(options.run_dir).path / KIT_NOTE).exists():
+        from easyfl_ext.deploy.flare import parties
+
+        show(parties.resume(options.run_dir, options.config))
+    else:
+        show(runs.resume(options.run_dir, options.config))
 
 
-def _show(result: RunResult) -> None:
-    command = f"{_tensorboard()} --logdir {shlex.quote(_from_here(result.run_dir))}"
-    print(f"\n{result.describe()}\n\nTo see the curves and pictures:\n  {command}")
+def show(result: RunResult) -> None:
+    print(f"\n{result.describe()}")
+    if any(result.run_dir.glob(f"{EVENTS_PREFIX}*")):
+        command = f"{_tensorboard()} --logdir {shlex.quote(from_here(result.run_dir))}"
+        print(f"\nTo see the curves and pictures:\n  {command}")
 
 
 def _tensorboard() -> str:
@@ -95,7 +104,7 @@ def _tensorboard() -> str:
     beside = Path(sys.executable).with_name("tensorboard")
     if shutil.which("tensorboard") or not beside.exists():
         return "tensorboard"
-    return shlex.quote(_from_here(beside))
+    return shlex.quote(from_here(beside))
 
 
 def _list(options: argparse.Namespace) -> None:
@@ -153,9 +162,9 @@ def _sweep(options: argparse.Namespace) -> int:
     files, grid = split_config(options.config)
     result = sweep(read_layers(*files), grid, options.jobs)
     if len(result.failed) < len(result.runs):
-        print(f"To compare the runs:\n  easyfl-ext report {shlex.quote(_from_here(result.folder))}")
+        print(f"To compare the runs:\n  easyfl-ext report {shlex.quote(from_here(result.folder))}")
     if result.failed:
-        names = "".join(f"\n  {_from_here(run.run_dir)}" for run in result.failed)
+        names = "".join(f"\n  {from_here(run.run_dir)}" for run in result.failed)
         count = f"{len(result.failed)} of {len(result.runs)}"
         print(f"Error: {count} runs failed. The same command tries them again.{names}", file=sys.stderr)
     return 1 if result.failed else 0
@@ -167,8 +176,8 @@ def _report(options: argparse.Namespace) -> None:
     # A console that lacks ± or † gets a stand-in, not a traceback.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(made.text.encode(encoding, "replace").decode(encoding))
-    print(f"\nOpen {_from_here(made.files[0])}. Beside it are the same tables as Markdown, CSV and LaTeX.")
+    print(f"\nOpen {from_here(made.files[0])}. Beside it are the same tables as Markdown, CSV and LaTeX.")
 
 
-def _from_here(path: Path) -> str:
+def from_here(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
