@@ -19,7 +19,9 @@ from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import FORMAT
 from easyfl_ext.storage.starting import DECODERS, numbered_decoders
 from easyfl_ext.tracking import pictures
+from easyfl_ext.tracking.delivery import Delivery
 from easyfl_ext.tracking.journal import Journal
+from easyfl_ext.tracking.trackers import TrackedRun, make_trackers, wants_tensorboard
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.types import Tree
 from easyfl_ext.version import __version__
@@ -33,11 +35,14 @@ PICTURE_SAMPLES = 3
 class Outputs:
     def __init__(self, session: Session, log_sizes: dict[str, int]) -> None:
         self._session, self._driver, self._folder = session, session.driver, session.folder
-        self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes)
+        config = as_tree(session.assembly.conf)
+        trackers, has_events = make_trackers(config["tracking"]), wants_tensorboard(config["tracking"])
+        self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes, has_events)
         self._last_picture, self._store = time.monotonic(), FrozenStore(self._folder)
-        if not log_sizes:
-            settings = flatten(as_tree(session.assembly.conf))
-            self.journal.add_settings({key: value for key, value in settings.items() if key != "task_id"})
+        run = TrackedRun(self._folder.path.name, self._folder.path, _without_secrets(config), "")
+        if has_events and not log_sizes:
+            self.journal.add_settings({key: value for key, value in flatten(run.config).items() if key != "task_id"})
+        self._deliveries = [Delivery(name, tracker, run) for name, tracker in trackers.items()]
 
     def add_round(self, row: Tree, is_last: bool) -> None:
         self.journal.add_round(row)
@@ -49,13 +54,20 @@ class Outputs:
 
     def _show_round(self, row: Tree, is_last: bool) -> None:
         for name, table in self._driver.heat_maps.items():
-            self.journal.add_picture(name, pictures.as_png(pictures.heat_map(table, name)), row["round"])
+            self._add_picture(name, pictures.as_png(pictures.heat_map(table, name)), row["round"])
         self._driver.heat_maps.clear()
         if is_last or time.monotonic() - self._last_picture > PICTURE_SECONDS:
             self._draw_predictions(row["round"])
             self._last_picture = time.monotonic()
         if self._driver.wants_model_saved:
             self._write_model()
+        for delivery in self._deliveries:
+            delivery.add_round(row)
+            delivery.send()
+
+    def _add_picture(self, tag: str, png: bytes, round_id: int) -> None:
+        for sink in (self.journal, *self._deliveries):
+            sink.add_picture(tag, png, round_id)
 
     def finish(self) -> None:
         self._write_model(is_final=True)
@@ -63,7 +75,6 @@ class Outputs:
             self._folder.write_json(self._folder.client_figures, self._driver.client_figures)
         self.journal.forget_repeated(self._session.scoreboard.rounds)
         self.write_summary("finished")
-        self._folder.erase_secret()
 
     def write_summary(self, status: str, error: str = "") -> None:
         board, conf = self._session.scoreboard, self._session.assembly.conf
@@ -87,7 +98,21 @@ class Outputs:
             **({"error": error} if error else {}),
         }
         added = {key: value for key, value in self._session.server.summary.items() if key not in summary}
-        self._folder.write_json(self._folder.summary, summary | added)
+        try:
+            self._folder.write_json(self._folder.summary, summary | added)
+            if status == "finished":
+                self._folder.erase_secret()
+        finally:
+            self._tell_trackers(summary | added)
+
+    def _tell_trackers(self, summary: Tree) -> None:
+        """Each opens its run as this one starts, and closes it however this one ends."""
+        if summary["status"] == "running":
+            for delivery in self._deliveries:
+                delivery.send()
+            return
+        while self._deliveries:
+            self._deliveries.pop(0).finish(summary)
 
     def _write_model(self, is_final: bool = False) -> None:
         session = self._session
@@ -110,8 +135,17 @@ class Outputs:
         pairs = {name: assembly.objective.compared(output, y, name) for name in assembly.objective.tasks}
         shown = {name: cast(torch.Tensor, pair[0]).float() for name, pair in pairs.items() if _is_comparable(*pair)}
         png = pictures.as_png(pictures.predictions(list_tensors(x)[0].float(), cast(Tree, y), shown))
-        self.journal.add_picture("predictions", png, round_id)
+        self._add_picture("predictions", png, round_id)
         write_atomically(self._folder.path / "predictions.png", png)
+
+
+def _without_secrets(config: Tree) -> Tree:
+    """A sink's address may hold a password, and a seed gives away the noise that is drawn from it."""
+    return {
+        key: _without_secrets(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ("sink_args", "noise_seed")
+    }
 
 
 def _is_comparable(output: object, target: object) -> bool:

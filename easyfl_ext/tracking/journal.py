@@ -28,7 +28,7 @@ _LOST = "%s has lost rounds that the checkpoint had seen. They stay missing from
 class Journal:
     """Opens the logs of a run, cut back to the checkpoint to go on from: its `rounds`, and the `sizes` it noted."""
 
-    def __init__(self, folder: RunFolder, rounds: int, sizes: Mapping[str, int]) -> None:
+    def __init__(self, folder: RunFolder, rounds: int, sizes: Mapping[str, int], has_events: bool = True) -> None:
         self._folder, self._undone = folder.path, folder.undone
         with writing(self._folder):
             _set_aside_from(rounds, folder)
@@ -36,7 +36,7 @@ class Journal:
             self._metrics: BinaryIO = open(folder.metrics, "ab", buffering=0)  # noqa: SIM115 (see close)
             # A new file, as a TensorBoard that is watching has read past the cut. It reads files in order of name.
             name = f"{EVENTS_PREFIX}{int(time.time())}.{len(sizes):04d}.easyfl_ext"
-            self._events: BinaryIO = open(self._folder / name, "ab", buffering=0)  # noqa: SIM115 (see close)
+            self._events = open(self._folder / name, "ab", buffering=0) if has_events else None  # noqa: SIM115
         self._write_event(file_version="brain.Event:2")
 
     def add_round(self, row: Mapping[str, float]) -> None:
@@ -84,14 +84,14 @@ class Journal:
     def make_durable(self) -> dict[str, int]:
         """Sync the logs, and return their lengths by file name."""
         sizes = dict(self._closed_sizes)
-        for file in (self._metrics, self._events):
+        for file in filter(None, (self._metrics, self._events)):
             with writing(Path(file.name)):
                 os.fsync(file.fileno())
                 sizes[Path(file.name).name] = file.tell()
         return sizes
 
     def close(self) -> None:
-        for file in (self._metrics, self._events):
+        for file in filter(None, (self._metrics, self._events)):
             with suppress(OSError):
                 file.close()
 
@@ -100,6 +100,8 @@ class Journal:
         self._write_event(step=int(row["round"]), summary=Summary(value=scalars))
 
     def _write_event(self, **fields: object) -> None:
+        if self._events is None:
+            return
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
         _append(self._events, record.getvalue())

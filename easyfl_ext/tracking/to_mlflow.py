@@ -1,0 +1,95 @@
+"""The `mlflow` sink. It uses a client of its own, so a program's active MLflow run is left alone."""
+
+import io
+import logging
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from urllib.parse import urlparse
+
+import filelock
+
+from easyfl_ext.config.comparison import as_typed
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.errors import import_extra
+from easyfl_ext.tracking.trackers import TrackedRun, Tracker, register_tracker
+from easyfl_ext.types import Tree
+
+logger = logging.getLogger(__name__)
+_SQLITE = "sqlite:///"
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+
+
+@register_tracker("mlflow")
+class MLflowTracker(Tracker):
+    def __init__(self, uri: str = "", experiment: str = "", tags: Mapping[str, object] | None = None) -> None:
+        # Both would draw from Python's global random stream while clients train.
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+        self._mlflow = mlflow = import_extra("mlflow", "mlflow")
+        self._uri = str(uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else ""))
+        self._experiment = str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "easyfl_ext")
+        self._tags = {_name(key): as_typed(value) for key, value in flatten(tags or {}).items()}
+        if not self._uri or self._uri.startswith(_SQLITE):
+            import_extra("alembic", "mlflow")
+        elif urlparse(self._uri).scheme in ("", "file"):
+            # MLflow has retired this store, but the user has asked for it.
+            os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+
+    def start(self, run: TrackedRun) -> str:
+        # Beside the run, and not in the working folder, so that a resume finds it from anywhere.
+        uri = self._uri or f"{_SQLITE}{run.folder.parent / 'mlflow.db'}"
+        database = Path(uri.removeprefix(_SQLITE)).absolute() if uri.startswith(_SQLITE) else None
+        # A sweep's workers would all make the tables at once.
+        with filelock.FileLock(f"{database}.lock") if database else nullcontext():
+            self._client = client = self._mlflow.MlflowClient(uri)
+            self._id = run.id if self._exists(run.id) else self._create(run, database)
+        client.update_run(self._id, "RUNNING")
+        entities, logged = self._mlflow.entities, client.get_run(self._id).data.params
+        settings = {_name(key): as_typed(value) for key, value in flatten(run.config).items()}
+        params = [entities.Param(key, value) for key, value in settings.items() if key not in logged]
+        # MLflow lets no parameter change, so what a resume has changed becomes a tag.
+        changed = {key: value for key, value in settings.items() if logged.get(key, value) != value}
+        tags = [entities.RunTag(*tag) for tag in {**changed, **self._tags, "run_dir": str(run.folder)}.items()]
+        client.log_batch(self._id, params=params, tags=tags, synchronous=True)
+        logger.info("MLflow run %s%s.", self._id, f", in {uri}" if database else "")
+        return self._id
+
+    def log(self, rows: Sequence[Mapping[str, float]]) -> None:
+        now, metric = int(1000 * time.time()), self._mlflow.entities.Metric
+        figures = [(tag, value, int(row["round"])) for row in rows for tag, value in row.items() if tag != "round"]
+        metrics = [metric(_name(tag), float(value), now, step) for tag, value, step in figures]
+        self._client.log_batch(self._id, metrics, synchronous=True)
+
+    def log_picture(self, tag: str, png: bytes, round_id: int) -> None:
+        from PIL import Image
+
+        self._client.log_image(self._id, Image.open(io.BytesIO(png)), f"{_name(tag)}/round_{round_id}.png")
+
+    def finish(self, summary: Tree) -> None:
+        self._client.set_terminated(self._id, _STATUSES[summary["status"]])
+
+    def _exists(self, run_id: str) -> bool:
+        try:
+            return bool(run_id) and self._client.get_run(run_id).info.lifecycle_stage == "active"
+        except self._mlflow.MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return False
+            raise
+
+    def _create(self, run: TrackedRun, database: Path | None) -> str:
+        if found := self._client.get_experiment_by_name(self._experiment):
+            experiment = found.experiment_id
+        else:
+            pictures = (database.parent / "mlartifacts").as_uri() if database else None
+            experiment = self._client.create_experiment(self._experiment, pictures)
+        return str(self._client.create_run(experiment, run_name=run.name).info.run_id)
+
+
+def _name(tag: str) -> str:
+    """MLflow refuses a whole batch for one name with another character, or one that reads as a path's `..`."""
+    parts = (re.sub(r"[^\w.\- ]|^\.|^$", "_", part) for part in str(tag).split("/"))
+    return "/".join(parts)[:250].rstrip("/")
