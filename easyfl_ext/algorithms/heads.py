@@ -10,7 +10,9 @@ from easyfl_ext.models import HuggingFaceModel
 __all__ = ["head_keys"]
 
 
-def head_keys(model: nn.Module, local_param: Sequence[str] | None, section: str) -> list[str]:
+def head_keys(
+    model: nn.Module, local_param: Sequence[str] | None, section: str, option: str = "local_param"
+) -> list[str]:
     """The `state_dict` names under `local_param`: by default `head`, `decoders`, or an `hf` model's classifier."""
     keys = list(model.state_dict())
     usual = "decoders" if hasattr(model, "decoders") and not hasattr(model, "head") else "head"
@@ -22,8 +24,8 @@ def head_keys(model: nn.Module, local_param: Sequence[str] | None, section: str)
         if not matches:
             parts = {key.split(".")[0] for key in keys}
             raise ConfigError(
-                f"{section} keeps '{name}' at each client, but the model has no such part. Name its last layers in "
-                f"{section}.local_param, or give it an `encoder` and a `head`. {suggest(name, parts)}"
+                f"{section} takes '{name}' for the head, but the model has no such part. Name its last layers in "
+                f"{section}.{option}, or give it an `encoder` and a `head`. {suggest(name, parts)}"
             )
         chosen += matches
     return chosen

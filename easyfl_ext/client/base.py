@@ -1,7 +1,8 @@
 """The client: the stages of a turn, each of which a subclass may override."""
 
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
@@ -13,13 +14,14 @@ from easyfl_ext.compat.client import EasyFLClient
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch
+from easyfl_ext.errors import TrainingError
 from easyfl_ext.inspection import is_built_in, is_own_hook, lacks_consent
 from easyfl_ext.ledger import settle
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.scope import TurnScope, turn_scope
 from easyfl_ext.tasks import CLASSIFICATION, SINGLE, Objective, get_losses
 from easyfl_ext.training import loop, rates
-from easyfl_ext.training.batches import is_pair, model_output, sample_count
+from easyfl_ext.training.batches import batch_mover, is_pair, model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.optimizers import make_optimizer
@@ -27,12 +29,12 @@ from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, losses_code
 from easyfl_ext.training.task_weighting import TaskWeighting, weighted, weighting_of
 from easyfl_ext.types import CPU, Device, Tree
-from easyfl_ext.weights import Weights, difference, named_tensors
+from easyfl_ext.weights import Weights, difference, load_weights, named_tensors
 
 if TYPE_CHECKING:
     from easyfl_ext.client.runtime import Download
 
-STEP_HOOKS = ("pre_step", "post_step")
+STEP_HOOKS = ("pre_step", "post_step", "step_kind")
 #: A zero that can be told by identity from any figure that a `test` sets.
 NOT_MEASURED = float("0")
 #: From (output, target) to a batch's mean loss.
@@ -56,6 +58,8 @@ class BaseClient(EasyFLClient):
     needed_hooks: ClassVar[Collection[str]] = ()
     #: Set it on a class that reads its data or its losses outside a step only to log them. See `privacy.unit`.
     only_logs: ClassVar[bool] = False
+    #: Set it on a built-in class whose `personalize` reads its data or `received`, so that `predict` opens the run.
+    personalizes_from_run: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -144,6 +148,18 @@ class BaseClient(EasyFLClient):
 
     def personalize(self) -> None:
         """Turn `self.model` into this client's own before a personal evaluation. `local_keys` need no such step."""
+
+    def shape_local_parts(self, model: nn.Module) -> None:
+        """Give the layers in `local_keys` this client's own shapes. It runs in every turn, before they are restored.
+
+        What it draws is the same each time, and it finds the attributes as `__init__` has left them.
+        """
+
+    def answer_question(self, question: str) -> Tree:
+        """Tensors or numbers by name, for a server's `ask_clients`. `loss` is answered with `training_loss()`."""
+        if question != "loss":
+            raise TrainingError(f"The server asks for '{question}'. Give the client an answer_question that knows it.")
+        return {"loss": self.training_loss()}
 
     # The stages, in order.
 
@@ -236,6 +252,10 @@ class BaseClient(EasyFLClient):
         kept = self._plateau.rate if hasattr(self, "_plateau") else None
         return float(kept or conf.optimizer.lr * rates.round_factor(conf))
 
+    def step_kind(self) -> Hashable:
+        """Runs before each step, and is never replayed. Steps for which it differs may do different things."""
+        return None
+
     def pre_step(self) -> None:
         """Runs before each optimiser step, when the gradients are accumulated, penalised and clipped."""
 
@@ -281,6 +301,30 @@ class BaseClient(EasyFLClient):
         tensors, start = named_tensors(self.model), self._global_weights()
         return {name: difference(tensors[name], start[name]) for name in self._global_source.layout.parameters}
 
+    def training_loss(self) -> float:
+        """The mean loss of `self.model` on all this client's training samples, in evaluation mode."""
+        batches = self.train_data.loader(self.conf.test_batch_size, self.cid, shuffle=False)
+        objective = self._task_objective(self.conf)
+        self._put_model_on(self.device)
+        measured = evaluate(self.model, batches, objective, self.device, self.load_loss_fn(self.conf))
+        return objective.figures(measured).get("loss", 0.0)
+
+    def batches_on_device(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """A loader's batches as `compute_loss` gets them: on the device, and in the model's type."""
+        return map(batch_mover(self.model, self.device), batches)
+
+    def join_group(self, group: str, start: Weights | None = None) -> None:
+        """Have this turn's update combined with those of `group` alone. See the server's `combine_groups`.
+
+        The weights `start` take the place of the global ones, in `self.model` and as what the update is measured from.
+        """
+        source, model = self._global_source, self._global_source.model
+        if start is not None:
+            model = source.copier.copy(source.device)
+            load_weights(model, start)
+            load_weights(self.model, start)
+        self._global_source = type(source)(replace(source.instruction, group=group), model, source.device)
+
     def track(self, name: str, value: object) -> None:
         """Log a number under `name`. The round's figure is the mean over the clients that tracked it."""
         if type(value) in (int, bool):
@@ -309,10 +353,14 @@ class BaseClient(EasyFLClient):
 
         def after_epoch(epoch: loop.Epoch) -> None:
             self.steps_taken += epoch.steps
+            self._finish_epoch()
             if optimizer is not None and hasattr(self, "_plateau") and tag == "train/loss":
                 loop.follow_plateau(self._plateau, epoch, optimizer, scope)
 
         return loop.Learner(self.train_loader, scope, tag, after_epoch=after_epoch)
+
+    def _finish_epoch(self) -> None:
+        """Runs after each epoch of `run_epochs`."""
 
     def _adapt_step(self, step: Step) -> None:
         """Give the step of a trainer, such as MAS's, what this client adds to every step."""
@@ -324,12 +372,14 @@ class BaseClient(EasyFLClient):
 
     def _add_step_hooks(self, step: Step) -> None:
         if any(hooks := self._step_hooks()):
-            (step.pre_step, step.post_step), step.describe = hooks, self._describe_steps
+            (step.pre_step, step.post_step, step.kind), step.describe = hooks, self._describe_steps
 
     def _step_hooks(self) -> list[Callable[[], None] | None]:
-        """`pre_step` and `post_step`, each where there is one."""
+        """The `STEP_HOOKS`, each where a user or a built-in algorithm has written one."""
         hooks = [getattr(self, name) for name in STEP_HOOKS]
-        return [hook if is_own_hook(hook) else None for hook in hooks]
+        return [
+            hook if is_own_hook(hook) or (is_built_in(hook) and hook.__module__ != __name__) else None for hook in hooks
+        ]
 
     def _describe_steps(self) -> Program | str:
         cls, objective = type(self), self._objective
@@ -339,7 +389,7 @@ class BaseClient(EasyFLClient):
         losses = losses_code(self._task_objective(self.conf))
         if is_built_in(cls) or not (has_own_loss or any(self._step_hooks()) or self.loss_fn is not objective):
             settings = {key: value for key, value in self.conf.items() if key not in ("round_id", "optimizer")}
-            return Program((self._loss_tag, has_own_loss and repr(settings)), [], losses)
+            return Program((self._loss_tag, (has_own_loss or any(self._step_hooks())) and repr(settings)), [], losses)
         data = [self.train_data, self.test_data, self.train_loader, self.test_loader]
         return Program(self._loss_tag, [self, losses], [], [*data, self._global_source, objective], is_open=True)
 
@@ -361,6 +411,11 @@ def attach(client: BaseClient, download: "Download", scope: TurnScope) -> None:
     client._global_source, scope.adapt_step = download, client._adapt_step
     if isinstance(weighting := getattr(client, "_task_weighting", None), TaskWeighting):
         scope.task_weighting = weighting
+
+
+def source_of(client: BaseClient) -> "Download":
+    """What the client's update is measured from."""
+    return client._global_source
 
 
 def learner_of(client: BaseClient) -> loop.Learner:

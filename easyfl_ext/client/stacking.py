@@ -28,7 +28,7 @@ from easyfl_ext.weights import ModelCopier, floating_type, has_batch_norm
 TRAINING_METHODS = (
     *("download", "decompression", "pre_train", "train", "pretrain_setup", "run_epochs", "compute_loss"),
     *("load_loss_fn", "load_optimizer", "load_loader", "scheduled_rate", *STEP_HOOKS),
-    *("simulate_straggler", "_sleep_time"),
+    *("simulate_straggler", "_sleep_time", "shape_local_parts"),
 )
 #: Beyond these, a lone client already keeps a core busy, and stacking only costs memory.
 LARGEST_MODEL, LARGEST_BATCH, SMALLEST_COHORT = 1_000_000, 64, 8

@@ -11,14 +11,23 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import nn
 
-from easyfl_ext.client.base import MANAGED_ATTRIBUTES, NOT_MEASURED, BaseClient, attach, learner_of, measured_by
+from easyfl_ext.client.base import (
+    MANAGED_ATTRIBUTES,
+    NOT_MEASURED,
+    BaseClient,
+    attach,
+    learner_of,
+    measured_by,
+    source_of,
+)
+from easyfl_ext.client.local_parts import load_local
 from easyfl_ext.client.time_limit import time_limit
-from easyfl_ext.client.upload import capture_upload
+from easyfl_ext.client.upload import capture_answer, capture_upload
 from easyfl_ext.compat.client import log_train_accuracy
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.samples import list_tensors
-from easyfl_ext.errors import ClientError, DataError, StateError, TurnTimeout, blame
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.errors import ClientError, DataError, TurnTimeout, blame
+from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.ledger import Later, Ledger, settle
 from easyfl_ext.messages import Reply
 from easyfl_ext.metrics import Metrics, prefixed
@@ -31,7 +40,7 @@ from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.lanes import Lane
 from easyfl_ext.training.loop import Learner
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import Weights, named_tensors, snapshot
+from easyfl_ext.weights import Layout, snapshot
 
 if TYPE_CHECKING:
     from easyfl_ext.client.runtime import ClientRuntime, Download
@@ -74,11 +83,11 @@ class Turn:
     ) -> None:
         self.runtime, self.download, self.cid, self._state = runtime, download, cid, state
         self._instruction = instruction = download.instruction
-        purpose = "visit" if is_visit else instruction.action
+        purpose = "visit" if is_visit else instruction.question or instruction.action
         self.scope = TurnScope(
-            (runtime.seed, instruction.round_id, cid, purpose),
+            (runtime.seed, instruction.round_id, cid, purpose, *([instruction.step] if instruction.step else ())),
             objective=runtime.objective,
-            avoid_lone_samples=purpose == "train" and download.has_batch_norm,
+            avoid_lone_samples=(purpose == "train" or bool(instruction.question)) and download.has_batch_norm,
             channels_last=runtime.uses_channels_last(download),
             mixed_precision=runtime.mixed_precision,
             lane=lane,
@@ -88,13 +97,14 @@ class Turn:
         self._stage = "__init__"
         self._beside: Tree = {}
         self._kept: KeptModel | None = None
+        self._local = download.layout.local
 
     def run(self, checks_upload: bool = True) -> Outcome:
         """The whole turn. Under `server.on_client_error: skip`, an error becomes the reply."""
         try:
             with self.active():
                 if self._instruction.action == "test":
-                    return Outcome(self.test())
+                    return Outcome(self.answer() if self._instruction.question else self.test())
                 self.begin()
                 self.train()
                 return self.finish(checks_upload)
@@ -114,7 +124,7 @@ class Turn:
 
     def wake(self, model: nn.Module | None = None) -> nn.Module:
         """Build the client and restore what it saved. Returns its copy of the global model, with its local parts."""
-        runtime, data = self.runtime, self.runtime.device_data
+        runtime, data, is_stacked = self.runtime, self.runtime.device_data, model is not None
         if model is None:
             lane = self.scope.lane
             model = self.download.copy_of_model(lane)
@@ -129,13 +139,15 @@ class Turn:
         attach(client, self.download, self.scope)
         references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": runtime.objective}
         self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references, runtime.frozen)
+        if overrides(type(client), BaseClient, "shape_local_parts"):
+            self._call("shape_local_parts", model)
+            self._local = Layout.of(model.to(runtime.device), client.local_keys(model, conf)).local
         self._stage = "restore"
         if self._state is not None:
             blob = self._state.read(runtime.state_folder) if isinstance(self._state, Location) else self._state
             self._beside = self._keeper.restore(blob, model, runtime.device, runtime.may_unpickle)
-            local = self._beside.get("local", {})
-            if local:
-                _load_local(model, {name: local[name] for name in self.download.layout.local if name in local})
+            if local := self._beside.get("local"):
+                load_local(model, {name: local[name] for name in self._local if name in local}, not is_stacked)
         client.received = copy.deepcopy(self._instruction.broadcast)
         return model
 
@@ -172,7 +184,7 @@ class Turn:
         The outcome is complete once the ledger has been read, and counts only if that found everything finite.
         Without `checks_upload`, the caller checks the sum that the upload goes into.
         """
-        client, layout = self.client, self.download.layout
+        client = self.client
         if not self._hides_laters() and type(losses := vars(client).get("train_loss")) is list:
             settle(losses)
         client.train_time = time.perf_counter() - self._started
@@ -189,14 +201,14 @@ class Turn:
             for tag, value in prefixed("local", defined).items():
                 self.scope.metrics.add(tag, value, size)
         trained = client.model
-        if layout.local:
-            self._beside["local"] = snapshot(trained, layout.local)
+        if self._local:
+            self._beside["local"] = snapshot(trained, self._local)
         self._call("compression")
         self._call("encryption")
         self._stage = "upload"
         reply = Reply(self.cid, buffer_weight=self._base_weight, size=self._size, batches=self.scope.batches)
         reply.tracked, reply.warnings = self.scope.metrics, self.scope.warnings
-        whole = capture_upload(client, reply, self.runtime, self.download, self._beside, self._kept)
+        whole = capture_upload(client, reply, self.runtime, source_of(client), self._beside, self._kept)
         for release in self.scope.after_upload:
             release()
         self._call("post_upload")
@@ -224,6 +236,15 @@ class Turn:
         self._call("post_upload")
         self.scope.ledger.read()
         return Reply(self.cid, measured=measured, tracked=self.scope.metrics.settled(), warnings=self.scope.warnings)
+
+    def answer(self) -> Reply:
+        """A whole turn in which the client only answers a question. It saves nothing."""
+        self.receive(personal=False)
+        self._stage = "answer_question"
+        reply = Reply(self.cid, warnings=self.scope.warnings)
+        capture_answer(self.client.answer_question(self._instruction.question), reply)
+        self.scope.ledger.read()
+        return reply
 
     def receive(self, personal: bool) -> nn.Module:
         """The model that the client would evaluate."""
@@ -290,15 +311,3 @@ def _as_number(loss: object) -> float | Later:
 def _log_unless_logged(metrics: Metrics, losses: list[float | Later], size: int) -> None:
     if "train/loss" not in metrics:
         metrics.add("train/loss", sum(map(float, losses)) / len(losses), size)
-
-
-@torch.no_grad()
-def _load_local(model: nn.Module, local: Weights) -> None:
-    tensors = named_tensors(model)
-    for name, saved in local.items():
-        if saved.shape != tensors[name].shape:
-            raise StateError(
-                f"'{name}' is in local_keys with shape {tuple(saved.shape)}, but the global model's has "
-                f"{tuple(tensors[name].shape)}. Keep a part of another shape on the client, as in self.head."
-            )
-        tensors[name].copy_(saved)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.datasets.samples import list_tensors, map_tensors
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.messages import Reply
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, distinct, load_weights, moved, named_tensors, share_weights
+from easyfl_ext.weights import ModelCopier, Weights, distinct, load_weights, moved, named_tensors, share_weights
 
 if TYPE_CHECKING:
     from easyfl_ext.client.runtime import ClientRuntime, Download
@@ -36,6 +36,7 @@ def capture_upload(
     if not isinstance(model, nn.Module):
         raise TrainingError(f"compressed_model must be an nn.Module at the upload, not {type(model).__name__}.")
     layout, sends_model = download.layout, download.instruction.wants_weights
+    reply.group = download.instruction.group
     reply.extras, reply.weight = _as_tensors(client.extras), float(client.aggregation_weight)
     if runtime.transforms or not sends_model:
         is_intact = own is not None and own.model is model and own.is_intact()
@@ -46,6 +47,9 @@ def capture_upload(
     for transform in runtime.transforms:
         if reply.status == "done":
             transform.before_sending(reply, download.instruction, memory)
+    if sends_model and _has_own_shapes(memory.get("local", {}), download):
+        model, own_model = download.copier.copy(copy_frozen=runtime.frozen.placed), named_tensors(model)
+        load_weights(model, {name: own_model[name] for name in layout.sent})
     whole = _without_private_parts(model, download, runtime.frozen) if sends_model else None
     if whole is not None and runtime.transforms:
         load_weights(whole, moved(download.weights, reply.update))
@@ -60,6 +64,11 @@ def capture_upload(
         reply.bytes = sum(tensors[name].nbytes for name in layout.sent)
     reply.bytes += payload_bytes(reply.extras)
     return whole
+
+
+def capture_answer(answer: Tree, reply: Reply) -> None:
+    reply.extras = map_tensors(Tensor.cpu, _as_tensors(answer))
+    reply.bytes = payload_bytes(reply.extras)
 
 
 def payload_bytes(payload: object) -> int:
@@ -93,6 +102,12 @@ def _as_tensor(value: object) -> Tensor:
         return torch.as_tensor(copy.copy(value), dtype=torch.float64)
     except (TypeError, ValueError):
         raise TrainingError(f"extras holds tensors and numbers, in dicts, not {type(value).__name__}.") from None
+
+
+def _has_own_shapes(local: Weights, download: "Download") -> bool:
+    """Whether a client's local parts are such that the global model's values cannot take their place."""
+    shapes = {name: download.weights[name].shape for name in download.layout.local}
+    return bool(local) and {name: tensor.shape for name, tensor in local.items()} != shapes
 
 
 @torch.no_grad()

@@ -5,5 +5,6 @@ from easyfl_ext.models import xception
 from easyfl_ext.models.classifiers import Classifier
 from easyfl_ext.models.hf import HuggingFaceModel
 from easyfl_ext.models.multitask import MultiTaskModel
+from easyfl_ext.models.narrowing import hidden_layers, narrowed
 
-__all__ = ["BaseModel", "Classifier", "HuggingFaceModel", "MultiTaskModel", "xception"]
+__all__ = ["BaseModel", "Classifier", "HuggingFaceModel", "MultiTaskModel", "hidden_layers", "narrowed", "xception"]

@@ -1,7 +1,7 @@
 """Combines clients' updates. A mean streams; any other rule must hold them all."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,12 +9,14 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from easyfl_ext import registry
+from easyfl_ext.config.resolve import built_in_section
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import TrainingError
+from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import Reply
 from easyfl_ext.server import rules
 from easyfl_ext.server.rules import MEANS
-from easyfl_ext.transforms import Transform, transforms_of
+from easyfl_ext.transforms import Attack, Transform, transforms_of
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, Weights, from_vector, to_vector
 
@@ -57,6 +59,17 @@ class Rule:
         return Aggregate(layout, self)
 
 
+@dataclass(frozen=True)
+class Group:
+    """The uploads of a round that belong to one group, combined by the run's rule."""
+
+    #: How far they move the model that the group started from.
+    update: Weights
+    #: Their summed weight in a mean, and their number.
+    weight: float
+    clients: int
+
+
 @dataclass
 class Aggregate:
     """The updates of some clients, and the sum of their extras. Adding in one order gives one result, bit for bit."""
@@ -66,6 +79,10 @@ class Aggregate:
     #: Where the sums are kept. Without one, they stay where the updates were made.
     device: str | None = None
     extras: Tree = field(default_factory=dict)
+    #: The updates that name a group, which are kept apart.
+    groups: dict[str, "Aggregate"] = field(default_factory=dict)
+    _weight: float = 0.0
+    _clients: int = 0
     #: By the names of tensors that weigh alike, so that one call adds them all.
     _sums: dict[Names, list[Tensor]] = field(default_factory=dict)
     _weights: dict[Names, float] = field(default_factory=dict)
@@ -74,12 +91,23 @@ class Aggregate:
 
     def add(self, reply: Reply) -> None:
         """Take in one client's reply, whose tensors become this object's to change."""
-        update, layout = reply.update, self.layout
         _add_extras(self.extras, reply.extras, self.device)
-        if not update:
-            return
+        if reply.update:
+            (self._group(reply.group, reply.update) if reply.group else self)._add_update(reply)
+
+    def _group(self, name: str, sent: Collection[str]) -> "Aggregate":
+        if name not in self.groups:
+            parts = (
+                tuple(own for own in part if own in sent) for part in (self.layout.parameters, self.layout.buffers)
+            )
+            self.groups[name] = Aggregate(Layout(next(parts), next(parts), ()), self.rule, self.device)
+        return self.groups[name]
+
+    def _add_update(self, reply: Reply) -> None:
+        update, layout = reply.update, self.layout
         for transform in self.rule.transforms:
             transform.on_arrival(reply, layout)
+        self._weight, self._clients = self._weight + reply.weight, self._clients + 1
         for names, weight in ((layout.parameters, reply.weight), (layout.buffers, reply.buffer_weight)):
             groups = (
                 [((name,), weight * reply.shares.get(name, 1.0)) for name in names]
@@ -97,6 +125,9 @@ class Aggregate:
 
     def merge(self, other: "Aggregate") -> None:
         _add_extras(self.extras, other.extras, self.device)
+        self._weight, self._clients = self._weight + other._weight, self._clients + other._clients
+        for name, group in other.groups.items():
+            self._group(name, group.layout.sent).merge(group)
         for name, changes in other._held.items():
             self._held.setdefault(name, []).extend(changes)
         for names, totals in other._sums.items():
@@ -104,7 +135,15 @@ class Aggregate:
 
     def tensors(self) -> list[Tensor]:
         """If these are finite, so was every upload."""
-        return list_tensors([self._sums, self._held, self.extras])
+        return list_tensors([self._sums, self._held, self.extras, [group.tensors() for group in self.groups.values()]])
+
+    def by_group(self, memory: Tree) -> dict[str, Group]:
+        """Each group's result, with the uploads that named none under the empty name."""
+        parts = {name: part for name, part in {"": self, **self.groups}.items() if part._clients}
+        return {
+            name: Group(part.result(memory.setdefault(name, {})), part._weight, part._clients)
+            for name, part in sorted(parts.items())
+        }
 
     def result(self, memory: Tree) -> Weights:
         """The combined update. It is zero for a tensor that no upload had a weight for. A rule may write `memory`."""
@@ -160,6 +199,36 @@ class Aggregate:
         if not isinstance(step, Tensor) or step.shape != updates.values.shape[1:]:
             raise TrainingError(f"The rule {self.rule.strategy} must return one vector, as long as a client's update.")
         return step
+
+
+def mean_of_holders(groups: Collection[Group], start: Weights) -> Weights:
+    """An update of `start`'s shapes: each entry is the weighted mean of the groups whose tensors reach that far."""
+    update = {}
+    for name in dict.fromkeys(name for group in groups for name in group.update):
+        holders = [(group.update[name], group.weight) for group in groups if name in group.update]
+        total = holders[0][0].new_zeros(start[name].shape)
+        weights = torch.zeros_like(total.real)
+        for change, weight in holders:
+            corner = tuple(map(slice, change.shape))
+            total[corner] += weight * change
+            weights[corner] += weight
+        update[name] = total / weights.where(weights > 0, 1)
+    return update
+
+
+def settings_on_updates(conf: DictConfig) -> dict[str, str]:
+    """The keys in use that act on clients' updates, each with its kind: `codec`, `clipping`, `rule` or `attack`."""
+    server, options = conf.server, built_in_section(conf, "attack")
+    attack = Attack if options is None or options.type == "none" else registry.attacks[options.type]
+    uses = overrides(attack, Attack, "collude", "corrupt")
+    in_use = {
+        "compression.upload": conf.compression.upload != "none" and "codec",
+        "server.clip_norm": server.clip_norm is not None and "clipping",
+        "server.aggregation_strategy": server.aggregation_strategy not in MEANS and "rule",
+        "server.mixing": server.mixing == "nnm" and "rule",
+        "attack.type": bool(uses) and "attack",
+    }
+    return {key: kind for key, kind in in_use.items() if kind}
 
 
 def _add_extras(totals: Tree, extras: Tree, device: str | None) -> None:

@@ -1,8 +1,9 @@
 """The server: the stages of a round, each of which a subclass may override."""
 
+import functools
 import logging
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.runtime import Download
+from easyfl_ext.client.upload import payload_bytes
 from easyfl_ext.compat.server import (
     EasyFLServer,
     Figures,
@@ -20,20 +22,23 @@ from easyfl_ext.compat.server import (
     report_test,
     save_state_dict,
 )
-from easyfl_ext.config.resolve import CORE_KEYS, as_tree
+from easyfl_ext.config.resolve import CORE_KEYS, as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
-from easyfl_ext.errors import EasyFLError, TrainingError, blame, suggest
+from easyfl_ext.errors import ConfigError, EasyFLError, TrainingError, blame, suggest
 from easyfl_ext.inspection import is_built_in, is_own_hook, names_reached, overrides
 from easyfl_ext.messages import Instruction, Reply
+from easyfl_ext.nested import Batch
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import numpy_generator, seed_globals
 from easyfl_ext.server import evaluation
-from easyfl_ext.server.aggregation import Aggregate, Rule
+from easyfl_ext.server.aggregation import Aggregate, Group, Rule, mean_of_holders
 from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.federation import Federation
 from easyfl_ext.server.handles import ClientHandle, cid_of
+from easyfl_ext.training.batches import batch_mover
+from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.types import CPU, Device, Tree
 from easyfl_ext.weights import Layout, Weights, frozen_tensors, load_weights, moved, named_tensors
 
@@ -44,6 +49,8 @@ Table = Mapping[str, Mapping[str, float]]
 MODEL = "model"
 #: The key of the clients' numbers of samples there.
 DATA_SIZE = "data_size"
+#: In an instruction's summary, the group whose model it carries.
+_GROUP = "download_group"
 
 
 class BaseServer(EasyFLServer):
@@ -60,7 +67,9 @@ class BaseServer(EasyFLServer):
     on_device: ClassVar[bool] = False
     #: Set it on a class that reads figures without noise, such as `round_metrics`, only to log them. See `privacy`.
     only_logs: ClassVar[bool] = False
-    #: The way to the clients: its `client_class` and its `transport`.
+    #: Set it on a class that trains on `val_data`, so that a server which holds no data refuses it.
+    needs_own_data: ClassVar[bool] = False
+    #: The way to the clients: its `client_class`, its `transport`, and the run's `objective`.
     _federation: Federation
 
     def __init__(
@@ -109,6 +118,16 @@ class BaseServer(EasyFLServer):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         """Raise a `ConfigError` if this server cannot work with the model or the config. It may fill in `conf`."""
+        if has_groups(cls) and privacy_unit(conf) == "client":
+            raise ConfigError(
+                f"{cls.__name__} combines uploads group by group, and privacy.unit=client sets its noise for one sum. "
+                "Use another algorithm, or leave out the section privacy."
+            )
+        if has_groups(cls) and (_keeps_models(cls) or overrides(cls, BaseServer, "decompression")):
+            raise ConfigError(
+                f"{cls.__name__} combines uploads group by group, so it cannot also take them as whole models. "
+                "Remove keep_uploads, aggregation, aggregate and decompression, or the mixin that has them."
+            )
 
     @classmethod
     def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:
@@ -121,7 +140,16 @@ class BaseServer(EasyFLServer):
     @classmethod
     def restore_architecture(cls, model: nn.Module, summary: Mapping[str, Any]) -> nn.Module:
         """Repeat on the initial `model` any change of architecture that a run with this `summary` has made."""
+        return cls.model_for_group(model, summary[_GROUP]) if _GROUP in summary else model
+
+    @classmethod
+    def model_for_group(cls, model: nn.Module, group: str) -> nn.Module:
+        """What the clients of a `download_group` get in place of `model`, which must stay as it is."""
         return model
+
+    def download_group(self, cid: str) -> str:
+        """The name of the group whose model this client trains in this round. Without one, it gets the global model."""
+        return ""
 
     @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
@@ -161,16 +189,21 @@ class BaseServer(EasyFLServer):
     def distribution_to_train(self) -> None:
         """Give each selected client its turn, and gather the uploads."""
         cls, cids = type(self), map(cid_of, self.selected_clients)
-        keeps_models = self.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
+        keeps_models = self.keep_uploads or _keeps_models(cls)
         decompress = self.decompression if overrides(cls, BaseServer, "decompression") else None
         wants_weights = keeps_models or bool(decompress) or self._federation.colluders is not None
+        if wants_weights and has_groups(cls):
+            raise ConfigError(
+                f"{cls.__name__} combines uploads group by group, so it cannot take them as whole models, as an "
+                "attack that colludes needs. Use one in which each client acts alone, such as sign_flip."
+            )
         download = self._download("train", self._compressed_model, wants_weights=wants_weights)
         cohort = Cohort(self._federation, download, self.conf, decompress, keeps_models)
-        cohort.train(list(dict.fromkeys(cids)))
+        cohort.train(list(dict.fromkeys(cids)), self._downloads_by_client(download))
         self._cohort = cohort
         for tag, value in cohort.tracked.means().items():
             self.track(tag, value)
-        self.round_metrics.update({"bytes/up": cohort.bytes_up, "bytes/down": cohort.bytes_down})
+        self._count_bytes(cohort.bytes_up, cohort.bytes_down)
 
     def decompression(self, model: nn.Module) -> nn.Module:
         """Undo a client's `compression` on one upload."""
@@ -182,6 +215,8 @@ class BaseServer(EasyFLServer):
         if cohort.models:
             combined = named_tensors(self.aggregate(list(cohort.models.values()), list(cohort.weights.values())))
             mean = {name: combined[name].detach() for name in self._layout(self._model).sent}
+        elif cohort.aggregate.groups:
+            mean = self.combine_groups(cohort.aggregate.by_group(self._memory_of_rule(cohort.aggregate)), cohort.start)
         else:
             mean = moved(cohort.start, self._combined(cohort.aggregate))
         try:
@@ -216,6 +251,13 @@ class BaseServer(EasyFLServer):
         combined = download.copier.copy(self._federation.server_device)
         load_weights(combined, moved(download.weights, self._combined(aggregate)))
         return combined
+
+    def combine_groups(self, groups: Mapping[str, Group], start: Weights) -> Weights:
+        """The `mean` for `apply_update`, in a round whose uploads belong to groups. `start` is what was sent out.
+
+        By default each entry is the mean over those who hold it: a smaller tensor is the global one's leading part.
+        """
+        return moved(start, mean_of_holders(groups.values(), start))
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         """Make the new global model from the uploads' `mean`, by name, and the sum of the clients' `extras`.
@@ -305,10 +347,58 @@ class BaseServer(EasyFLServer):
         """What this round's clients tracked, by tag: the weighted sum and the total weight behind each mean."""
         return self._uploads().tracked.sums()
 
+    def ask_clients(self, question: str, clients: Iterable[ClientHandle], whole: bool = False) -> dict[str, Tree]:
+        """Each client's `answer_question`, by id. Clients that fail, or have too few samples to train, give none.
+
+        They get the model that they would train, or with `whole` the global one. Both ways count in the round's bytes.
+        """
+        transport = self._federation.transport
+        if self._federation.is_private:
+            raise ConfigError(f"In a private run a server cannot ask clients for '{question}', which has no noise.")
+        common = self._download(split="train", question=question)
+        download_of = self._downloads_by_client(common)
+        asked: dict[Download, list[str]] = {}
+        for cid in dict.fromkeys(map(cid_of, clients)):
+            if transport.size(cid, "train") > common.has_batch_norm:
+                asked.setdefault(common if whole else download_of(cid), []).append(cid)
+        answers, costs = {}, {}
+        for download, cids in asked.items():
+            down = download.model_bytes + payload_bytes(self.broadcast)
+            for reply in transport.test(download, cids, self.conf.server.rounds - self._current_round):
+                costs[reply.cid] = down, reply.bytes, transport.size(reply.cid, "train") / self.conf.client.batch_size
+                self._count_bytes(reply.bytes, down)
+                if reply.status == "done":
+                    answers[reply.cid] = reply.extras
+                else:
+                    logger.warning("Skipped: %s", reply.error)
+        # What is asked for a test delays no training.
+        if self._federation.clock is not None and self._cohort is None:
+            self._federation.clock.poll(costs)
+        return answers
+
+    def model_answer(self, model: nn.Module, batch: Batch) -> Any:
+        """What the global model, or one like it, answers for a batch of the server's own data. No label is used."""
+        objective = self._federation.objective
+        inputs = batch_mover(model, self._federation.server_device)(batch)[0]
+        return objective.answer(objective.call(model, inputs))
+
+    def model_figures(self, model: nn.Module, batches: Iterable[Batch]) -> dict[str, float]:
+        """Such a model's `loss`, `accuracy` and so on, on batches of the server's own data."""
+        objective = self._federation.objective
+        return objective.figures(evaluate(model, batches, objective, self._federation.server_device))
+
+    def has_local_parts(self) -> bool:
+        """Whether clients keep parts of the model to themselves, so that the global one is not a whole model."""
+        return bool(self._layout(self._model).local)
+
     def global_parameters(self) -> Weights:
         """The global model's trainable parameters that are averaged: those on which server mathematics acts."""
         tensors = named_tensors(self._model)
         return {name: tensors[name].detach() for name in self._layout(self._model).parameters}
+
+    def sent_names(self) -> tuple[str, ...]:
+        """The names of the global model's tensors that travel: those parameters, and the buffers."""
+        return self._layout(self._model).sent
 
     def set_model(self, model: nn.Module, load_dict: bool = False) -> None:
         """Replace the global model, even by another architecture; with `load_dict`, take only its values."""
@@ -364,9 +454,28 @@ class BaseServer(EasyFLServer):
         instruction = Instruction(action, max(round_id, 0), {}, layout, conf, self.broadcast, self.summary, **details)
         return Download(instruction, model, frozen=self._federation.frozen)
 
+    def _downloads_by_client(self, common: Download) -> Callable[[str], Download]:
+        """What each client gets in place of `common`: one object for all the clients of a group."""
+
+        @functools.cache
+        def of_group(group: str) -> Download:
+            model, instruction = self.model_for_group(common.model, group), common.instruction
+            layout, summary = self._layout(model, instruction.conf), {**instruction.summary, _GROUP: group}
+            instruction = replace(instruction, layout=layout, summary=summary, group=group)
+            return Download(instruction, model, frozen=self._federation.frozen)
+
+        return lambda cid: of_group(group) if (group := self.download_group(cid)) else common
+
+    def _count_bytes(self, up: int, down: int) -> None:
+        for tag, size in (("bytes/up", up), ("bytes/down", down)):
+            self.round_metrics[tag] = self.round_metrics.get(tag, 0) + size
+
     def _combined(self, aggregate: Aggregate) -> Weights:
+        return aggregate.result(self._memory_of_rule(aggregate))
+
+    def _memory_of_rule(self, aggregate: Aggregate) -> Tree:
         # As an attribute, what a rule remembers goes into checkpoints.
-        return aggregate.result(vars(self).setdefault("_rule_memory", {}) if aggregate.rule.holds_updates else {})
+        return vars(self).setdefault("_rule_memory", {}) if aggregate.rule.holds_updates else {}
 
     def _update_needs_gradients(self) -> bool:
         """Code that never asks for a gradient may change parameters in place, which recording them would forbid."""
@@ -403,6 +512,15 @@ class BaseServer(EasyFLServer):
         for name, value in (figures or {}).items():
             # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
             self.track(f"{prefix}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
+
+
+def has_groups(cls: type[BaseServer]) -> bool:
+    """Whether a server's clients may start from different models, so that their updates make no single sum."""
+    return bool(overrides(cls, BaseServer, "download_group", "combine_groups"))
+
+
+def _keeps_models(cls: type[BaseServer]) -> bool:
+    return cls.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
 
 
 def _is_part(model: nn.Module, download: Download, cohort: Cohort | None) -> bool:

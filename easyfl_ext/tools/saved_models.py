@@ -61,7 +61,7 @@ class SavedModels:
         """The model that the run evaluated for this client, or None if the client has none."""
         if not self.has_personal:
             return None
-        if not is_built_in(self._client_class):
+        if not is_built_in(self._client_class) or self._client_class.personalizes_from_run:
             # A user's own client may personalise on its training rows, so it gets the whole run.
             train = self._session.assembly.data.train
             is_known = cid in self._states if self.shared is None else train.has_client(cid)

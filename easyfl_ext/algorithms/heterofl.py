@@ -1,0 +1,151 @@
+"""HeteroFL (Diao et al., 2021, arXiv 2010.01264): a client of rate r trains the first r of each layer's channels."""
+
+import itertools
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+
+from easyfl_ext.client import BaseClient
+from easyfl_ext.config import option
+from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.models import hidden_layers, narrowed
+from easyfl_ext.privacy import privacy_unit
+from easyfl_ext.registry import register_algorithm
+from easyfl_ext.seeding import derive_seed
+from easyfl_ext.server import BaseServer, settings_on_updates
+from easyfl_ext.training import held_tensors, model_call, model_output, sample_count
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import all_finite, load_weights
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+@dataclass
+class HeteroFLOptions:
+    #: They are dealt to the clients in turn, so a rate that is listed twice goes to twice as many.
+    rates: list[float] = option([1.0, 0.5, 0.25])
+    #: Whether a client's rate is instead drawn anew in each round.
+    redraw: bool = False
+    #: The rates of particular clients, by id.
+    rate_of: dict[str, float] = field(default_factory=dict)
+
+
+class HeteroFLClient(BaseClient):
+    def pre_train(self) -> None:
+        super().pre_train()
+        self.aggregation_weight = 1.0
+
+    @torch.no_grad()
+    def answer_question(self, question: str) -> Tree:
+        """`statistics` are each BatchNorm layer's, over a pass of the training data."""
+        if question != "statistics":
+            return super().answer_question(question)
+        norms = _batch_norms(self.model.eval())
+        for norm in norms.values():
+            norm.reset_running_stats()
+            norm.train()
+        momenta, seen = [norm.momentum for norm in norms.values()], 0
+        for batch in self.batches_on_device(self.load_loader(self.conf)):
+            seen += sample_count(batch)
+            for norm in norms.values():
+                norm.momentum = sample_count(batch) / seen
+            model_output(self.model, batch)
+        for norm, momentum in zip(norms.values(), momenta, strict=True):
+            norm.momentum = momentum
+        sums = {name: seen * torch.stack(list(norm.buffers())[:2]) for name, norm in norms.items()}
+        return {"samples": seen, "sums": sums}
+
+
+class HeteroFLServer(BaseServer):
+    transient = ("dealt_rates",)
+    # Without noise it reads clients' ids, and BatchNorm's statistics, which no private run has.
+    only_logs = True
+
+    @classmethod
+    def check_batch(cls, model: nn.Module, x: object, conf: DictConfig) -> None:
+        super().check_batch(model, x, conf)
+        rates = {*conf.heterofl.rates, *conf.heterofl.rate_of.values()}
+        if not conf.heterofl.rates or min(rates) <= 0 or max(rates) != 1:
+            raise ConfigError("heterofl.rates must be above 0, and the largest must be 1, as in [1,0.5,0.25].")
+        for key, kind in settings_on_updates(conf).items():
+            if kind == "rule":
+                raise ConfigError(f"{key} compares updates of one shape, and HeteroFL's differ. Use server.clip_norm.")
+        if "scaffold" in (conf.algorithm, *conf.client.mixins):
+            raise ConfigError("SCAFFOLD's control has the whole model's shape, which HeteroFL's clients lack.")
+        if privacy_unit(conf):
+            conf.privacy.vectorized = False  # Opacus would not see the scaling.
+        shapes = [own.shape for own in held_tensors(model_call()(model.eval(), x))]
+        for rate in sorted(rates):
+            try:
+                narrow = model_call()(narrowed(model, rate), x)
+                problem = "its output would shrink" * (shapes != [own.shape for own in held_tensors(narrow)])
+            except Exception as error:
+                problem = str(error).partition("\n")[0]
+            if problem:
+                raise ConfigError(
+                    f"HeteroFL cannot cut this model to the rate {rate:g}: {problem}. It needs linear, convolutional "
+                    "and norm layers, added in the order in which they run, and no widths that are fixed in forward."
+                )
+
+    def pre_run(self) -> None:
+        super().pre_run()
+        if self.has_local_parts() or self._federation.client_class.personalize is not BaseClient.personalize:
+            raise ConfigError("HeteroFL is scored on the whole model, which a narrow client's own parts do not fit.")
+        for cid in self.conf.heterofl.rate_of.keys() - self.dealt_rates.keys():
+            raise ConfigError(f"heterofl.rate_of names '{cid}', which is no client. {suggest(cid, self.dealt_rates)}")
+
+    @cached_property
+    def dealt_rates(self) -> dict[str, float]:
+        return dict(zip(self._federation.transport.clients("train"), itertools.cycle(list(self.conf.heterofl.rates))))
+
+    def download_group(self, cid: str) -> str:
+        options = self.conf.heterofl
+        drawn = options.rates[derive_seed(self.conf.seed, self._current_round, cid, "rate") % len(options.rates)]
+        return str(options.rate_of.get(cid, drawn if options.redraw else self.dealt_rates[cid]))
+
+    @classmethod
+    def model_for_group(cls, model: nn.Module, group: str) -> nn.Module:
+        narrow = narrowed(super().model_for_group(model, group), float(group))
+        for norm in _batch_norms(narrow).values():
+            norm.track_running_stats = False
+            norm.running_mean = norm.running_var = norm.num_batches_tracked = None
+        for layer in hidden_layers(narrow) if float(group) < 1 else ():
+            layer.register_forward_hook(_Scaler(float(group)))
+        return narrow
+
+    @torch.no_grad()
+    def pre_test(self) -> None:
+        """No width's statistics suit another, so BatchNorm's are measured on the whole model, when it is needed."""
+        super().pre_test()
+        norms = _batch_norms(self._model)
+        clients = self._clients if self.conf.server.test_all else self.selected_clients
+        answers = self.ask_clients("statistics", clients, whole=True).values() if norms else ()
+        answers = [answer for answer in answers if all_finite(answer["sums"].values())]
+        samples = sum(answer["samples"] for answer in answers)
+        for name, norm in norms.items() if samples else ():
+            mean, variance = sum(answer["sums"][name] for answer in answers) / samples
+            load_weights(norm, {"running_mean": mean, "running_var": variance})
+
+
+@dataclass(frozen=True)
+class _Scaler:
+    rate: float
+
+    def __call__(self, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        return output / self.rate if layer.training else output
+
+
+def _batch_norms(model: nn.Module) -> dict[str, BatchNorm]:
+    return {name: own for name, own in model.named_modules() if isinstance(own, BatchNorm) and own.track_running_stats}
+
+
+register_algorithm(
+    "heterofl",
+    client=HeteroFLClient,
+    server=HeteroFLServer,
+    options=HeteroFLOptions,
+    defaults={"client": {"clip_grad": 1.0}},
+)
