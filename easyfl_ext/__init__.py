@@ -16,6 +16,7 @@ from easyfl_ext.tasks import register_task
 from easyfl_ext.tools import evaluate, export, predict
 from easyfl_ext.tools.reports import report
 from easyfl_ext.tools.sweeps import sweep
+from easyfl_ext.tracking import Tracker, register_tracker
 from easyfl_ext.transforms import Attack, register_attack, register_codec
 from easyfl_ext.types import CPU
 from easyfl_ext.version import __version__
@@ -41,6 +42,7 @@ __all__ = [
     "RunResult",
     "StateError",
     "StorageError",
+    "Tracker",
     "TrainingError",
     "__version__",
     "evaluate",
@@ -62,6 +64,7 @@ __all__ = [
     "register_model",
     "register_server",
     "register_task",
+    "register_tracker",
     "report",
     "reset",
     "resume",

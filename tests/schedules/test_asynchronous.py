@@ -221,6 +221,7 @@ def test_a_failing_client_is_skipped_and_divergence_is_named(algorithm):
         ({"clock.over_selection": 2}, "clock.over_selection"),
         ({"attack": {"type": "ipm", "share": 0.25}}, "honest updates"),
         ({"server.mixins": ["choosy"]}, "selection assumes"),
+        ({"algorithm": "heterofl", "server.mixins": ["fedbuff"]}, "group by group"),
         ({"server.mixins": ["keeper"]}, "keep_uploads"),
         ({"algorithm": "fedasync", "server.aggregation_strategy": "median"}, "compares updates"),
     ],

@@ -74,6 +74,16 @@ def test_time_follows_the_real_batches_and_bytes():
     assert column(run(settings | accumulating), "clock/seconds") == pytest.approx([1 + 6 + 1])
 
 
+def test_a_poll_lasts_as_long_as_its_slowest_client():
+    register_problem()
+
+    result = run(traced() | ONE | {"server.clients_per_round": 3}, algorithm="powerofchoice")
+
+    # Client d downloads, reads its 9 samples in fours, and answers with 8 bytes. Then c or d is the last to train.
+    poll = 1 + 9 / 4 * STEP["d"] / 3 + 8 / 172
+    assert round(result.history[0]["clock/seconds"] - poll, 6) in (8.5, 11.3)
+
+
 def test_a_loop_of_the_users_own_is_timed_as_the_config_describes_it(caplog):
     class Idle(BaseClient):
         def train(self, conf, device):
