@@ -6,7 +6,13 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
 
-__all__ = ["refuse_sample_privacy", "require_dense_steps", "require_one_phase", "require_plain_mean"]
+__all__ = [
+    "refuse_sample_privacy",
+    "require_dense_steps",
+    "require_one_phase",
+    "require_one_repeater",
+    "require_plain_mean",
+]
 
 
 def require_plain_mean(conf: DictConfig, reason: str) -> None:
@@ -31,6 +37,13 @@ def require_one_phase(client: type[BaseClient], conf: Settings, algorithm: str) 
             f"{algorithm} follows one model through a turn, and {client.__name__} trains in several phases. "
             "Change client.mixins."
         )
+
+
+def require_one_repeater(client: type[BaseClient]) -> None:
+    """For a class that sets `repeats_loss`, as its `compute_loss` runs the next one at weights of its own choice."""
+    names = [cls.__name__ for cls in client.__mro__ if vars(cls).get("repeats_loss")]
+    if len(names) > 1:
+        raise ConfigError(f"{names[0]} and {names[1]} each choose where the gradient is taken. Change client.mixins.")
 
 
 def refuse_sample_privacy(conf: Settings, reason: str) -> None:

@@ -6,9 +6,9 @@ from easyfl_ext.nested import held_tensors
 from easyfl_ext.scope import TurnScope, turn_scope
 from easyfl_ext.tasks.calling import widened
 from easyfl_ext.training import loop, rates
-from easyfl_ext.training.batches import model_call, model_output, sample_count
+from easyfl_ext.training.batches import batch_mover, model_call, model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
-from easyfl_ext.training.gradients import extra_pass, gradients_of, parameters_at, staged, trainable, with_gradients
+from easyfl_ext.training.gradients import Passes, gradients_of, parameters_at, staged, trainable, with_gradients
 from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, Tape, losses_code
 from easyfl_ext.training.task_weighting import weighted
@@ -18,12 +18,13 @@ __all__ = [
     "Draws",
     "Later",
     "Metrics",
+    "Passes",
     "Program",
     "Step",
     "Tape",
     "TurnScope",
+    "batch_mover",
     "evaluate",
-    "extra_pass",
     "gradients_of",
     "held_tensors",
     "loop",

@@ -51,6 +51,7 @@ def move_batch(batch: Value, device: Device, dtype: torch.dtype, channels_last: 
 
 
 def batch_mover(model: nn.Module, device: Device) -> Callable[[Batch], Batch]:
+    """A function that puts a loader's batch on `device`, in the form in which the model takes it."""
     channels_last = turn_scope().channels_last
     return functools.partial(move_batch, device=device, dtype=floating_type(model), channels_last=channels_last)
 

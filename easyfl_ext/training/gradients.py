@@ -18,12 +18,12 @@ def trainable(model: nn.Module) -> list[Tensor]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+def gradients_of(loss: Tensor, parameters: Sequence[Tensor], retain_graph: bool = False) -> dict[Tensor, Tensor]:
     """The dense gradient of each parameter that the loss uses. No `grad` is touched."""
     if not loss.requires_grad:
         return {}
     with torch.autocast(loss.device.type, enabled=False):
-        found = torch.autograd.grad(loss, parameters, allow_unused=True)
+        found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
     return {own: part.to_dense() for own, part in zip(parameters, found, strict=True) if part is not None}
 
 
@@ -54,22 +54,25 @@ def parameters_at(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         _assign(list(values), before)
 
 
-@contextmanager
-def extra_pass(draws: Draws, model: nn.Module | None = None) -> Iterator[None]:
-    """A further pass over a batch, with the dropout masks of the pass that began at `draws`.
+class Passes:
+    """Made before the first pass over a batch, it lets further ones start as that did."""
 
-    It logs nothing, teaches `client.task_weighting` nothing, and leaves the buffers of `model` as they were.
-    """
-    scope = turn_scope()
-    buffers = [buffer for buffer in (model.buffers() if model is not None else ()) if not buffer.is_sparse]
-    before, kept = [buffer.clone() for buffer in buffers], (scope.metrics, scope.task_weighting)
-    scope.metrics, scope.task_weighting = Tape(), copy.deepcopy(scope.task_weighting)
-    try:
-        with draws.again():
-            yield
-    finally:
-        scope.metrics, scope.task_weighting = kept
-        _assign(buffers, before)
+    def __init__(self) -> None:
+        self._draws, self._weighting = Draws(), copy.deepcopy(turn_scope().task_weighting)
+
+    @contextmanager
+    def another(self, model: nn.Module | None = None) -> Iterator[None]:
+        """A pass with the same dropout masks and task weights. It logs nothing, and leaves `model` its buffers."""
+        scope = turn_scope()
+        buffers = [buffer for buffer in (model.buffers() if model is not None else ()) if not buffer.is_sparse]
+        before, kept = [buffer.clone() for buffer in buffers], (scope.metrics, scope.task_weighting)
+        scope.metrics, scope.task_weighting = Tape(), copy.deepcopy(self._weighting)
+        try:
+            with self._draws.again():
+                yield
+        finally:
+            scope.metrics, scope.task_weighting = kept
+            _assign(buffers, before)
 
 
 def staged(key: Hashable, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -8,75 +8,31 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import easyfl_ext
 from easyfl_ext import ConfigError
 from tests.algorithms.mas.mas_support import TASKS, register_tasks
-from tests.plain_support import InOrder, batches, fix_cohorts, mean, state, with_state, zeros
+from tests.algorithms.support import (
+    BATCH,
+    COHORTS,
+    EPOCHS,
+    RATE,
+    both_momenta,
+    both_paths,
+    by_size,
+    fedavg_round,
+    local_sgd,
+    poly,
+)
+from tests.plain_support import mean, state, with_state, zeros
 from tests.support import (
     SIZES,
     Net,
     assert_close,
     assert_identical,
-    client_data,
     differ,
     register_problem,
     run,
     seeded_model,
 )
-
-COHORTS = ["ab", "bcd", "ac", "abd"]
-BATCH, EPOCHS, RATE, DECAY = 5, 2, 0.1, 0.01
-DATA = client_data()
-
-both_paths = pytest.mark.parametrize("batched", [False, True], ids=["ordinary", "batched"])
-both_momenta = pytest.mark.parametrize("momentum", [0.0, 0.6])
-
-
-@pytest.fixture
-def simulate(caplog):
-    def simulate(algorithm, model, options=None, momentum=0.0, batched=False, settings=None):
-        easyfl_ext.register_model(model)
-        easyfl_ext.register_dataset(InOrder(DATA), InOrder(DATA))
-        fix_cohorts(algorithm, COHORTS)
-        common = {
-            "server.rounds": len(COHORTS),
-            "server.test_every": len(COHORTS),
-            "client.batch_size": BATCH,
-            "client.local_epoch": EPOCHS,
-            "client.optimizer.lr": RATE,
-            "client.optimizer.momentum": momentum,
-            "client.optimizer.weight_decay": DECAY,
-            "execution.batched": batched,
-            "tracking.log_level": "DEBUG",
-        }
-        own = {f"{algorithm}.{key}": value for key, value in (options or {}).items()}
-        result = run({**common, **own, **(settings or {})}, algorithm=algorithm)
-        assert ("ordinary path" not in caplog.text) == batched
-        return result
-
-    return simulate
-
-
-def local_sgd(model, start, cid, momentum=0.0, term=None, epochs=EPOCHS, rate=RATE, only="", clip=math.inf):
-    """The weights after SGD from `start` on cross-entropy + term(model, x), over the parameters under `only`."""
-    model = with_state(model, start).train()
-    moving = [parameter for name, parameter in model.named_parameters() if name.startswith(only)]
-    optimizer = torch.optim.SGD(moving, rate, momentum, weight_decay=DECAY)
-    for _ in range(epochs):
-        for x, y in batches(DATA[cid], BATCH):
-            model.zero_grad()
-            (functional.cross_entropy(model(x), y) + (term(model, x) if term else 0)).backward()
-            nn.utils.clip_grad_norm_(moving, clip)
-            optimizer.step()
-    return state(model)
-
-
-def by_size(states, cohort):
-    return mean(states, [SIZES[cid] for cid in cohort])
-
-
-def fedavg_round(model, w, cohort, **training):
-    return by_size([local_sgd(model, w, cid, **training) for cid in cohort], cohort)
 
 
 def regulariser(pull=0.0, anchor=None, linear=None):
@@ -96,10 +52,6 @@ def gradient_weights(cid, momentum):
     """FedNova's vector a: how much of each step's gradient is in a client's whole movement."""
     steps = EPOCHS * math.ceil(SIZES[cid] / BATCH)
     return [sum(momentum**age for age in range(steps - step)) for step in range(steps)]
-
-
-def poly(round_id):
-    return RATE * (1 - round_id / len(COHORTS)) ** 0.9
 
 
 @both_paths
