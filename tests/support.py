@@ -17,6 +17,12 @@ SIZES = {"a": 7, "b": 12, "c": 20, "d": 9}
 CLASSIFICATION_ALGORITHMS = [
     name for name in registry.algorithms if name not in ("mas", "sgdmf", "ffalora", "fedexlora")
 ]
+ASYNCHRONOUS = ("fedbuff", "fedasync")
+#: Those that the quick tests take through the matrices over all algorithms.
+QUICK_ALGORITHMS = (
+    *("centralized", "ditto", "fedadam", "fedavg", "fedavgm", "fedbn", "feddyn", "fednova", "fedper", "fedprox"),
+    *("fedrep", "fedyogi", "local", "moon", "scaffold"),
+)
 BASE = {
     "device": "cpu",
     "server.rounds": 3,

@@ -13,12 +13,14 @@ from easyfl_ext.server import MODEL
 from tests.plain_support import server_of
 from tests.support import (
     CLASSIFICATION_ALGORITHMS,
+    QUICK_ALGORITHMS,
     SIZES,
     Net,
     assert_close,
     assert_identical,
     client_data,
     differ,
+    mostly_slow,
     needs_fashion_mnist,
     register_problem,
     run,
@@ -26,8 +28,8 @@ from tests.support import (
     shared_data,
 )
 
-ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local"}
-PERSONAL = ONLY_PERSONAL | {"ditto"}
+ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local", "lgfedavg"}
+PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg"}
 ONE_CORE = {"device": "cpu", "execution.backend": "inline", "execution.threads": 1}
 
 every_algorithm = pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
@@ -78,7 +80,12 @@ class Awkward(nn.Module):
 
 @pytest.mark.parametrize(
     ("algorithm", "norm"),
-    [(name, norm) for name in CLASSIFICATION_ALGORITHMS for norm in (True, False) if norm or name != "fedbn"],
+    [
+        pytest.param(name, norm, marks=() if name in QUICK_ALGORITHMS else pytest.mark.slow)
+        for name in CLASSIFICATION_ALGORITHMS
+        for norm in (True, False)
+        if norm or name != "fedbn"
+    ],
 )
 def test_batch_norm_and_tied_frozen_and_unused_parameters(algorithm, norm):
     initial, _ = register_problem(seeded_model(Awkward, norm=norm))
@@ -98,7 +105,7 @@ def test_batch_norm_and_tied_frozen_and_unused_parameters(algorithm, norm):
         assert not model.head.bias.requires_grad
     for model in personal + [result.model] * (algorithm not in ONLY_PERSONAL):
         assert differ(model.encoder[1], initial.encoder[1])
-        assert differ(model.head, initial.head)
+        assert differ(model.head, initial.head) != (algorithm == "fedbabu" and model is result.model)
         if norm:
             layer = model.encoder[2]
             assert (layer.running_var > 0).all()
@@ -115,14 +122,23 @@ class NormFirst(Net):
         self.encoder.insert(0, nn.BatchNorm1d(4))
 
 
-@pytest.mark.parametrize("algorithm", sorted(set(CLASSIFICATION_ALGORITHMS) - {"centralized", "fedbn", "local"}))
+#: These have no cohort to average over, or keep the encoder's statistics at each client.
+NOT_AVERAGING = {"centralized", "fedasync", "fedbn", "lgfedavg", "local"}
+
+
+@pytest.mark.parametrize(
+    "algorithm", mostly_slow(sorted(set(CLASSIFICATION_ALGORITHMS) - NOT_AVERAGING), QUICK_ALGORITHMS)
+)
 def test_statistics_are_averaged_by_size_and_no_correction_touches_them(algorithm):
     _, data = register_problem(seeded_model(NormFirst))
     pooled_mean = sum(own["x"].mean(0) * SIZES[cid] for cid, own in data.items()) / sum(SIZES.values())
     pooled_variance = sum(own["x"].var(0) * SIZES[cid] for cid, own in data.items()) / sum(SIZES.values())
-    steps = 3 * (2 if algorithm == "fedrep" else 1)
+    steps = 3 * (2 if algorithm in ("fedrep", "perfedavg") else 1)
+    settings = {"client.batch_size": 64, "server.test_every": 3}
+    if algorithm == "fedbuff":
+        settings |= {"server.aggregation_strategy": "FedAvg", "clock.speeds": "equal"}
 
-    layer = run({"client.batch_size": 64, "server.test_every": 3}, algorithm=algorithm).model.encoder[0]
+    layer = run(settings, algorithm=algorithm).model.encoder[0]
 
     torch.testing.assert_close(layer.running_mean, (1 - 0.9**steps) * pooled_mean)
     torch.testing.assert_close(layer.running_var, 0.9**steps + (1 - 0.9**steps) * pooled_variance)

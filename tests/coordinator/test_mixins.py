@@ -12,6 +12,7 @@ from easyfl_ext.inspection import lacks_consent
 from tests.algorithms.mas.mas_support import register_tasks
 from tests.coordinator.test_resume import interrupted
 from tests.support import (
+    ASYNCHRONOUS,
     BASE,
     CLASSIFICATION_ALGORITHMS,
     assert_close,
@@ -76,8 +77,13 @@ def add_ons():
 @pytest.mark.parametrize("algorithm", mostly_slow([*CLASSIFICATION_ALGORITHMS, "mas"]))
 def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm, caplog):
     register_tasks() if algorithm == "mas" else register_problem(seeded_model(norm=True))
-    settings = {"algorithm": algorithm, "server.rounds": 2, "server.mixins": ["rotating"]}
-    plain, mixed = run(settings), run(settings | MIXED)
+    # An asynchronous server has no cohort to select.
+    settings = {
+        "algorithm": algorithm,
+        "server.rounds": 2,
+        "server.mixins": ["rotating"] * (algorithm not in ASYNCHRONOUS),
+    }
+    plain, mixed = run(settings), run(MIXED | settings)
     easyfl_ext.register_client(by_hand(registry.algorithms[algorithm].client or BaseClient))
 
     assert_same_run(mixed, run(settings))

@@ -175,7 +175,11 @@ def test_a_killed_run_ends_with_the_accounted_noise_and_releases_nothing_new(mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "algorithm", ["fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedrep", "fedper", "ditto"]
+    "algorithm",
+    [
+        *("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedrep", "fedper", "ditto"),
+        *("fedsam", "fedlc", "fedbabu", "lgfedavg", "apfl", "pfedme", "perfedavg"),
+    ],
 )
 def test_an_algorithm_is_private_and_resumes(algorithm, monkeypatch):
     register_padded()

@@ -107,6 +107,7 @@ def test_a_sample_with_a_nan_gradient_adds_nothing():
     ("algorithm", "calls"),
     [
         *((name, 1) for name in ("fedprox", "fedadam", "fedper", "feddyn", "scaffold", "moon")),
+        *((name, 1) for name in ("fedsam", "fedexp", "fedbabu", "lgfedavg", "apfl")),
         ("fedrep", 2),
         ("ditto", 2),
     ],

@@ -10,12 +10,14 @@ from easyfl_ext.cli import main
 from tests import support
 from tests.datasets.readers.table_support import train, visits, write
 
+QUICK = ("fedavg", "centralized", "scaffold", "fedrep", "fedbn", "ditto", "local")
+
 
 def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("algorithm", ["fedavg", "centralized", "scaffold", "fedrep", "fedbn", "ditto", "local"])
+@pytest.mark.parametrize("algorithm", support.mostly_slow(support.CLASSIFICATION_ALGORITHMS, QUICK))
 def test_the_logged_figures_come_back_and_nothing_is_written(algorithm, tmp_path):
     support.register_problem(support.seeded_model(norm=True, dropout=0.3))
     result = support.run({"data.validation_split": 0.2, "server.rounds": 2}, algorithm=algorithm)

@@ -17,9 +17,11 @@ from tests.algorithms.mas.mas_support import TaskNet, register_tasks
 from tests.coordinator.test_resume import interrupted
 from tests.support import (
     CLASSIFICATION_ALGORITHMS,
+    QUICK_ALGORITHMS,
     Net,
     assert_close,
     assert_same_run,
+    mostly_slow,
     register_problem,
     run,
     seeded_model,
@@ -60,7 +62,7 @@ def assert_replayed(result, caplog):
 
 
 @pytest.mark.parametrize("lanes", [pytest.param(1, marks=slow), 4])
-@pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
+@pytest.mark.parametrize("algorithm", mostly_slow(CLASSIFICATION_ALGORITHMS, QUICK_ALGORITHMS))
 def test_every_algorithm_with_batch_norm_dropout_and_a_schedule(algorithm, lanes, caplog):
     register_problem(seeded_model(norm=True, dropout=0.3), SIZES)
     result = with_and_without({"algorithm": algorithm, "client.optimizer.lr_type": "cosine"}, lanes)

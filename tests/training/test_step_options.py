@@ -14,7 +14,17 @@ from easyfl_ext.algorithms.mas import MASClient
 from easyfl_ext.algorithms.sgd_steps import effective_steps
 from tests.algorithms.mas.mas_support import register_tasks, run_mas
 from tests.plain_support import InOrder, batches
-from tests.support import Net, assert_close, assert_identical, client_data, differ, register_problem, run, seeded_model
+from tests.support import (
+    Net,
+    assert_close,
+    assert_identical,
+    client_data,
+    differ,
+    mostly_slow,
+    register_problem,
+    run,
+    seeded_model,
+)
 from tests.training.cpu_graphs import paths
 
 DATA = client_data({"only": 14})
@@ -116,7 +126,13 @@ def test_effective_steps_are_how_far_sgd_moves(nesterov):
     assert effective_steps(5, 0.7, nesterov) == pytest.approx(-weight.item())
 
 
-@pytest.mark.parametrize("algorithm", ["fedavg", "feddyn", "scaffold", "fednova", "fedrep", "moon", "ditto"])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        *("fedavg", "feddyn", "scaffold", "fednova", "fedrep", "moon", "ditto"),
+        *mostly_slow(("fedlc", "qfedavg", "apfl", "perfedavg")),
+    ],
+)
 def test_accumulated_batches_are_one_large_batch_under_every_algorithm(algorithm):
     register_one_client(data=client_data())
     settings = {"algorithm": algorithm, "client.clip_grad": 0.5}

@@ -13,6 +13,7 @@ from tests.algorithms.mas.mas_support import register_tasks
 from tests.coordinator.test_resume import interrupted
 from tests.plain_support import InOrder
 from tests.support import (
+    ASYNCHRONOUS,
     BASE,
     CLASSIFICATION_ALGORITHMS,
     SIZES,
@@ -148,6 +149,10 @@ def test_the_seed_decides_who_is_hostile():
 def test_an_attack_works_under_every_algorithm_and_through_a_resume(algorithm, attack):
     register_problem(seeded_model(norm=True))
     keys = {"algorithm": algorithm, "attack": {"type": attack, "share": 0.25}, "checkpoint.every": 2}
+    if attack == "ipm" and algorithm in ASYNCHRONOUS:
+        with pytest.raises(ConfigError, match="waits for a round's honest updates"):
+            run(keys)
+        return
     interrupted(lambda: run(keys, task_id="x"), 3)
     whole = run(keys)
     assert_same_run(easyfl_ext.resume("runs/x"), whole)
