@@ -121,6 +121,13 @@ def test_an_algorithm_is_charged_for_all_its_steps_and_resumes(algorithm, calls,
     assert_same_run(whole, easyfl_ext.resume(crash(monkeypatch, settings)), personal=False)
 
 
+@pytest.mark.slow
+def test_perfedavg_is_charged_for_both_steps_of_a_pair():
+    register_padded()
+    result = run(ONE_STEP | {"client.local_steps": None, "server.clients_per_round": 4}, algorithm="perfedavg")
+    assert result.model.idle.all() and result.summary["privacy"]["steps"] == 3 * 2 * 2
+
+
 def test_a_robust_rule_and_a_waiting_attack_only_see_what_is_private_already():
     register_problem()
     more = {"server.aggregation_strategy": "median", "attack.type": "ipm", "attack.share": 0.25}
