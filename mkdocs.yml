@@ -53,6 +53,7 @@ nav:
       - guides/attacks.md
       - guides/time.md
       - guides/sweeps.md
+      - guides/trackers.md
       - guides/export.md
       - guides/resilience.md
       - guides/scale.md

@@ -41,16 +41,28 @@ RATE, RATES, NEARBY = "client.optimizer.lr", [0.03, 0.1, 0.3], (0.5, 1.5, 2)
 OTHER_USES = ("mas", "sgdmf", "ffalora", "fedexlora")
 #: Each algorithm's most telling key, with three values beside its default.
 OWN_KEYS: dict[str, tuple[str, list[float]]] = {
+    "apfl": ("apfl.alpha", [0.1, 0.25, 0.75]),
     "ditto": ("ditto.lam", [0.01, 0.3, 1]),
     "fedadam": ("fedadam.server_lr", [0.003, 0.03, 0.1]),
     "fedasync": ("fedasync.alpha", [0.1, 0.3, 0.9]),
     "fedavgm": ("fedavgm.momentum", [0.3, 0.5, 0.9]),
+    "fedbabu": ("fedbabu.personal_epoch", [1, 2, 3]),
     "fedbuff": ("fedbuff.server_lr", [0.5, 1.5, 2]),
+    "feddf": ("feddf.lr", [0.0001, 0.0003, 0.003]),
     "feddyn": ("feddyn.alpha", [0.01, 0.03, 0.3]),
+    "fedexp": ("fedexp.eps", [0.0001, 0.01, 0.1]),
+    "fedlc": ("fedlc.tau", [0.03, 0.1, 0.5]),
+    "fedproto": ("fedproto.lam", [0.01, 0.1, 5]),
     "fedprox": ("fedprox.mu", [0.001, 0.1, 1]),
     "fedrep": ("fedrep.epoch_linear", [2, 3, 5]),
+    "fedsam": ("fedsam.rho", [0.01, 0.05, 0.2]),
     "fedyogi": ("fedyogi.server_lr", [0.003, 0.03, 0.1]),
+    "ifca": ("ifca.clusters", [3, 4, 5]),
     "moon": ("moon.mu", [0.01, 1, 5]),
+    "perfedavg": ("perfedavg.alpha", [0.003, 0.03, 0.1]),
+    "pfedme": ("pfedme.lam", [1, 5, 30]),
+    "powerofchoice": ("powerofchoice.candidates", [6, 8, 20]),
+    "qfedavg": ("qfedavg.q", [0.01, 0.1, 0.5]),
     "scaffold": ("scaffold.server_lr", [0.5, 1.5, 2]),
 }
 #: What an algorithm cannot run without.

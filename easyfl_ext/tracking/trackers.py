@@ -74,6 +74,8 @@ def make_trackers(tracking: Tree) -> dict[str, Tracker]:
 
 def _make(name: str, arguments: Tree) -> Tracker:
     cls = registry.trackers[name]
+    if not isinstance(arguments, dict):
+        raise ConfigError(f"tracking.sink_args.{name} must hold keys, as in tracking.sink_args.{name}.KEY=VALUE.")
     try:
         inspect.signature(cls).bind(**arguments)
     except TypeError as error:
