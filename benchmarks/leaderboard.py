@@ -39,14 +39,14 @@ SKEWS = [0.1, 0.5]
 RATE, RATES, NEARBY = "client.optimizer.lr", [0.03, 0.1, 0.3], (0.5, 1.5, 2)
 #: For several tasks, for ratings, and for a pretrained model's adapters.
 OTHER_USES = ("mas", "sgdmf", "ffalora", "fedexlora")
-#: Each algorithm's most telling key, with three values beside its default.
+#: Each algorithm's most telling key, with three values beside the one that it starts from.
 OWN_KEYS: dict[str, tuple[str, list[float]]] = {
     "apfl": ("apfl.alpha", [0.1, 0.25, 0.75]),
     "ditto": ("ditto.lam", [0.01, 0.3, 1]),
     "fedadam": ("fedadam.server_lr", [0.003, 0.03, 0.1]),
     "fedasync": ("fedasync.alpha", [0.1, 0.3, 0.9]),
     "fedavgm": ("fedavgm.momentum", [0.3, 0.5, 0.9]),
-    "fedbabu": ("fedbabu.personal_epoch", [1, 2, 3]),
+    "fedbabu": ("fedbabu.personal_epoch", [2, 3, 5]),
     "fedbuff": ("fedbuff.server_lr", [0.5, 1.5, 2]),
     "feddf": ("feddf.lr", [0.0001, 0.0003, 0.003]),
     "feddyn": ("feddyn.alpha", [0.01, 0.03, 0.3]),
@@ -65,8 +65,8 @@ OWN_KEYS: dict[str, tuple[str, list[float]]] = {
     "qfedavg": ("qfedavg.q", [0.01, 0.1, 0.5]),
     "scaffold": ("scaffold.server_lr", [0.5, 1.5, 2]),
 }
-#: What an algorithm cannot run without.
-NEEDS: dict[str, Tree] = {"fedbn": {"model_args.norm": "batch"}}
+#: FedBN needs its layers. FedBABU's five epochs at every evaluation would take longer than its training.
+STARTS_FROM: dict[str, Tree] = {"fedbn": {"model_args.norm": "batch"}, "fedbabu": {"fedbabu.personal_epoch": 1}}
 
 
 @functools.cache
@@ -81,7 +81,7 @@ def _read_once(conf: DictConfig) -> DataBundle:
 
 
 def start(name: str, skew: float) -> Tree:
-    return {"algorithm": name, "data.alpha": skew, **NEEDS.get(name, {})}
+    return {"algorithm": name, "data.alpha": skew, **STARTS_FROM.get(name, {})}
 
 
 def second_stage(first: SweepResult) -> list[Tree]:
@@ -97,7 +97,7 @@ def second_stage(first: SweepResult) -> list[Tree]:
 
 def winners(folder: Path, names: list[str]) -> list[Tree]:
     chosen = easyfl_ext.report(folder, figures=False, tune=True).chosen
-    return [{**NEEDS.get(name, {}), **grid} for grid in chosen if (name := grid["algorithm"][0]) in names]
+    return [{**STARTS_FROM.get(name, {}), **grid} for grid in chosen if (name := grid["algorithm"][0]) in names]
 
 
 def main() -> None:

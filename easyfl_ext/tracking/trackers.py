@@ -69,10 +69,10 @@ def make_trackers(tracking: Tree) -> dict[str, Tracker]:
                 "For one of your own, call register_tracker first."
             )
     names = [name for name in dict.fromkeys(tracking["sinks"]) if name in registry.trackers]
-    return {name: _make(name, tracking["sink_args"].get(name) or {}) for name in names}
+    return {name: _build_tracker(name, tracking["sink_args"].get(name) or {}) for name in names}
 
 
-def _make(name: str, arguments: Tree) -> Tracker:
+def _build_tracker(name: str, arguments: Tree) -> Tracker:
     cls = registry.trackers[name]
     if not isinstance(arguments, dict):
         raise ConfigError(f"tracking.sink_args.{name} must hold keys, as in tracking.sink_args.{name}.KEY=VALUE.")
