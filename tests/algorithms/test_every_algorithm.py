@@ -28,8 +28,8 @@ from tests.support import (
     shared_data,
 )
 
-ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local", "lgfedavg"}
-PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg"}
+ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local", "lgfedavg", "fedproto"}
+PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg", "ifca"}
 ONE_CORE = {"device": "cpu", "execution.backend": "inline", "execution.threads": 1}
 
 every_algorithm = pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
@@ -91,6 +91,8 @@ def test_batch_norm_and_tied_frozen_and_unused_parameters(algorithm, norm):
     initial, _ = register_problem(seeded_model(Awkward, norm=norm))
     # Without BatchNorm, the algorithms that can take the batched path do.
     settings = {"client.optimizer.weight_decay": 0.1, "execution.batched": not norm, "server.test_every": 3}
+    # Else the prototypes would be written into the head, frozen or not.
+    settings["fedproto.predict"] = "head"
 
     result = run(settings, algorithm=algorithm)
 
@@ -111,7 +113,8 @@ def test_batch_norm_and_tied_frozen_and_unused_parameters(algorithm, norm):
             assert (layer.running_var > 0).all()
             assert layer.running_mean.abs().min() > 0
             assert (layer.num_batches_tracked.dtype, layer.num_batches_tracked.shape) == (torch.int64, ())
-            assert layer.num_batches_tracked > 0
+            # HeteroFL's statistics are measured in one pass, not tracked.
+            assert (layer.num_batches_tracked > 0) == (algorithm != "heterofl")
 
 
 class NormFirst(Net):
@@ -123,7 +126,7 @@ class NormFirst(Net):
 
 
 #: These have no cohort to average over, or keep the encoder's statistics at each client.
-NOT_AVERAGING = {"centralized", "fedasync", "fedbn", "lgfedavg", "local"}
+NOT_AVERAGING = {"centralized", "fedasync", "fedbn", "fedproto", "lgfedavg", "local"}
 
 
 @pytest.mark.parametrize(
@@ -135,13 +138,20 @@ def test_statistics_are_averaged_by_size_and_no_correction_touches_them(algorith
     pooled_variance = sum(own["x"].var(0) * SIZES[cid] for cid, own in data.items()) / sum(SIZES.values())
     steps = 3 * (2 if algorithm in ("fedrep", "perfedavg") else 1)
     settings = {"client.batch_size": 64, "server.test_every": 3}
-    if algorithm == "fedbuff":
-        settings |= {"server.aggregation_strategy": "FedAvg", "clock.speeds": "equal"}
+    settings |= {
+        "fedbuff": {"server.aggregation_strategy": "FedAvg", "clock.speeds": "equal"},
+        "ifca": {"ifca.clusters": 1},
+        "feddf": {"data.validation_split": 0},
+    }.get(algorithm, {})
+    if algorithm == "feddf":
+        easyfl_ext.register_dataset(*map(FederatedTensorDataset, (data, client_data(seed=1), client_data(seed=2))))
+    # What is left of the initial statistics. HeteroFL measures them anew for a test.
+    left, steps = (0, 0) if algorithm == "heterofl" else (0.9**steps, steps)
 
     layer = run(settings, algorithm=algorithm).model.encoder[0]
 
-    torch.testing.assert_close(layer.running_mean, (1 - 0.9**steps) * pooled_mean)
-    torch.testing.assert_close(layer.running_var, 0.9**steps + (1 - 0.9**steps) * pooled_variance)
+    torch.testing.assert_close(layer.running_mean, (1 - left) * pooled_mean)
+    torch.testing.assert_close(layer.running_var, left + (1 - left) * pooled_variance)
     assert layer.num_batches_tracked == steps
 
 

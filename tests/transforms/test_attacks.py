@@ -141,6 +141,13 @@ def test_the_seed_decides_who_is_hostile():
     assert set(hostile(0, 0.3)) < set(hostile(0, 0.5))
 
 
+REFUSED = {
+    **{(name, "ipm"): "waits for a round's honest updates" for name in ASYNCHRONOUS},
+    **{(name, "ipm"): "group by group" for name in ("heterofl", "ifca")},
+    **{("fedproto", attack): "no weights" for attack in ("sign_flip", "ipm")},
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", ["label_flip", "sign_flip", "ipm"])
 @pytest.mark.parametrize(
@@ -149,14 +156,19 @@ def test_the_seed_decides_who_is_hostile():
 def test_an_attack_works_under_every_algorithm_and_through_a_resume(algorithm, attack):
     register_problem(seeded_model(norm=True))
     keys = {"algorithm": algorithm, "attack": {"type": attack, "share": 0.25}, "checkpoint.every": 2}
-    if attack == "ipm" and algorithm in ASYNCHRONOUS:
-        with pytest.raises(ConfigError, match="waits for a round's honest updates"):
+    if refusal := REFUSED.get((algorithm, attack)):
+        with pytest.raises(ConfigError, match=refusal):
             run(keys)
         return
     interrupted(lambda: run(keys, task_id="x"), 3)
     whole = run(keys)
     assert_same_run(easyfl_ext.resume("runs/x"), whole)
-    assert differ(whole, run(algorithm=algorithm))
+    honest = run(algorithm=algorithm)
+    if algorithm == "fedproto":
+        # It has no global model. The prototypes reach every client, the honest ones too.
+        assert all(differ(whole.client_model(cid), honest.client_model(cid)) for cid in whole.clients)
+    else:
+        assert differ(whole, honest)
 
 
 @pytest.mark.slow

@@ -95,6 +95,10 @@ def test_a_server_that_lists_uploads_gets_them_decoded():
 @pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
 def test_codecs_work_with_every_algorithm(algorithm):
     register_problem(seeded_model(norm=True))
+    if algorithm == "fedproto":
+        with pytest.raises(easyfl_ext.ConfigError, match="no weights"):
+            run({"compression.upload": "int8"}, algorithm=algorithm)
+        return
     exact, rounded, sparse = (
         run({"compression.upload": name, "server.rounds": 2, "client.batch_size": 16}, algorithm=algorithm)
         for name in ("none", "int8", "topk")
