@@ -12,14 +12,13 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.nn import functional
 
+from easyfl_ext.algorithms.heads import require_classes
 from easyfl_ext.config import option
 from easyfl_ext.datasets import Batch, DataBundle
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.seeding import torch_generator
 from easyfl_ext.server import MODEL, BaseServer, settings_on_updates
-from easyfl_ext.tasks import SINGLE
-from easyfl_ext.training import turn_scope
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, load_weights, snapshot
 
@@ -54,9 +53,7 @@ class FedDFServer(BaseServer):
     @classmethod
     def check_batch(cls, model: nn.Module, x: object, conf: DictConfig) -> None:
         super().check_batch(model, x, conf)
-        objective = turn_scope().objective
-        if objective is None or objective.is_multi_task or objective.tasks[SINGLE].kind != "classification":
-            raise ConfigError("feddf distils the scores of classes, so it needs one task, of the kind classification.")
+        require_classes("feddf distils the scores of classes")
         for key, kind in settings_on_updates(conf).items():
             if kind in ("clipping", "rule"):
                 raise ConfigError(f"feddf learns from every upload as it came, which would undo {key}. Unset it.")

@@ -1,6 +1,5 @@
 """FedProto (Tan et al., 2022, arXiv 2105.00243): clients keep their models, and share each class's mean feature."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -8,6 +7,7 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
+from easyfl_ext.algorithms.heads import require_classes, uncompiled
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
@@ -15,8 +15,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer, settings_on_updates
-from easyfl_ext.tasks import SINGLE
-from easyfl_ext.training import staged, turn_scope
+from easyfl_ext.training import staged
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
@@ -70,9 +69,10 @@ class FedProtoClient(BaseClient):
     def compute_loss(self, batch: Batch) -> Tensor:
         seen: list[Tensor] = []
         hook = self.last_layer().register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
-        # Compiled code would not notice the hook.
-        with hook, torch.compiler.set_stance("force_eager") if self.model._compiled_call_impl else nullcontext():
+        with hook, uncompiled(self.model):
             loss = super().compute_loss(batch)
+        if not seen or seen[0].ndim != 2:
+            raise ConfigError("The layer in fedproto.head must be called with one feature vector for each sample.")
         features, labels = seen[0].float(), cast(Tensor, batch[1]).reshape(-1, 1)
         with torch.autocast(features.device.type, enabled=False):
             is_of = (labels == torch.arange(len(self.anchors), device=labels.device)).float()
@@ -113,13 +113,16 @@ class FedProtoServer(BaseServer):
     @classmethod
     def check_batch(cls, model: nn.Module, x: object, conf: DictConfig) -> None:
         super().check_batch(model, x, conf)
-        objective = turn_scope().objective
-        if objective is None or objective.is_multi_task or objective.tasks[SINGLE].kind != "classification":
-            raise ConfigError("FedProto has a prototype for each class. It needs one task, of the kind classification.")
+        require_classes("FedProto has a prototype for each class")
         if privacy_unit(conf):
             raise ConfigError("FedProto's prototypes have no noise, so it cannot be private. Use another algorithm.")
         for key in settings_on_updates(conf):
             raise ConfigError(f"FedProto uploads prototypes and no weights, so {key} would have no effect. Unset it.")
+
+    def pre_run(self) -> None:
+        super().pre_run()
+        if not issubclass(self._federation.client_class, FedProtoClient):
+            raise ConfigError("Only FedProto's client sends this server prototypes. Add fedproto to client.mixins.")
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         """A class that none of the round's clients has keeps its prototype."""

@@ -1,13 +1,17 @@
-"""What FedRep and FedPer share: the part of a model that each client keeps."""
+"""For algorithms that treat a model's last layers apart: they keep them, or read what goes in or comes out."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import nn
 
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models import HuggingFaceModel
+from easyfl_ext.tasks import SINGLE
+from easyfl_ext.training import turn_scope
 
-__all__ = ["head_keys"]
+__all__ = ["head_keys", "require_classes", "uncompiled"]
 
 
 def head_keys(
@@ -29,3 +33,16 @@ def head_keys(
             )
         chosen += matches
     return chosen
+
+
+def require_classes(reason: str) -> None:
+    """In a server's `check_batch`, refuse any task but one with a score for each class. `reason` begins the message."""
+    objective = turn_scope().objective
+    if objective is None or objective.is_multi_task or objective.tasks[SINGLE].kind != "classification":
+        raise ConfigError(f"{reason}, so it needs one task, of the kind classification.")
+
+
+def uncompiled(model: nn.Module) -> AbstractContextManager[object]:
+    """A block in which the model runs as it is written, since compiled code would not notice a new hook."""
+    is_compiled = hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
+    return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()

@@ -47,16 +47,16 @@ class HeteroFLClient(BaseClient):
         for norm in norms.values():
             norm.reset_running_stats()
             norm.train()
-        momenta, seen = [norm.momentum for norm in norms.values()], 0
+        momenta, seen, batches = [norm.momentum for norm in norms.values()], 0, 0
         for batch in self.batches_on_device(self.load_loader(self.conf)):
-            seen += sample_count(batch)
+            seen, batches = seen + sample_count(batch), batches + 1
             for norm in norms.values():
                 norm.momentum = sample_count(batch) / seen
             model_output(self.model, batch)
         for norm, momentum in zip(norms.values(), momenta, strict=True):
             norm.momentum = momentum
         sums = {name: seen * torch.stack(list(norm.buffers())[:2]) for name, norm in norms.items()}
-        return {"samples": seen, "sums": sums}
+        return {"samples": seen, "batches": batches, "sums": sums}
 
 
 class HeteroFLServer(BaseServer):
@@ -124,10 +124,12 @@ class HeteroFLServer(BaseServer):
         clients = self._clients if self.conf.server.test_all else self.selected_clients
         answers = self.ask_clients("statistics", clients, whole=True).values() if norms else ()
         answers = [answer for answer in answers if all_finite(answer["sums"].values())]
-        samples = sum(answer["samples"] for answer in answers)
+        samples, batches = (sum(answer[key] for answer in answers) for key in ("samples", "batches"))
         for name, norm in norms.items() if samples else ():
             mean, variance = sum(answer["sums"][name] for answer in answers) / samples
-            load_weights(norm, {"running_mean": mean, "running_var": variance})
+            load_weights(
+                norm, {"running_mean": mean, "running_var": variance, "num_batches_tracked": torch.as_tensor(batches)}
+            )
 
 
 @dataclass(frozen=True)

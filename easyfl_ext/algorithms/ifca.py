@@ -49,6 +49,8 @@ class IFCAClient(BaseClient):
     def choose_cluster(self) -> None:
         if self.cluster:
             return
+        if "main_cluster" not in self.received:
+            raise ConfigError("IFCA's client chooses among the models of IFCA's server. Set algorithm=ifca.")
         main, others = self.received["main_cluster"], self.received["other_clusters"]
         models, losses = {main: snapshot(self.model, next(iter(others.values()), ())), **others}, {}
         for cluster in sorted(models, key=int) if others and self.train_data.size(self.cid) else ():
@@ -70,6 +72,8 @@ class IFCAServer(BaseServer):
 
     def pre_run(self) -> None:
         super().pre_run()
+        if not issubclass(self._federation.client_class, IFCAClient):
+            raise ConfigError("Only IFCA's client chooses among this server's models. Add ifca to client.mixins.")
         clusters = [str(number) for number in range(self.conf.ifca.clusters)]
         first, trained = snapshot(self._model, self.sent_names()), self.global_parameters()
         others = {

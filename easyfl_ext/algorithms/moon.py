@@ -1,6 +1,5 @@
 """MOON (Li et al., 2021, arXiv 2103.16257): features are pulled to the global model's, and from the client's last."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from easyfl_ext.algorithms.heads import uncompiled
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
@@ -56,9 +56,7 @@ class MoonClient(BaseClient):
         # The model's own forward runs, whatever it does around its encoder, and the hook sees what that is given.
         seen: list[Any] = []
         hook = _encoder(self.model).register_forward_hook(lambda _, *call: seen.extend(call), with_kwargs=True)
-        # Compiled code would not notice the hook.
-        is_compiled = hasattr(self.model, "_orig_mod") or self.model._compiled_call_impl is not None
-        with hook, torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
+        with hook, uncompiled(self.model):
             loss = super().compute_loss(batch)
         inputs, keywords, output = seen[:3]
         with torch.no_grad():

@@ -159,7 +159,8 @@ class BaseClient(EasyFLClient):
         """Tensors or numbers by name, for a server's `ask_clients`. `loss` is answered with `training_loss()`."""
         if question != "loss":
             raise TrainingError(f"The server asks for '{question}'. Give the client an answer_question that knows it.")
-        return {"loss": self.training_loss()}
+        # From the class, as a client that is older than the method may keep its losses under that name.
+        return {"loss": type(self).training_loss(self)}
 
     # The stages, in order.
 
@@ -319,6 +320,8 @@ class BaseClient(EasyFLClient):
         The weights `start` take the place of the global ones, in `self.model` and as what the update is measured from.
         """
         source, model = self._global_source, self._global_source.model
+        if source.instruction.wants_weights:
+            raise TrainingError("join_group needs a server that takes updates, and this one takes whole models.")
         if start is not None:
             model = source.copier.copy(source.device)
             load_weights(model, start)

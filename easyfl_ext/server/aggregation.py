@@ -97,10 +97,9 @@ class Aggregate:
 
     def _group(self, name: str, sent: Collection[str]) -> "Aggregate":
         if name not in self.groups:
-            parts = (
-                tuple(own for own in part if own in sent) for part in (self.layout.parameters, self.layout.buffers)
-            )
-            self.groups[name] = Aggregate(Layout(next(parts), next(parts), ()), self.rule, self.device)
+            parameters = tuple(own for own in self.layout.parameters if own in sent)
+            buffers = tuple(own for own in self.layout.buffers if own in sent)
+            self.groups[name] = Aggregate(Layout(parameters, buffers, ()), self.rule, self.device)
         return self.groups[name]
 
     def _add_update(self, reply: Reply) -> None:

@@ -1,6 +1,7 @@
 """The server: the stages of a round, each of which a subclass may override."""
 
 import functools
+import inspect
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -200,6 +201,8 @@ class BaseServer(EasyFLServer):
         download = self._download("train", self._compressed_model, wants_weights=wants_weights)
         cohort = Cohort(self._federation, download, self.conf, decompress, keeps_models)
         cohort.train(list(dict.fromkeys(cids)), self._downloads_by_client(download))
+        if cohort.aggregate.groups and self._federation.private_norm is not None:
+            raise ConfigError("A client has joined a group, and privacy.unit=client sets its noise for one sum.")
         self._cohort = cohort
         for tag, value in cohort.tracked.means().items():
             self.track(tag, value)
@@ -516,7 +519,9 @@ class BaseServer(EasyFLServer):
 
 def has_groups(cls: type[BaseServer]) -> bool:
     """Whether a server's clients may start from different models, so that their updates make no single sum."""
-    return bool(overrides(cls, BaseServer, "download_group", "combine_groups"))
+    # A namesake that takes other arguments is older than the hook.
+    takes_start = "start" in inspect.signature(cls.combine_groups).parameters
+    return bool(overrides(cls, BaseServer, "download_group", *["combine_groups"] * takes_start))
 
 
 def _keeps_models(cls: type[BaseServer]) -> bool:

@@ -5,11 +5,12 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
 import easyfl_ext
-from easyfl_ext import ConfigError, FederatedTensorDataset
+from easyfl_ext import ConfigError, FederatedTensorDataset, export
 from easyfl_ext.datasets import DataSpec, IndexedDataset, TensorSamples
 from easyfl_ext.models import narrowed
 from easyfl_ext.server import MODEL
@@ -386,6 +387,35 @@ def test_dp_sgd_without_noise_or_clipping_is_a_plain_step(algorithm):
     assert_close(run(settings, privacy={"unit": "sample", "clip_norm": 1e6, "sample_rate": 1}), run(settings), 1e-3)
 
 
+@slow
+@pytest.mark.parametrize("algorithm", ["fedproto", "ifca"])
+def test_an_export_has_the_personal_model_that_the_run_scored(algorithm):
+    register(data=opposed_data())
+    result = run(algorithm=algorithm)
+    for cid in "ab":
+        export(result.run_dir, cid, client=cid)
+        assert_identical(load_file(f"{cid}/model.safetensors"), dict(result.client_model(cid).state_dict()))
+
+
+def test_older_classes_keep_the_names_that_have_since_become_hooks():
+    class Listing(easyfl_ext.BaseClient):
+        def post_train(self):
+            self.training_loss = [*self.train_loss]
+
+    class Clustering(easyfl_ext.BaseServer):
+        keep_uploads = True
+
+        def combine_groups(self, models, weights):
+            pytest.fail("a helper was taken for the hook")
+
+    register_problem()
+    settings = {"server.clients_per_round": 2, "server.mixins": ["powerofchoice"]}
+    expected = run(settings)
+    easyfl_ext.register_client(Listing)
+    easyfl_ext.register_server(Clustering)
+    assert_close(run(settings), expected)
+
+
 class Fixed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -405,6 +435,9 @@ PRIVATE, PER_SAMPLE = {"privacy.clip_norm": 1}, {"privacy.clip_norm": 1, "privac
         ("fedproto", {"attack.type": "sign_flip"}, "attack.type would have no effect"),
         ("fedproto", PER_SAMPLE, "cannot be private"),
         ("fedproto", {"fedproto.head": "encoder"}, "'encoder' is no nn.Linear"),
+        ("fedproto", {"client.tasks": ["tokens"]}, "of the kind classification"),
+        ("fedavg", {"server.mixins": ["fedproto"]}, "Add fedproto to client.mixins"),
+        ("fedavg", {"server.mixins": ["ifca"]}, "Add ifca to client.mixins"),
         ("ifca", PER_SAMPLE, "cannot be private"),
         ("ifca", {"server.mixins": ["fedavgm"]}, "steps one global model"),
         ("ifca", {"attack": {"type": "ipm", "share": 0.25}}, "an attack that colludes"),
