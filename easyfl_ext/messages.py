@@ -1,7 +1,10 @@
 """What passes between a server and a client: tensors and plain values, and never code."""
 
-from dataclasses import dataclass, field, fields
-from typing import Literal
+import builtins
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from torch import Tensor
 
@@ -12,6 +15,10 @@ from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, Weights
 
 __all__ = ["Instruction", "Reply", "decode", "encode"]
+
+
+class MessageError(TrainingError):
+    """A message cannot be used. The text says why, and tells nothing of the receiver's data."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,8 @@ class Reply:
     shares: dict[str, float] = field(default_factory=dict)
     #: The client's number of training samples.
     size: int = 0
+    #: Between real sites, the codec's bytes, which stand for the parameters' part of `update`.
+    code: builtins.bytes = b""
     #: The size of the upload, after any codec.
     bytes: int = 0
     #: The batches that the step loop trained on. It sees none of a loop of the user's own.
@@ -93,10 +102,61 @@ def encode(message: Instruction | Reply) -> bytes:
 
 
 def decode(payload: bytes) -> Instruction | Reply:
-    """Undo `encode`. No code runs, and every tensor is on the CPU."""
-    (kind, tree), tensors = values.split(payload)
-    parts: Tree = {name: values.decode(value, tensors) for name, value in tree.items()}
-    if kind == Instruction.__name__:
-        return Instruction(layout=Layout(**parts.pop("layout")), **parts)
-    measured, tracked = (Metrics.of_plain(parts.pop(name)) for name in ("measured", "tracked"))
-    return Reply(measured=measured, tracked=tracked, **parts)
+    """Undo `encode`, or raise a `MessageError` unless each part has its type. No code runs. Tensors are on the CPU."""
+    try:
+        (kind, tree), tensors = values.split(payload)
+        once = _UsedOnce(tensors)
+        parts = {name: values.decode(value, once) for name, value in tree.items()}
+        cls = {Instruction.__name__: Instruction, Reply.__name__: Reply}[kind]
+    except Exception as error:  # Whatever the bytes are, they are only not a message.
+        raise MessageError(f"it is not JSON and safetensors as a message has them ({type(error).__name__})") from None
+    return parsed(cls, parts)
+
+
+class _UsedOnce(list[Any]):
+    """A message that named one tensor many times could unfold to any size."""
+
+    def __getitem__(self, place: Any) -> Any:
+        tensor, self[place] = super().__getitem__(place), None
+        return tensor.detach()
+
+
+@dataclass
+class _PlainMetrics:
+    sums: dict[str, tuple[float, float]]
+    tallies: dict[str, Tensor]
+    kept: dict[str, list[object]]
+
+
+def parsed(kind: Any, value: Any, where: str = "") -> Any:
+    """Plain values from elsewhere as the type `kind`, which may be a dataclass, or else a `MessageError`."""
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    if kind in (Any, object):
+        return value
+    if kind is Metrics:
+        return Metrics.of_plain(vars(parsed(_PlainMetrics, value, where)))
+    if origin in (Union, UnionType):
+        return None if value is None and NoneType in arguments else parsed(arguments[0], value, where)
+    if is_dataclass(kind) and isinstance(value, dict) and value.keys() == (hints := _hints(kind)).keys():
+        return cast(type, kind)(**{name: parsed(hints[name], value[name], f"{where}.{name}") for name in hints})
+    if origin is dict and isinstance(value, dict):
+        keys, items = arguments
+        # A tree's keys are the user's.
+        return value if items is Any else {parsed(keys, k, where): parsed(items, v, where) for k, v in value.items()}
+    if origin in (list, tuple) and isinstance(value, list | tuple):
+        kinds = arguments[:1] * len(value) if origin is list or arguments[-1] is ... else arguments
+        if len(kinds) == len(value):
+            return origin(parsed(own, item, where) for own, item in zip(kinds, value, strict=True))
+    elif origin is Literal and isinstance(value, str) and value in arguments:
+        return value
+    elif kind in (int, float) and type(value) is int:
+        if abs(value) < 2**63:
+            return kind(value)
+    elif type(value) is kind:
+        return value
+    raise MessageError(f"its {where.lstrip('.') or 'content'} is not of the type {getattr(kind, '__name__', kind)}")
+
+
+@cache
+def _hints(kind: type) -> Tree:
+    return get_type_hints(kind)

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -16,10 +17,13 @@ from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
 from easyfl_ext.coordinator.inputs import find_call
+from easyfl_ext.coordinator.share import Share
+from easyfl_ext.datasets import overview
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
+from easyfl_ext.datasets.readers.table.shared import shared_table
 from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.frozen import FrozenWeights
@@ -35,6 +39,7 @@ from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
 from easyfl_ext.transforms.adversary import Adversary
+from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier, floating_type, frozen_tensors
 
@@ -54,6 +59,8 @@ class Assembly:
     batch: Batch
     source: fingerprint.Source
     adversary: Adversary | None = None
+    #: At a deployed server, the way to the real sites. Then `data` has sizes alone, and `batch` is blank.
+    sites: Transport | None = None
     frozen: FrozenWeights = field(init=False)
 
     def __post_init__(self) -> None:
@@ -98,17 +105,25 @@ class Assembly:
             "unnamed": unnamed_kinds(self.conf),
             "spec": asdict(self.spec),
             "answer_items": self.objective.items,
-            "data": fingerprint.of_run(self.source, self.data),
+            "data": self.data_record(),
             **({"pretrained": self.frozen.pretrained} if self.frozen.pretrained else {}),
         }
 
+    def data_record(self) -> Tree:
+        return fingerprint.of_run(self.source, self.data)
 
-def load_data(conf: DictConfig, needs_client_test: bool = False) -> tuple[DataBundle, Partition | None]:
+    def outline(self) -> Tree:
+        return overview.outline(self.data)
+
+
+def load_data(
+    conf: DictConfig, needs_client_test: bool = False, share: Share | None = None
+) -> tuple[DataBundle, Partition | None]:
     """The config's data, divided among its clients."""
-    return _divide(_build_data(conf)[0], conf, needs_client_test, None)
+    return _divide(_build_data(conf, share)[0], conf, needs_client_test, None)
 
 
-def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
+def assemble(conf: DictConfig, partition_file: Path | None = None, share: Share | None = None) -> Assembly:
     """Build and check everything. `conf` is completed with the names and values that were chosen."""
     client_class, server_class = choose_classes(conf)
     if conf.model and registry.models.unnamed is None:
@@ -116,17 +131,17 @@ def assemble(conf: DictConfig, partition_file: Path | None = None) -> Assembly:
     names = targets.listed_tasks(conf)
     is_personal = bool(overrides(client_class, BaseClient, "local_keys", "personalize"))
     needs_client_test = is_personal or conf.test_mode == "test_in_client" or conf.client.local_test
-    data, follows_seed = _build_data(conf)
+    data, follows_seed = _build_data(conf, share)
     is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)
     source = fingerprint.of_source(data, follows_seed, is_generated)
     data, partition = _divide(data, conf, needs_client_test, partition_file)
-    _resolve_share(conf, len(data.train.users), (server_class, client_class))
+    resolve_client_share(conf, len(data.train.users), (server_class, client_class))
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
     with seeded(conf.seed, "setup"):
         data = server_class.arrange_data(data, conf)
         batch, target_key = targets.first_batch(data.train), find_target(data.train)
         objective = targets.build_objective(data, batch[1], names, conf)
-        model, spec = _build_model(conf, data, batch, objective, target_key)
+        model, spec = _build_model(conf, data, batch, objective, target_key, share)
         if objective.is_multi_task and not names and (decoders := decoder_keys(model)):
             objective = targets.build_objective(
                 data, batch[1], [name for name in objective.tasks if name in decoders], conf
@@ -156,19 +171,22 @@ def announce(assembly: Assembly) -> None:
             "server.clients_per_round is %d, but there are only %d clients. All are taken.",
             *(conf.server.clients_per_round, len(train.users)),
         )
-    if assembly.data.test is None:
+    if assembly.data.test is None and assembly.data.client_test is None:
         logger.warning("There is no test data, so nothing is evaluated. data.train_test_split would hold some out.")
 
 
-def _build_data(conf: DictConfig) -> tuple[DataBundle, bool]:
+def _build_data(conf: DictConfig, share: Share | None) -> tuple[DataBundle, bool]:
     """The data as its builder gives it, and whether another seed may give other data."""
     fallback = "rooms" if conf.client.task_str else "synthetic"
     builder, conf.data.dataset = choose_named(registry.datasets, "data.dataset", conf, fallback)
     for key in ("root", "partition_file"):
         if conf.data[key]:
             conf.data[key] = escaped(str(Path(conf.data[key]).expanduser().absolute()))
+    if share and share.table:
+        builder = partial(shared_table, share.table)
     with seeded(conf.seed, "data"):
-        return fingerprint.watching_seed(lambda watched: as_bundle(builder(watched)), conf)
+        data, follows_seed = fingerprint.watching_seed(lambda watched: as_bundle(builder(watched)), conf)
+    return share.of(data, conf) if share else data, follows_seed
 
 
 def _divide(
@@ -183,7 +201,7 @@ def _divide(
     return divided, partition
 
 
-def _resolve_share(conf: DictConfig, clients: int, classes: tuple[type, ...]) -> None:
+def resolve_client_share(conf: DictConfig, clients: int, classes: tuple[type, ...]) -> None:
     share = conf.server.client_share
     if share is None or any(mentions(cls, "client_share") for cls in classes):
         return
@@ -200,22 +218,29 @@ def _check_cohorts(clients: int, conf: DictConfig, evaluates_clients: bool) -> N
 
 
 def _build_model(
-    conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective, target_key: Key | None
+    conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective, target_key: Key | None, share: Share | None
 ) -> tuple[nn.Module, DataSpec]:
     spec = targets.describe_data(data, batch, objective, reads_all=False)
     source, conf.model = choose_named(registry.models, "model", conf, data.default_model or default_model_name(spec))
     takes_spec = not isinstance(source, nn.Module) and "spec" in inspect.signature(source).parameters
-    if takes_spec and not all(shape[0] for shape in spec.outputs.values()):
+    if share and share.outputs:
+        spec = replace(spec, outputs=share.outputs)
+    elif takes_spec and not all(shape[0] for shape in spec.outputs.values()):
         spec = targets.describe_data(data, batch, objective, reads_all=True)
+    return initial_model(source, spec, conf, batch, target_key), spec
+
+
+def initial_model(source: object, spec: DataSpec, conf: DictConfig, batch: Batch, target_key: Key | None) -> nn.Module:
     with seeded(conf.seed, "model"):
         model = build_model(source, spec, as_tree(conf)["model_args"]).cpu()
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
             # A first call gives lazy layers their sizes.
             preflight.try_model(model, find_call(model, batch, target_key, conf, is_quiet=True), batch, "training")
-    return model.train(), spec
+    return model.train()
 
 
-def _check(assembly: Assembly, target_key: Key | None) -> None:
+def check_classes(assembly: Assembly) -> None:
+    """The checks that need no data."""
     conf, client_class, server_class = assembly.conf, assembly.client_class, assembly.server_class
     if not any(parameter.requires_grad for parameter in assembly.model.parameters()):
         raise ConfigError("The model has no trainable parameter. Leave at least one with requires_grad=True.")
@@ -227,6 +252,11 @@ def _check(assembly: Assembly, target_key: Key | None) -> None:
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
     if unknown:
         raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")
+
+
+def _check(assembly: Assembly, target_key: Key | None) -> None:
+    conf, server_class = assembly.conf, assembly.server_class
+    check_classes(assembly)
     _adapt_objective(assembly, target_key)
     preflight.check_fit(assembly.model, assembly.data, assembly.objective, _splits_to_check(assembly))
     if overrides(server_class, BaseServer, "check_batch"):

@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from easyfl_ext.config.easyfl_keys import with_easyfl_keys
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.assembly import Assembly
-from easyfl_ext.coordinator.placement import build_runtime, server_device
+from easyfl_ext.coordinator.placement import build_backend, build_runtime, server_device
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, StateError
 from easyfl_ext.frozen import Recipe, ShiftLog
@@ -30,6 +31,7 @@ from easyfl_ext.storage.frozen_store import FrozenStore, take_apart
 from easyfl_ext.storage.pickling import ObjectPickler, ObjectUnpickler
 from easyfl_ext.storage.run_folder import RunFolder, config_digest
 from easyfl_ext.storage.state_store import StateStore
+from easyfl_ext.training.numerics import local_device
 from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier, frozen_tensors, load_exactly, share_weights, structure
@@ -45,8 +47,8 @@ class Session:
         self.is_evaluated = False
         budget, warn_once = int(conf.execution.state_memory_mb * 2**20), functools.cache(logger.warning)
         self.states = StateStore(folder.states, budget, checkpoint.states if checkpoint else None)
-        runtime = build_runtime(assembly, self.states)
-        self.simulation = Simulation(runtime, assembly.batch if conf.execution.batched else None, warn_once)
+        device, batch = local_device(conf.device), assembly.batch if conf.execution.batched else None
+        self.transport = assembly.sites or Simulation(build_runtime(assembly, self.states), batch, warn_once)
         with seeded(conf.seed, "server"):
             self.server = server = _build_server(assembly)
         if "round_metrics" not in vars(server):
@@ -55,14 +57,14 @@ class Session:
             )
         self.driver = driver = ServerDriver(server)
         self.federation = federation = Federation(
-            transport=self.simulation,
+            transport=self.transport,
             client_class=assembly.client_class,
             objective=assembly.objective,
             seed=conf.seed,
-            device=runtime.device,
-            server_device=server_device(type(server), runtime.device),
+            device=device,
+            server_device=server_device(type(server), device),
             own_splits=frozenset(split for split in ("test", "val") if getattr(data, split) is not None),
-            evaluate=self.simulation.evaluate,
+            evaluate=self.transport.evaluate,
             current_download=driver.download,
             start_parts=functools.partial(assembly.load_starting_weights, only_by_part=True),
             secret=folder.secret,
@@ -81,6 +83,12 @@ class Session:
             driver.model = self._on_server(assembly.model)
         else:
             self._restore(checkpoint)
+
+    def running(self) -> AbstractContextManager[None]:
+        """For the rounds: a simulation has its workers meanwhile."""
+        if not isinstance(self.transport, Simulation):
+            return nullcontext()
+        return self.transport.running_on(build_backend(self.assembly, self.transport.runtime))
 
     def evaluate(self) -> None:
         """The server's test stages, and how far an attack has got with the global model."""
@@ -114,6 +122,8 @@ class Session:
             "client_figures": self.driver.client_figures,
             "schedule": self.federation.schedule_state,
         }
+        if memory := self.transport.remember(self.scoreboard.rounds):
+            facts["transport"] = memory
         if self.federation.shifts.shifts:
             facts["shifts"] = asdict(self.federation.shifts)
         if self.federation.clients.is_changed:
@@ -163,6 +173,7 @@ class Session:
         self.driver.current_round, self.driver.client_figures = checkpoint.rounds - 1, facts["client_figures"]
         server.selected_clients = [ClientHandle(self.federation, cid) for cid in facts["selected"]]
         self.federation.schedule_state = facts.get("schedule", {})
+        self.transport.recall(facts.get("transport", {}))
         if "listed_clients" in facts:
             self.federation.clients[:] = facts["listed_clients"]
         if "server_clients" in facts:

@@ -14,7 +14,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.transforms.base import Transform
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import all_finite
+from easyfl_ext.weights import Weights, all_finite
 
 
 class Codec(Protocol):
@@ -59,6 +59,8 @@ class Coding(Transform):
 
     codec: Codec
     error_feedback: bool
+    #: Whether the reply also gets the code itself, for a wire.
+    keeps_code: bool = False
 
     def before_sending(self, reply: Reply, instruction: Instruction, memory: Tree) -> None:
         names, lost = instruction.layout.parameters, memory.get("lost", {})
@@ -75,14 +77,18 @@ class Coding(Transform):
         payload = self.codec.encode(flat.clone())
         if not isinstance(payload, bytes):
             raise TypeError(f"A codec's encode must return bytes, not {type(payload).__name__}.")
-        pieces = self.codec.decode(payload, len(flat)).split([change.numel() for change in owed.values()])
-        arrived = {name: piece.view(owed[name].shape).to(owed[name]) for name, piece in zip(owed, pieces, strict=True)}
+        arrived, reply.code = self.decoded(payload, owed), payload if self.keeps_code else b""
         if not all_finite(arrived.values()):
             reply.status = "not_finite"
         reply.update.update(arrived)
         reply.bytes += len(payload) - sum(instruction.weights[name].nbytes for name in names)
         if self.error_feedback:
             memory["lost"] = {name: owed[name] - arrived[name] for name in owed}
+
+    def decoded(self, payload: bytes, like: Weights) -> Weights:
+        sizes = [change.numel() for change in like.values()]
+        pieces = self.codec.decode(payload, sum(sizes)).split(sizes)
+        return {name: piece.view(like[name].shape).to(like[name]) for name, piece in zip(like, pieces, strict=True)}
 
 
 def _to_bytes(*tensors: Tensor) -> bytes:

@@ -11,6 +11,8 @@ from easyfl_ext.client.runtime import Download
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import Instruction, Reply, decode
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
 
 # Chunks follow from the number of clients alone, never from the workers, since they fix the order of the sums.
@@ -84,6 +86,22 @@ class Transport(ABC):
         """Each client's whole reply to an encoded instruction of its own, for a model shaped as `download`'s."""
         for cid, encoded in turns.items():
             yield from self.exchange(cast(Instruction, decode(encoded)), [cid])
+
+    def evaluate(self, download: Download, batch_size: int, repeats: float) -> Metrics:
+        """The global model on the whole of a held-out set."""
+        split, pooled = download.instruction.split, Metrics()
+        for reply in self.test(download, [cid for cid in self.clients(split) if self.size(cid, split)], repeats):
+            pooled.merge(reply.measured)
+        return pooled
+
+    # For a transport whose clients keep their states themselves.
+
+    def remember(self, rounds: int) -> Tree:
+        """Plain values for the checkpoint after so many rounds, by which `recall` finds the clients as they are."""
+        return {}
+
+    def recall(self, memory: Tree) -> None:  # noqa: B027 (optional)
+        """Go back to a checkpoint."""
 
     # Looks into a client, which only a simulation can give.
 

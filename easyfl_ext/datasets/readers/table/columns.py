@@ -48,6 +48,12 @@ class Columns:
             self.clients and TextColumn(self.clients.codes[rows], self.clients.values),
         )
 
+    def __len__(self) -> int:
+        return len(is_filled(next(iter(self.targets.values()))))
+
+    def targets_with_gaps(self) -> list[str]:
+        return [name for name, column in self.targets.items() if not is_filled(column).all()]
+
     def digest(self) -> str:
         """Equal for files that hold the same values, however they are written."""
         digest = hashlib.blake2b(digest_size=8)
@@ -63,25 +69,30 @@ def is_filled(column: Column) -> NDArray[np.bool_]:
     return column.codes >= 0 if isinstance(column, TextColumn) else ~np.isnan(column)
 
 
-def read_columns(data: DictConfig) -> Columns:
-    """The columns that the config's `data` section names, less the rows that have no target at all."""
+def open_table(data: DictConfig) -> tuple[Source, list[str], set[str]]:
+    """The config's rows, the names of its features, and the columns that it declares to be categories."""
     if not data.root:
         raise ConfigError("data.dataset=table needs data.root: a table file, or a folder with a file for each client.")
     if len(data.targets) > MOST_TARGETS:
         raise ConfigError(f"data.targets is past the limit of {MOST_TARGETS:,} columns. Name fewer.")
-    types = stated_types(data)
     source = Source(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data)
     if not data.targets:
         choices = listed(source.columns, 40)
         raise ConfigError(f"Name the columns to predict, as in data.targets=[A,B]. {source.path} has {choices}.")
     names = _feature_names(source, data)
-    categories = _stated_categories(source, names, data)
+    return source, names, _stated_categories(source, names, data)
+
+
+def read_columns(data: DictConfig) -> Columns:
+    """The columns that the config's `data` section names, less the rows that have no target at all."""
+    types = stated_types(data)
+    source, names, categories = open_table(data)
     columns = Columns(
-        {name: _read_feature(source, name, source.find(name) in categories, bool(data.features)) for name in names},
+        {name: read_feature(source, name, source.find(name) in categories, bool(data.features)) for name in names},
         {name: read_target(source, name, types.get(name, "")) for name in data.targets},
         read_clients(source, data.client_column),
     )
-    _warn_of_suspects(source, columns, bool(data.features))
+    warn_of_suspects(source, columns, bool(data.features))
     return with_targets(columns)
 
 
@@ -154,7 +165,7 @@ def read_clients(source: Source, column: str) -> TextColumn | None:
     return clients
 
 
-def _read_feature(source: Source, name: str, is_category: bool, is_listed: bool) -> Column:
+def read_feature(source: Source, name: str, is_category: bool, is_listed: bool) -> Column:
     source.require(name)
     if not is_category and source.is_numeric(name):
         return source.numbers(name)
@@ -165,11 +176,11 @@ def _read_feature(source: Source, name: str, is_category: bool, is_listed: bool)
 
 
 def read_target(source: Source, name: str, stated: str, stated_by: str = "data.target_types") -> Column:
-    column, reason = _typed_target(source, name, stated)
+    column, reason = typed_target(source, name, stated)
     if not is_filled(column).any():
         raise DataError(f"{source.path}: the target {shown(name)} has no values. Take it out of data.targets.")
     if isinstance(column, TextColumn):
-        _check_categories(source, name, column, bool(stated), "Choose a target that holds numbers or a few classes.")
+        check_classes(source, name, column, bool(stated))
         if len(column.values) < 2:
             raise DataError(
                 f"{source.path}: the target {shown(name)} is {shown(column.values[0])} wherever it is filled in, "
@@ -186,7 +197,7 @@ def read_target(source: Source, name: str, stated: str, stated_by: str = "data.t
     return column
 
 
-def _typed_target(source: Source, name: str, stated: str) -> tuple[Column, str]:
+def typed_target(source: Source, name: str, stated: str) -> tuple[Column, str]:
     if stated == "regression":
         return source.numbers(name), ""
     if not source.is_numeric(name):
@@ -201,9 +212,21 @@ def _typed_target(source: Source, name: str, stated: str) -> tuple[Column, str]:
             return values, "it holds fractions"
         if not 2 <= len(distinct) <= min(MOST_NUMBERED_CLASSES, filled.sum() // 2):
             return values, f"it holds {len(distinct):,} different whole numbers"
-    codes = np.where(filled, np.searchsorted(distinct, values), -1).astype(np.int32)
-    labels = [repr(value + 0.0).removesuffix(".0") for value in distinct.tolist()]
-    return TextColumn(codes, labels), "it holds a few whole numbers"
+    return numbered_classes(values), "it holds a few whole numbers"
+
+
+def numbered_classes(values: NDArray[np.float64]) -> TextColumn:
+    distinct = np.unique(values[is_filled(values)])
+    codes = np.where(is_filled(values), np.searchsorted(distinct, values), -1).astype(np.int32)
+    return TextColumn(codes, list(map(class_name, distinct.tolist())))
+
+
+def class_name(number: float) -> str:
+    return repr(number + 0.0).removesuffix(".0")
+
+
+def check_classes(source: Source, name: str, column: TextColumn, is_stated: bool) -> None:
+    _check_categories(source, name, column, is_stated, "Choose a target that holds numbers or a few classes.")
 
 
 def _holds_codes(source: Source, name: str) -> bool:
@@ -235,7 +258,7 @@ def _check_categories(source: Source, name: str, column: TextColumn, is_meant: b
     )
 
 
-def _warn_of_suspects(source: Source, columns: Columns, are_features_listed: bool) -> None:
+def warn_of_suspects(source: Source, columns: Columns, are_features_listed: bool) -> None:
     numbers = {name: column for name, column in columns.features.items() if not isinstance(column, TextColumn)}
     if not are_features_listed and (ids := [name for name in numbers if is_likely_id(name, numbers[name])]):
         logger.warning(

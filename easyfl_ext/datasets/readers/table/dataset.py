@@ -1,6 +1,7 @@
 """Builds the data set in two steps: the rows for the run to divide, then their encoding, from the training ones."""
 
 import logging
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -17,7 +18,7 @@ from easyfl_ext.datasets.partition import SPLIT_TYPES, group_positions
 from easyfl_ext.datasets.readers.table.baselines import baselines
 from easyfl_ext.datasets.readers.table.columns import Columns, is_filled, listed, read_columns
 from easyfl_ext.datasets.readers.table.losses import column_task
-from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing, Scale, class_indices
+from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing, Rows, Scale, class_indices
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.arrow import release_memory
 from easyfl_ext.datasets.samples import TensorSamples
@@ -34,16 +35,19 @@ EXTRA_KEY = "table"
 def table(conf: DictConfig) -> DataBundle:
     """Rows of `data.root`, by `data.client_column`, with a task for each of `data.targets`."""
     columns = read_columns(conf.data)
+    return undivided(columns, conf, partial(_fit_and_encode, columns, conf))
+
+
+def undivided(columns: Columns, conf: DictConfig, after_division: Callable[[DataBundle], DataBundle]) -> DataBundle:
     release_memory()
     if conf.data.train_test_split is None:
         conf.data.train_test_split = TRAINING_SHARE
-    count = len(is_filled(next(iter(columns.targets.values()))))
     # Dividing needs only the classes, by which held-out rows are stratified and simulated clients skewed.
     classes = {
         name: class_indices(target) for name, target in columns.targets.items() if isinstance(target, TextColumn)
     }
-    undivided = IndexedDataset(TensorSamples(torch.empty(count, 0), classes), rows_by_client(columns.clients))
-    return DataBundle(undivided, digest=columns.digest(), after_division=partial(_encode, columns, count, conf))
+    rows = IndexedDataset(TensorSamples(torch.empty(len(columns), 0), classes), rows_by_client(columns.clients))
+    return DataBundle(rows, digest=columns.digest(), after_division=after_division)
 
 
 def rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:
@@ -53,18 +57,28 @@ def rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:
     return {cid: torch.from_numpy(rows) for cid, rows in zip(clients.values, groups, strict=True) if len(rows)}
 
 
-def _encode(columns: Columns, count: int, conf: DictConfig, divided: DataBundle) -> DataBundle:
-    training_rows = cast(IndexedDataset, divided.train).rows
-    preprocessing = Preprocessing.fit(columns, np.concatenate([rows.numpy() for rows in training_rows.values()]))
+def training_rows(divided: DataBundle) -> Rows:
+    return np.concatenate([rows.numpy() for rows in cast(IndexedDataset, divided.train).rows.values()])
+
+
+def _fit_and_encode(columns: Columns, conf: DictConfig, divided: DataBundle) -> DataBundle:
+    preprocessing = Preprocessing.fit(columns, training_rows(divided))
+    return encode(columns, preprocessing, columns.targets_with_gaps(), conf, divided)
+
+
+def encode(
+    columns: Columns, preprocessing: Preprocessing, with_gaps: Collection[str], conf: DictConfig, divided: DataBundle
+) -> DataBundle:
+    count = len(columns)
     preprocessing.check_size(count)
     _announce(preprocessing, columns)
     y, encodings, tasks = {}, {}, {}
     for name, task in preprocessing.tasks.items():
         column, encodings[task] = columns.targets[name], preprocessing.targets[name]
         y[task] = preprocessing.encoded_target(name, column)
-        tasks[task] = column_task(encodings[task], has_gaps=not is_filled(column).all())
+        tasks[task] = column_task(encodings[task], has_gaps=name in with_gaps)
     pool = TensorSamples(preprocessing.inputs(columns.features, np.arange(count)), y.get(SINGLE, y))
-    train = IndexedDataset(pool, training_rows)
+    train = IndexedDataset(pool, cast(IndexedDataset, divided.train).rows)
     held_out = cast(list[IndexedDataset | None], [divided.client_test, divided.val])
     test, val = (split and IndexedDataset(pool, split.rows) for split in held_out)
     in_use = [task for task in conf.client.tasks if task in tasks] or list(tasks)

@@ -67,6 +67,10 @@ class Categories:
 
     values: list[str]
 
+    @classmethod
+    def fit(cls, column: TextColumn, rows: Rows) -> "Categories":
+        return cls([column.values[code] for code in np.unique(column.codes[rows]) if code >= 0])
+
     @property
     def width(self) -> int:
         return len(self.values)
@@ -94,8 +98,7 @@ class Preprocessing:
         features: dict[str, Encoding] = {}
         for name, column in columns.features.items():
             if isinstance(column, TextColumn):
-                codes = np.unique(column.codes[training_rows])
-                features[name] = Categories([column.values[code] for code in codes if code >= 0])
+                features[name] = Categories.fit(column, training_rows)
             else:
                 features[name] = Scale.fit(column[training_rows])
         targets: dict[str, Encoding] = {}

@@ -1,0 +1,64 @@
+"""What one real site holds of a run: its own rows as one client, read as all the sites have agreed."""
+
+import copy
+import logging
+from dataclasses import dataclass, field, replace
+
+import torch
+from omegaconf import DictConfig
+
+from easyfl_ext.coordinator.choices import is_built_in_data
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.contents import SPLITS
+from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
+from easyfl_ext.datasets.partition import SPLIT_TYPES
+from easyfl_ext.datasets.readers.table.shared import SharedTable
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.messages import parsed
+from easyfl_ext.types import Tree
+
+logger = logging.getLogger(__name__)
+#: The keys of run.json by which the folder of a deployed server, and that of a site, differ from a simulation's.
+SERVER_KEY, SITE_KEY = "sites", "site"
+
+
+@dataclass
+class Share:
+    client: str
+    #: False where the site plays one of the clients among which its config divides the data.
+    takes_all: bool
+    table: SharedTable | None = None
+    #: The shapes that the model must give. One site may lack some of the classes.
+    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def stored_in(cls, manifest: Tree) -> "Share | None":
+        return parsed(cls, manifest[SITE_KEY]["share"]) if SITE_KEY in manifest else None
+
+    def needs_table(self, conf: DictConfig) -> bool:
+        """Whether the sites must agree on how to read it."""
+        return self.takes_all and conf.data.dataset == "table" and is_built_in_data(conf)
+
+    def of(self, data: DataBundle, conf: DictConfig) -> DataBundle:
+        """The data, yet to be divided, with all that the site takes under its client's id."""
+        if not self.takes_all:
+            return data
+        if conf.data.split_type in SPLIT_TYPES or conf.data.partition_file:
+            raise ConfigError(
+                "A site's rows are one client, so data.split_type and data.partition_file do not apply. "
+                "Unset them, or name in site.client which of their clients this site is."
+            )
+        if len(data.train.users) > 1:
+            logger.info("The data's %d clients count as one. site.client would pick one.", len(data.train.users))
+        splits = {name: self._as_one(split) for name in SPLITS if (split := getattr(data, name)) is not None}
+        return replace(data, **splits)  # type: ignore[arg-type]
+
+    def _as_one(self, data: FederatedDataset) -> FederatedDataset:
+        if len(data.users) == 1 and data.has_client(self.client) and getattr(data, "has_own_clients", True):
+            return data
+        samples = data.samples()
+        # A copy, so that a subclass keeps its methods.
+        whole = copy.copy(data) if isinstance(data, IndexedDataset) else IndexedDataset(samples)
+        vars(whole).pop("_all_rows", None)
+        IndexedDataset.__init__(whole, samples, {self.client: torch.arange(len(samples))}, data.augment)
+        return whole

@@ -1,0 +1,255 @@
+"""One schema and one preprocessing for tables that lie at several sites, from what each tells of its own."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal, TypeVar, cast
+
+import numpy as np
+from omegaconf import DictConfig
+
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.readers.table import columns as reading
+from easyfl_ext.datasets.readers.table.columns import Column, Columns, is_filled, listed
+from easyfl_ext.datasets.readers.table.dataset import encode, training_rows, undivided
+from easyfl_ext.datasets.readers.table.preprocessing import Categories, Encoding, Preprocessing, Rows, Scale
+from easyfl_ext.datasets.readers.table.source import Source, recoded
+from easyfl_ext.datasets.readers.table_files import TextColumn
+from easyfl_ext.datasets.readers.table_files.names import name_key, shown
+from easyfl_ext.errors import DataError
+
+Found = TypeVar("Found")
+#: Where in `extra` a table that has no preprocessing yet leaves its `Statistics`.
+STATISTICS = "statistics"
+
+
+@dataclass
+class TargetSurvey:
+    #: `undecided` are a few whole numbers, which are classes only if all sites together have few.
+    kind: Literal["numbers", "categories", "undecided", "empty"]
+    filled: int
+    values: list[str]
+
+
+@dataclass
+class Survey:
+    """How one site would read its columns."""
+
+    features: dict[str, Literal["numbers", "categories", "empty"]]
+    targets: dict[str, TargetSurvey]
+
+
+@dataclass
+class Schema:
+    """Whether each feature holds categories, and each target's classes, or None where it is a regression."""
+
+    features: dict[str, bool]
+    targets: dict[str, list[str] | None]
+
+
+@dataclass
+class Moments:
+    """A column of numbers over one site's training rows: its count, and its sum and sum of squares in another form."""
+
+    count: int
+    mean: float
+    deviation: float
+
+
+@dataclass
+class Statistics:
+    rows: int
+    numbers: dict[str, Moments]
+    categories: dict[str, list[str]]
+    #: The targets that some row lacks.
+    gaps: list[str]
+
+
+@dataclass
+class SharedTable:
+    """What the sites have agreed on so far. The `Preprocessing` is in its plain form."""
+
+    schema: Schema
+    preprocessing: dict[str, object] | None
+    gaps: list[str]
+
+
+# At a site.
+
+
+def survey(data: DictConfig) -> Survey:
+    source, features, categories = reading.open_table(data)
+    types, found = reading.stated_types(data), Survey({}, {})
+    for name in features:
+        if source.find(name) not in categories and source.is_numeric(name):
+            found.features[name] = "numbers"
+        else:
+            column = reading.read_feature(source, name, source.find(name) in categories, bool(data.features))
+            found.features[name] = "categories" if is_filled(column).any() else "empty"
+    found.targets = {name: _survey_target(source, name, types.get(name, "")) for name in data.targets}
+    return found
+
+
+def _survey_target(source: Source, name: str, stated: str) -> TargetSurvey:
+    column = reading.typed_target(source, name, stated)[0]
+    if not (filled := int(is_filled(column).sum())):
+        return TargetSurvey("empty", 0, [])
+    if not stated and source.is_numeric(name):
+        numbers = source.numbers(name)
+        column = reading.numbered_classes(numbers)
+        is_few = len(column.values) <= reading.MOST_NUMBERED_CLASSES and not np.nan_to_num(numbers % 1).any()
+        return TargetSurvey("undecided", filled, column.values) if is_few else TargetSurvey("numbers", filled, [])
+    if not isinstance(column, TextColumn):
+        return TargetSurvey("numbers", filled, [])
+    reading.check_classes(source, name, column, bool(stated))
+    return TargetSurvey("categories", filled, column.values)
+
+
+def shared_table(shared: SharedTable, conf: DictConfig) -> DataBundle:
+    """A site's rows, read as agreed. Before there is a preprocessing, dividing them gives their `Statistics`."""
+    columns = _read(conf.data, shared.schema)
+
+    def after_division(divided: DataBundle) -> DataBundle:
+        if shared.preprocessing is None:
+            divided.extra = {STATISTICS: _statistics(columns, training_rows(divided))}
+            return divided
+        return encode(columns, Preprocessing.from_plain(shared.preprocessing), shared.gaps, conf, divided)
+
+    return undivided(columns, conf, after_division)
+
+
+def _read(data: DictConfig, schema: Schema) -> Columns:
+    source, own_features, categories = reading.open_table(data)
+    # The server names columns here, and must not get to read one that the site has not offered.
+    for role, agreed, own in (("features", schema.features, own_features), ("targets", schema.targets, data.targets)):
+        if sorted(map(name_key, agreed)) != sorted(map(name_key, own)):
+            raise DataError(f"The run's {role} are {listed(list(agreed))}, and here {listed(own)}. Set data.{role}.")
+    features: dict[str, Column] = {}
+    for name, has_categories in schema.features.items():
+        column = reading.read_feature(source, name, source.find(name) in categories, bool(data.features))
+        if isinstance(column, TextColumn) != has_categories and is_filled(column).any():
+            raise DataError(f"The other sites read {shown(name)} as {'categories' if has_categories else 'numbers'}.")
+        features[name] = column if has_categories else source.numbers(name)
+    types = {name_key(name): kind for name, kind in reading.stated_types(data).items()}
+    targets = {
+        name: source.numbers(name) if classes is None else _as_classes(source, name, classes, name_key(name) in types)
+        for name, classes in schema.targets.items()
+    }
+    columns = Columns(features, targets, None)
+    reading.warn_of_suspects(source, columns, bool(data.features))
+    return reading.with_targets(columns)
+
+
+def _as_classes(source: Source, name: str, classes: list[str], is_stated: bool) -> TextColumn:
+    if not source.is_numeric(name):
+        own = source.categories(name)
+    elif is_stated:
+        own = cast(TextColumn, reading.typed_target(source, name, "classification")[0])
+    else:
+        own = reading.numbered_classes(source.numbers(name))
+    if unknown := [value for value in own.values if value not in classes]:
+        raise DataError(f"The target {shown(name)} holds {listed(unknown)}, but the run's classes are {listed(classes)}.")
+    return TextColumn(recoded(own, {value: place for place, value in enumerate(classes)}), classes)
+
+
+def _statistics(columns: Columns, rows: Rows) -> Statistics:
+    found = Statistics(len(rows), {}, {}, columns.targets_with_gaps())
+    for name, column in (columns.features | columns.targets).items():
+        if not isinstance(column, TextColumn):
+            scale = Scale.fit(column[rows])
+            found.numbers[name] = Moments(int(is_filled(column[rows]).sum()), scale.mean, scale.deviation)
+        elif name in columns.features:
+            found.categories[name] = Categories.fit(column, rows).values
+    return found
+
+
+# At the server.
+
+
+def agree_on_schema(surveys: Mapping[str, Survey]) -> Schema:
+    """The schema that the pooled table would have. Names are spelt as at the first site."""
+    schema = Schema({}, {})
+    for name, kinds in _by_column("features", {site: own.features for site, own in surveys.items()}).items():
+        schema.features[name] = _one_kind(name, kinds, "data.categories") != "numbers"
+    for name, found in _by_column("targets", {site: own.targets for site, own in surveys.items()}).items():
+        kinds = {site: own.kind for site, own in found.items()}
+        kind = _one_kind(name, {site: own for site, own in kinds.items() if own != "undecided"}, "data.target_types")
+        values = _in_order({value for own in found.values() for value in own.values})
+        filled = sum(own.filled for own in found.values())
+        if not filled or (kind == "categories" and len(values) < 2):
+            raise DataError(f"The target {shown(name)} has {listed(values) or 'no value'} alone, at all the sites.")
+        is_few = kind == "empty" and 2 <= len(values) <= min(reading.MOST_NUMBERED_CLASSES, filled // 2)
+        schema.targets[name] = values if kind == "categories" or is_few else None
+    return schema
+
+
+def _by_column(role: str, by_site: Mapping[str, Mapping[str, Found]]) -> dict[str, dict[str, Found]]:
+    (first, names), keyed = next(iter(by_site.items())), {}
+    for site, own in by_site.items():
+        keyed[site] = {name_key(name): found for name, found in own.items()}
+        if odd := [name for name in (*names, *own) if (name_key(name) in keyed[site]) != (name_key(name) in keyed[first])]:
+            raise DataError(
+                f"Only one of the sites '{first}' and '{site}' has {listed(odd)} among its {role}. "
+                f"List the same data.{role} at every site."
+            )
+    return {name: {site: own[name_key(name)] for site, own in keyed.items()} for name in names}
+
+
+def _one_kind(name: str, kinds: Mapping[str, str], key: str) -> str:
+    sites = {kind: site for site, kind in kinds.items() if kind != "empty"}
+    if len(sites) > 1:
+        raise DataError(
+            f"The column {shown(name)} holds numbers at the site '{sites['numbers']}', and categories at "
+            f"'{sites['categories']}'. Mend its cells, or name it in {key} at every site."
+        )
+    return next(iter(sites), "empty")
+
+
+def _in_order(values: set[str]) -> list[str]:
+    """As one table's classes are: numbers by their value, and texts, such as 007, by their letters."""
+    try:
+        if all(reading.class_name(float(value)) == value for value in values):
+            return sorted(values, key=float)
+    except ValueError:
+        pass
+    return sorted(values)
+
+
+def fits(statistics: Statistics, schema: Schema) -> bool:
+    numbers = {name for name, kind in (schema.features | schema.targets).items() if not kind}
+    return (
+        statistics.numbers.keys() == numbers
+        and statistics.categories.keys() == schema.features.keys() - numbers
+        and all(len(values) <= reading.MOST_CATEGORIES for values in statistics.categories.values())
+        and all(
+            0 <= own.count <= statistics.rows and math.isfinite(own.mean) and 0 <= own.deviation < math.inf
+            for own in statistics.numbers.values()
+        )
+    )
+
+
+def agree_on_preprocessing(schema: Schema, parts: Sequence[Statistics]) -> SharedTable:
+    def scale(name: str) -> Scale:
+        return _pooled([part.numbers[name] for part in parts], sum(part.rows for part in parts))
+
+    features: dict[str, Encoding] = {
+        name: Categories(sorted({value for part in parts for value in part.categories[name]})) if is_text else scale(name)
+        for name, is_text in schema.features.items()
+    }
+    targets: dict[str, Encoding] = {
+        name: scale(name) if classes is None else Categories(classes) for name, classes in schema.targets.items()
+    }
+    preprocessing = Preprocessing(features, targets)
+    preprocessing.check_size(1)
+    return SharedTable(schema, asdict(preprocessing), [name for name in targets if any(name in p.gaps for p in parts)])
+
+
+def _pooled(parts: Sequence[Moments], rows: int) -> Scale:
+    """By the parts' own deviations and those of their means, as a difference of sums of squares would cancel."""
+    parts = [part for part in parts if part.count]
+    count = sum(part.count for part in parts)
+    if len({part.mean for part in parts}) <= 1 and not any(part.deviation for part in parts):
+        return Scale(parts[0].mean if parts else 0.0, 0.0, 0 < count < rows)
+    mean = math.fsum(part.count / count * part.mean for part in parts)
+    spreads = (math.sqrt(part.count / count) * math.hypot(part.deviation, part.mean - mean) for part in parts)
+    return Scale(mean, math.hypot(*spreads), count < rows)
