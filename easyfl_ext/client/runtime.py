@@ -71,9 +71,12 @@ class ClientRuntime:
     def __post_init__(self) -> None:
         self.state_folder = self.states.folder
 
-    def answer(self, instruction: Instruction, cid: str) -> Reply:
-        """One client's turn, from the message alone. Its new state waits for `commit`."""
-        model, layout = self.build_model(instruction.summary), instruction.layout
+    def answer(self, instruction: Instruction, cid: str, model: nn.Module | None = None) -> Reply:
+        """One client's turn, from the message alone. Its new state waits for `commit`.
+
+        `model` is what `build_model` gives, for a caller that has it already.
+        """
+        model, layout = self.build_model(instruction.summary) if model is None else model, instruction.layout
         frozen = {name: self.frozen.build(Recipe(*recipe)) for name, recipe in instruction.frozen.items()}
         load_exactly(model, instruction.weights | frozen, "the server sent")
         for name, parameter in model.named_parameters():

@@ -50,6 +50,9 @@ def resolve_execution(assembly: Assembly) -> None:
     if execution.threads is None:
         # A cluster's nodes need not be like this machine, and one thread a worker fits any.
         execution.threads = 1 if execution.address else max(1, allowed_cores() // assembly.cohort)
+    check_optimizer(assembly.model, as_settings(as_tree(conf.client.optimizer)))
+    if assembly.sites is not None:
+        return
     obstacle = _batching_obstacle(assembly)
     if obstacle and execution.batched is True:
         logger.warning("execution.batched is on, but clients take the ordinary path: %s.", obstacle)
@@ -58,7 +61,6 @@ def resolve_execution(assembly: Assembly) -> None:
     else:
         logger.info("Clients train together, on the batched path: they use plain SGD on a model that can be stacked.")
     execution.batched = obstacle is None
-    check_optimizer(assembly.model, as_settings(as_tree(conf.client.optimizer)))
     _announce_replay(conf)
     if execution.backend == "ray":
         import_ray(execution.address)

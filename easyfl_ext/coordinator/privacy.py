@@ -243,22 +243,29 @@ def _check_aggregation(cls: type[BaseServer]) -> None:
 def _prepare_sample_unit(assembly: Assembly) -> None:
     conf, options, train = assembly.conf, assembly.conf.privacy, assembly.data.train
     _check_training(assembly)
+    plan_turns(conf, assembly.server_class, len(train.users), train.size(None))
+    if not dpsgd.steps_a_turn(assembly.client_class, assembly.client_conf):
+        raise ConfigError("The clients take no step, so there is nothing for privacy.unit=sample to do.")
+    # Each real site tries for itself.
+    if assembly.sites is None and (obstacle := _opacus_obstacle(assembly)) and options.vectorized:
+        options.vectorized = False
+        logger.info("Samples' gradients are found one by one (privacy.vectorized): %s.", obstacle)
+    assembly.client_class = dpsgd.with_dp_sgd(assembly.client_class)
+
+
+def plan_turns(conf: DictConfig, server_class: type[BaseServer], clients: int, samples: int) -> None:
+    """Fill in `privacy.sample_rate` and `privacy.turns`."""
+    options = conf.privacy
     if options.sample_rate is None:
-        options.sample_rate = 1 / math.ceil(train.size(None) / len(train.users) / conf.client.batch_size)
+        options.sample_rate = 1 / math.ceil(max(samples, 1) / clients / conf.client.batch_size)
         logger.info(
             "A step takes each sample with probability %.4g (privacy.sample_rate), which gives a client of the mean "
             "size about client.batch_size.",
             options.sample_rate,
         )
     if options.turns is None:
-        options.turns = _likely_turns(assembly)
+        options.turns = _likely_turns(conf.server, server_class, clients)
         logger.info("Each client's budget is spread over %d turns (privacy.turns).", options.turns)
-    if not dpsgd.steps_a_turn(assembly.client_class, assembly.client_conf):
-        raise ConfigError("The clients take no step, so there is nothing for privacy.unit=sample to do.")
-    if (obstacle := _opacus_obstacle(assembly)) and options.vectorized:
-        options.vectorized = False
-        logger.info("Samples' gradients are found one by one (privacy.vectorized): %s.", obstacle)
-    assembly.client_class = dpsgd.with_dp_sgd(assembly.client_class)
 
 
 def _check_training(assembly: Assembly) -> None:
@@ -297,13 +304,12 @@ def _check_training(assembly: Assembly) -> None:
     _check_hooks(assembly.server_class, BaseServer, hooks, "which DP-SGD does not cover", "Remove it")
 
 
-def _likely_turns(assembly: Assembly) -> int:
+def _likely_turns(server: DictConfig, server_class: type[BaseServer], clients: int) -> int:
     from scipy.stats import binom
 
-    server = assembly.conf.server
-    if not server.random_selection or overrides(assembly.server_class, BaseServer, "selection"):
+    if not server.random_selection or overrides(server_class, BaseServer, "selection"):
         return server.rounds
-    return max(1, int(binom.ppf(WITHIN_TURNS, server.rounds, assembly.cohort / len(assembly.data.train.users))))
+    return max(1, int(binom.ppf(WITHIN_TURNS, server.rounds, min(1, server.clients_per_round / clients))))
 
 
 def _opacus_obstacle(assembly: Assembly) -> str | None:

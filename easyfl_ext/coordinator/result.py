@@ -9,6 +9,7 @@ from torch import nn
 from easyfl_ext import registry
 from easyfl_ext.coordinator.choices import stored_server
 from easyfl_ext.coordinator.session import Session
+from easyfl_ext.coordinator.share import SERVER_KEY
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.frozen import FrozenWeights
@@ -48,6 +49,8 @@ class RunResult:
     @property
     def clients(self) -> Sequence[str]:
         """The clients' ids."""
+        if record := self._folder.read_json(self._folder.manifest).get(SERVER_KEY):
+            return [member["client"] for member in record["members"].values()]
         return self._open().assembly.data.train.users
 
     @property

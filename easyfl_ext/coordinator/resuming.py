@@ -34,7 +34,8 @@ FREE_KEYS = (
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("execution.graphs", "execution.lanes"),
     *("checkpoint.", "stop.", "tracking.log_level", "data.root", "data.encoding", "client.num_workers"),
-    *("metrics", "metrics.", "server.save_model_path", "server.min_sites", "tracking.sinks"),
+    *("metrics", "metrics.", "server.save_model_path", "server.min_sites", "server.reply_limit_mb"),
+    *("tracking.sinks", "tracking.sink_args."),
 )
 #: Keys that change rounding alone.
 ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
@@ -82,11 +83,9 @@ def _with_edits(folder: RunFolder, written: Tree) -> Tree:
 
 def _changed_keys(old: Tree, new: Tree) -> list[str]:
     """The keys that differ and are not free to."""
-    return [
-        key
-        for key in {**old, **new}
-        if old.get(key) != new.get(key) and key not in FREE_KEYS and f"{key.partition('.')[0]}." not in FREE_KEYS
-    ]
+    sections = tuple(key for key in FREE_KEYS if key.endswith("."))
+    changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
+    return [key for key in changed if key not in FREE_KEYS and not key.startswith(sections)]
 
 
 def checkpoint_to_resume(folder: RunFolder, conf: DictConfig) -> Checkpoint | None:

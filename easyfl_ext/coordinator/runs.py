@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from omegaconf import DictConfig
@@ -23,13 +23,14 @@ from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.datasets import overview
-from easyfl_ext.errors import ConfigError, StorageError
+from easyfl_ext.coordinator.share import SERVER_KEY, SITE_KEY, Share
+from easyfl_ext.errors import ConfigError, DataError, StorageError
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.files import to_json, write_atomically, writing
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.console import RunLog, run_logging
+from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
 from easyfl_ext.transforms.codecs import make_codec
 
@@ -56,22 +57,28 @@ def run(conf: Source = None) -> RunResult:
     if conf is None:
         initial.adopt_changed_model()
     resolved, warnings = resolve(*(initial.layers if conf is None else [conf]))
-    with _logging(resolved, warnings) as log:
+    with logged(resolved, warnings) as log:
         folder = RunFolder.reserve(resolved)
-        asked = flatten(as_tree(resolved))
-        assembly = prepare(resolved)
-        with _numerics(resolved):
-            session = Session(assembly, folder, None)
-            with folder.locked():
-                folder.refuse_if_used()
-                own_choices = {"filled_in": filled_in(asked, flatten(as_tree(resolved)))}
-                folder.write_json(folder.manifest, assembly.manifest() | own_choices)
-                write_atomically(folder.outline, to_json(overview.outline(assembly.data)).encode())
-                if assembly.partition is not None:
-                    with writing(folder.partition):
-                        assembly.partition.save(folder.partition)
-                folder.write_config(resolved)
-                return _carry_out(session, None, log, is_resumed=False)
+        return RunResult(folder, begin(resolved, folder, prepare, log))
+
+
+def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig], Assembly], log: RunLog) -> Session:
+    """Carry out a new run in a folder that has been reserved for it."""
+    asked = flatten(as_tree(conf))
+    make_trackers(as_tree(conf.tracking))
+    assembly = preparing(conf)
+    with numerics(conf):
+        session = Session(assembly, folder, None)
+        with folder.locked():
+            folder.refuse_if_used()
+            own_choices = {"filled_in": filled_in(asked, flatten(as_tree(conf)))}
+            folder.write_json(folder.manifest, assembly.manifest() | own_choices)
+            write_atomically(folder.outline, to_json(assembly.outline()).encode())
+            if assembly.partition is not None:
+                with writing(folder.partition):
+                    assembly.partition.save(folder.partition)
+            folder.write_config(conf)
+            return _carry_out(session, None, log, is_resumed=False)
 
 
 def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResult:
@@ -81,23 +88,31 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResu
     model file, that is restored.
     """
     folder = RunFolder.existing(run_dir)
+    session = go_on(folder, overrides, _prepare_to_train)
+    return RunResult(folder, session) if session else open_run(run_dir)
+
+
+def go_on(
+    folder: RunFolder, overrides: Source, preparing: Callable[[RunFolder, DictConfig], Assembly]
+) -> Session | None:
+    """Carry out the rest of a stored run. None if it has no rest."""
     summary = folder.read_summary()
     if summary["status"] == "finished":
         resuming.mend_finished(folder)
         if not overrides and not folder.config_was_touched():
-            return open_run(run_dir)
+            return None
     before, conf, warnings = resuming.stored_config(folder, overrides)
     if summary["status"] == "finished" and budgets(conf) == budgets(before):
-        return open_run(run_dir)
-    with _logging(conf, warnings) as log, folder.locked():
-        assembly = _prepare_again(folder, conf)
+        return None
+    with logged(conf, warnings) as log, folder.locked():
+        assembly = preparing(folder, conf)
         assembly.server_class.check_resume(before, conf)
         privacy.check_resume(before, conf)
         checkpoint = resuming.checkpoint_to_resume(folder, conf)
         if checkpoint is None:
             assembly.start()
         logger.info("Resuming from round %d.", checkpoint.rounds if checkpoint else 0)
-        with _numerics(conf):
+        with numerics(conf):
             session = Session(assembly, folder, checkpoint)
             if checkpoint is not None:
                 stop = checkpoint.facts.get("stop", as_tree(before.stop))
@@ -120,6 +135,11 @@ def open_session(folder: RunFolder, overrides: Source = None) -> Session:
 
 def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
     """A stored run's data, tasks and initial model, on whatever device is here."""
+    if SERVER_KEY in folder.read_json(folder.manifest):
+        raise DataError(
+            f"{folder.path} is a deployed server's run, whose data and personal models are at its sites. "
+            "Use a site's own run folder there."
+        )
     conf = resuming.stored_config(folder, overrides)[1]
     conf.execution.backend, conf.execution.address, conf.server.turn_timeout = "inline", "", None
     try:
@@ -129,26 +149,45 @@ def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
     return _prepare_again(folder, conf)
 
 
-def prepare(conf: DictConfig, folder: RunFolder | None = None) -> Assembly:
-    """Everything that can be refused before training starts."""
+def prepare(conf: DictConfig, folder: RunFolder | None = None, share: Share | None = None) -> Assembly:
+    """Everything that can be refused before training starts. A real site gives its `share`, or its folder has it."""
     conf.device = device = placement.resolve_run_device(conf)
     make_codec(conf.compression.upload, conf.compression.ratio)
+    share = Share.stored_in(folder.read_json(folder.manifest)) if folder else share
     # One thread, so that generated data and initial weights do not depend on the machine's cores.
     with repeatable(1, device), preserved_streams():
-        assembly = assemble(conf, folder.partition if folder and folder.partition.exists() else None)
-        announce(assembly)
+        assembly = assemble(conf, folder.partition if folder and folder.partition.exists() else None, share)
+        if share is None:
+            announce(assembly)
         if folder is None:
             assembly.start()
-        check_budgets(conf.stop, assembly.data.val is not None)
-        check_direction(conf.stop, assembly.objective.directions, folder.read_config().get("stop") if folder else None)
         assembly.adversary = robustness.make_adversary(assembly)
-        privacy.prepare(assembly)
-        robustness.check_defence(assembly)
-        scheduling.check(assembly)
-        if folder is None:
-            scheduling.make_fleet(assembly)
-        placement.resolve_execution(assembly)
+        check_run(assembly, folder)
     return assembly
+
+
+def check_run(assembly: Assembly, folder: RunFolder | None) -> None:
+    """Refuse what the config's sections cannot do together, and fill in the rest. A new run has no `folder` yet."""
+    conf = assembly.conf
+    check_budgets(conf.stop, assembly.data.val is not None)
+    check_direction(conf.stop, assembly.objective.directions, folder.read_config().get("stop") if folder else None)
+    privacy.prepare(assembly)
+    robustness.check_defence(assembly)
+    scheduling.check(assembly)
+    if folder is None:
+        scheduling.make_fleet(assembly)
+    placement.resolve_execution(assembly)
+
+
+def _prepare_to_train(folder: RunFolder, conf: DictConfig) -> Assembly:
+    manifest = folder.read_json(folder.manifest)
+    if SERVER_KEY in manifest:
+        raise ConfigError(f"This run needs its sites. With them running, go on by: easyfl-ext resume {folder.path}")
+    if SITE_KEY in manifest:
+        raise ConfigError(
+            f"{folder.path} is one site's part of a run. Start the site, and resume the run at its server."
+        )
+    return _prepare_again(folder, conf)
 
 
 def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
@@ -156,9 +195,9 @@ def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
     return resuming.as_stored(prepare(conf, folder), lambda again: prepare(again, folder), folder)
 
 
-def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_resumed: bool) -> RunResult:
+def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_resumed: bool) -> Session:
     """Run the remaining rounds in a locked folder. However they end, no worker or open file is left."""
-    folder, simulation, shelf = session.folder, session.simulation, CheckpointShelf(session.folder)
+    folder, shelf = session.folder, CheckpointShelf(session.folder)
     log.open(folder.log)
     logger.info("Run folder: %s", folder.path)
     with ExitStack() as cleanup:
@@ -171,15 +210,14 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_
             if is_resumed:
                 folder.write_config(session.assembly.conf)
             shelf.discard_after(session.scoreboard.rounds, session.states)
-            backend = placement.build_backend(session.assembly, simulation.runtime)
-            with simulation.running_on(backend), sparing_collections():
+            with session.running(), sparing_collections():
                 RoundLoop(session, scheduling.schedule(session), shelf, outputs).run()
             outputs.finish()
             shelf.release(session.states)
         except BaseException as error:
             _note_stop(outputs, folder, error)
             raise
-    return RunResult(folder, session)
+    return session
 
 
 def _note_stop(outputs: Outputs, folder: RunFolder, error: BaseException) -> None:
@@ -193,7 +231,7 @@ def _note_stop(outputs: Outputs, folder: RunFolder, error: BaseException) -> Non
 
 
 @contextmanager
-def _logging(conf: DictConfig, warnings: list[str]) -> Iterator[RunLog]:
+def logged(conf: DictConfig, warnings: list[str]) -> Iterator[RunLog]:
     with run_logging(conf.tracking.log_level) as log:
         for warning in warnings:
             logger.warning(warning)
@@ -201,7 +239,7 @@ def _logging(conf: DictConfig, warnings: list[str]) -> Iterator[RunLog]:
 
 
 @contextmanager
-def _numerics(conf: DictConfig) -> Iterator[None]:
+def numerics(conf: DictConfig) -> Iterator[None]:
     with repeatable(conf.execution.threads, conf.device), preserved_streams():
         yield
 

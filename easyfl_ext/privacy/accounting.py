@@ -29,12 +29,19 @@ class Budget:
     slack: float = 0.01
 
 
-@lru_cache(maxsize=4096)
 def epsilon_after(steps: int, noise_multiplier: float, budget: Budget) -> float:
-    """An upper bound: the PRV accountant's, or the looser Renyi one where that is out of reach."""
-    if not steps:
+    return epsilon_of(((noise_multiplier, budget.sample_rate, steps),), budget)
+
+
+@lru_cache(maxsize=4096)
+def epsilon_of(mechanisms: tuple[tuple[float, float, int], ...], budget: Budget) -> float:
+    """An upper bound for several (noise multiplier, sample rate, steps) together.
+
+    It is the PRV accountant's, or the looser Renyi one where that is out of reach.
+    """
+    history, delta = [one for one in mechanisms if one[2]], budget.delta
+    if not (steps := sum(one[2] for one in history)):
         return 0.0
-    history, delta = [(noise_multiplier, budget.sample_rate, steps)], budget.delta
     # The bound includes this error, and the grid is as much finer as it is smaller.
     error = max(min(budget.epsilon, 1) / (1 / budget.slack), budget.epsilon / 400)
     largest_loss = _renyi_epsilon(history, delta / 4000) + 3
@@ -99,7 +106,7 @@ def _ask(kind: str, history: list[tuple[float, float, int]], delta: float, **pre
     # The PRV accountant sizes its grid by the default Renyi orders. Any orders give a true bound, and fractional
     # ones, which help only where there is little noise, take seconds where there is much.
     usual_orders = renyi.DEFAULT_ALPHAS
-    renyi.DEFAULT_ALPHAS = [*((1.1, 1.25, 1.5) if history[0][0] < 0.7 else ()), *_WHOLE_ORDERS]
+    renyi.DEFAULT_ALPHAS = [*((1.1, 1.25, 1.5) if min(history)[0] < 0.7 else ()), *_WHOLE_ORDERS]
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             # They advise on the orders, and take log(0) at a rate of 1.

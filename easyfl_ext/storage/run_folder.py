@@ -41,7 +41,9 @@ def config_digest(text: str) -> str:
 class RunFolder:
     """Nothing in it names its own place, so it can be moved."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], beside: tuple[str, ...] = ()) -> None:
+        """`beside` names what another part of the program may have put there before the run."""
+        self._beside = beside
         self.path = Path(path).expanduser().absolute()
         self.config, self.manifest = self.path / "config.yaml", self.path / "run.json"
         self.summary, self.metrics = self.path / "summary.json", self.path / "metrics.jsonl"
@@ -49,17 +51,18 @@ class RunFolder:
         self.client_figures, self.log = self.path / "clients.json", self.path / "run.log"
         self.outline, self.undone = self.path / "data.json", self.path / "metrics.undone.jsonl"
         self.checkpoints, self.frozen = self.path / "checkpoints", self.path / "frozen"
+        self.told = self.path / "delivered.json"
         self.states, self._secret = self.checkpoints / "clients", self.checkpoints / "secret"
 
     @classmethod
-    def reserve(cls, conf: DictConfig) -> "RunFolder":
+    def reserve(cls, conf: DictConfig, beside: tuple[str, ...] = ()) -> "RunFolder":
         """The folder that a new run will have, not yet made. A `task_id` is made up where there is none."""
         if not conf.task_id:
             conf.task_id = f"{conf.algorithm.replace('/', '_')}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         name = Path(conf.task_id)
         if name.is_absolute() or ".." in name.parts or not name.parts or "\0" in conf.task_id:
             raise ConfigError(f"task_id '{conf.task_id}' must be a folder's name. The place goes in tracking.log_dir.")
-        folder = cls(Path(conf.tracking.log_dir) / name)
+        folder = cls(Path(conf.tracking.log_dir) / name, beside)
         folder.refuse_if_used()
         return folder
 
@@ -78,7 +81,7 @@ class RunFolder:
         leftovers = (".lock", self.manifest.name, self.partition.name, self.outline.name, self.checkpoints.name)
         with writing(self.path):
             names = os.listdir(self.path) if self.path.exists() else []
-        if any(not name.startswith((*leftovers, f"{self.config.name}.")) for name in names):
+        if any(not name.startswith((*leftovers, *self._beside, f"{self.config.name}.")) for name in names):
             raise ConfigError(
                 f"{self.path} already exists, and a run is never overwritten. "
                 f"Choose another task_id, or continue it: easyfl-ext resume {self.path}"

@@ -47,7 +47,8 @@ def export(
             raise ConfigError(f"{out} already exists, and an export overwrites nothing. Give a new or an empty folder.")
     conf, summary = resuming.stored_config(folder, overrides)[1], folder.read_summary()
     with preserved_streams():
-        model = _chosen_model(SavedModels(folder, conf, overrides), client)
+        models = SavedModels(folder, conf, overrides)
+        model = _chosen_model(models, client := client or models.own_client())
         if merge and not _writes_itself(model):
             raise ConfigError(f"--merge is for a model with adapters, such as hf, not {type(model).__name__}. Drop it.")
         parts = {"": model, **choose_classes(conf)[1].standalone_parts(model, summary)}

@@ -66,7 +66,7 @@ def predict(
     client_column = conf.data.client_column if saved["has_own_clients"] else ""
     expected = [*preprocessing.features, *filter(None, [client_column])]
     source = Source(file, expected, resolve(as_tree(conf), {"data": form})[0].data)
-    clients = _find_clients(source, models, str(client), client_column, saved["has_own_clients"])
+    clients = _find_clients(source, models, str(client) or models.own_client(), client_column, saved["has_own_clients"])
     answers = Answers(preprocessing, list(conf.client.tasks), len(source), models.objective)
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
         served_by = _answer(models, preprocessing, _read_features(source, preprocessing), clients, answers)
@@ -85,7 +85,8 @@ def _check_destination(out: Path, file: Path, folder: RunFolder, conf: DictConfi
         raise ConfigError(f"{out} is a folder. Give --out the name of a file.")
     if out.exists() and not out.is_file():
         raise ConfigError(f"{out} is not a regular file. Give --out the name of one.")
-    for data, role in ((file, "the input"), (Path(conf.data.root), "the run's training data")):
+    trained_on = [(Path(conf.data.root), "the run's training data")] if conf.data.root else []
+    for data, role in ((file, "the input"), *trained_on):
         if _is_same(out, data):
             raise ConfigError(f"{out} is {role}, which is never overwritten. Give --out another file.")
         if data.is_dir() and _is_same(out.resolve().parent, data):

@@ -1,5 +1,6 @@
 """A finished run's global and personal models. For built-in clients they need none of the run's data."""
 
+import logging
 import os
 from collections.abc import Mapping
 from functools import cached_property
@@ -18,10 +19,11 @@ from easyfl_ext.coordinator.choices import choose_classes
 from easyfl_ext.coordinator.result import load_model
 from easyfl_ext.coordinator.runs import open_session
 from easyfl_ext.coordinator.session import Session
+from easyfl_ext.coordinator.share import SERVER_KEY, Share
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import TensorSamples
-from easyfl_ext.errors import StorageError, suggest
+from easyfl_ext.errors import ConfigError, StorageError, suggest
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.messages import Instruction
 from easyfl_ext.seeding import preserved_streams
@@ -31,6 +33,8 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import Location, StateStore
 from easyfl_ext.tasks import Objective
 from easyfl_ext.weights import Layout
+
+logger = logging.getLogger(__name__)
 
 
 def finished_run(run_dir: str | os.PathLike[str]) -> RunFolder:
@@ -56,6 +60,16 @@ class SavedModels:
         self._download = Download(Instruction("test", 0, {}, layout, client_conf), model)
         self.shared = None if layout.local else model
         self.has_personal = bool(layout.local or overrides(client_class, BaseClient, "personalize"))
+        self._share = Share.stored_in(manifest)
+        if self.has_personal and SERVER_KEY in manifest:
+            if self.shared is None:
+                raise ConfigError("This run has only personal models, which are at its sites. Use a site's run folder.")
+            logger.info("The personal models are at the run's sites, so only the global one is here.")
+            self.has_personal = False
+
+    def own_client(self) -> str:
+        """In a real site's folder, the client that it is, if that has a personal model."""
+        return self._share.client if self._share and self.personal(self._share.client) is not None else ""
 
     def personal(self, cid: str) -> nn.Module | None:
         """The model that the run evaluated for this client, or None if the client has none."""

@@ -69,7 +69,7 @@ def is_filled(column: Column) -> NDArray[np.bool_]:
     return column.codes >= 0 if isinstance(column, TextColumn) else ~np.isnan(column)
 
 
-def open_table(data: DictConfig) -> tuple[Source, list[str], set[str]]:
+def open_table(data: DictConfig, may_lack_targets: bool = False) -> tuple[Source, list[str], set[str]]:
     """The config's rows, the names of its features, and the columns that it declares to be categories."""
     if not data.root:
         raise ConfigError("data.dataset=table needs data.root: a table file, or a folder with a file for each client.")
@@ -79,7 +79,10 @@ def open_table(data: DictConfig) -> tuple[Source, list[str], set[str]]:
     if not data.targets:
         choices = listed(source.columns, 40)
         raise ConfigError(f"Name the columns to predict, as in data.targets=[A,B]. {source.path} has {choices}.")
-    names = _feature_names(source, data)
+    targets = list(data.targets)
+    if may_lack_targets:
+        targets = list(filter(source.has, targets)) or targets
+    names = _feature_names(source, data, targets)
     return source, names, _stated_categories(source, names, data)
 
 
@@ -120,12 +123,12 @@ def stated_types(data: DictConfig) -> dict[str, str]:
     return types
 
 
-def _feature_names(source: Source, data: DictConfig) -> list[str]:
+def _feature_names(source: Source, data: DictConfig, targets: list[str]) -> list[str]:
     """Sorted, so that the order of a file's columns does not affect a run."""
     roles: dict[str, str] = {}
     clients = [data.client_column] if data.client_column else []
     for key, names in (
-        ("data.targets", data.targets),
+        ("data.targets", targets),
         ("data.client_column", clients),
         ("data.features", data.features),
     ):

@@ -1,5 +1,6 @@
 """One schema and one preprocessing for tables that lie at several sites, from what each tells of its own."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
 from easyfl_ext.errors import DataError
 
+logger = logging.getLogger(__name__)
 Found = TypeVar("Found")
 #: Where in `extra` a table that has no preprocessing yet leaves its `Statistics`.
 STATISTICS = "statistics"
@@ -78,7 +80,7 @@ class SharedTable:
 
 
 def survey(data: DictConfig) -> Survey:
-    source, features, categories = reading.open_table(data)
+    source, features, categories = reading.open_table(data, may_lack_targets=True)
     types, found = reading.stated_types(data), Survey({}, {})
     for name in features:
         if source.find(name) not in categories and source.is_numeric(name):
@@ -93,6 +95,9 @@ def survey(data: DictConfig) -> Survey:
 def _survey_target(source: Source, name: str, stated: str) -> TargetSurvey:
     column = reading.typed_target(source, name, stated)[0]
     if not (filled := int(is_filled(column).sum())):
+        logger.warning(
+            "%s has no value for the target %s. The other sites' rows must teach it.", source.path, shown(name)
+        )
         return TargetSurvey("empty", 0, [])
     if not stated and source.is_numeric(name):
         numbers = source.numbers(name)
@@ -119,7 +124,7 @@ def shared_table(shared: SharedTable, conf: DictConfig) -> DataBundle:
 
 
 def _read(data: DictConfig, schema: Schema) -> Columns:
-    source, own_features, categories = reading.open_table(data)
+    source, own_features, categories = reading.open_table(data, may_lack_targets=True)
     # The server names columns here, and must not get to read one that the site has not offered.
     for role, agreed, own in (("features", schema.features, own_features), ("targets", schema.targets, data.targets)):
         if sorted(map(name_key, agreed)) != sorted(map(name_key, own)):
@@ -148,7 +153,9 @@ def _as_classes(source: Source, name: str, classes: list[str], is_stated: bool) 
     else:
         own = reading.numbered_classes(source.numbers(name))
     if unknown := [value for value in own.values if value not in classes]:
-        raise DataError(f"The target {shown(name)} holds {listed(unknown)}, but the run's classes are {listed(classes)}.")
+        raise DataError(
+            f"The target {shown(name)} holds {listed(unknown)}, but the run's classes are {listed(classes)}."
+        )
     return TextColumn(recoded(own, {value: place for place, value in enumerate(classes)}), classes)
 
 
@@ -187,7 +194,9 @@ def _by_column(role: str, by_site: Mapping[str, Mapping[str, Found]]) -> dict[st
     (first, names), keyed = next(iter(by_site.items())), {}
     for site, own in by_site.items():
         keyed[site] = {name_key(name): found for name, found in own.items()}
-        if odd := [name for name in (*names, *own) if (name_key(name) in keyed[site]) != (name_key(name) in keyed[first])]:
+        if odd := [
+            name for name in (*names, *own) if (name_key(name) in keyed[site]) != (name_key(name) in keyed[first])
+        ]:
             raise DataError(
                 f"Only one of the sites '{first}' and '{site}' has {listed(odd)} among its {role}. "
                 f"List the same data.{role} at every site."
@@ -233,7 +242,9 @@ def agree_on_preprocessing(schema: Schema, parts: Sequence[Statistics]) -> Share
         return _pooled([part.numbers[name] for part in parts], sum(part.rows for part in parts))
 
     features: dict[str, Encoding] = {
-        name: Categories(sorted({value for part in parts for value in part.categories[name]})) if is_text else scale(name)
+        name: Categories(sorted({value for part in parts for value in part.categories[name]}))
+        if is_text
+        else scale(name)
         for name, is_text in schema.features.items()
     }
     targets: dict[str, Encoding] = {

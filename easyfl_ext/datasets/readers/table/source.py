@@ -76,7 +76,7 @@ class Source:
         return table.where(row - int(self._ends[place]) + len(table), column)
 
     def is_numeric(self, column: str) -> bool:
-        numeric, filled = np.sum([table.count_numeric(column) for table in self._having(column)], axis=0)
+        numeric, filled = np.sum([(0, 0), *(table.count_numeric(column) for table in self._having(column))], axis=0)
         return bool(0 < filled <= 2 * numeric)
 
     def numbers(self, column: str) -> NDArray[np.float64]:

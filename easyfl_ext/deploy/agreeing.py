@@ -1,0 +1,197 @@
+"""The start of a deployed run: the server learns from the sites what it would else read off the data."""
+
+import json
+import logging
+import math
+import re
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import TypeVar
+
+import torch
+from omegaconf import DictConfig
+
+from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.coordinator import privacy
+from easyfl_ext.datasets.readers.table import shared
+from easyfl_ext.deploy.describing import first_difference
+from easyfl_ext.deploy.link import Link
+from easyfl_ext.deploy.protocol import (
+    ALLOWANCE,
+    Description,
+    Greeting,
+    Holdings,
+    ModelFacts,
+    Request,
+    Step,
+    Terms,
+    pack,
+    printable,
+)
+from easyfl_ext.deploy.settable import split, without_texts
+from easyfl_ext.deploy.transport import Agreement, Member, Poll
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.messages import parsed
+from easyfl_ext.server.base import BaseServer
+from easyfl_ext.types import Tree
+
+logger = logging.getLogger(__name__)
+Told = TypeVar("Told")
+#: A site must start and read its data, so at first it gets at least this long, whatever `server.turn_timeout` is.
+START_SECONDS = 60.0
+#: The server builds a model of the shapes that it is told.
+MOST_VALUES = 10**8
+
+
+class Start:
+    """The sites that are still in, through the steps that lead to an `Agreement`."""
+
+    def __init__(self, link: Link, conf: DictConfig, name: str) -> None:
+        self._link, self._conf, self._present = link, conf, list(link.sites)
+        self._least, self._faults = conf.server.min_sites or len(link.sites), list[str]()
+        self._terms = Terms(secrets.token_hex(6), re.sub(r"^\W|[^\w.,=+-]", "_", name)[:150], settings_of(conf))
+        self._descriptions: dict[str, Description] = {}
+
+    def agree(self, server_class: type[BaseServer]) -> Agreement:
+        conf, terms = self._conf, self._terms
+        logger.info("Waiting for the sites: %s.", ", ".join(self._present))
+        greetings = self._greet()
+        if surveys := {site: own.table for site, own in greetings.items() if own.table}:
+            self._share_table(surveys)
+        members = self._count(greetings)
+        if privacy_unit(conf) == "sample":
+            privacy.plan_turns(conf, server_class, len(members), sum(own.sizes["train"] for own in members.values()))
+            terms.settings = settings_of(conf)
+        self._descriptions = self._ask("build", Description)
+        self._keep_alike(self._descriptions, _problem_of)
+        described = [self._descriptions[site] for site in self._present]
+        if not _is_modest(described[0].problem.spec.input_shape) or described[0].problem.spec.outputs != terms.outputs:
+            raise ConfigError("The sites describe inputs or outputs for which no model can be built.")
+        frozen = set.intersection(*(set(own.frozen) for own in described))
+        return Agreement(terms, members, replace(described[0], frozen=sorted(frozen)))
+
+    def check_models(self, own: ModelFacts) -> None:
+        for site in list(self._present):
+            if difference := _model_difference(own, self._descriptions[site].model):
+                self._drop(site, f"Site '{site}' builds another model than the server: {difference}")
+        self._require_enough()
+
+    def _greet(self) -> dict[str, Greeting]:
+        greetings, taken = self._ask("greet", Greeting), set[str]()
+        for site, own in greetings.items():
+            if own.client in taken or (own.client != site and own.client in self._link.sites):
+                self._drop(
+                    site, f"Site '{site}' calls itself '{printable(own.client)}', as another does (site.client)."
+                )
+            elif not own.client.isprintable() or not 0 < len(own.client) < 200:
+                self._drop(site, f"Site '{site}' has a site.client that cannot be a client's id.")
+            elif own.torch != torch.__version__:
+                logger.warning(
+                    "Site '%s' has torch %s, and the server %s. Results may differ from a simulation's in rounding.",
+                    *(site, printable(own.torch), torch.__version__),
+                )
+            taken.add(own.client)
+        self._keep_alike(greetings, lambda own: {"a table of its own": own.table is not None})
+        return {site: greetings[site] for site in self._present}
+
+    def _share_table(self, surveys: dict[str, shared.Survey]) -> None:
+        schema = shared.agree_on_schema(surveys)
+        self._terms.table = shared.SharedTable(schema, None, [])
+        parts = self._ask("tally", shared.Statistics, lambda own: shared.fits(own, schema))
+        self._terms.table = shared.agree_on_preprocessing(schema, list(parts.values()))
+        for name, classes in schema.targets.items():
+            kind = "regression" if classes is None else f"classification into {shared.listed(classes)}"
+            logger.info("Target %s: %s. data.target_types at the sites overrules this.", shared.shown(name), kind)
+
+    def _count(self, greetings: dict[str, Greeting]) -> dict[str, Member]:
+        """Also settles the outputs: as many classes as the site that has the most."""
+
+        def is_sound(own: Holdings) -> bool:
+            has_sizes = own.sizes.keys() == {"train", "client_test", "val"} and min(own.sizes.values()) >= 0
+            return (
+                has_sizes and bool(own.outputs) and all(shape and _is_modest(shape) for shape in own.outputs.values())
+            )
+
+        holdings = self._ask("describe", Holdings, is_sound)
+        self._keep_alike(holdings, lambda own: {f"output {task}": shape[1:] for task, shape in own.outputs.items()})
+        known = [holdings[site] for site in self._present]
+        self._terms.outputs = {task: max(own.outputs[task] for own in known) for task in known[0].outputs}
+        # A site that is not here yet may still join. Until its replies tell, it counts as one of the mean size.
+        usual = {name: math.ceil(sum(own.sizes[name] for own in known) / len(known)) for name in known[0].sizes}
+        return {
+            site: Member(greetings[site].client, holdings[site].sizes) if site in self._present else Member(site, usual)
+            for site in self._link.sites
+        }
+
+    def _ask(self, step: Step, kind: type[Told], is_sound: Callable[[Told], bool] = bool) -> dict[str, Told]:
+        timeout = self._conf.server.turn_timeout and max(self._conf.server.turn_timeout, START_SECONDS)
+        poll = Poll(self._link, dict.fromkeys(self._present, pack(Request(step, self._terms))), ALLOWANCE)
+        poll.run(lambda _, answer, __: parsed(kind, answer.content), timeout, lambda: self._least - len(poll.answers))
+        for site in list(self._present):
+            if site in poll.answers and not is_sound(poll.answers[site]):
+                poll.refuse(site, "its counts and shapes do not fit the run")
+            if site not in poll.answers:
+                self._drop(site, poll.why_not(site))
+        self._require_enough()
+        return {site: poll.answers[site] for site in self._present}
+
+    def _keep_alike(self, told: dict[str, Told], essence: Callable[[Told], Tree]) -> None:
+        """Leave out the sites that differ from most others."""
+        essences = {site: essence(told[site]) for site in self._present}
+        texts = {site: json.dumps(own, sort_keys=True) for site, own in essences.items()}
+        votes = Counter(texts.values())
+        usual = max(texts, key=lambda site: votes[texts[site]], default="")
+        for site in [site for site in texts if texts[site] != texts[usual]]:
+            difference = printable(first_difference(essences[usual], essences[site]))
+            self._drop(site, f"Site '{site}' differs from '{usual}': {difference}. Give them the same kind of data.")
+        self._require_enough()
+
+    def _drop(self, site: str, fault: str) -> None:
+        self._present.remove(site)
+        self._faults.append(fault)
+        if self._least < len(self._link.sites):
+            logger.warning("The run starts without it: %s", fault)
+
+    def _require_enough(self) -> None:
+        if len(self._present) < self._least:
+            way_on = " To start without some sites, set server.min_sites." * (bool(self._present) and self._least > 1)
+            raise ConfigError(f"The run cannot start. {' '.join(self._faults[:3])}{way_on}")
+
+
+def settings_of(conf: DictConfig) -> Tree:
+    """The keys that the sites are sent."""
+    settings = split(as_tree(conf))[0]
+    # The rule is the server's affair, and so is the noise where it adds that itself.
+    if conf.server.aggregation_strategy != "equal":
+        settings["server"]["aggregation_strategy"] = "FedAvg"
+    if built_in_section(conf, "privacy") is not None and privacy_unit(conf) != "sample":
+        del settings["privacy"]
+    return settings
+
+
+def _is_modest(shape: tuple[int, ...]) -> bool:
+    return all(size >= 0 for size in shape) and math.prod(size or 1 for size in shape) <= MOST_VALUES
+
+
+def _problem_of(description: Description) -> Tree:
+    problem = asdict(description.problem)
+    extra = problem["spec"].pop("extra")
+    # A text's shape is that of whichever samples came first, and a tokenizer may lie in another folder.
+    problem["spec"] |= {"classes": extra.get("classes"), "extra": without_texts(extra)}
+    if "text" in extra:
+        del problem["spec"]["input_shape"]
+    return flatten(problem)
+
+
+def _model_difference(own: ModelFacts, other: ModelFacts) -> str:
+    def named(facts: ModelFacts) -> Tree:
+        return flatten({"model": facts.name if own.name and other.name else "", "model_args": facts.arguments})
+
+    if difference := first_difference(named(own), named(other)) or first_difference(own.tensors, other.tensors):
+        return f"{printable(difference)}. Give the server and every site the same model and model_args."
+    if (own.local, own.personalizes) != (other.local, other.personalizes):
+        return "its client keeps other parts personal. Register the same client at the server, with --import FILE.py."
+    return ""

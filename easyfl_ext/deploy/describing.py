@@ -1,0 +1,86 @@
+"""What a site tells of its problem and its model, and what a server makes of that."""
+
+from dataclasses import replace
+
+from omegaconf import DictConfig
+
+from easyfl_ext.client.base import BaseClient
+from easyfl_ext.config.resolve import CORE_KEYS, as_tree
+from easyfl_ext.config.settings import flatten
+from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.deploy.protocol import Description, ModelFacts, Problem, TaskFacts
+from easyfl_ext.deploy.settable import split, without_texts
+from easyfl_ext.inspection import overrides
+from easyfl_ext.storage.files import json_ready
+from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.scores import Score, find_score
+from easyfl_ext.tasks.task import KINDS, REGRESSION
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Weights, named_tensors
+
+
+def describe(assembly: Assembly, settings: Tree) -> Description:
+    conf, objective = assembly.conf, assembly.objective
+    tasks = {
+        name: TaskFacts(
+            task.kind,
+            task.classifies,
+            [metric for metric, function in task.metrics.items() if isinstance(function, Score)],
+            dict(task.directions),
+        )
+        for name, task in objective.tasks.items()
+    }
+    used = flatten(split(as_tree(conf))[0])
+    filled_in = {key: used[key] for key in open_keys(settings) if used.get(key) is not None}
+    spec = replace(assembly.spec, extra=json_ready(assembly.spec.extra))
+    problem = Problem(spec, assembly.data.is_fitted, tasks, objective.weights, objective.items, filled_in)
+    return Description(conf.data.dataset, problem, model_facts(assembly), sorted({*assembly.frozen.initial.values()}))
+
+
+def open_keys(settings: Tree) -> list[str]:
+    """The keys of algorithms' sections that have no value."""
+    closed = (*CORE_KEYS, "privacy")
+    return [key for key, value in flatten(settings).items() if value is None and key.partition(".")[0] not in closed]
+
+
+def model_facts(assembly: Assembly) -> ModelFacts:
+    model, cls = assembly.model, assembly.client_class
+    return ModelFacts(
+        assembly.conf.model,
+        _arguments(assembly.conf),
+        kinds_of(named_tensors(model)),
+        sorted(cls.local_keys(model, assembly.client_conf)),
+        bool(overrides(cls, BaseClient, "personalize")),
+    )
+
+
+def _arguments(conf: DictConfig) -> Tree:
+    # A pretrained model's name may be a folder at one site and the hub's at another. Its tensors are compared.
+    return {
+        key: without_texts(value) for key, value in json_ready(as_tree(conf)["model_args"]).items() if key != "name"
+    }
+
+
+def kinds_of(tensors: Weights) -> dict[str, str]:
+    return {name: f"{str(own.dtype).removeprefix('torch.')} {tuple(own.shape)}" for name, own in tensors.items()}
+
+
+def first_difference(ours: Tree, theirs: Tree) -> str:
+    """In words, from the side of `ours`. Empty if there is none."""
+    key = next((key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)), None)
+    return "" if key is None else f"'{key}' is {theirs.get(key, 'absent')} in place of {ours.get(key, 'absent')}"
+
+
+def objective_of(problem: Problem) -> Objective:
+    """It combines the sites' figures. The losses that they train on stay with them."""
+    tasks = {
+        name: replace(
+            KINDS.get(facts.kind, REGRESSION),
+            metrics={metric: score for metric in facts.scores if (score := find_score(metric))},
+            kind=facts.kind,
+            classifies=facts.classifies,
+            directions=facts.directions,
+        )
+        for name, facts in problem.tasks.items()
+    }
+    return Objective(tasks, problem.task_weights, problem.answer_items)

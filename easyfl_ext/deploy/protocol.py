@@ -1,0 +1,142 @@
+"""What a server and its sites say to each other: a JSON header, and after it perhaps a message."""
+
+import hashlib
+import json
+import struct
+from dataclasses import asdict, dataclass, field
+from typing import Literal, TypeVar
+
+from easyfl_ext.datasets.bundle import DataSpec
+from easyfl_ext.datasets.readers.table.shared import SharedTable, Survey
+from easyfl_ext.messages import MessageError, parsed
+from easyfl_ext.types import Tree
+from easyfl_ext.version import __version__
+
+#: Both sides must have the same. The second number counts changes to this file.
+VERSION = f"easyfl_ext {__version__}, protocol 1"
+MB = 2**20
+#: A header, and what any message may hold beside a model's tensors.
+ALLOWANCE = 32 * MB
+Step = Literal["greet", "tally", "describe", "build", "turn", "finish"]
+Header = TypeVar("Header", "Request", "Answer")
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass
+class Terms:
+    """What has been settled about a run. Every request holds them, so a site that has just started needs no other."""
+
+    #: A random id, and the name of the server's run folder.
+    run: str
+    name: str
+    #: The training keys of the server's config.
+    settings: Tree
+    table: SharedTable | None = None
+    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
+
+
+@dataclass
+class Request:
+    step: Step
+    terms: Terms
+    #: The site's last state that the server has accepted, which commits it, and those that checkpoints still name.
+    state: str = ""
+    keep: list[str] = field(default_factory=list)
+    #: For `finish`, how many rounds the run has had.
+    rounds: int = 0
+
+
+@dataclass
+class Answer:
+    """A site has `refused` what it will not do, and `failed` where its own code or data was at fault."""
+
+    status: Literal["done", "refused", "failed"] = "done"
+    reason: str = ""
+    #: A `Greeting`, `Statistics`, `Holdings` or `Description`, as plain values.
+    content: Tree = field(default_factory=dict)
+    #: The name of the state that a training turn has staged.
+    state: str = ""
+
+
+@dataclass
+class Greeting:
+    client: str
+    torch: str
+    table: Survey | None
+
+
+@dataclass
+class Holdings:
+    #: The number of samples in `train`, `client_test` and `val`.
+    sizes: dict[str, int]
+    outputs: dict[str, tuple[int, ...]]
+
+
+@dataclass
+class TaskFacts:
+    """What a server needs of a task to combine figures."""
+
+    kind: str
+    classifies: bool
+    scores: list[str]
+    directions: dict[str, str]
+
+
+@dataclass
+class Problem:
+    """What the sites solve together, and so must all have alike."""
+
+    spec: DataSpec
+    is_fitted: bool
+    tasks: dict[str, TaskFacts]
+    task_weights: dict[str, float]
+    answer_items: Tree
+    #: The keys of the algorithm's section that its checks on a batch have filled in.
+    filled_in: Tree
+
+
+@dataclass
+class ModelFacts:
+    name: str
+    #: `model_args` without their texts, which may be paths.
+    arguments: Tree
+    #: By name, each tensor's type and shape.
+    tensors: dict[str, str]
+    local: list[str]
+    personalizes: bool
+
+
+@dataclass
+class Description:
+    dataset: str
+    problem: Problem
+    model: ModelFacts
+    #: The digests of the frozen weights that the site has built.
+    frozen: list[str]
+
+
+def pack(header: Request | Answer, message: bytes = b"") -> bytes:
+    text = json.dumps({"version": VERSION, **asdict(header)}).encode()
+    return b"".join((_LENGTH.pack(len(text)), text, message))
+
+
+def unpack(kind: type[Header], payload: bytes) -> tuple[Header, bytes]:
+    """Undo `pack`, or raise a `MessageError`."""
+    try:
+        if (length := _LENGTH.unpack_from(payload)[0]) > ALLOWANCE:
+            raise ValueError
+        header = json.loads(payload[_LENGTH.size : _LENGTH.size + length])
+        version = header.pop("version")
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
+        raise MessageError("it does not begin with a header") from None
+    if version != VERSION:
+        raise MessageError(f"it comes from {printable(version)}, and this is {VERSION}. Install the same release")
+    return parsed(kind, header), payload[_LENGTH.size + length :]
+
+
+def printable(text: object) -> str:
+    """The other side's words, fit for one line of a log."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(text)[:600])

@@ -1,0 +1,177 @@
+"""A deployed run's server: the simulation's round loop, with real sites behind its transport."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from easyfl_ext.config.resolve import as_tree, built_in_section, resolve
+from easyfl_ext.config.settings import escaped, flatten
+from easyfl_ext.config.sources import Source
+from easyfl_ext.coordinator import resuming, runs
+from easyfl_ext.coordinator.assembly import Assembly, announce, resolve_client_share
+from easyfl_ext.coordinator.choices import choose_classes
+from easyfl_ext.coordinator.result import RunResult
+from easyfl_ext.coordinator.session import Session
+from easyfl_ext.coordinator.share import SERVER_KEY
+from easyfl_ext.deploy import obstacles, without_data
+from easyfl_ext.deploy.agreeing import Start, settings_of
+from easyfl_ext.deploy.describing import model_facts
+from easyfl_ext.deploy.link import Link
+from easyfl_ext.deploy.settable import split
+from easyfl_ext.deploy.transport import Agreement, Sites
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.messages import parsed
+from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.storage.checkpoints import CheckpointShelf
+from easyfl_ext.storage.files import json_ready
+from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tracking.console import run_logging
+from easyfl_ext.training.numerics import repeatable, resolve_device
+from easyfl_ext.transforms.codecs import make_codec
+from easyfl_ext.types import Tree
+
+logger = logging.getLogger(__name__)
+#: What the engine may keep in a run folder before the run has started.
+ENGINE_FILES = ("deployment.json", "kits")
+#: How long a site has to store the final model: this many seconds, and one more for every so many bytes.
+FINISH_SECONDS, FINISH_BYTES_A_SECOND = 30.0, 10**6
+
+
+def check(conf: Source) -> None:
+    """Refuse a config that cannot run on real sites."""
+    obstacles.check(resolve(conf)[0])
+
+
+def serve(conf: Source, link: Link, folder: Path | None = None) -> RunResult:
+    """Carry out a run with the sites behind `link`, or go on with the one that the run folder holds."""
+    resolved, warnings = resolve(conf)
+    obstacles.check(resolved)
+    asked = _asked(resolved)
+    if folder is not None:
+        place = Path(folder).expanduser().absolute()
+        resolved.tracking.log_dir, resolved.task_id = escaped(str(place.parent)), escaped(place.name)
+    earlier = RunFolder(Path(resolved.tracking.log_dir) / resolved.task_id)
+    if resolved.task_id and earlier.config.exists():
+        before = _record(RunFolder.existing(earlier.path))["asked"]
+        return resume(earlier.path, link, {key: value for key, value in asked.items() if before.get(key) != value})
+    with runs.logged(resolved, warnings) as log:
+        run_folder = RunFolder.reserve(resolved, beside=ENGINE_FILES)
+        session = runs.begin(resolved, run_folder, partial(_prepare, link, run_folder.path.name, asked), log)
+        _tell_sites(session)
+    return RunResult(run_folder, session)
+
+
+def resume(run_dir: str | os.PathLike[str], link: Link, overrides: Source = None) -> RunResult:
+    """As `easyfl_ext.resume`. A finished run is delivered to the sites that have not got it yet."""
+    folder = RunFolder.existing(run_dir)
+    _record(folder)
+    session = runs.go_on(folder, overrides, partial(_prepare_again, link))
+    if session is None and not _untold(folder):
+        return runs.open_run(run_dir)
+    with run_logging(folder.read_config()["tracking"]["log_level"]), preserved_streams():
+        if session is None:
+            assembly = _prepare_again(link, folder, resuming.stored_config(folder, None)[1])
+            session = Session(assembly, folder, CheckpointShelf(folder).final())
+            session.announce_resume()
+        _tell_sites(session)
+    return RunResult(folder, session)
+
+
+def _asked(conf: DictConfig) -> Tree:
+    placing = ("task_id", "tracking.log_dir")
+    return json_ready({key: value for key, value in flatten(as_tree(conf)).items() if key not in placing})
+
+
+def _record(folder: RunFolder) -> Tree:
+    record = folder.read_json(folder.manifest).get(SERVER_KEY)
+    if record is None:
+        raise ConfigError(f"{folder.path} is not a deployed server's run. Choose another task_id, or another folder.")
+    return record
+
+
+def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> Assembly:
+    _fit_to_sites(conf, link)
+    classes = choose_classes(conf)
+    resolve_client_share(conf, len(link.sites), classes)
+    _tell_of_unsent_keys(conf)
+    start = Start(link, conf, name)
+    agreement = start.agree(classes[1])
+    with repeatable(1, conf.device), preserved_streams():
+        assembly = without_data.assemble(conf, classes, agreement)
+        start.check_models(model_facts(assembly))
+        assembly.asked = asked
+        assembly.start()
+        _complete(assembly, link, None)
+    # The checks may have changed how clients weigh.
+    agreement.terms.settings["server"] = settings_of(conf)["server"]
+    if not set(assembly.frozen.initial.values()) <= set(agreement.description.frozen):
+        logger.warning("Some site has built other frozen weights than the server, so every request carries them.")
+    return assembly
+
+
+def _prepare_again(link: Link, folder: RunFolder, conf: DictConfig) -> Assembly:
+    manifest, record = folder.read_json(folder.manifest), _record(folder)
+    agreement = parsed(Agreement, {key: value for key, value in record.items() if key != "asked"})
+    if as_tree(conf)["metrics"] != folder.read_config()["metrics"]:
+        raise ConfigError("metrics cannot change when a deployed run resumes, as the sites have agreed on them.")
+    if gone := [site for site in agreement.members if site not in link.sites]:
+        raise ConfigError(f"The run has the site '{gone[0]}', which this federation lacks. Use the run's own kit.")
+    obstacles.check(conf)
+    _fit_to_sites(conf, link)
+    resuming.check_registrations(conf, manifest, needs_data=False)
+    with repeatable(1, conf.device), preserved_streams():
+        assembly = without_data.assemble(conf, choose_classes(conf), agreement)
+        _complete(assembly, link, folder)
+    resuming.check_same_run(assembly, manifest)
+    return assembly
+
+
+def _fit_to_sites(conf: DictConfig, link: Link) -> None:
+    make_codec(conf.compression.upload, conf.compression.ratio)
+    if (conf.server.min_sites or 0) > len(link.sites):
+        raise ConfigError(f"server.min_sites is {conf.server.min_sites}, but there are {len(link.sites)} sites.")
+    if conf.test_mode != "test_in_client":
+        logger.info("The server has no data, so test_mode is test_in_client: each site evaluates on its held-out rows.")
+    if conf.execution.batched is True:
+        logger.warning("execution.batched is on, but clients at different sites cannot be stacked.")
+    conf.device, conf.test_mode = resolve_device(conf.device), "test_in_client"
+    conf.execution.backend, conf.execution.address, conf.execution.batched = "inline", "", False
+
+
+def _tell_of_unsent_keys(conf: DictConfig) -> None:
+    rest = flatten(split(as_tree(conf))[1])
+    own_sections = [name for name in conf if name not in ("server", "execution", "checkpoint", "stop", "tracking")]
+    places = [key for key, value in rest.items() if key.partition(".")[0] in own_sections and os.sep in str(value)]
+    if places := [key for key in places if key not in ("task_id", "init_from") and not key.startswith("model_args.")]:
+        logger.info("A server sets no path at a site, so each takes %s from its own config.", ", ".join(places))
+    if (attack := built_in_section(conf, "attack")) is not None and attack.type != "none":
+        logger.info("The attack runs at the sites whose own config has it. Its success is not measured.")
+
+
+def _complete(assembly: without_data.ServerAssembly, link: Link, folder: RunFolder | None) -> None:
+    assembly.sites = Sites(link, assembly.agreement, assembly)
+    announce(assembly)
+    runs.check_run(assembly, folder)
+
+
+def _untold(folder: RunFolder) -> list[str]:
+    told = folder.read_json(folder.told) if folder.told.exists() else {}
+    return [site for site in _record(folder)["members"] if told.get(site) != folder.read_summary()["rounds"]]
+
+
+def _tell_sites(session: Session) -> None:
+    folder, sites, rounds = session.folder, session.transport, session.scoreboard.rounds
+    assert isinstance(sites, Sites)
+    download, untold = session.driver.download(), _untold(folder)
+    size = sum(tensor.nbytes for tensor in download.instruction.weights.values()) * len(untold)
+    told = sites.finish(download.instruction, rounds, untold, FINISH_SECONDS + size / FINISH_BYTES_A_SECOND)
+    left = [site for site in untold if site not in told]
+    folder.write_json(folder.told, {site: rounds for site in _record(folder)["members"] if site not in left})
+    if left:
+        logger.warning(
+            "The final model has not reached %s. Once that is running again: easyfl-ext resume %s",
+            *(", ".join(left), folder.path),
+        )

@@ -1,0 +1,212 @@
+"""The transport to real sites. Of each site's state, the server knows only the name."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from omegaconf import DictConfig
+
+from easyfl_ext import messages
+from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.deploy import replies
+from easyfl_ext.deploy.link import Link
+from easyfl_ext.deploy.protocol import ALLOWANCE, MB, Answer, Description, Request, Step, Terms, pack, printable, unpack
+from easyfl_ext.deploy.settable import split
+from easyfl_ext.deploy.states import NAME
+from easyfl_ext.errors import ClientError, TrainingError
+from easyfl_ext.frozen import Recipe
+from easyfl_ext.messages import Instruction, MessageError, Reply
+from easyfl_ext.privacy import dpsgd
+from easyfl_ext.transforms.codecs import Coding, make_codec
+from easyfl_ext.transport.base import Transport
+from easyfl_ext.types import Tree
+
+logger = logging.getLogger(__name__)
+#: A reply may hold its update, and extras of three times that size.
+UPDATES_A_REPLY = 4
+#: The least seconds between two requests to a site that does not answer.
+PAUSE = 1.0
+
+
+@dataclass
+class Member:
+    """A site, as the client that it is in the run."""
+
+    client: str
+    sizes: dict[str, int]
+
+
+@dataclass
+class Agreement:
+    """All that the start of a run has settled. run.json keeps it, so a resume asks the sites nothing."""
+
+    terms: Terms
+    members: dict[str, Member]
+    #: That of any site, with the frozen weights that they all have.
+    description: Description
+
+
+class Poll:
+    """One question to some sites. Each ends up in `answers`, in `faults` or in `missing`."""
+
+    def __init__(self, link: Link, requests: Mapping[str, bytes], largest: int) -> None:
+        self._link, self._requests, self._largest = link, requests, largest
+        self.answers: Tree = {}
+        #: By site, a sentence on why its answer is of no use. Those in `failed` met an error of their own.
+        self.faults: dict[str, str] = {}
+        self.failed: list[str] = []
+        self.missing = list(requests)
+
+    def run(self, read: Callable[[str, Answer, bytes], object], timeout: float | None, more: Callable[[], int]) -> None:
+        """Ask, and ask the missing sites again for as long as they could bring the `more()` answers that are needed."""
+        while self.missing:
+            started = time.monotonic()
+            found = self._link.ask({site: self._requests[site] for site in self.missing}, timeout, self._largest)
+            for site in list(self.missing):
+                if site in found or timeout is None:
+                    self.missing.remove(site)
+                    self._take(site, found.pop(site, None), read)
+            if not 0 < more() <= len(self.missing):
+                return
+            logger.warning("Too few sites have answered (server.min_sites). Waiting for %s.", ", ".join(self.missing))
+            time.sleep(max(0.0, min(PAUSE, timeout or 0.0) - (time.monotonic() - started)))
+
+    def refuse(self, site: str, reason: object) -> None:
+        self.answers.pop(site, None)
+        self.faults[site] = f"The answer of site '{site}' is refused: {reason}."
+
+    def why_not(self, site: str) -> str:
+        limit = f"{self._largest / MB:.0f} MB"
+        return self.faults.get(site, f"Site '{site}' gave no answer within server.turn_timeout, or one above {limit}.")
+
+    def _take(self, site: str, payload: bytes | None, read: Callable[[str, Answer, bytes], object]) -> None:
+        try:
+            if payload is None or len(payload) > self._largest:
+                raise MessageError(f"it has more than {self._largest / MB:.0f} MB (server.reply_limit_mb)")
+            answer, message = unpack(Answer, payload)
+            if answer.status == "done":
+                self.answers[site] = read(site, answer, message)
+                return
+        except MessageError as error:
+            self.refuse(site, error)
+            return
+        verb = "refuses the request" if answer.status == "refused" else "failed"
+        self.faults[site] = f"Site '{site}' {verb}: {printable(answer.reason).rstrip('.')}."
+        self.failed += [site] * (answer.status == "failed")
+
+
+class Sites(Transport):
+    def __init__(self, link: Link, agreement: Agreement, assembly: Assembly) -> None:
+        self._link, self._agreement, self._assembly = link, agreement, assembly
+        self._options: DictConfig = assembly.conf.server
+        self._sites = {member.client: site for site, member in agreement.members.items()}
+        codec = make_codec(assembly.conf.compression.upload, assembly.conf.compression.ratio)
+        self._coding = None if codec is None else Coding(codec, error_feedback=False)
+        #: By site, the name of the state that goes with its last reply, and with its last accepted one.
+        self._staged: dict[str, str] = {}
+        self._accepted: dict[str, str] = {}
+        #: `_accepted` as of each checkpoint that the run may go back to, by its rounds.
+        self._at_checkpoints: dict[int, dict[str, str]] = {}
+        #: Of the latest round, whether each site that was asked to train has delivered, and which sites were away.
+        self._round, self._delivered, self._away = -1, dict[str, bool](), set[str]()
+
+    def clients(self, split: str) -> Sequence[str]:
+        return [cid for cid in self._sites if split == "train" or self.size(cid, split)]
+
+    def size(self, cid: str, split: str) -> int:
+        return self._agreement.members[self._sites[cid]].sizes.get(split, 0)
+
+    def exchange(self, instruction: Instruction, cids: Sequence[str]) -> Iterator[Reply]:
+        if instruction.round_id != self._round:
+            self._round, self._delivered, self._away = instruction.round_id, {}, set()
+        # A site that has missed this round's training is not waited for a second time.
+        sites = [self._sites[cid] for cid in cids]
+        asked = [site for site in sites if instruction.action == "train" or site not in self._away]
+        poll = self._poll(instruction, asked)
+        for cid, site in zip(cids, sites, strict=True):
+            yield poll.answers.pop(site, None) or Reply(cid, "failed", poll.why_not(site))
+
+    def commit(self, cid: str) -> None:
+        """The site hears of it with the next request, which names the state."""
+        self._accepted[self._sites[cid]] = self._staged.pop(self._sites[cid])
+
+    def remember(self, rounds: int) -> Tree:
+        latest = sorted((self._at_checkpoints | {rounds: dict(self._accepted)}).items())
+        self._at_checkpoints = dict(latest[-self._assembly.conf.checkpoint.keep :])
+        return {"states": self._at_checkpoints}
+
+    def recall(self, memory: Tree) -> None:
+        self._at_checkpoints = memory["states"]
+        self._accepted = dict(self._at_checkpoints[max(self._at_checkpoints)])
+
+    def finish(self, instruction: Instruction, rounds: int, sites: Sequence[str], timeout: float) -> list[str]:
+        """Give sites the final model. Returns those that have stored it."""
+        poll = Poll(self._link, self._requests("finish", instruction, sites, rounds), ALLOWANCE)
+        poll.run(lambda *_: True, timeout, lambda: 0)
+        for fault in poll.faults.values():
+            logger.warning(fault)
+        return list(poll.answers)
+
+    def _poll(self, instruction: Instruction, sites: Sequence[str]) -> Poll:
+        options, is_training = self._options, instruction.action == "train"
+        size = UPDATES_A_REPLY * sum(own.nbytes for own in replies.expected_tensors(instruction).values()) + ALLOWANCE
+        largest = size if options.reply_limit_mb is None else int(options.reply_limit_mb * MB)
+        poll = Poll(self._link, self._requests("turn", instruction, sites), largest)
+        needed = self._needed(instruction, sites) if is_training else 0
+
+        def read(site: str, answer: Answer, message: bytes) -> Reply:
+            if not NAME.fullmatch(answer.state):
+                raise MessageError("it names no state")
+            client = self._agreement.members[site].client
+            reply = replies.checked(message, client, instruction, self._coding, self._assembly.objective)
+            self._staged.update({site: answer.state} if is_training else {})
+            return reply
+
+        def lacking() -> int:
+            return needed - sum(reply.status == "done" for reply in poll.answers.values())
+
+        poll.run(read, options.turn_timeout, lacking)
+        for site, reason in replies.misfits(poll.answers).items():
+            poll.refuse(site, reason)
+        if poll.failed and options.on_client_error == "raise" and options.min_sites is None:
+            raise ClientError(
+                f"{poll.faults[poll.failed[0]]} To go on without a site that fails, set server.min_sites."
+            )
+        if lacking() > 0 and options.min_sites is not None:
+            reasons = " ".join(poll.why_not(site) for site in sites if site not in poll.answers)
+            raise TrainingError(
+                f"Round {self._round} has too few usable replies for server.min_sites={options.min_sites}. "
+                f"{reasons or 'Some were not finite.'}"
+            )
+        if is_training:
+            self._delivered |= {site: site in poll.answers for site in sites}
+            self._away.update(poll.missing)
+        return poll
+
+    def _needed(self, instruction: Instruction, sites: Sequence[str]) -> int:
+        least = self._options.min_sites or 1
+        if instruction.group:
+            # The round's other groups have trained, or may yet.
+            least -= sum(self._delivered.get(site, True) for site in self._agreement.members if site not in sites)
+        return min(least, len(sites))
+
+    def _requests(
+        self, step: Step, instruction: Instruction, sites: Sequence[str], rounds: int = 0
+    ) -> dict[str, bytes]:
+        message, requests = messages.encode(self._for_sites(instruction)) if sites else b"", {}
+        for site in sites:
+            keep = sorted({states.get(site, "") for states in self._at_checkpoints.values()})
+            requests[site] = pack(
+                Request(step, self._agreement.terms, self._accepted.get(site, ""), keep, rounds), message
+            )
+        return requests
+
+    def _for_sites(self, instruction: Instruction) -> Instruction:
+        """Without the keys and the noise that are a site's own, and with the frozen weights that a site lacks."""
+        frozen, built = self._assembly.frozen, set(self._agreement.description.frozen)
+        named = {name: own for name, own in instruction.frozen.items() if own[0][0] in built}
+        whole = {name: frozen.build(Recipe(*own)) for name, own in instruction.frozen.items() if name not in named}
+        broadcast = {key: value for key, value in instruction.broadcast.items() if key != dpsgd.TERMS}
+        conf = split(instruction.conf)[0]
+        return replace(instruction, weights=instruction.weights | whole, frozen=named, broadcast=broadcast, conf=conf)

@@ -1,0 +1,78 @@
+"""A link to sites in this process, which can lose, repeat and change what it carries."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from easyfl_ext import messages
+from easyfl_ext.deploy.local import local_sites
+from easyfl_ext.deploy.protocol import Answer, Request, pack, unpack
+from easyfl_ext.deploy.server import serve
+from easyfl_ext.deploy.site import Site
+from tests.support import BASE
+
+SIZES = {"a": 7, "b": 12, "c": 20}
+#: A simulation that has these does what a deployed run does.
+AS_DEPLOYED = {**BASE, "execution.batched": False, "test_mode": "test_in_client"}
+
+
+@dataclass
+class Call:
+    """One request to one site."""
+
+    site: str
+    payload: bytes
+
+    @property
+    def request(self):
+        return unpack(Request, self.payload)[0]
+
+    @property
+    def instruction(self):
+        message = unpack(Request, self.payload)[1]
+        return messages.decode(message) if message else None
+
+    def trains(self, site, round_id=None):
+        if self.site != site or self.request.step != "turn" or self.instruction.action != "train":
+            return False
+        return round_id in (None, self.instruction.round_id)
+
+
+class InProcess:
+    """`carry(call, handle)` stands between the server and a site. It gives the answer, or None for none."""
+
+    def __init__(self, configs, carry=None, folder="sites"):
+        self.sites, self._configs, self._folder = list(configs), configs, Path(folder)
+        self.carry, self.wire, self.running = carry or (lambda call, handle: handle(call.payload)), [], {}
+        for name in configs:
+            self.restart(name)
+
+    def restart(self, name, conf=None):
+        self.running[name] = Site(name, conf or self._configs[name], self._folder / name)
+
+    def ask(self, requests, timeout, largest):
+        answers = {}
+        for name, request in requests.items():
+            answer = self.carry(Call(name, request), lambda payload, name=name: self.running[name].handle(payload))
+            self.wire.append((Call(name, request), answer))
+            if answer is not None and len(answer) <= largest:
+                answers[name] = answer
+        return answers
+
+    def replies(self, action):
+        calls = [(call, answer) for call, answer in self.wire if answer and call.request.step == "turn"]
+        found = [unpack(Answer, answer)[1] for call, answer in calls if call.instruction.action == action]
+        return [messages.decode(message) for message in found if message]
+
+
+def deployed(settings=None, carry=None, folder="server"):
+    """The result, and the link, of a run whose sites each play a client of the config's data."""
+    conf = {**BASE, **(settings or {})}
+    link = InProcess(local_sites(conf), carry, f"{folder}-sites")
+    return serve(conf, link, Path(folder)), link
+
+
+def with_reply(payload, change):
+    """An answer whose reply `change` has been at."""
+    answer, message = unpack(Answer, payload)
+    change(reply := messages.decode(message))
+    return pack(answer, messages.encode(reply))
