@@ -134,6 +134,17 @@ def test_a_late_answer_is_not_taken_for_the_next_one(kits, server):
         assert answers() == {"north": b"wen"}
 
 
+def test_a_slow_site_that_is_asked_the_same_again_need_not_start_over(kits, server):
+    site = Mirror()
+    site.may_answer.clear()
+    with running(kits["north"], site):
+        until(lambda: server.ask({"north": b"ab"}, 0.05, 2) or site.requests)
+        assert server.ask({"north": b"ab"}, 0.05, 2) == {}
+        site.may_answer.set()
+        assert server.ask({"north": b"ab"}, 60, 2) == {"north": b"ba"}
+    assert site.requests == [b"ab"]
+
+
 def test_a_site_that_comes_back_gets_the_request_again(kits, server):
     first = Mirror()
     first.may_answer.clear()

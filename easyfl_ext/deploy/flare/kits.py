@@ -100,7 +100,7 @@ class Kit:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.settings, self.certificates = self.path / "kit.yaml", self.path / "certificates"
-        self.runs = self.path / "runs"
+        self.runs, self.log = self.path / "runs", self.path / "site.log"
         self.root, self.certificate, self.key = (self.certificates / name for name in (_ROOT, "own.crt", "own.key"))
 
     @property

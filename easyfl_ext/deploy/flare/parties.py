@@ -39,7 +39,9 @@ def run_server(kit: Kit, conf: Source) -> RunResult:
 def run_site(kit: Kit, conf: Source) -> Site:
     """Answer the server until it says that the run is over."""
     kit.check(as_server=False)
-    with kit.locked(), run_logging(resolve(conf)[0].tracking.log_level):
+    level = resolve({"tracking": read_layers(conf).get("tracking")})[0].tracking.log_level
+    with kit.locked(), run_logging(level) as log:
+        log.open(kit.log)
         site = Site(kit.name, conf, kit.runs)
         with SiteEnd(kit, site) as end:
             end.answer_until_finished()

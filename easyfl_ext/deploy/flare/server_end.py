@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from nvflare.fuel.f3.drivers.connector_info import Mode
 
@@ -15,6 +16,15 @@ from easyfl_ext.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 LOOK_SECONDS, FIRST_REMINDER_SECONDS, REMINDER_SECONDS = 0.5, 5.0, 300.0
+
+
+@dataclass
+class Question:
+    number: int
+    request: bytes
+    largest: int
+    answer: bytes | None = None
+    is_settled: bool = False
 
 
 class ServerEnd(End):
@@ -27,9 +37,8 @@ class ServerEnd(End):
         self.while_waiting: Callable[[], None] = lambda: None
         # From a random start, so that an answer meant for an earlier server's request fits none of this one's.
         self._numbers = itertools.count(secrets.randbits(62))
-        self._number, self._largest = -1, 0
-        self._unanswered: dict[str, bytes] = {}
-        self._answers: dict[str, bytes] = {}
+        #: A question that has timed out stays. If it is asked again, a slow site need not start over.
+        self._questions: dict[str, Question] = {}
         self._failure: Exception | None = None
         super().__init__(kit, self.sites, Mode.PASSIVE, self._plan.interface, self._plan.port)
 
@@ -53,23 +62,22 @@ class ServerEnd(End):
     def ask(self, requests: Mapping[str, bytes], timeout: float | None, largest: int) -> dict[str, bytes]:
         started = time.monotonic()
         deadline, reminder = math.inf if timeout is None else started + timeout, started + FIRST_REMINDER_SECONDS
-        answers: dict[str, bytes] = {}
         with self.changed:
-            self._number, self._largest = next(self._numbers), largest
-            self._unanswered, self._answers = dict(requests), answers
-            try:
-                for site in requests.keys() & self.lines.keys():
-                    self._request(self.lines[site])
-                while self._unanswered and (now := time.monotonic()) < deadline:
-                    self.while_waiting()
-                    absent = [site for site in self._unanswered if not self._is_connected(site)]
-                    if absent and now > reminder:
-                        logger.info("Waiting for %s to connect.", ", ".join(absent))
-                        reminder = now + REMINDER_SECONDS
-                    self.changed.wait(min(LOOK_SECONDS, deadline - now))
-            finally:
-                self._unanswered, self._answers = {}, {}
-        return {site: answers[site] for site in requests if site in answers}
+            for site, request in requests.items():
+                earlier = self._questions.get(site)
+                if earlier is None or (earlier.request, earlier.largest) != (request, largest):
+                    self._questions[site] = Question(next(self._numbers), request, largest)
+            while waiting := [site for site in requests if not self._questions[site].is_settled]:
+                absent = [site for site in waiting if not self._deliver(site)]
+                if (now := time.monotonic()) >= deadline:
+                    break
+                self.while_waiting()
+                if absent and now > reminder:
+                    logger.info("Waiting for %s to connect.", ", ".join(absent))
+                    reminder = now + REMINDER_SECONDS
+                self.changed.wait(min(LOOK_SECONDS, deadline - now))
+            answers = {site: self._questions.pop(site).answer for site in requests if site not in waiting}
+        return {site: answer for site, answer in answers.items() if answer is not None}
 
     def on_end(self, error: Exception | None) -> None:
         self._failure = error
@@ -77,29 +85,33 @@ class ServerEnd(End):
     def on_line(self, line: Line) -> None:
         logger.info("Site %s has connected.", line.peer)
         self.post(line.peer, {"kind": "here"})
-        self._request(line)
 
     def on_offer(self, line: Line, number: int, size: int) -> bool:
-        if number != self._number or line.peer not in self._unanswered:
-            return False
-        if size > self._largest:
+        if (question := self._open_question(line, number)) and size > question.largest:
             logger.warning(
-                "Refused the answer of site %s: it has %d bytes, and at most %d fit.", line.peer, size, self._largest
+                "Refused the answer of site %s: it has %d bytes, and at most %d fit.", line.peer, size, question.largest
             )
-            del self._unanswered[line.peer]
-        return size <= self._largest
+            question.is_settled = True
+        return question is not None and not question.is_settled
 
     def on_message(self, line: Line, number: int, content: bytes) -> None:
-        self._answers[line.peer] = content
-        del self._unanswered[line.peer]
+        question = self._questions[line.peer]
+        question.answer, question.is_settled = content, True
 
     def on_refusal(self, line: Line, number: int) -> None:
-        if number == self._number and (request := self._unanswered.pop(line.peer, None)) is not None:
-            logger.warning("Site %s refused a request of %d bytes as too large.", line.peer, len(request))
+        if question := self._open_question(line, number):
+            logger.warning("Site %s refused a request of %d bytes as too large.", line.peer, len(question.request))
+            question.is_settled = True
 
-    def _request(self, line: Line) -> None:
-        if line.is_open and line.peer in self._unanswered:
-            self.send(line, self._number, self._unanswered[line.peer])
+    def _open_question(self, line: Line, number: int) -> Question | None:
+        question = self._questions.get(line.peer)
+        return question if question and question.number == number and not question.is_settled else None
 
-    def _is_connected(self, site: str) -> bool:
-        return site in self.lines and self.lines[site].is_open
+    def _deliver(self, site: str) -> bool:
+        """Send the site's question, unless its present connection has had it. Returns whether it has a connection."""
+        line, question = self.lines.get(site), self._questions[site]
+        if line is None or not line.is_open:
+            return False
+        if line.outgoing.number != question.number:
+            self.send(line, question.number, question.request)
+        return True

@@ -37,7 +37,9 @@ class Incoming:
 @dataclass
 class Outgoing:
     number: int = -1
-    content: bytes = b""
+    size: int = 0
+    #: What has yet to be sent, so that a message which is through holds no memory.
+    rest: memoryview | None = None
     sent: int = 0
     unconfirmed: int = 0
 
@@ -106,10 +108,10 @@ class End(MessageReceiver):
 
     def send(self, line: Line, number: int, content: bytes) -> None:
         """Start on a message, in place of any that is still under way. Hold `changed`."""
-        line.outgoing = Outgoing(number, content)
+        line.outgoing = Outgoing(number, len(content), memoryview(content))
         self._send_pieces(line)
 
-    def post(self, peer: str, headers: dict[str, str | int], payload: memoryview | None = None) -> None:
+    def post(self, peer: str, headers: dict[str, object], payload: memoryview | None = None) -> None:
         # What is lost with a connection is sent again on the next.
         with self.changed, suppress(CommError):
             if not self._is_closed:
@@ -139,12 +141,10 @@ class End(MessageReceiver):
 
     def _send_pieces(self, line: Line) -> None:
         message = line.outgoing
-        size = len(message.content)
-        while message.sent < count_pieces(size) and message.unconfirmed < WINDOW:
-            piece = memoryview(message.content)[message.sent * PIECE :][:PIECE]
-            self.post(
-                line.peer, {"kind": "piece", "number": message.number, "size": size, "index": message.sent}, piece
-            )
+        while (rest := message.rest) is not None and message.unconfirmed < WINDOW:
+            headers = {"kind": "piece", "number": message.number, "size": message.size, "index": message.sent}
+            self.post(line.peer, headers, rest[:PIECE])
+            message.rest = rest[PIECE:] or None
             message.sent += 1
             message.unconfirmed += 1
 
