@@ -5,6 +5,7 @@ from omegaconf import DictConfig
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.server import settings_on_updates
 
 __all__ = [
     "refuse_sample_privacy",
@@ -17,7 +18,7 @@ __all__ = [
 
 def require_plain_mean(conf: DictConfig, reason: str) -> None:
     """For a server whose mathematics holds only for a mean of the uploads. `reason` begins the message."""
-    if conf.server.aggregation_strategy not in ("FedAvg", "equal") or conf.server.mixing == "nnm":
+    if "rule" in settings_on_updates(conf).values():
         raise ConfigError(f"{reason}. Unset server.aggregation_strategy and server.mixing, or use fedavg.")
 
 

@@ -6,10 +6,10 @@ p_k is a client's share of the samples and a_k its effective number of steps, so
 from omegaconf import DictConfig
 from torch import nn
 
+from easyfl_ext.algorithms.checks import require_plain_mean
 from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
-from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
@@ -36,8 +36,7 @@ class FedNovaServer(BaseServer):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
-        if conf.server.aggregation_strategy not in ("FedAvg", "equal") or conf.server.mixing == "nnm":
-            raise ConfigError("FedNova works through its weights, which robust rules and mixing ignore. Use fedavg.")
+        require_plain_mean(conf, "FedNova works through its weights, which robust rules and mixing ignore")
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["size_times_steps"] * extras["size_over_steps"] / extras["size"] ** 2)

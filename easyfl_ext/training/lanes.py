@@ -22,8 +22,8 @@ from easyfl_ext.weights import ModelCopier
 
 #: A turn that asks for more models or optimisers than this gets new ones.
 MOST_LENT = 4
-#: A server may send out one architecture to train and another to test.
-MOST_BLUEPRINTS = 2
+#: A server may send out several architectures to train, as HeteroFL's five widths, and another to test.
+MOST_BLUEPRINTS = 6
 MOST_BUFFERS = 16
 
 

@@ -184,6 +184,7 @@ def test_a_killed_run_ends_with_the_accounted_noise_and_releases_nothing_new(mon
 def test_an_algorithm_is_private_and_resumes(algorithm, monkeypatch):
     register_padded()
     settings = SEEDED | {"algorithm": algorithm, "checkpoint.every": 1, "compression.upload": "int8"}
+    settings["lgfedavg.global_param"] = ["head", "idle"]
     whole = run(settings)
     assert whole.model.idle.all() and whole.summary["privacy"]["steps"] == 3
     assert_same_run(whole, easyfl_ext.resume(crash(monkeypatch, settings)), personal=False)

@@ -115,6 +115,7 @@ def test_a_sample_with_a_nan_gradient_adds_nothing():
 def test_an_algorithm_is_charged_for_all_its_steps_and_resumes(algorithm, calls, monkeypatch):
     register_padded()
     settings = ONE_STEP | {"algorithm": algorithm, "checkpoint.every": 1, "server.clients_per_round": 4}
+    settings["lgfedavg.global_param"] = ["head", "idle"]
     whole = run(settings)
     assert whole.model.idle.all() and whole.summary["privacy"]["steps"] == 3 * calls
     monkeypatch.setattr(Simulation, "train", Transport.train)

@@ -90,7 +90,7 @@ def test_a_run_equals_a_plain_federation(make, algorithm):
 def test_every_algorithm_takes_them_and_resumes(make):
     make().register()
     # The ones left out need a layer of their own kind.
-    everyone = sorted(set(CLASSIFICATION_ALGORITHMS) - {"fedbn", "ffalora", "fedexlora"})
+    everyone = sorted(set(CLASSIFICATION_ALGORITHMS) - {"fedbn", "heterofl", "ffalora", "fedexlora"})
     for algorithm in everyone if make is lstm else ("moon", "fedrep"):
         whole = run({**SHORT, "server.rounds": 3}, algorithm=algorithm)
         assert_identical(easyfl_ext.resume(run(SHORT, algorithm=algorithm).run_dir, ["server.rounds=3"]), whole)
