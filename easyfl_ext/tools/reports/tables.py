@@ -116,7 +116,7 @@ def _explain_tuning(table: Table, study: Study) -> None:
         f"Tuned over {_listed(study.tuned) if study.tuned else 'the round alone'}.",
         f"A setting was chosen by {_listed(sorted(criteria), 'or')}, as a mean over the seeds that all the method's "
         f"settings share ({_listed([f'[{listed}]' for listed in sorted(seeds)], 'or')}).",
-        f"Each seed's round was chosen by {_listed(sorted(metrics), 'or')}, and their mean is shown.",
+        f"Each seed's round was chosen by {_listed(sorted(metrics), 'or')}, and the mean is shown, counted from 0.",
     ]
     if any(run.summary.get("privacy") for group in study.groups for run in group.runs):
         table.notes.append("An epsilon is that of one run, and does not cover the choice among runs.")
