@@ -1,7 +1,6 @@
 """`easyfl-ext deploy`. FLARE is imported only when one of these commands runs."""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, read_config
@@ -53,9 +52,7 @@ def _site(options: argparse.Namespace) -> None:
 
     if options.end_with_parent:
         end_with_parent()
-    site = run_site(Kit(options.kit), read_config(options.config))
-    if site.run_dir is not None:
-        print(f"The run is over. This site's model is in {shlex.quote(from_here(site.run_dir))}")
+    run_site(Kit(options.kit), read_config(options.config))
 
 
 def _local(options: argparse.Namespace) -> None:

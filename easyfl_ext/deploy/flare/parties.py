@@ -36,16 +36,14 @@ def run_server(kit: Kit, conf: Source) -> RunResult:
         return server.serve(given, link, folder.path)
 
 
-def run_site(kit: Kit, conf: Source) -> Site:
+def run_site(kit: Kit, conf: Source) -> None:
     """Answer the server until it says that the run is over."""
     kit.check(as_server=False)
     level = resolve({"tracking": read_layers(conf).get("tracking")})[0].tracking.log_level
     with kit.locked(), run_logging(level) as log:
         log.open(kit.log)
-        site = Site(kit.name, conf, kit.runs)
-        with SiteEnd(kit, site) as end:
+        with SiteEnd(kit, Site(kit.name, conf, kit.runs)) as end:
             end.answer_until_finished()
-    return site
 
 
 def run_local(conf: Source) -> RunResult:
