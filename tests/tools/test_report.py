@@ -266,3 +266,9 @@ def test_a_guarantee_that_was_stored_unchecked_is_not_repeated():
     assert "guarantee unchecked" in tables() and "holds" not in tables()
     store("new", {"test/loss": 1.0}, privacy={**privacy, "relation": "add_or_remove"})
     assert "guarantee unchecked" in tables() and "guarantee holds" in tables()
+
+
+def test_the_sites_of_a_local_deployment_are_no_runs():
+    (store("deployed", {"test/loss": 1.0}) / "deployment.json").write_text("{}")
+    store("deployed/kits/site", {"test/loss": 9.0}, {"seed": 1})
+    assert "fedavg global 1 1\n" in tables()

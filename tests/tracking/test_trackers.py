@@ -153,8 +153,9 @@ def test_secrets_reach_no_tracker(seen):
 def test_mistakes_are_refused_before_a_folder_is_made(words, message, seen, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mlflow", None)
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert main(["run", *words.split()]) == 2
-    assert message in capsys.readouterr().err and not Path("runs").exists()
+    for command in ("run", "sweep"):
+        assert main([command, *words.split()]) == 2
+        assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
 def test_a_stored_run_opens_without_its_tracker(seen):

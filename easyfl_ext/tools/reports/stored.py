@@ -132,6 +132,8 @@ def _run_folders(top: Path) -> Iterator[Path]:
         if (place := os.path.realpath(parent)) in seen:
             children.clear()
         elif len({"config.yaml", "run.json", "summary.json"}.intersection(files)) > 1:
+            if "deployment.json" in files and "kits" in children:
+                children.remove("kits")  # The folders of a local deployment's sites.
             # A run's folder may hold further runs, as when a sweep has its task_id.
             yield Path(parent)
         seen.add(place)

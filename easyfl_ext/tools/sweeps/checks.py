@@ -10,6 +10,7 @@ from easyfl_ext.coordinator import resuming, runs
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.sweeps.plan import PlannedRun, blaming
+from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.types import Tree
 
 _WAY_OUT = "Move that folder away, or give this sweep a folder of its own with task_id=NAME."
@@ -20,6 +21,7 @@ def check_runs(planned: list[PlannedRun]) -> None:
 
     Loading data is the costly part, so further seeds are prepared only to compare stored data not yet compared.
     """
+    make_trackers(planned[0].tree["tracking"])
     checked_settings, checked_data = set(), set()
     for run in sorted(planned, key=lambda run: not run.is_started):
         with blaming(run.varied):
