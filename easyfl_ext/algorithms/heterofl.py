@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
+from easyfl_ext.datasets import Inputs
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models import hidden_layers, narrowed
 from easyfl_ext.privacy import privacy_unit
@@ -65,7 +66,7 @@ class HeteroFLServer(BaseServer):
     only_logs = True
 
     @classmethod
-    def check_batch(cls, model: nn.Module, x: object, conf: DictConfig) -> None:
+    def check_batch(cls, model: nn.Module, x: Inputs, conf: DictConfig) -> None:
         super().check_batch(model, x, conf)
         rates = {*conf.heterofl.rates, *conf.heterofl.rate_of.values()}
         if not conf.heterofl.rates or min(rates) <= 0 or max(rates) != 1:
@@ -122,11 +123,11 @@ class HeteroFLServer(BaseServer):
         super().pre_test()
         norms = _batch_norms(self._model)
         clients = self._clients if self.conf.server.test_all else self.selected_clients
-        answers = self.ask_clients("statistics", clients, whole=True).values() if norms else ()
-        answers = [answer for answer in answers if all_finite(answer["sums"].values())]
+        asked = self.ask_clients("statistics", clients, whole=True) if norms else {}
+        answers = [answer for answer in asked.values() if all_finite(answer["sums"].values())]
         samples, batches = (sum(answer[key] for answer in answers) for key in ("samples", "batches"))
         for name, norm in norms.items() if samples else ():
-            mean, variance = sum(answer["sums"][name] for answer in answers) / samples
+            mean, variance = torch.stack([answer["sums"][name] for answer in answers]).sum(0) / samples
             load_weights(
                 norm, {"running_mean": mean, "running_var": variance, "num_batches_tracked": torch.as_tensor(batches)}
             )
