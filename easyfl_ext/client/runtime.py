@@ -77,10 +77,7 @@ class ClientRuntime:
         `model` is what `build_model` gives, for a caller that has it already.
         """
         model, layout = self.build_model(instruction.summary) if model is None else model, instruction.layout
-        frozen = {name: self.frozen.build(Recipe(*recipe)) for name, recipe in instruction.frozen.items()}
-        load_exactly(model, instruction.weights | frozen, "the server sent")
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(name in layout.parameters or name in layout.local)
+        self.fill(model, instruction)
         download = Download(instruction, model).at(self)
         with preserved_streams(), self.engine.lane(0).occupied() as lane:
             turn = Turn(self, download, cid, self.states.get(cid), lane)
@@ -92,6 +89,14 @@ class ClientRuntime:
             tensors = named_tensors(outcome.model)
             outcome.reply.weights = {name: tensors[name].detach() for name in layout.sent}
         return outcome.reply
+
+    def fill(self, model: nn.Module, instruction: Instruction) -> None:
+        """Give a new model the instruction's weights, of which those train that its layout lists."""
+        layout = instruction.layout
+        frozen = {name: self.frozen.build(Recipe(*recipe)) for name, recipe in instruction.frozen.items()}
+        load_exactly(model, instruction.weights | frozen, "the server sent")
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in layout.parameters or name in layout.local)
 
     def stage(self, outcome: Outcome) -> None:
         if outcome.reply.status == "done":

@@ -268,10 +268,10 @@ def plan_turns(conf: DictConfig, server_class: type[BaseServer], clients: int, s
         logger.info("Each client's budget is spread over %d turns (privacy.turns).", options.turns)
 
 
-def _check_training(assembly: Assembly) -> None:
-    conf, cls, client = assembly.conf, assembly.client_class, assembly.conf.client
+def check_steps(client: Settings) -> None:
+    """Refuse a client's config under which a step would be more than DP-SGD's."""
     unfit = {
-        "privacy.clip_quantile": conf.privacy.clip_quantile is not None,
+        "privacy.clip_quantile": client.privacy.clip_quantile is not None,
         "client.task_weighting": str(client.task_weighting) in task_weighting.METHODS,
         "client.virtual_batch_multiplier": client.virtual_batch_multiplier > 1,
         "client.optimizer.lr_type=custom": client.optimizer.lr_type == "custom",
@@ -281,6 +281,11 @@ def _check_training(assembly: Assembly) -> None:
         raise _refuse(
             f"DP-SGD gives one dense, noisy gradient a step and no loss, which does not suit {key}", "Unset it"
         )
+
+
+def _check_training(assembly: Assembly) -> None:
+    cls = assembly.client_class
+    check_steps(assembly.client_conf)
     if has_batch_norm(assembly.model):
         raise _refuse("BatchNorm mixes a batch's samples", "Use GroupNorm or LayerNorm (model_args.norm=group)")
     or_client = "or set privacy.unit=client"

@@ -34,10 +34,10 @@ def check(conf: DictConfig) -> None:
 def _obstacles(conf: DictConfig) -> Iterator[str]:
     cls = class_in_use(registry.servers, conf)
     who = f"algorithm={conf.algorithm}" if is_built_in(cls) else cls.__name__
-    if built_in_section(conf, "clock") is not None:
-        yield "the section clock simulates time. Leave it out; server.turn_timeout limits real time"
     if issubclass(cls, AsynchronousServer):
         yield f"{who} is asynchronous, on the simulated clock. Use a synchronous algorithm"
+    if built_in_section(conf, "clock") is not None:
+        yield "the section clock simulates time. Leave it out; server.turn_timeout limits real time"
     if overrides(cls, BaseServer, "arrange_data"):
         yield f"{who} needs all the clients' data in one place, for its arrange_data. Use another algorithm"
     if getattr(cls, "needs_own_data", False):

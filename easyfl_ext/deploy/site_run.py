@@ -34,7 +34,7 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.transforms.codecs import Coding
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import load_exactly, named_tensors
+from easyfl_ext.weights import named_tensors
 
 logger = logging.getLogger(__name__)
 _ANY_SIZE = 2**62
@@ -68,6 +68,7 @@ class SiteRun:
         self._states.keep_only({request.state, *request.keep}, instruction.round_id)
         with runs.numerics(self.assembly.conf):
             if self._account and is_training:
+                privacy.check_steps(as_settings(instruction.conf))
                 instruction.broadcast[dpsgd.TERMS] = self._charged(self._account, message, state)
             runtime.states.put(self._cid, state)
             reply, name = runtime.answer(instruction, self._cid, model), ""
@@ -83,19 +84,16 @@ class SiteRun:
         self._open_folder()
         with runs.numerics(self.assembly.conf), self.folder.locked():
             session, shelf = Session(self.assembly, self.folder, None), CheckpointShelf(self.folder)
-            load_exactly(model, instruction.weights | self._frozen(instruction))
-            for name, parameter in model.named_parameters():
-                parameter.requires_grad_(name in (*instruction.layout.parameters, *instruction.layout.local))
+            # As of round 0: the rounds' figures are the server's, so the log here stays empty.
+            outputs = Outputs(session, {})
+            outputs.journal.close()
+            self._runtime.fill(model, instruction)
             session.driver.model, session.scoreboard.rounds = model, request.rounds
             session.server.summary, session.server.broadcast = instruction.summary, instruction.broadcast
             session.states.put(self._cid, state)
             shelf.discard_after(request.rounds, session.states)
             shelf.save(session.checkpoint({}), session.states, keep=2)
-            outputs = Outputs(session, {})
-            try:
-                outputs.finish()
-            finally:
-                outputs.journal.close()
+            outputs.finish()
         self._states.keep_only({request.state, *request.keep}, request.rounds)
         self._runtime.release()
         logger.info("The run has finished. Its model, with this site's personal parts, is in %s", self.folder.path)

@@ -76,3 +76,28 @@ def with_reply(payload, change):
     answer, message = unpack(Answer, payload)
     change(reply := messages.decode(message))
     return pack(answer, messages.encode(reply))
+
+
+class Killed(BaseException):
+    pass
+
+
+def serve_until_finished(conf, link):
+    """The same command again after each kill. Also gives their number."""
+    for kills in range(200):
+        try:
+            return serve(conf, link, Path("server")), kills
+        except Killed:
+            continue
+    raise AssertionError("The run does not get on.")
+
+
+def with_request(call, change):
+    """A request that `change` has been at. It gets the header, and the instruction's fields."""
+    request, instruction = call.request, call.instruction
+    change(request, instruction and vars(instruction))
+    return pack(request, messages.encode(instruction) if instruction else b"")
+
+
+def answer_of(payload):
+    return unpack(Answer, payload)[0]

@@ -1,0 +1,230 @@
+"""What either side will not take from the other, and what cannot run on real sites at all."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import easyfl_ext
+from easyfl_ext import BaseClient, BaseServer, ClientError, ConfigError, TrainingError, messages
+from easyfl_ext.deploy import protocol, server
+from easyfl_ext.deploy.local import local_sites
+from easyfl_ext.deploy.site import Site
+from easyfl_ext.messages import MessageError, Reply
+from easyfl_ext.storage import values
+from tests.deploy.in_process import (
+    AS_DEPLOYED,
+    SIZES,
+    InProcess,
+    answer_of,
+    deployed,
+    with_reply,
+    with_request,
+)
+from tests.support import BASE, assert_identical, register_problem, run
+
+
+@pytest.fixture(autouse=True)
+def problem():
+    register_problem(sizes=SIZES)
+
+
+def changed(change):
+    return lambda answer: with_reply(answer, change)
+
+
+BAD_REPLIES = {
+    "has more than 32 MB": lambda answer: answer + bytes(33 * 2**20),
+    "'head.bias' is float32 (4,) in place of float32 (3,)": changed(
+        lambda reply: reply.update.update({"head.bias": torch.zeros(4)})
+    ),
+    "'head.bias' is int64 (3,)": changed(lambda reply: reply.update.update({"head.bias": torch.arange(3)})),
+    "'head.bias' is absent": changed(lambda reply: reply.update.pop("head.bias")),
+    "'more' is float32": changed(lambda reply: reply.update.update(more=torch.zeros(1))),
+    "negative": changed(lambda reply: setattr(reply, "weight", -1.0)),
+    "its size is not of the type int": changed(lambda reply: setattr(reply, "size", "7")),
+    "extras hold more than tensors": changed(lambda reply: reply.extras.update(note="text")),
+    'extras["count"] is not shaped': changed(lambda reply: reply.extras.update(count=torch.zeros(2))),
+    "compression.upload is none": changed(lambda reply: setattr(reply, "code", b"1234")),
+    "figures cannot be computed": changed(lambda reply: reply.tracked._sums.update(rmse=(-1.0, 1.0))),
+    "NaN or infinity": changed(lambda reply: reply.update["head.bias"].fill_(torch.nan)),
+    "not JSON and safetensors": lambda answer: answer[:-3],
+    "does not begin with a header": lambda answer: b"\x80\x04K\x01.",
+    "Install the same release": lambda answer: answer.replace(b"protocol 1", b"protocol 0"),
+}
+
+
+def test_bad_replies_are_refused_and_the_run_goes_on_without_them(caplog):
+    class Counting(BaseClient):
+        turns, is_sent = 0, True
+
+        def post_train(self):
+            self.turns += 1
+            self.extras["count"] = self.turns
+            self.track(f"turns/{self.cid}", self.turns)
+            assert self.is_sent or self.cid != "b" or self.conf.round_id == len(BAD_REPLIES)
+
+    def carry(call, handle):
+        answer = handle(call.payload)
+        return next(changes, bytes)(answer) if call.trains("b") else answer
+
+    easyfl_ext.register_client(Counting)
+    changes, settings = iter(BAD_REPLIES.values()), {"server.rounds": len(BAD_REPLIES) + 1, "server.test_every": 99}
+    result, _ = deployed(settings, carry)
+    for reason in BAD_REPLIES:
+        assert reason in caplog.text
+    assert (result.history[-1]["turns/a"], result.history[-1]["turns/b"]) == (len(BAD_REPLIES) + 1, 1)
+    Counting.is_sent = False
+    assert_identical(result, run({**AS_DEPLOYED, **settings, "server.on_client_error": "skip"}))
+
+
+def test_a_message_cannot_unfold_by_naming_one_tensor_many_times():
+    tree, tensors = values.split(messages.encode(Reply("a", update={"w": torch.zeros(9)})))
+    tree[1]["extras"] = {"dict": [["again", {"tensor": 0}]]}
+    with pytest.raises(MessageError):
+        messages.decode(values.join(tree, tensors))
+
+
+def setting(key, value):
+    def change(request, _):
+        *sections, name = key.split(".")
+        tree = request.terms.settings
+        for section in sections:
+            tree = tree.setdefault(section, {})
+        tree[name] = value
+
+    return change
+
+
+def field(name, value):
+    return lambda _, fields: fields.update({name: value(fields[name])})
+
+
+def test_a_site_refuses_bad_requests_and_goes_on():
+    _, link = deployed({"algorithm": "fedper", "server.rounds": 1})
+    call, site = next(call for call, _ in link.wire if call.trains("a")), link.running["a"]
+    forbidden = {
+        **{"data.root": "rows", "data.dataset": "table", "model": "hf", "model_args.name": "gpt2", "init_from": "x"},
+        **{"tracking.log_dir": "x", "privacy.noise_seed": 1, "site.client": "b", "own.cache_dir": "x"},
+        **{"own.weights": "../weights.pt", "client.hook": "os.system", "client.tasks": ["${oc.env:HOME}"]},
+    }
+    bad = [(setting(key, value), f"it sets {key}.") for key, value in forbidden.items()] + [
+        (setting("algorithm", "fedavg"), "algorithm=fedper alone"),
+        (setting("seed", 5), "not those that the run began with"),
+        (lambda request, _: setattr(request.terms, "name", "../up"), "not that of a folder"),
+        (lambda request, _: setattr(request, "state", "../../run.json"), "missing or damaged"),
+        (field("conf", lambda conf: conf | {"data": {"root": "/srv"}}), "it sets data.root"),
+        (field("weights", lambda own: own | {"head.bias": torch.zeros(4)}), "'head.bias' is float32 (4,)"),
+        (field("weights", lambda own: own | {"head.bias": torch.zeros(3).double()}), "'head.bias' is float64"),
+        (field("layout", lambda own: replace(own, parameters=own.local, local=())), "stays at the site"),
+        (field("round_id", str), "round_id is not of the type int"),
+        (field("split", lambda _: "digest"), "no set of samples"),
+    ]
+    payloads = [(with_request(call, change), reason) for change, reason in bad]
+    payloads += [(b"", "header"), (call.payload.replace(b"protocol 1", b"protocol 9"), "same release")]
+    payloads += [(call.payload + bytes(site.largest_request), "site.request_limit_mb")]
+    for payload, reason in payloads:
+        assert answer_of(site.handle(call.payload)).status == "done"
+        answer = answer_of(site.handle(payload))
+        assert answer.status == "refused" and reason in answer.reason
+
+
+@pytest.mark.slow
+def test_a_path_in_the_servers_config_is_not_sent_and_a_site_has_its_own():
+    class Caching(BaseClient):
+        def post_train(self):
+            self.track(self.conf.own.cache.strip("/"), self.conf.own.rate)
+
+    easyfl_ext.register_client(Caching)
+    link = InProcess({name: {"site.client": name, "own.cache": "/here", "own.rate": 1} for name in SIZES})
+    result = server.serve({**BASE, "own.cache": "/there", "own.rate": 2, "server.rounds": 1}, link)
+    assert result.history[0]["here"] == 2
+    assert not any(b"there" in call.payload for call, _ in link.wire)
+
+
+@pytest.mark.slow
+def test_a_site_keeps_its_traceback(caplog):
+    class Broken(BaseClient):
+        def post_train(self):
+            if self.cid == "b":
+                raise ValueError("patient 4711")
+
+    easyfl_ext.register_client(Broken)
+    link = InProcess({name: {"site.client": name} for name in SIZES})
+    with pytest.raises(ClientError, match="Site 'b' failed: ClientError in round 0, stage post_train"):
+        server.serve(BASE, link, Path("server"))
+    assert "patient 4711" in caplog.text
+    assert not any(b"4711" in answer[:400] or b"Traceback" in answer for _, answer in link.wire)
+    with pytest.raises(TrainingError, match=r"too few usable replies for server\.min_sites=3"):
+        server.resume("server", link, ["server.min_sites=3"])
+    assert server.resume("server", link, ["server.min_sites=2"]).summary["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_sites_that_do_not_fit_stop_the_start_unless_enough_are_left(monkeypatch):
+    conf = {**BASE, "model": "mlp", "model_args.hidden": [6], "server.rounds": 1}
+    configs = local_sites(conf)
+    link = InProcess(configs | {"b": configs["b"] | {"model_args": {"hidden": [7]}}})
+    with pytest.raises(ConfigError, match=r"Site 'b' builds another model.*model_args.hidden' is \[7\]"):
+        server.serve(conf, link, Path("server"))
+    assert not Path("server").exists()
+    assert list(server.serve({**conf, "server.min_sites": 2}, link).history) and not link.running["b"].is_finished
+
+    with pytest.raises(ConfigError, match="calls itself 'a', as another does"):
+        server.serve(conf, InProcess(configs | {"b": configs["a"]}))
+
+    def older(call, handle):
+        with monkeypatch.context() as patch:
+            patch.setattr(protocol, "VERSION", "easyfl_ext 0.0.1" if call.site == "c" else protocol.VERSION)
+            return handle(call.payload)
+
+    with pytest.raises(ConfigError, match=r"site 'c' is refused: it comes from easyfl_ext 0\.0\.1"):
+        server.serve(conf, InProcess(configs, older))
+
+
+class Reading(BaseServer):
+    def post_train(self):
+        self.track("loss", [client.train_loss[-1] for client in self.selected_clients])
+
+
+class Ranking(BaseServer):
+    def selection(self, clients, count):
+        return sorted(clients, key=lambda client: client.score)[:count]
+
+
+class Writing(BaseServer):
+    def pre_train(self):
+        self._clients[0].rate = 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"algorithm": "centralized"}, "algorithm=centralized"),
+        ({"algorithm": "fedbuff"}, "algorithm=fedbuff is asynchronous"),
+        ({"clock.speeds": "lognormal"}, "section clock"),
+        ({"attack.type": "backdoor"}, "attack.type=backdoor sees"),
+        ({"server.name": "Reading"}, "Reading.post_train uses a client's 'train_loss'"),
+        ({"server.name": "Ranking"}, "Ranking.selection uses a client's 'score'"),
+        ({"server.name": "Writing"}, "Writing.pre_train uses a client's 'rate'"),
+    ],
+    ids=str,
+)
+def test_what_needs_the_simulator_is_refused_before_any_site_is_asked(settings, name):
+    for cls in (Reading, Ranking, Writing):
+        easyfl_ext.register_server(cls, name=cls.__name__)
+    with pytest.raises(ConfigError, match=f"needs the simulator.*{name}"):
+        server.serve({**BASE, **settings}, link=None)
+
+
+def test_a_server_that_only_uses_ids_passes_and_a_sites_config_is_checked_at_once():
+    class Listing(BaseServer):
+        def selection(self, clients, count):
+            self.seen = [client.cid.upper() for client in clients[:count]]
+            return sorted(clients, key=lambda client: client.cid)
+
+    easyfl_ext.register_server(Listing)
+    server.check(BASE)
+    with pytest.raises(ConfigError, match=r"Unknown key site\.clint"):
+        Site("a", {"site.clint": "a"}, Path("a"))

@@ -1,0 +1,118 @@
+"""Three hospitals with a CSV file each, against a simulation of the same files in one folder."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import easyfl_ext
+from easyfl_ext import ConfigError, DataError
+from easyfl_ext.coordinator.result import stored_spec
+from easyfl_ext.deploy.server import serve
+from easyfl_ext.storage.run_folder import RunFolder
+from tests.deploy.in_process import AS_DEPLOYED, InProcess
+from tests.support import BASE, assert_close, run
+
+HOSPITALS = {"east": 30, "north": 41, "south": 25}
+SMALL = {"model_args.width": 8}
+
+
+def write_tables(change=lambda name, columns: None):
+    Path("tables").mkdir()
+    for place, (name, size) in enumerate(HOSPITALS.items()):
+        rng = np.random.default_rng(place)
+        age = rng.normal(50 + 10 * place, 12, size).round(2)
+        columns = {
+            "age": age,
+            "serial": 1e9 + rng.normal(place, 1, size).round(3),
+            "pressure": np.where(rng.random(size) < 0.2 * place, "", rng.normal(120, 9, size).round(1).astype(str)),
+            "dose": [5] * size,
+            "smoker": [""] * size if name == "east" else rng.choice(["yes", "no"], size),
+            "ward": rng.choice(["a", "b", "c", "d"][place : place + 2], size),
+            # The first has only one of the classes, and none has all. By their letters, 10 would come before 2.
+            "stage": [[2] * size, rng.choice([1, 2], size), rng.choice([2, 10], size)][place],
+            "days": (age / 5 + rng.normal(0, 1, size)).round(1),
+        }
+        change(name, columns)
+        columns = dict(reversed(columns.items())) if place == 1 else columns
+        with open(f"tables/{name}.csv", "w", newline="") as file:
+            csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+
+
+def hospitals(targets, **own):
+    table = {"data.dataset": "table", "data.targets": targets, "execution.threads": 1, **SMALL, **own}
+    return InProcess({name: {**table, "data.root": f"tables/{name}.csv"} for name in HOSPITALS})
+
+
+def pooled(targets, **settings):
+    table = {"data.dataset": "table", "data.root": "tables", "data.targets": targets}
+    return run({**AS_DEPLOYED, **SMALL, **table, **settings})
+
+
+def assert_same_preprocessing(result, simulated):
+    ours, theirs = (stored_spec(RunFolder(one.run_dir)).extra["table"] for one in (result, simulated))
+    for part in ("features", "targets"):
+        assert list(ours[part]) == list(theirs[part])
+        for name, encoding in theirs[part].items():
+            # Doubles near 1e9 are 1e-7 apart.
+            assert ours[part][name] == (encoding if "values" in encoding else pytest.approx(encoding, rel=1e-6))
+
+
+def predicted(file, column):
+    with open(file) as rows:
+        return [
+            row[next(name for name in row if name.startswith(column) and name != column)]
+            for row in csv.DictReader(rows)
+        ]
+
+
+def test_the_sites_agree_on_what_the_pooled_table_gives():
+    write_tables()
+    link = hospitals(["stage", "days"])
+    result, simulated = serve({**BASE, **SMALL}, link), pooled(["stage", "days"])
+    assert_same_preprocessing(result, simulated)
+    assert_close(result, simulated)
+    assert result.metrics == pytest.approx(simulated.metrics, rel=1e-4, abs=1e-5)
+    ours, theirs = (
+        easyfl_ext.predict(one.run_dir, "tables/east.csv", f"{at}.csv") for at, one in enumerate((result, simulated))
+    )
+    assert predicted(ours, "stage") == predicted(theirs, "stage")
+
+
+@pytest.mark.slow
+def test_a_site_may_lack_a_target_and_predicts_with_its_personal_model():
+    write_tables(lambda name, columns: name == "south" and columns.pop("stage"))
+    link = hospitals(["stage", "days"])
+    result = serve({**BASE, **SMALL, "algorithm": "fedper"}, link)
+    simulated = pooled(["stage", "days"], algorithm="fedper")
+    assert_same_preprocessing(result, simulated)
+    Path("new_patients.csv").write_text(Path("tables/north.csv").read_text())
+    here = easyfl_ext.predict(link.running["north"].run_dir, "new_patients.csv", "here.csv")
+    there = easyfl_ext.predict(simulated.run_dir, "new_patients.csv", "there.csv", client="north")
+    assert list(map(float, predicted(here, "days"))) == pytest.approx(list(map(float, predicted(there, "days"))), 1e-4)
+    assert "personal/loss" in easyfl_ext.evaluate(link.running["north"].run_dir)
+    with pytest.raises(ConfigError, match="at its sites"):
+        easyfl_ext.predict(result.run_dir, "new_patients.csv")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda columns: columns.pop("ward"), "'east' and 'south' has 'ward' among its features"),
+        (lambda columns: columns.update(age=columns["ward"]), "'age' holds numbers at the site 'north', and categ"),
+    ],
+)
+def test_tables_that_do_not_fit_together_are_named(change, message):
+    write_tables(lambda name, columns: name == "south" and change(columns))
+    with pytest.raises(DataError, match=message):
+        serve({**BASE, **SMALL}, hospitals(["days"]))
+
+
+def test_a_site_with_a_budget_tells_no_statistics_unless_it_says_so_itself():
+    write_tables()
+    link = hospitals(["days"], **{"privacy.epsilon": 3})
+    private = {"unit": "sample", "epsilon": 1, "clip_norm": 1, "public_statistics": True}
+    with pytest.raises(ConfigError, match="public_statistics=true in the site's config"):
+        serve({**BASE, **SMALL, "privacy": private}, link)
+    assert not any(b"ward" in answer for _, answer in link.wire)
