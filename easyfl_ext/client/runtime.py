@@ -76,7 +76,7 @@ class ClientRuntime:
 
         `model` is what `build_model` gives, for a caller that has it already.
         """
-        model, layout = self.build_model(instruction.summary) if model is None else model, instruction.layout
+        model = self.build_model(instruction.summary) if model is None else model
         self.fill(model, instruction)
         download = Download(instruction, model).at(self)
         with preserved_streams(), self.engine.lane(0).occupied() as lane:
@@ -87,7 +87,7 @@ class ClientRuntime:
             self.stage(outcome)
         if outcome.model is not None:
             tensors = named_tensors(outcome.model)
-            outcome.reply.weights = {name: tensors[name].detach() for name in layout.sent}
+            outcome.reply.weights = {name: tensors[name].detach() for name in instruction.layout.sent}
         return outcome.reply
 
     def fill(self, model: nn.Module, instruction: Instruction) -> None:

@@ -82,6 +82,10 @@ class SiteConfig:
             raise MessageError(
                 f"this site insists on privacy.unit=sample, with privacy.epsilon up to {self.budget[0]:g}"
             )
+        # An algorithm's server half may be what refuses privacy, so a client half alone has not been checked.
+        chosen = [key for key in ("name", "mixins") if conf.client[key] and f"client.{key}" not in flat]
+        if self.budget and chosen:
+            raise MessageError(f"a site with a privacy budget takes client.{chosen[0]} from its own config alone")
         conf.execution.threads = conf.execution.threads or allowed_cores()
         return conf
 

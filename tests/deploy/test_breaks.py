@@ -119,6 +119,7 @@ class Failing(easyfl_ext.registry.algorithms["feddyn"].client):
         super().post_train()
 
 
+@pytest.mark.slow
 def test_a_late_answer_leaves_no_trace_and_the_site_returns():
     def carry(call, handle):
         answer = handle(call.payload)

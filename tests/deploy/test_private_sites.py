@@ -113,6 +113,8 @@ def test_a_site_insists_on_its_budget_over_all_runs():
     for settings in (BASE, {**PRIVATE, "privacy.unit": "client"}, {**PRIVATE, "privacy.epsilon": None}):
         with pytest.raises(ConfigError, match=r"insists on privacy\.unit=sample"):
             serve(settings, insisting())
+    with pytest.raises(ConfigError, match=r"takes client\.mixins from its own config"):
+        serve({**PRIVATE, "client.mixins": ["fedprox"]}, insisting())
     with pytest.raises(ConfigError, match=r"would cost the site epsilon (4\.9|5)"):
         serve({**PRIVATE, "privacy.epsilon": 5}, insisting())
     assert "test/loss" in serve(PRIVATE, insisting()).metrics

@@ -44,14 +44,13 @@ def assert_as_simulated(settings):
     return result, link
 
 
-@pytest.mark.parametrize(
-    "algorithm", mostly_slow(filter(can_be_deployed, registry.algorithms), ("fedavg", "feddyn", "fedrep", "moon"))
-)
+@pytest.mark.parametrize("algorithm", mostly_slow(filter(can_be_deployed, registry.algorithms), ("fedrep",)))
 def test_an_algorithm_gives_the_simulations_bits(algorithm):
     register_problem(seeded_model(norm=True, dropout=0.2), SIZES)
     assert_as_simulated({"algorithm": algorithm, "server.clients_per_round": 2, "metrics": ["f1"]})
 
 
+@pytest.mark.slow
 def test_mas_through_its_split():
     register_tasks(shuffled=True)
     result, _ = assert_as_simulated({"algorithm": "mas", "mas.merge_rounds": 1})
@@ -70,6 +69,7 @@ class HandWritten(BaseClient):
             optimizer.step()
 
 
+@pytest.mark.slow
 def test_an_easyfl_style_pair():
     class Halving(BaseServer):
         def aggregation(self):
@@ -100,12 +100,14 @@ def test_transforms_and_rules(settings):
     assert_as_simulated(settings)
 
 
+@pytest.mark.slow
 def test_a_codec_shrinks_what_crosses_the_wire():
     register_problem(nn.Sequential(nn.Linear(4, 2000), nn.Linear(2000, 3)), SIZES)
     _, link = assert_as_simulated({"compression.upload": "topk", "compression.ratio": 0.05, "server.rounds": 2})
     assert max(len(answer) for _, answer in link.wire) < 0.15 * 4 * 16_003
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_named_unless_a_site_has_built_others(caplog):
     def model():
         return nn.Sequential(nn.Linear(4, 2000).requires_grad_(False), nn.Linear(2000, 3))
@@ -137,6 +139,7 @@ def test_each_site_with_only_its_own_data_and_a_server_with_none():
     assert not any(reply.measured.kept for reply in link.replies("test"))
 
 
+@pytest.mark.slow
 def test_the_servers_folder_is_an_ordinary_one():
     register_problem(sizes=SIZES)
     result, link = deployed({"algorithm": "feddyn"})
@@ -170,6 +173,7 @@ def test_report_and_export_take_the_servers_folder():
     assert (easyfl_ext.export("server", "exported") / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_site_logs_every_answer_and_keeps_runs_of_one_name_apart():
     register_problem(sizes=SIZES)
     _, link = deployed({"server.rounds": 1})

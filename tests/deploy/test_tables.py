@@ -61,10 +61,7 @@ def assert_same_preprocessing(result, simulated):
 
 def predicted(file, column):
     with open(file) as rows:
-        return [
-            row[next(name for name in row if name.startswith(column) and name != column)]
-            for row in csv.DictReader(rows)
-        ]
+        return [row[f"predicted_{column}"] for row in csv.DictReader(rows)]
 
 
 def test_the_sites_agree_on_what_the_pooled_table_gives():
