@@ -14,6 +14,7 @@ from easyfl_ext import ConfigError, FederatedTensorDataset, export
 from easyfl_ext.datasets import DataSpec, IndexedDataset, TensorSamples
 from easyfl_ext.models import narrowed
 from easyfl_ext.server import MODEL
+from tests.algorithms.mas.mas_support import register_tasks
 from tests.plain_support import InOrder, batches, fix_cohorts, mean, server_of, state, with_state
 from tests.support import (
     SIZES,
@@ -111,6 +112,7 @@ def test_fedproto_follows_a_plain_loop_and_predicts_the_nearest_own_prototype():
     assert nearest.history[1]["bytes/down"] == 3 * held * 5 * 4
 
 
+@slow
 def test_fedproto_without_its_term_trains_as_local():
     register_problem(seeded_model(norm=True, dropout=0.2))
     local, own = run(algorithm="local"), run(algorithm="fedproto", fedproto={"lam": 0, "predict": "head"})
@@ -160,11 +162,13 @@ def test_ifca_follows_a_plain_loop():
     assert [result.history[0][tag] for tag in ("bytes/up", "bytes/down")] == [4 * WHOLE, 4 * 3 * WHOLE]
 
 
+@slow
 def test_ifca_with_one_model_is_the_plain_mean():
     register()
     assert_close(run({**PLAIN, "algorithm": "ifca", "ifca.clusters": 1}), plain_mean())
 
 
+@slow
 def test_a_penalty_and_a_clip_go_by_the_model_that_the_client_chose():
     register(data=opposed_data())
     settings = {**PLAIN, "algorithm": "ifca", "ifca.clusters": 3, "client.batch_size": 64}
@@ -219,6 +223,7 @@ def test_heterofl_follows_a_plain_loop_and_sends_only_slices(monkeypatch):
     )
 
 
+@slow
 def test_heterofl_at_full_width_is_the_plain_mean():
     register()
     assert_close(run({**PLAIN, "algorithm": "heterofl", "heterofl.rates": [1], "client.clip_grad": None}), plain_mean())
@@ -317,6 +322,7 @@ def test_power_of_choice_among_all_trains_the_worst_and_pays_for_asking():
     assert [result.history[0][tag] for tag in ("bytes/up", "bytes/down")] == [2 * WHOLE + 4 * 8, (2 + 4) * WHOLE]
 
 
+@slow
 def test_power_of_choice_without_spare_candidates_draws_by_size_and_asks_nobody():
     drawn = []
 
@@ -336,6 +342,7 @@ def test_power_of_choice_without_spare_candidates_draws_by_size_and_asks_nobody(
         assert drawn.count(cid) / 1000 == pytest.approx(size / 48, abs=0.05)
 
 
+@slow
 def test_the_clock_times_slices_and_questions():
     register()
     slow_link = {"server.rounds": 1, "clock": {"bandwidth": 1e-4, "step_seconds": 1e-9}}
@@ -397,6 +404,7 @@ def test_an_export_has_the_personal_model_that_the_run_scored(algorithm):
         assert_identical(load_file(f"{cid}/model.safetensors"), dict(result.client_model(cid).state_dict()))
 
 
+@slow
 def test_older_classes_keep_the_names_that_have_since_become_hooks():
     class Listing(easyfl_ext.BaseClient):
         def post_train(self):
@@ -416,6 +424,15 @@ def test_older_classes_keep_the_names_that_have_since_become_hooks():
     assert_close(run(settings), expected)
 
 
+@slow
+def test_power_of_choice_selects_for_mas_through_its_split():
+    register_tasks()
+    settings = {"server.clients_per_round": 2, "server.mixins": ["powerofchoice"], "mas.merge_rounds": 1}
+    result = run(settings, algorithm="mas")
+    assert len(result.summary["groups"]) == 2
+    assert all(row["bytes/down"] > 2 * row["bytes/up"] for row in result.history)
+
+
 class Fixed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -428,6 +445,7 @@ class Fixed(nn.Module):
 PRIVATE, PER_SAMPLE = {"privacy.clip_norm": 1}, {"privacy.clip_norm": 1, "privacy.unit": "sample"}
 
 
+@slow
 @pytest.mark.parametrize(
     ("algorithm", "settings", "message"),
     [

@@ -93,7 +93,7 @@ def test_training_and_personal_figures_follow_a_plain_loop(client):
     assert result.history[0]["bytes/up"] == len(SIZES) * 25 * 4
 
 
-@pytest.mark.parametrize("client", [Swapping, Deepening])
+@pytest.mark.parametrize("client", [Swapping, pytest.param(Deepening, marks=pytest.mark.slow)])
 def test_a_resume_and_messages_give_the_same_run(client, monkeypatch):
     register_problem(seeded_model(norm=True))
     easyfl_ext.register_client(client)
@@ -113,6 +113,7 @@ def test_workers_give_the_same_run(client):
     assert_same_run(run({"execution.backend": "process", "execution.workers": 2}), run())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", [Shaping, Deepening])
 def test_a_server_that_keeps_uploads_never_sees_them(client):
     initial, _ = register_problem()
@@ -131,6 +132,7 @@ def test_a_server_that_keeps_uploads_never_sees_them(client):
     assert_close(run(), streamed)
 
 
+@pytest.mark.slow
 def test_a_stack_gives_way_to_a_client_that_has_changed_its_shape(caplog):
     class Growing(Keeping):
         def post_train(self):
