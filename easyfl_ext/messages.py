@@ -1,6 +1,7 @@
 """What passes between a server and a client: tensors and plain values, and never code."""
 
 import builtins
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -137,7 +138,7 @@ def parsed(kind: Any, value: Any, where: str = "") -> Any:
         return Metrics.of_plain(vars(parsed(_PlainMetrics, value, where)))
     if origin in (Union, UnionType):
         return None if value is None and NoneType in arguments else parsed(arguments[0], value, where)
-    if is_dataclass(kind) and isinstance(value, dict) and value.keys() == (hints := _hints(kind)).keys():
+    if is_dataclass(kind) and isinstance(value, dict) and value.keys() == (hints := _hints(cast(Hashable, kind))).keys():
         return cast(type, kind)(**{name: parsed(hints[name], value[name], f"{where}.{name}") for name in hints})
     if origin is dict and isinstance(value, dict):
         keys, items = arguments
@@ -158,5 +159,5 @@ def parsed(kind: Any, value: Any, where: str = "") -> Any:
 
 
 @cache
-def _hints(kind: type) -> Tree:
+def _hints(kind: Hashable) -> Tree:
     return get_type_hints(kind)

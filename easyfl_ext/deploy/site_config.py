@@ -52,7 +52,7 @@ class SiteConfig:
         privacy = resolve(own)[0].get("privacy") if "privacy" not in (own.get("own_sections") or ()) else None
         #: The (epsilon, delta) on which the site insists, over all its runs.
         self.budget = (privacy.epsilon, privacy.delta) if privacy and privacy.get("epsilon") else None
-        if self.budget and (privacy.noise_seed is not None or own["privacy"].get("unit") == "client"):
+        if privacy and self.budget and (privacy.noise_seed is not None or own["privacy"].get("unit") == "client"):
             raise ConfigError(
                 "privacy.epsilon in a site's config is a budget for each of its samples, under secret noise. "
                 "Leave out privacy.unit and privacy.noise_seed."

@@ -5,6 +5,7 @@ import logging
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import cast
 
 from omegaconf import DictConfig
 from torch import nn
@@ -32,6 +33,7 @@ from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.files import to_json
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import StateStore
+from easyfl_ext.storage.values import Held
 from easyfl_ext.transforms.codecs import Coding
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import named_tensors
@@ -74,7 +76,7 @@ class SiteRun:
             reply, name = runtime.answer(instruction, self._cid, model), ""
         if is_training and reply.status == "done":
             runtime.commit(self._cid)
-            staged = runtime.states.get(self._cid)
+            staged = cast(bytes | Held | None, runtime.states.get(self._cid))
             name = self._states.stage(None if staged is None else bytes(staged), instruction.round_id)
         return self._fit_to_leave(reply, instruction), name
 

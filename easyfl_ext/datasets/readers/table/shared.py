@@ -179,8 +179,8 @@ def agree_on_schema(surveys: Mapping[str, Survey]) -> Schema:
     for name, kinds in _by_column("features", {site: own.features for site, own in surveys.items()}).items():
         schema.features[name] = _one_kind(name, kinds, "data.categories") != "numbers"
     for name, found in _by_column("targets", {site: own.targets for site, own in surveys.items()}).items():
-        kinds = {site: own.kind for site, own in found.items()}
-        kind = _one_kind(name, {site: own for site, own in kinds.items() if own != "undecided"}, "data.target_types")
+        decided = {site: own.kind for site, own in found.items() if own.kind != "undecided"}
+        kind = _one_kind(name, decided, "data.target_types")
         values = _in_order({value for own in found.values() for value in own.values})
         filled = sum(own.filled for own in found.values())
         if not filled or (kind == "categories" and len(values) < 2):
