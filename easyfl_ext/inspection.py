@@ -55,11 +55,17 @@ def names_in(function: object, with_texts: bool = False) -> set[str]:
 
 def mentions(cls: type, word: str) -> bool:
     """Whether a user's code for this class, its helpers included, has `word` as an attribute's name or as a string."""
+    return word in words_of(cls)
+
+
+def words_of(cls: type) -> set[str]:
+    """All that a class `mentions`."""
     own = [base for base in cls.__mro__ if not is_built_in(base)]
     packages = {_package(base.__module__) for base in own}
     members = [member for base in own for member in vars(base).items()]
     reached = _reach(cls, {name for name, _ in members}, lambda name: _package(name) in packages or _is_local(name))[1]
-    return any(word in names_in(code, with_texts=True) for code in (*(value for _, value in members), *reached))
+    codes = (*(value for _, value in members), *reached)
+    return {word for code in codes for word in names_in(code, with_texts=True)}
 
 
 def names_reached(owner: object, method: str) -> set[str]:

@@ -14,7 +14,7 @@ from easyfl_ext.config.schema import OPTIONAL_SECTIONS, Config
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in, mentions, names_in
+from easyfl_ext.inspection import is_built_in, names_in, words_of
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm, Registry
 from easyfl_ext.types import Tree
@@ -55,19 +55,20 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     ]
     if has_own_class:
         in_use += [other for other in registry.algorithms.named.values() if is_built_in(other.options)]
-    yielded = [newer.name for newer in registry.giving_way if has_own_class and _is_users_namesake(newer, classes)]
+    words = {word for cls in classes for word in words_of(cls)} if has_own_class else set()
+    yielded = [newer.name for newer in registry.giving_way if newer.name in words and _is_unused(newer, classes)]
     in_use = [other for other in in_use if other.name not in yielded]
     schema, unknown = {name: entry for name, entry in full_schema().items() if name not in yielded}, list[str]()
     optional = [name for name in OPTIONAL_SECTIONS if name in layered and not _is_algorithms(name)]
     own = as_texts("own_sections", layered.get("own_sections"))
     if layered.get("own_sections") is None and has_own_class:
-        own = [name for name in optional if _is_users_own(name, layered[name], schema[name], classes)]
+        own = [name for name in optional if _is_users_own(name, layered[name], schema[name], words)]
         layered |= {"own_sections": own} if own else {}
     schema = {name: entry for name, entry in schema.items() if name not in own or name not in optional}
     defaults = defaults_of(_schema(in_use) | {name: schema[name] for name in optional if name not in own})
     tree = _interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
 
-    for key in _users_server_keys(tree["server"], classes) if has_own_class else ():
+    for key in _users_server_keys(tree["server"], words):
         del schema["server"][key]
     given, tree = tree, check_values(tree, schema, unknown)
     if delays:
@@ -158,27 +159,26 @@ def _is_algorithms(section: str) -> bool:
     return section in registry.algorithms and registry.algorithms[section].options is not None
 
 
-def _is_users_own(section: str, given: object, schema: Schema, classes: list[type]) -> bool:
+def _is_users_own(section: str, given: object, schema: Schema, words: set[str]) -> bool:
     """Whether a section has keys that ours lacks, or the user's own code names it."""
     builders = [own for own in (*registry.datasets.named.values(), registry.datasets.unnamed) if not is_built_in(own)]
-    is_named = any(mentions(cls, section) for cls in classes)
+    is_named = section in words
     is_named |= any(section in names_in(builder, with_texts=True) for builder in builders)
     return is_named or not isinstance(given, dict) or not given.keys() <= schema.keys()
 
 
-def _is_users_namesake(newer: Algorithm, classes: list[type]) -> bool:
-    """Whether the user's code reads a key with a newer algorithm's name, without building on that algorithm."""
+def _is_unused(newer: Algorithm, classes: list[type]) -> bool:
+    """Whether no class builds on a built-in algorithm, so that a key of its name which they read is their own."""
     halves = tuple(filter(None, (newer.client, newer.server)))
-    if registry.algorithms.named.get(newer.name) is not newer or any(issubclass(cls, halves) for cls in classes):
-        return False
-    return any(mentions(cls, newer.name) for cls in classes)
+    return registry.algorithms.named.get(newer.name) is newer and not any(issubclass(cls, halves) for cls in classes)
 
 
-def _users_server_keys(server: object, classes: list[type]) -> list[str]:
+def _users_server_keys(server: object, words: set[str]) -> list[str]:
     """Programs that are older than these keys may have their own of the name, such as a mixing rate."""
     ours = {"mixing": ("none", "nnm"), "client_share": ("none",)}
-    others = [key for key in ours if isinstance(server, dict) and str(server[key]).lower() not in ours[key]]
-    return [key for key in others if any(mentions(cls, key) for cls in classes)]
+    return [
+        key for key in ours.keys() & words if isinstance(server, dict) and str(server[key]).lower() not in ours[key]
+    ]
 
 
 def _interpolate(tree: Tree) -> Tree:
