@@ -16,6 +16,7 @@ from omegaconf import DictConfig
 from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator import privacy
+from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.deploy.describing import first_difference
 from easyfl_ext.deploy.link import Link
@@ -179,11 +180,10 @@ def _is_modest(shape: tuple[int, ...]) -> bool:
 def _problem_of(description: Description) -> Tree:
     problem = asdict(description.problem)
     extra = problem["spec"].pop("extra")
-    # A text's shape is that of whichever samples came first, and a tokenizer may lie in another folder.
+    # A tokenizer may lie in another folder at each site, and texts are of any length.
     problem["spec"] |= {"classes": extra.get("classes"), "extra": without_texts(extra)}
-    if "text" in extra:
-        del problem["spec"]["input_shape"]
-    return flatten(problem)
+    lengths = ("spec.input_shape", f"spec.extra.{text.EXTRA_KEY}.longest") if text.EXTRA_KEY in extra else ()
+    return {key: value for key, value in flatten(problem).items() if key not in lengths}
 
 
 def _model_difference(own: ModelFacts, other: ModelFacts) -> str:

@@ -23,6 +23,7 @@ from tests.support import (
     run,
     seeded_model,
 )
+from tests.text_support import SPEAKERS, speeches, write_csv
 
 NOT_HERE = ("mas", "ffalora", "fedexlora")
 
@@ -184,3 +185,26 @@ def test_a_site_logs_every_answer_and_keeps_runs_of_one_name_apart():
     assert [line["bytes"] for line in lines] == [len(answer) for call, answer in link.wire if call.site == "a"]
     trained = next(line for line in lines if line.get("action") == "train")
     assert trained["reply"]["update"]["head.weight"] == "float32 (3, 5)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ffalora", "fedexlora"])
+def test_lora_with_a_text_file_at_each_site(algorithm, gpt2):
+    lora = {"model_args.name": str(gpt2), "model_args.lora": {"r": 2, "lora_alpha": 6}}
+    conf = {**BASE, **lora, "algorithm": algorithm, "model": "hf", "server.rounds": 2, "client.local_steps": 2}
+    rows, own = speeches(), {**lora, "data.dataset": "text", "data.client_column": "speaker", "execution.threads": 1}
+    files = {
+        name: write_csv([row for row in rows if row["speaker"] == name], f"{name}.csv") for name in sorted(SPEAKERS)
+    }
+    link = InProcess({name: {**own, "data.root": file} for name, file in files.items()})
+    result = server.serve(conf, link)
+    assert_identical(result, run({**AS_DEPLOYED, **conf, **own, "data.root": write_csv(rows)}))
+    assert_identical(easyfl_ext.load_model(next(iter(link.running.values())).run_dir), result)
+    assert all(call.instruction.frozen for call, _ in link.wire if call.instruction)
+
+
+@pytest.mark.slow
+def test_the_server_takes_over_what_mas_measures_on_a_batch():
+    register_tasks()
+    result, _ = assert_as_simulated({"algorithm": "mas", "mas.merge_rounds": 1, "mas.splits": "auto"})
+    assert result.summary["estimated_time"] > 1
