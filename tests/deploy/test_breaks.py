@@ -92,6 +92,7 @@ def test_kills_of_either_side_before_and_after_each_file_that_it_writes(monkeypa
     assert_as_unbroken(result, link, settings)
 
 
+@pytest.mark.slow
 def test_a_server_that_goes_back_to_an_older_checkpoint():
     settings = {**STATEFUL, "checkpoint.every": 1, "server.rounds": 5}
 

@@ -123,6 +123,7 @@ def test_frozen_weights_are_named_unless_a_site_has_built_others(caplog):
     assert "every request carries them" in caplog.text
 
 
+@pytest.mark.slow
 def test_each_site_with_only_its_own_data_and_a_server_with_none():
     train, test = client_data(SIZES), client_data(dict.fromkeys(SIZES, 5), seed=1)
     for part in (train, test):
