@@ -58,6 +58,7 @@ nav:
       - guides/resilience.md
       - guides/scale.md
       - guides/gpu.md
+      - guides/deploy.md
   - Reference:
       - reference/config.md
       - reference/algorithms.md
@@ -65,6 +66,7 @@ nav:
       - reference/metrics.md
       - reference/table-files.md
       - reference/storage.md
+      - reference/sites.md
       - reference/architecture.md
       - API:
           - reference/api/index.md
