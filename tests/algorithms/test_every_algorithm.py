@@ -113,8 +113,7 @@ def test_batch_norm_and_tied_frozen_and_unused_parameters(algorithm, norm):
             assert (layer.running_var > 0).all()
             assert layer.running_mean.abs().min() > 0
             assert (layer.num_batches_tracked.dtype, layer.num_batches_tracked.shape) == (torch.int64, ())
-            # HeteroFL's statistics are measured in one pass, not tracked.
-            assert (layer.num_batches_tracked > 0) == (algorithm != "heterofl")
+            assert layer.num_batches_tracked > 0
 
 
 class NormFirst(Net):
@@ -145,8 +144,8 @@ def test_statistics_are_averaged_by_size_and_no_correction_touches_them(algorith
     }.get(algorithm, {})
     if algorithm == "feddf":
         easyfl_ext.register_dataset(*map(FederatedTensorDataset, (data, client_data(seed=1), client_data(seed=2))))
-    # What is left of the initial statistics. HeteroFL measures them anew for a test.
-    left, steps = (0, 0) if algorithm == "heterofl" else (0.9**steps, steps)
+    # What is left of the initial statistics. HeteroFL measures them anew for a test, on a batch of each client.
+    left, steps = (0, len(SIZES)) if algorithm == "heterofl" else (0.9**steps, steps)
 
     layer = run(settings, algorithm=algorithm).model.encoder[0]
 

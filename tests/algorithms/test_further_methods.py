@@ -375,6 +375,28 @@ def test_a_mixin_may_build_on_the_features_of_fedsams_first_pass():
     assert_close(run({"client.mixins": ["moon"], "fedsam.rho": 0}, algorithm="fedsam"), run(algorithm="moon"))
 
 
+@slow
+@pytest.mark.parametrize("algorithm", ["fedbabu", "perfedavg"])
+def test_a_client_that_cannot_train_is_scored_with_the_global_model(algorithm):
+    register_problem(seeded_model(norm=True), {"a": 9, "lone": 1})
+    result = run({"server.rounds": 1}, algorithm=algorithm)
+    assert_identical(result.client_model("lone"), result)
+    assert differ(result.client_model("a"), result)
+
+
+@slow
+@pytest.mark.parametrize(
+    "algorithm", ["fedsam", "fedlc", "qfedavg", "fedexp", "fedbabu", "apfl", "pfedme", "perfedavg"]
+)
+def test_a_model_in_half_precision_stays_near_the_plain_one(algorithm):
+    results = []
+    for dtype in (torch.float32, torch.bfloat16):
+        register_problem(seeded_model().to(dtype))
+        result = run({"server.rounds": 1, "apfl.adaptive": True}, algorithm=algorithm)
+        results.append(result.client_model("c").float())
+    assert_close(*results, 0.03)
+
+
 SAMPLE_PRIVACY = {"privacy.unit": "sample", "privacy.clip_norm": 1}
 
 

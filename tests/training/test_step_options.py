@@ -202,6 +202,9 @@ def test_ignored_labels_count_in_no_training_loss(batched):
     )
 
 
+SEVERAL_PASSES = ("fedsam", "apfl", "pfedme", "perfedavg")
+
+
 class Embedded(Net):
     def __init__(self, sparse):
         super().__init__()
@@ -212,6 +215,7 @@ class Embedded(Net):
     "settings",
     [
         *({"algorithm": name} for name in ("fedavg", "fedprox", "feddyn", "scaffold", "ditto")),
+        *(pytest.param({"algorithm": name}, marks=pytest.mark.slow) for name in SEVERAL_PASSES),
         *({"client.optimizer.type": "Adam"}, {"client.optimizer.weight_decay": 0.1}, {"client.clip_grad": 0.1}),
     ],
     ids=str,
@@ -235,6 +239,10 @@ def with_old_weight_norm(model):
     ("wrap", "algorithm", "backend"),
     [
         (torch.jit.script, "feddyn", "inline"),
+        *(
+            pytest.param(torch.jit.script, name, "inline", marks=pytest.mark.slow)
+            for name in (*SEVERAL_PASSES, "fedlc", "fedbabu")
+        ),
         pytest.param(torch.jit.script, "ditto", "process", marks=pytest.mark.slow),
         pytest.param(lambda model: torch.compile(model, backend="eager"), "moon", "inline", marks=pytest.mark.slow),
     ],
