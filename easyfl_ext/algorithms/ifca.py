@@ -3,6 +3,7 @@
 The run's global model is the one that has been chosen most often. The others are in the broadcast.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from easyfl_ext.registry import is_built_in, register_algorithm
 from easyfl_ext.server import BaseServer, Group
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, load_weights, moved, snapshot
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -86,6 +89,9 @@ class IFCAServer(BaseServer):
     def combine_groups(self, groups: Mapping[str, Group], start: Weights) -> Weights:
         turns, main = self.summary["turns_by_cluster"], self.broadcast["main_cluster"]
         models = {main: {name: start[name].clone() for name in self.sent_names()}, **self.broadcast["other_clusters"]}
+        if unknown := sorted(groups.keys() - models.keys()):
+            logger.warning("Uploads for the clusters %s, which the server does not have, are dropped.", unknown)
+            groups = {cluster: group for cluster, group in groups.items() if cluster in models}
         for cluster, group in groups.items():
             new = moved(models[cluster], group.update)
             models[cluster] = {name: new.get(name, old).to(old.dtype) for name, old in models[cluster].items()}

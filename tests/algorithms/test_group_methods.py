@@ -180,6 +180,22 @@ def test_a_penalty_and_a_clip_go_by_the_model_that_the_client_chose():
         assert_close(pulled.client_model(cid), plain.client_model(cid))
 
 
+@slow
+def test_ifca_drops_an_upload_for_a_cluster_that_it_lacks(caplog):
+    class Straying(easyfl_ext.registry.algorithms["ifca"].client):
+        def post_train(self):
+            super().post_train()
+            if self.cid == "d":
+                self.join_group("7")
+
+    register()
+    easyfl_ext.register_client(Straying)
+    strayed = run(PLAIN, algorithm="ifca")
+    assert "['7'], which the server does not have" in caplog.text
+    fix_cohorts("ifca", ["abc"] * 3)
+    assert_identical(strayed, run(PLAIN, algorithm="ifca"))
+
+
 # HeteroFL
 
 
