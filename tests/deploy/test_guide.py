@@ -17,7 +17,7 @@ pytest.importorskip("nvflare")
 import easyfl_ext
 from easyfl_ext.cli import main
 from easyfl_ext.config.resolve import read_layers
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, assert_close
 
 GUIDE = (REPOSITORY / "docs/guides/deploy.md").read_text(encoding="utf-8")
 SITES = ("north", "south", "east")
