@@ -97,7 +97,7 @@ def second_stage(first: SweepResult) -> list[Tree]:
 
 def winners(folder: Path, names: list[str]) -> list[Tree]:
     chosen = easyfl_ext.report(folder, figures=False, tune=True).chosen
-    return [{**STARTS_FROM.get(name, {}), **grid} for grid in chosen if (name := grid["algorithm"][0]) in names]
+    return [grid for grid in chosen if grid["algorithm"][0] in names]
 
 
 def main() -> None:

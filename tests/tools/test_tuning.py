@@ -176,6 +176,23 @@ def test_each_algorithm_may_have_its_own_settings():
         points_of({"algorithm": ["fedavg", "moon"], f"mon:{LR}": 1})
 
 
+def test_a_winner_keeps_the_keys_that_all_its_rivals_share():
+    register_problem()
+    conf = {**BASE, "server.rounds": 1, "data.validation_split": 0.3, "client.local_epoch": 2}
+    grid = {"algorithm": "fedbuff", "fedbuff.concurrency": 3, "client.local_epoch": 1, LR: [0.1, 0.2]}
+    swept = easyfl_ext.sweep(conf, grid, jobs=1)
+    chosen = easyfl_ext.report(swept.folder, figures=False, tune=True).chosen
+    for base in (conf, {}):
+        assert [run.status for run in easyfl_ext.sweep(base, chosen, jobs=1).runs] == ["skipped"]
+
+
+def test_a_key_with_one_value_for_each_method_is_shown_but_not_called_tuned():
+    for name, rounds, lr in [("fedavg", 5, 1), ("fedavg", 5, 2), ("moon", 7, 1)]:
+        curves({"algorithm": name, "server.rounds": rounds, LR: lr}, val=[lr], test=[lr])
+    text = tables(tune=True)
+    assert f"Tuned over {LR}.\n" in text and "rounds=7" in text
+
+
 def test_a_real_sweep_is_tuned_and_its_winners_get_more_seeds(monkeypatch):
     register_problem()
     conf = {**BASE, "server.rounds": 2, "data.validation_split": 0.3}

@@ -50,6 +50,8 @@ class Group:
     runs: list[StoredRun] = field(default_factory=list)
     chosen: dict[str, Choice] = field(default_factory=dict)
     setting: str = ""
+    #: The keys in which the settings that it won against differ.
+    searched: list[str] = field(default_factory=list)
 
     @property
     def problem(self) -> Flat:

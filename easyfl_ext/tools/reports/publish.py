@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from easyfl_ext.config.comparison import essential
 from easyfl_ext.errors import ConfigError, import_extra
 from easyfl_ext.storage.files import write_atomically, writing
 from easyfl_ext.tools.reports.document import Document, printable
@@ -31,8 +32,8 @@ _OWN_FIGURE = re.compile(r"(curves|tasks|clients|privacy|partition|affinity)(-\d
 class Report:
     """`text` has the tables as the command line prints them, and `files` are those written under `folder`.
 
-    `rows` has a dict for each row of results, unrounded. After tuning, `chosen` has the winning settings, as a list
-    of grids for `sweep`.
+    `rows` has a dict for each row of results, unrounded. After tuning, `chosen` has each winner's whole config but
+    its seed, as a list of grids for `sweep`.
     """
 
     folder: Path
@@ -102,9 +103,9 @@ def _as_list(names: Sequence[str]) -> list[str]:
 
 
 def _chosen(study: Study) -> list[Tree]:
-    """The keys as they were asked for, by which a sweep finds the runs that it has."""
-    winners = [(group.values, group.runs[0].asked) for group in study.groups if group.chosen]
-    return [{key: [asked[key]] for key in values if key in asked} for values, asked in winners]
+    """Whole configs, as nothing shows which keys a grid set. As they were asked for, so a sweep finds its runs."""
+    winners = [essential(group.runs[0].asked) for group in study.groups if group.chosen]
+    return [{key: [value] for key, value in asked.items() if key != "seed"} for asked in winners]
 
 
 def _summary(study: Study, results: Results) -> str:

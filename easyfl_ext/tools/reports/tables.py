@@ -112,8 +112,9 @@ def _explain_tuning(table: Table, study: Study) -> None:
     choices = [choice for group in study.groups for choice in group.chosen.values()]
     criteria, metrics = ({getattr(choice, part) for choice in choices} for part in ("criterion", "metric"))
     seeds = {", ".join(map(str, choice.seeds)) or "none, so each by its own" for choice in choices}
+    searched = [key for key in study.keys if any(key in group.searched for group in study.groups)]
     table.notes += [
-        f"Tuned over {_listed(study.tuned) if study.tuned else 'the round alone'}.",
+        f"Tuned over {_listed(searched) if searched else 'the round alone'}.",
         f"A setting was chosen by {_listed(sorted(criteria), 'or')}, as a mean over the seeds that all the method's "
         f"settings share ({_listed([f'[{listed}]' for listed in sorted(seeds)], 'or')}).",
         f"Each seed's round was chosen by {_listed(sorted(metrics), 'or')}, and the mean is shown, counted from 0.",

@@ -53,7 +53,10 @@ def tune(study: Study, keys: list[str], by: str, target: Target | None) -> Study
         _refuse(study, by)
     tuned.groups = list(rivals_of)
     for group, rivals in rivals_of.items():
-        group.setting = study.label(_telling_values(group, rivals, tuned))
+        group.searched = [
+            key for key in keys if any(rival.values.get(key) != group.values.get(key) for rival in rivals)
+        ]
+        group.setting = study.label(_telling_values(group, tuned))
         group.label = f"{study.label(_without(group.values, keys))} {group.setting}".strip()
     return tuned
 
@@ -104,14 +107,14 @@ def _series(run: StoredRun, scope: str, metric: str) -> dict[int, float]:
     return {row["round"]: row[tag] for row in run.history if row.get(tag) is not None and math.isfinite(row[tag])}
 
 
-def _telling_values(group: Group, rivals: list[Group], study: Study) -> Flat:
+def _telling_values(group: Group, study: Study) -> Flat:
     """The tuned keys that were varied for this method, or that it has otherwise than most."""
     return {
         key: value
         for key, value in group.values.items()
         if key in (study.tuned or ())
         and (
-            any(rival.values.get(key) != value for rival in rivals)
+            key in group.searched
             or 2 * sum(other.values.get(key) == value for other in study.groups) <= len(study.groups)
         )
     }
