@@ -138,7 +138,11 @@ def parsed(kind: Any, value: Any, where: str = "") -> Any:
         return Metrics.of_plain(vars(parsed(_PlainMetrics, value, where)))
     if origin in (Union, UnionType):
         return None if value is None and NoneType in arguments else parsed(arguments[0], value, where)
-    if is_dataclass(kind) and isinstance(value, dict) and value.keys() == (hints := _hints(cast(Hashable, kind))).keys():
+    if (
+        is_dataclass(kind)
+        and isinstance(value, dict)
+        and value.keys() == (hints := _hints(cast(Hashable, kind))).keys()
+    ):
         return cast(type, kind)(**{name: parsed(hints[name], value[name], f"{where}.{name}") for name in hints})
     if origin is dict and isinstance(value, dict):
         keys, items = arguments
