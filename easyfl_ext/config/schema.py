@@ -213,7 +213,7 @@ class TrackingConfig:
 
 @dataclass
 class ClockConfig:
-    speeds: str = "equal"
+    speeds: str = "lognormal"
     spread: float = option(1.0, at_least=0, at_most=10)
     step_seconds: float = option(0.1, above=0)
     bandwidth: float | None = option(10.0, above=0)

@@ -53,6 +53,8 @@ def check(assembly: Assembly) -> None:
         options.speeds = options.speeds.lower()
     else:
         options.speeds = escaped(str(Path(options.speeds).expanduser().absolute()))
+    if options.speeds != "lognormal" and options.spread != ClockConfig.spread:
+        logger.warning("clock.spread has no effect without clock.speeds=lognormal.")
     if privacy_unit(conf) == "client" and options.over_selection > 1:
         raise ConfigError(
             "This run cannot be private: under clock.over_selection one client pushes out another, which the "

@@ -63,7 +63,8 @@ class Flights:
     def advance(self, download: Download, repeats: float) -> tuple[Flight, Reply, Weights] | None:
         """Let the time pass until the next event. An arrival gives its flight, its reply and the weights it got."""
         flight = self._heap[0]
-        self._clock.now = flight.time
+        # The server may have waited for answers to a question meanwhile.
+        self._clock.now = max(self._clock.now, flight.time)
         if flight.cid not in self._replies:
             due = heapq.nsmallest(RUN_AHEAD, self._heap)
             turns = {other.cid: self._versions[other.version] for other in due if other.cid not in self._replies}

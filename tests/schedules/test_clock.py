@@ -125,7 +125,7 @@ def test_a_round_keeps_those_that_are_in_when_it_closes(clock, places, first, se
 def test_of_equally_fast_clients_only_the_wanted_number_count():
     register_problem(sizes=dict.fromkeys("abcd", 8))
 
-    result = run({"clock.over_selection": 2, "server.clients_per_round": 2})
+    result = run({"clock.speeds": "equal", "clock.over_selection": 2, "server.clients_per_round": 2})
 
     assert column(result, "bytes/up") == [2 * 172] * 3
 
