@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from omegaconf import DictConfig
+from torch import nn
+
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import option
+from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
+from easyfl_ext.schedules import AsynchronousServer
 from easyfl_ext.server import DATA_SIZE, BaseServer
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
@@ -39,6 +44,15 @@ class FedDynServer(BaseServer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.h: Weights = {}
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
+        super().check_setup(model, conf)
+        if issubclass(cls, AsynchronousServer):
+            raise ConfigError(
+                "FedDyn cannot be asynchronous: its server must add up the same changes as its clients, and "
+                "staleness shrinks them. Change server.mixins, or use scaffold."
+            )
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         alpha = self.conf.feddyn.alpha

@@ -67,6 +67,8 @@ class FedProtoClient(BaseClient):
             self.anchors[int(label), :-1], self.anchors[int(label), -1] = prototype, 1
 
     def compute_loss(self, batch: Batch) -> Tensor:
+        if not len(self.anchors):  # A mixin tunes a personal model, outside any training turn.
+            return super().compute_loss(batch)
         seen: list[Tensor] = []
         hook = self.last_layer().register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
         with hook, uncompiled(self.model):

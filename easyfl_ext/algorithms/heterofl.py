@@ -76,6 +76,8 @@ class HeteroFLServer(BaseServer):
                 raise ConfigError(f"{key} compares updates of one shape, and HeteroFL's differ. Use server.clip_norm.")
         if "scaffold" in (conf.algorithm, *conf.client.mixins):
             raise ConfigError("SCAFFOLD's control has the whole model's shape, which HeteroFL's clients lack.")
+        if conf.heterofl.redraw and (keepers := {"feddyn", "moon"} & {conf.algorithm, *conf.client.mixins}):
+            raise ConfigError(f"{min(keepers)} keeps weights of a client's last width. Unset heterofl.redraw.")
         if privacy_unit(conf):
             conf.privacy.vectorized = False  # Opacus would not see the scaling.
         shapes = [own.shape for own in held_tensors(model_call()(model.eval(), x))]
@@ -102,7 +104,7 @@ class HeteroFLServer(BaseServer):
     def dealt_rates(self) -> dict[str, float]:
         return dict(zip(self._federation.transport.clients("train"), itertools.cycle(list(self.conf.heterofl.rates))))
 
-    def download_group(self, cid: str) -> str:
+    def group_for_download(self, cid: str) -> str:
         options = self.conf.heterofl
         drawn = options.rates[derive_seed(self.conf.seed, self._current_round, cid, "rate") % len(options.rates)]
         return str(options.rate_of.get(cid, drawn if options.redraw else self.dealt_rates[cid]))

@@ -58,7 +58,7 @@ class IFCAClient(BaseClient):
         models, losses = {main: snapshot(self.model, next(iter(others.values()), ())), **others}, {}
         for cluster in sorted(models, key=int) if others and self.train_data.size(self.cid) else ():
             load_weights(self.model, models[cluster])
-            losses[cluster] = loss if math.isfinite(loss := self.training_loss()) else math.inf
+            losses[cluster] = loss if math.isfinite(loss := type(self).training_loss(self)) else math.inf
         self.cluster = min(losses, key=losses.__getitem__, default=main)
         self.join_group(self.cluster, models[self.cluster] or None)
 

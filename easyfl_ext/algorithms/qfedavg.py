@@ -40,7 +40,7 @@ class QFedAvgClient(BaseClient):
 
     def pre_train(self) -> None:
         super().pre_train()
-        self.starting_loss = self.training_loss()
+        self.starting_loss = type(self).training_loss(self)
 
     def post_train(self) -> None:
         super().post_train()

@@ -356,7 +356,8 @@ class BaseClient(EasyFLClient):
 
         def after_epoch(epoch: loop.Epoch) -> None:
             self.steps_taken += epoch.steps
-            self._finish_epoch()
+            if is_built_in(self._finish_epoch) or is_own_hook(self._finish_epoch):
+                self._finish_epoch()
             if optimizer is not None and hasattr(self, "_plateau") and tag == "train/loss":
                 loop.follow_plateau(self._plateau, epoch, optimizer, scope)
 

@@ -36,7 +36,7 @@ SYNCHRONOUS_HOOKS = {
     "decompression": "whole models come back",
     "aggregation": "whole models of one version come back",
     "aggregate": "whole models of one version come back",
-    "download_group": "a round's uploads are combined group by group",
+    "group_for_download": "a round's uploads are combined group by group",
     "combine_groups": "a round's uploads are combined group by group",
     "restore_architecture": "the architecture can change between rounds",
 }

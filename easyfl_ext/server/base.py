@@ -51,7 +51,7 @@ MODEL = "model"
 #: The key of the clients' numbers of samples there.
 DATA_SIZE = "data_size"
 #: In an instruction's summary, the group whose model it carries.
-_GROUP = "download_group"
+_GROUP = "group_for_download"
 
 
 class BaseServer(EasyFLServer):
@@ -145,10 +145,10 @@ class BaseServer(EasyFLServer):
 
     @classmethod
     def model_for_group(cls, model: nn.Module, group: str) -> nn.Module:
-        """What the clients of a `download_group` get in place of `model`, which must stay as it is."""
+        """What the clients of a `group_for_download` get in place of `model`, which must stay as it is."""
         return model
 
-    def download_group(self, cid: str) -> str:
+    def group_for_download(self, cid: str) -> str:
         """The name of the group whose model this client trains in this round. Without one, it gets the global model."""
         return ""
 
@@ -206,7 +206,7 @@ class BaseServer(EasyFLServer):
         self._cohort = cohort
         for tag, value in cohort.tracked.means().items():
             self.track(tag, value)
-        self._count_bytes(cohort.bytes_up, cohort.bytes_down)
+        _count_bytes(self.round_metrics, cohort.bytes_up, cohort.bytes_down)
 
     def decompression(self, model: nn.Module) -> nn.Module:
         """Undo a client's `compression` on one upload."""
@@ -369,7 +369,7 @@ class BaseServer(EasyFLServer):
             down = download.model_bytes + payload_bytes(self.broadcast)
             for reply in transport.test(download, cids, self.conf.server.rounds - self._current_round):
                 costs[reply.cid] = down, reply.bytes, transport.size(reply.cid, "train") / self.conf.client.batch_size
-                self._count_bytes(reply.bytes, down)
+                _count_bytes(self.round_metrics, reply.bytes, down)
                 if reply.status == "done":
                     answers[reply.cid] = reply.extras
                 else:
@@ -467,11 +467,7 @@ class BaseServer(EasyFLServer):
             instruction = replace(instruction, layout=layout, summary=summary, group=group)
             return Download(instruction, model, frozen=self._federation.frozen)
 
-        return lambda cid: of_group(group) if (group := self.download_group(cid)) else common
-
-    def _count_bytes(self, up: int, down: int) -> None:
-        for tag, size in (("bytes/up", up), ("bytes/down", down)):
-            self.round_metrics[tag] = self.round_metrics.get(tag, 0) + size
+        return lambda cid: of_group(group) if (group := self.group_for_download(cid)) else common
 
     def _combined(self, aggregate: Aggregate) -> Weights:
         return aggregate.result(self._memory_of_rule(aggregate))
@@ -521,7 +517,12 @@ def has_groups(cls: type[BaseServer]) -> bool:
     """Whether a server's clients may start from different models, so that their updates make no single sum."""
     # A namesake that takes other arguments is older than the hook.
     takes_start = "start" in inspect.signature(cls.combine_groups).parameters
-    return bool(overrides(cls, BaseServer, "download_group", *["combine_groups"] * takes_start))
+    return bool(overrides(cls, BaseServer, "group_for_download", *["combine_groups"] * takes_start))
+
+
+def _count_bytes(metrics: dict[str, float], up: int, down: int) -> None:
+    for tag, size in (("bytes/up", up), ("bytes/down", down)):
+        metrics[tag] = metrics.get(tag, 0) + size
 
 
 def _keeps_models(cls: type[BaseServer]) -> bool:
