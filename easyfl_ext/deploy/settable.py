@@ -37,6 +37,9 @@ def _may_set(key: str, value: object) -> bool:
     section = key.partition(".")[0]
     if section in CORE_KEYS and section != "client" and key not in TRAINING_KEYS:
         return False
+    # In a client's config it would take the place of the section by which a site keeps its account.
+    if _is_within(key, ("client.privacy",)):
+        return False
     key, texts = key.removeprefix("client."), list(_texts(value))
     if _is_within(key, SITES_OWN) or any("${" in text for text in texts):
         return False

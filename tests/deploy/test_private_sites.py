@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from easyfl_ext import ConfigError, TrainingError, messages
+import easyfl_ext
+from easyfl_ext import BaseClient, ConfigError, TrainingError, messages
 from easyfl_ext.deploy.protocol import Answer, unpack
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.privacy.dpsgd import TERMS
@@ -122,3 +123,17 @@ def test_a_site_insists_on_its_budget_over_all_runs():
         serve(PRIVATE, insisting())
     serve({**PRIVATE, "privacy.epsilon": 1}, insisting())
     assert charged("a") == [3, 3]
+
+
+def test_a_server_cannot_have_a_site_train_by_other_terms_than_it_accounts_for():
+    def carry(call, handle):
+        def every_sample(request, _):
+            own = request.terms.settings
+            own["client"]["privacy"] = own["privacy"] | {"sample_rate": 1.0}
+
+        return handle(with_request(call, every_sample))
+
+    easyfl_ext.register_client(type("Own", (BaseClient,), {"__module__": __name__}))
+    settings = {**PRIVATE, "privacy.sample_rate": 0.01, "client.local_steps": 2, "server.rounds": 1}
+    with pytest.raises(ConfigError, match=r"it sets client\.privacy"):
+        serve(settings, sites(carry, **{"privacy.epsilon": 3}))
