@@ -129,8 +129,13 @@ class FedProtoServer(BaseServer):
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         """A class that none of the round's clients has keeps its prototype."""
         known = self.broadcast.setdefault("prototypes", {})
-        for label, total in extras.get("prototypes", {}).items():
-            known[label] = total / extras["holders"][label]
+        head = cast(nn.Linear, self._model.get_submodule(self.conf.fedproto.head))
+        totals, holders = extras.get("prototypes", {}), extras.get("holders", {})
+        # A real site may send anything, and what is broadcast must fit every client's head.
+        for label in totals:
+            is_class = label in map(str, range(head.out_features))
+            if is_class and holders.get(label, 0) > 0 and totals[label].shape == (head.in_features,):
+                known[label] = totals[label] / holders[label]
         super().apply_update(mean, extras)
 
 

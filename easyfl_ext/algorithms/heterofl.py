@@ -126,7 +126,8 @@ class HeteroFLServer(BaseServer):
         norms = _batch_norms(self._model)
         clients = self._clients if self.conf.server.test_all else self.selected_clients
         asked = self.ask_clients("statistics", clients, whole=True) if norms else {}
-        answers = [answer for answer in asked.values() if all_finite(answer["sums"].values())]
+        whole = (own for own in asked.values() if own.keys() >= {"samples", "batches", "sums"})
+        answers = [own for own in whole if own["sums"].keys() == norms.keys() and all_finite(own["sums"].values())]
         samples, batches = (sum(answer[key] for answer in answers) for key in ("samples", "batches"))
         for name, norm in norms.items() if samples else ():
             mean, variance = torch.stack([answer["sums"][name] for answer in answers]).sum(0) / samples

@@ -39,7 +39,8 @@ class PowerOfChoiceServer(BaseServer):
         wanted = max(self.conf.powerofchoice.candidates or 2 * clients_per_round, clients_per_round)
         candidates = self.draw_by_size(clients, wanted)
         if len(candidates) > clients_per_round:
-            losses = {cid: float(answer["loss"]) for cid, answer in self.ask_clients("loss", candidates).items()}
+            answers = self.ask_clients("loss", candidates)
+            losses = {cid: float(answer.get("loss", np.nan)) for cid, answer in answers.items()}
             # Who has no finite loss could not train either, and comes last.
             losses = {cid: loss for cid, loss in losses.items() if np.isfinite(loss)}
             candidates.sort(key=lambda client: -losses.get(client.cid, -np.inf))

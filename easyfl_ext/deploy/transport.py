@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from omegaconf import DictConfig
 
 from easyfl_ext import messages
+from easyfl_ext.client.base import BaseClient
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.link import Link
@@ -16,8 +17,10 @@ from easyfl_ext.deploy.settable import split
 from easyfl_ext.deploy.states import NAME
 from easyfl_ext.errors import ClientError, TrainingError
 from easyfl_ext.frozen import Recipe
+from easyfl_ext.inspection import names_by_class, overrides
 from easyfl_ext.messages import Instruction, MessageError, Reply
 from easyfl_ext.privacy import dpsgd
+from easyfl_ext.server.base import BaseServer
 from easyfl_ext.transforms.codecs import Coding, make_codec
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
@@ -103,6 +106,10 @@ class Sites(Transport):
         self._sites = {member.client: site for site, member in agreement.members.items()}
         codec = make_codec(assembly.conf.compression.upload, assembly.conf.compression.ratio)
         self._coding = None if codec is None else Coding(codec, error_feedback=False)
+        #: A site that could name a group of its own would be beyond the reach of a robust rule.
+        self._joins_groups = bool(overrides(assembly.server_class, BaseServer, "combine_groups")) or any(
+            "join_group" in names for names in names_by_class(assembly.client_class, BaseClient).values()
+        )
         #: By site, the name of the state that goes with its last reply, and with its last accepted one.
         self._staged: dict[str, str] = {}
         self._accepted: dict[str, str] = {}
@@ -160,6 +167,8 @@ class Sites(Transport):
                 raise MessageError("it names no state")
             client = self._agreement.members[site].client
             reply = replies.checked(message, client, instruction, self._coding, self._assembly.objective)
+            if reply.status == "done" and is_training and reply.group != instruction.group and not self._joins_groups:
+                raise MessageError("it names another group than it was sent")
             self._staged.update({site: answer.state} if is_training else {})
             return reply
 

@@ -22,7 +22,7 @@ from tests.deploy.in_process import (
     with_reply,
     with_request,
 )
-from tests.support import BASE, assert_identical, register_problem, run
+from tests.support import BASE, assert_identical, register_problem, run, seeded_model
 
 
 @pytest.fixture(autouse=True)
@@ -228,3 +228,42 @@ def test_a_server_that_only_uses_ids_passes_and_a_sites_config_is_checked_at_onc
     server.check(BASE)
     with pytest.raises(ConfigError, match=r"Unknown key site\.clint"):
         Site("a", {"site.clint": "a"}, Path("a"))
+
+
+def test_a_site_cannot_escape_a_robust_rule_by_naming_a_group():
+    def harmful(reply):
+        reply.group = "own"
+        for change in reply.update.values():
+            change.fill_(1000)
+
+    def carry(call, handle):
+        return with_reply(handle(call.payload), harmful) if call.trains("b") else handle(call.payload)
+
+    result, _ = deployed({"server.aggregation_strategy": "median", "server.rounds": 1}, carry)
+    assert result.model.head.bias.abs().max() < 10
+
+
+def stray_prototype(reply):
+    reply.extras["prototypes"]["9"], reply.extras["holders"]["9"] = torch.zeros(5), torch.tensor(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "action", "change"),
+    [
+        ("heterofl", "train", lambda reply: setattr(reply, "group", "1.0")),
+        ("heterofl", "statistics", lambda reply: reply.extras.clear()),
+        ("powerofchoice", "loss", lambda reply: reply.extras.clear()),
+        ("fedproto", "train", stray_prototype),
+    ],
+)
+def test_a_reply_that_does_not_fit_the_algorithm_does_not_end_the_run(algorithm, action, change):
+    def carry(call, handle):
+        asked = call.site == "b" and call.instruction and (call.instruction.question or call.instruction.action)
+        return with_reply(handle(call.payload), change) if asked == action else handle(call.payload)
+
+    easyfl_ext.register_model(seeded_model(norm=True))
+    result, _ = deployed(
+        {"algorithm": algorithm, "server.rounds": 2, "server.clients_per_round": 2 + (action == "train")}, carry
+    )
+    assert len(result.history) == 2
