@@ -127,7 +127,9 @@ class SiteRun:
             raise MessageError(f"its model is not the site's: {difference}")
         if not tensors.keys() >= {*layout.sent, *layout.local}:
             raise MessageError("it asks for tensors that the model lacks")
-        personal = {id(tensors[name]) for name in self.assembly.client_class.local_keys(model, as_settings(conf))}
+        # What was personal when the run began stays so, whatever this instruction's keys say.
+        local_keys = self.assembly.client_class.local_keys
+        personal = {id(tensors[name]) for keys in (own, conf) for name in local_keys(model, as_settings(keys))}
         if wanted := [name for name in layout.sent if id(tensors[name]) in personal]:
             raise MessageError(f"it asks for '{wanted[0]}', which stays at the site")
         return replace(instruction, conf=conf), model

@@ -267,3 +267,13 @@ def test_a_reply_that_does_not_fit_the_algorithm_does_not_end_the_run(algorithm,
         {"algorithm": algorithm, "server.rounds": 2, "server.clients_per_round": 2 + (action == "train")}, carry
     )
     assert len(result.history) == 2
+
+
+def test_a_later_instruction_cannot_declare_a_personal_head_shared():
+    def head_for_encoder(_, fields):
+        fields["conf"]["fedper"]["local_param"] = ["encoder"]
+        fields["layout"] = replace(fields["layout"], parameters=fields["layout"].local)
+
+    _, link = deployed({"algorithm": "fedper", "server.rounds": 2})
+    call = next(call for call, _ in link.wire if call.trains("a", 1))
+    assert "stays at the site" in answer_of(link.running["a"].handle(with_request(call, head_for_encoder))).reason
