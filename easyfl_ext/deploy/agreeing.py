@@ -180,9 +180,10 @@ def _is_modest(shape: tuple[int, ...]) -> bool:
 def _problem_of(description: Description) -> Tree:
     problem = asdict(description.problem)
     extra = problem["spec"].pop("extra")
-    # A tokenizer may lie in another folder at each site, and texts are of any length.
+    # A tokenizer may lie in another folder at each site, and texts differ in their lengths and words.
     problem["spec"] |= {"classes": extra.get("classes"), "extra": without_texts(extra)}
-    lengths = ("spec.input_shape", f"spec.extra.{text.EXTRA_KEY}.longest") if text.EXTRA_KEY in extra else ()
+    own = (f"spec.extra.{text.EXTRA_KEY}.{key}" for key in ("longest", "highest_id"))
+    lengths = ("spec.input_shape", *own) if text.EXTRA_KEY in extra else ()
     return {key: value for key, value in flatten(problem).items() if key not in lengths}
 
 

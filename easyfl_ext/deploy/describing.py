@@ -1,5 +1,6 @@
 """What a site tells of its problem and its model, and what a server makes of that."""
 
+import os
 from dataclasses import replace
 
 from omegaconf import DictConfig
@@ -32,9 +33,20 @@ def describe(assembly: Assembly, settings: Tree) -> Description:
     }
     used = flatten(split(as_tree(conf))[0])
     filled_in = {key: used[key] for key in open_keys(settings) if used.get(key) is not None}
-    spec = replace(assembly.spec, extra=json_ready(assembly.spec.extra))
+    # A table's categories and the classes are agreed on, whatever they look like.
+    extra = json_ready(assembly.spec.extra)
+    extra |= {key: _without_paths(value) for key, value in extra.items() if key not in ("table", "classes")}
+    spec = replace(assembly.spec, extra=extra)
     problem = Problem(spec, assembly.data.is_fitted, tasks, objective.weights, objective.items, filled_in)
     return Description(conf.data.dataset, problem, model_facts(assembly), sorted({*assembly.frozen.initial.values()}))
+
+
+def _without_paths(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return "" if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value) else value
 
 
 def open_keys(settings: Tree) -> list[str]:

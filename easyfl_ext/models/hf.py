@@ -74,7 +74,9 @@ class HuggingFaceModel(nn.Module):
                 # An adapter has no place for the classes and the padding token, which its base model must be given.
                 self.network.config.save_pretrained(folder / "base")
         if self._text:
-            Pretrained(self._text["tokenizer"], self._text["revision"]).tokenizer().save_pretrained(folder)
+            # A deployed server is not told the sites' folders, and takes its own model's tokenizer.
+            name, revision = self._text["tokenizer"], self._text["revision"]
+            (Pretrained(name, revision) if name else self._source).tokenizer().save_pretrained(folder)
 
     def _add_lora(self, network: "PreTrainedModel", options: object, new_parts: list[str]) -> "PeftModel":
         config = lora_config(network, options, "CAUSAL_LM" if self._is_language else "SEQ_CLS", new_parts)

@@ -23,7 +23,7 @@ from tests.support import (
     run,
     seeded_model,
 )
-from tests.text_support import SPEAKERS, speeches, write_csv
+from tests.text_support import SPEAKERS, WORDS, speeches, write_csv
 
 NOT_HERE = ("mas", "ffalora", "fedexlora")
 
@@ -209,3 +209,18 @@ def test_the_server_takes_over_what_mas_measures_on_a_batch():
     register_tasks()
     result, _ = assert_as_simulated({"algorithm": "mas", "mas.merge_rounds": 1, "mas.splits": "auto"})
     assert result.summary["estimated_time"] > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("last_words", [(9, 9), (5, 9)])
+def test_sites_texts_may_have_other_words_and_their_folders_stay_unknown(last_words, gpt2):
+    own = {"model_args.name": str(gpt2), "data.dataset": "text", "execution.threads": 1}
+    files = {
+        name: write_csv([{"text": " ".join(WORDS[first:last])} for first in (0, 1, 2) * 2], f"{name}.csv")
+        for name, last in zip("ab", last_words, strict=True)
+    }
+    link = InProcess({name: {**own, "data.root": file} for name, file in files.items()})
+    result = server.serve({**BASE, "model": "hf", "model_args.name": str(gpt2), "server.rounds": 1}, link)
+    assert not any(str(gpt2).encode() in answer for _, answer in link.wire)
+    easyfl_ext.export(result.run_dir, "exported")
+    assert list(Path("exported").glob("tokenizer*"))
