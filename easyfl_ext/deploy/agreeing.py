@@ -7,18 +7,16 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
-from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator import privacy
-from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table import shared
-from easyfl_ext.deploy.describing import first_difference
+from easyfl_ext.deploy.describing import first_difference, model_difference, problem_of
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
@@ -32,7 +30,7 @@ from easyfl_ext.deploy.protocol import (
     pack,
     printable,
 )
-from easyfl_ext.deploy.settable import split, without_texts
+from easyfl_ext.deploy.settable import split
 from easyfl_ext.deploy.transport import Agreement, Member, Poll
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import parsed
@@ -67,17 +65,19 @@ class Start:
             privacy.plan_turns(conf, server_class, len(members), sum(own.sizes["train"] for own in members.values()))
             terms.settings = settings_of(conf)
         self._descriptions = self._ask("build", Description)
-        self._keep_alike(self._descriptions, _problem_of)
+        self._keep_alike(self._descriptions, problem_of)
         described = [self._descriptions[site] for site in self._present]
         if not _is_modest(described[0].problem.spec.input_shape) or described[0].problem.spec.outputs != terms.outputs:
             raise ConfigError("The sites describe inputs or outputs for which no model can be built.")
         frozen = set.intersection(*(set(own.frozen) for own in described))
         return Agreement(terms, members, replace(described[0], frozen=sorted(frozen)))
 
-    def check_models(self, own: ModelFacts) -> None:
+    def check_models(self, own: ModelFacts, members: dict[str, Member]) -> None:
         for site in list(self._present):
-            if difference := _model_difference(own, self._descriptions[site].model):
+            if difference := model_difference(own, self._descriptions[site].model):
                 self._drop(site, f"Site '{site}' builds another model than the server: {difference}")
+            else:
+                members[site].is_checked = True
         self._require_enough()
 
     def _greet(self) -> dict[str, Greeting]:
@@ -175,24 +175,3 @@ def settings_of(conf: DictConfig) -> Tree:
 
 def _is_modest(shape: tuple[int, ...]) -> bool:
     return all(size >= 0 for size in shape) and math.prod(size or 1 for size in shape) <= MOST_VALUES
-
-
-def _problem_of(description: Description) -> Tree:
-    problem = asdict(description.problem)
-    extra = problem["spec"].pop("extra")
-    # A tokenizer may lie in another folder at each site, and texts differ in their lengths and words.
-    problem["spec"] |= {"classes": extra.get("classes"), "extra": without_texts(extra)}
-    own = (f"spec.extra.{text.EXTRA_KEY}.{key}" for key in ("longest", "highest_id"))
-    lengths = ("spec.input_shape", *own) if text.EXTRA_KEY in extra else ()
-    return {key: value for key, value in flatten(problem).items() if key not in lengths}
-
-
-def _model_difference(own: ModelFacts, other: ModelFacts) -> str:
-    def named(facts: ModelFacts) -> Tree:
-        return flatten({"model": facts.name if own.name and other.name else "", "model_args": facts.arguments})
-
-    if difference := first_difference(named(own), named(other)) or first_difference(own.tensors, other.tensors):
-        return f"{printable(difference)}. Give the server and every site the same model and model_args."
-    if (own.local, own.personalizes) != (other.local, other.personalizes):
-        return "its client keeps other parts personal. Register the same client at the server, with --import FILE.py."
-    return ""

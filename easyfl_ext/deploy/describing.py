@@ -1,7 +1,8 @@
 """What a site tells of its problem and its model, and what a server makes of that."""
 
+import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from omegaconf import DictConfig
 
@@ -9,9 +10,11 @@ from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.assembly import Assembly
-from easyfl_ext.deploy.protocol import Description, ModelFacts, Problem, TaskFacts
+from easyfl_ext.datasets.readers import text
+from easyfl_ext.deploy.protocol import Description, ModelFacts, Problem, TaskFacts, printable
 from easyfl_ext.deploy.settable import split, without_texts
 from easyfl_ext.inspection import overrides
+from easyfl_ext.messages import MessageError, parsed
 from easyfl_ext.storage.files import json_ready
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.scores import Score, find_score
@@ -96,3 +99,32 @@ def objective_of(problem: Problem) -> Objective:
         for name, facts in problem.tasks.items()
     }
     return Objective(tasks, problem.task_weights, problem.answer_items)
+
+
+def problem_of(description: Description) -> Tree:
+    problem = asdict(description.problem)
+    extra = problem["spec"].pop("extra")
+    # A tokenizer may lie in another folder at each site, and texts differ in their lengths and words.
+    problem["spec"] |= {"classes": extra.get("classes"), "extra": without_texts(extra)}
+    own = (f"spec.extra.{text.EXTRA_KEY}.{key}" for key in ("longest", "highest_id"))
+    lengths = ("spec.input_shape", *own) if text.EXTRA_KEY in extra else ()
+    return {key: value for key, value in flatten(problem).items() if key not in lengths}
+
+
+def model_difference(own: ModelFacts, other: ModelFacts) -> str:
+    def named(facts: ModelFacts) -> Tree:
+        return flatten({"model": facts.name if own.name and other.name else "", "model_args": facts.arguments})
+
+    if difference := first_difference(named(own), named(other)) or first_difference(own.tensors, other.tensors):
+        return f"{printable(difference)}. Give the server and every site the same model and model_args."
+    if (own.local, own.personalizes) != (other.local, other.personalizes):
+        return "its client keeps other parts personal. Register the same client at the server, with --import FILE.py."
+    return ""
+
+
+def require_like(agreed: Description, own: Description) -> None:
+    """For a site that the server has not compared with the others at the start."""
+    own = parsed(Description, json.loads(json.dumps(asdict(own))))
+    difference = first_difference(problem_of(agreed), problem_of(own)) or model_difference(agreed.model, own.model)
+    if difference:
+        raise MessageError(f"the site differs from those that began the run: {difference.rstrip('.')}")

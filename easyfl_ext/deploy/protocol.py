@@ -47,6 +47,8 @@ class Request:
     keep: list[str] = field(default_factory=list)
     #: For `finish`, how many rounds the run has had.
     rounds: int = 0
+    #: For a site that missed the start, or was left out of it: the `Description` that it must fit, as plain values.
+    expected: Tree = field(default_factory=dict)
 
 
 @dataclass

@@ -101,7 +101,7 @@ def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> Assembly:
     agreement = start.agree(classes[1])
     with repeatable(1, conf.device), preserved_streams():
         assembly = without_data.assemble(conf, classes, agreement)
-        start.check_models(model_facts(assembly))
+        start.check_models(model_facts(assembly), agreement.members)
         assembly.asked = asked
         assembly.start()
         _complete(assembly, link, None)

@@ -19,12 +19,23 @@ from easyfl_ext.coordinator.assembly import load_data
 from easyfl_ext.coordinator.share import Share
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import shared
-from easyfl_ext.deploy.describing import describe, kinds_of
-from easyfl_ext.deploy.protocol import ALLOWANCE, MB, Answer, Greeting, Holdings, Request, Terms, pack, unpack
+from easyfl_ext.deploy.describing import describe, kinds_of, require_like
+from easyfl_ext.deploy.protocol import (
+    ALLOWANCE,
+    MB,
+    Answer,
+    Description,
+    Greeting,
+    Holdings,
+    Request,
+    Terms,
+    pack,
+    unpack,
+)
 from easyfl_ext.deploy.site_config import SiteConfig
 from easyfl_ext.deploy.site_run import SiteRun, sizes_told
 from easyfl_ext.errors import ConfigError, DataError, first_line, suggest
-from easyfl_ext.messages import MessageError, Reply
+from easyfl_ext.messages import MessageError, Reply, parsed
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, writing
@@ -98,6 +109,8 @@ class Site:
         run = self._run_under(terms)
         if request.step == "build":
             return Answer(content=asdict(describe(run.assembly, terms.settings))), None
+        if request.expected:
+            require_like(parsed(Description, request.expected), describe(run.assembly, terms.settings))
         if request.step == "finish":
             run.finish(request, message)
             self.is_finished = True

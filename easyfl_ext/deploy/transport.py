@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from omegaconf import DictConfig
 
@@ -11,6 +11,7 @@ from easyfl_ext import messages
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.deploy import replies
+from easyfl_ext.deploy.describing import model_facts
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import ALLOWANCE, MB, Answer, Description, Request, Step, Terms, pack, printable, unpack
 from easyfl_ext.deploy.settable import split
@@ -38,6 +39,8 @@ class Member:
 
     client: str
     sizes: dict[str, int]
+    #: Whether the start has found its data and its model to be like the others'.
+    is_checked: bool = False
 
 
 @dataclass
@@ -106,6 +109,7 @@ class Sites(Transport):
         self._sites = {member.client: site for site, member in agreement.members.items()}
         codec = make_codec(assembly.conf.compression.upload, assembly.conf.compression.ratio)
         self._coding = None if codec is None else Coding(codec, error_feedback=False)
+        self._expected = asdict(replace(agreement.description, model=model_facts(assembly), frozen=[]))
         #: A site that could name a group of its own would be beyond the reach of a robust rule.
         self._joins_groups = bool(overrides(assembly.server_class, BaseServer, "combine_groups")) or any(
             "join_group" in names for names in names_by_class(assembly.client_class, BaseClient).values()
@@ -206,9 +210,9 @@ class Sites(Transport):
         message, requests = messages.encode(self._for_sites(instruction)) if sites else b"", {}
         for site in sites:
             keep = sorted({states.get(site, "") for states in self._at_checkpoints.values()})
-            requests[site] = pack(
-                Request(step, self._agreement.terms, self._accepted.get(site, ""), keep, rounds), message
-            )
+            expected = {} if self._agreement.members[site].is_checked else self._expected
+            request = Request(step, self._agreement.terms, self._accepted.get(site, ""), keep, rounds, expected)
+            requests[site] = pack(request, message)
         return requests
 
     def _for_sites(self, instruction: Instruction) -> Instruction:

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import easyfl_ext
-from easyfl_ext import BaseClient, BaseServer, ClientError, ConfigError, TrainingError, messages
+from easyfl_ext import BaseClient, BaseServer, ClientError, ConfigError, FederatedTensorDataset, TrainingError, messages
+from easyfl_ext.datasets import DataBundle
 from easyfl_ext.deploy import protocol, server
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.site import Site
@@ -22,7 +23,7 @@ from tests.deploy.in_process import (
     with_reply,
     with_request,
 )
-from tests.support import BASE, assert_identical, register_problem, run, seeded_model
+from tests.support import BASE, assert_identical, client_data, register_problem, run, seeded_model
 
 
 @pytest.fixture(autouse=True)
@@ -277,3 +278,14 @@ def test_a_later_instruction_cannot_declare_a_personal_head_shared():
     _, link = deployed({"algorithm": "fedper", "server.rounds": 2})
     call = next(call for call, _ in link.wire if call.trains("a", 1))
     assert "stays at the site" in answer_of(link.running["a"].handle(with_request(call, head_for_encoder))).reason
+
+
+def test_a_site_that_is_left_out_of_the_start_for_its_classes_does_not_train():
+    def named_classes(conf):
+        classes = ["dog", "cat", "fox"] if conf.data.root.endswith("c") else ["cat", "dog", "fox"]
+        return DataBundle(FederatedTensorDataset(client_data(SIZES)), extra={"classes": classes})
+
+    easyfl_ext.register_dataset(named_classes)
+    link = InProcess({name: {"site.client": name, "data.root": name, "execution.threads": 1} for name in SIZES})
+    server.serve({**BASE, "server.min_sites": 2, "server.rounds": 1}, link)
+    assert [reply.cid for reply in link.replies("train")] == ["a", "b"]
