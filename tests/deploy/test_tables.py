@@ -1,6 +1,7 @@
 """Three hospitals with a CSV file each, against a simulation of the same files in one folder."""
 
 import csv
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -113,3 +114,32 @@ def test_a_site_with_a_budget_tells_no_statistics_unless_it_says_so_itself():
     with pytest.raises(ConfigError, match="public_statistics=true in the site's config"):
         serve({**BASE, **SMALL, "privacy": private}, link)
     assert not any(b"ward" in answer for _, answer in link.wire)
+
+
+def test_a_column_may_be_na_throughout_at_a_site_and_other_spellings_are_told(caplog):
+    def change(name, columns):
+        if name == "south":
+            columns.update(pressure=["NA"] * 25, smoker=["Yes", "No"] * 12 + ["No"])
+
+    write_tables(change)
+    result = serve({**BASE, **SMALL, "server.rounds": 1}, hospitals(["stage", "days"]))
+    assert "'No' and 'no' count as different values" in caplog.text
+    assert_same_preprocessing(result, pooled(["stage", "days"]))
+
+
+def test_classes_that_one_site_writes_as_numbers_are_not_taken_for_further_ones():
+    def change(name, columns):
+        columns["stage"] = np.resize([0, 1] if name == "south" else ["ill", "well"], HOSPITALS[name])
+
+    write_tables(change)
+    with pytest.raises(DataError, match="'0', '1' at the site 'south', and 'ill', 'well' elsewhere"):
+        serve({**BASE, **SMALL}, hospitals(["stage", "days"]))
+
+
+def test_patients_names_stay_at_a_site_where_each_has_several_rows(caplog):
+    write_tables(lambda name, own: own.update(name=[f"Doe {row // 2 % 20}" for row in range(HOSPITALS[name])]))
+    link = hospitals(["stage", "days"])
+    with suppress(ConfigError):
+        serve({**BASE, **SMALL, "server.rounds": 1}, link)
+    assert not any(b"Doe" in answer for _, answer in link.wire)
+    assert "would all leave this site" in caplog.text

@@ -164,7 +164,7 @@ def read_clients(source: Source, column: str) -> TextColumn | None:
     clients = source.text(column)
     if (empty := clients.codes < 0).any():
         raise DataError(f"{source.where(int(empty.argmax()), column)} is empty. Give every row its client.")
-    _warn_of_look_alikes(column, clients)
+    warn_of_look_alikes(column, clients.values)
     return clients
 
 
@@ -248,7 +248,7 @@ def _check_categories(source: Source, name: str, column: TextColumn, is_meant: b
     elif not is_meant and count > max(FEW_CATEGORIES, rows / 2):
         problem = "so it holds ids, dates, numbers with units or free text, and not categories"
     else:
-        _warn_of_look_alikes(name, column)
+        warn_of_look_alikes(name, column.values)
         if count > 1 and all(map(_NUMBER_WITH_UNIT.fullmatch, column.values)):
             logger.warning(
                 "The column %s is read as categories (%s). If it is a quantity, take the unit out of its cells.",
@@ -283,10 +283,10 @@ def warn_of_suspects(source: Source, columns: Columns, are_features_listed: bool
         )
 
 
-def _warn_of_look_alikes(name: str, column: TextColumn) -> None:
+def warn_of_look_alikes(name: str, values: Sequence[str]) -> None:
     """Such values stay distinct, as they may be meant to, but more often one is a slip."""
     firsts: dict[str, str] = {}
-    for value in column.values:
+    for value in values:
         key = code_key("".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip("."))
         if firsts.setdefault(key, value) != value:
             logger.warning(

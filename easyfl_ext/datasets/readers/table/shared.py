@@ -17,6 +17,7 @@ from easyfl_ext.datasets.readers.table.preprocessing import Categories, Encoding
 from easyfl_ext.datasets.readers.table.source import Source, recoded
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
+from easyfl_ext.datasets.readers.table_files.numbers import MISSING
 from easyfl_ext.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -87,9 +88,26 @@ def survey(data: DictConfig) -> Survey:
             found.features[name] = "numbers"
         else:
             column = reading.read_feature(source, name, source.find(name) in categories, bool(data.features))
-            found.features[name] = "categories" if is_filled(column).any() else "empty"
+            found.features[name] = "empty" if _is_empty(column) else "categories"
     found.targets = {name: _survey_target(source, name, types.get(name, "")) for name in data.targets}
     return found
+
+
+def _is_empty(column: Column) -> bool:
+    """NA in every cell is what a column of numbers looks like at a site that does not measure it."""
+    if isinstance(column, TextColumn):
+        return all(value.lower() in MISSING for value in column.values)
+    return not is_filled(column).any()
+
+
+def _check_may_leave(name: str, column: Column) -> None:
+    """Every category goes to the server and to the other sites, so one that may be a person's name needs consent."""
+    most = min(reading.FEW_CATEGORIES, max(3, int(is_filled(column).sum()) // 3))
+    if isinstance(column, TextColumn) and len(column.values) > most:
+        raise DataError(
+            f"The column {shown(name)} has {len(column.values)} different texts, which would all leave this site. "
+            "If they may, list it in data.categories. If they are names or ids, list the others in data.features."
+        )
 
 
 def _survey_target(source: Source, name: str, stated: str) -> TargetSurvey:
@@ -132,8 +150,10 @@ def _read(data: DictConfig, schema: Schema) -> Columns:
     features: dict[str, Column] = {}
     for name, has_categories in schema.features.items():
         column = reading.read_feature(source, name, source.find(name) in categories, bool(data.features))
-        if isinstance(column, TextColumn) != has_categories and is_filled(column).any():
+        if isinstance(column, TextColumn) != has_categories and not _is_empty(column):
             raise DataError(f"The other sites read {shown(name)} as {'categories' if has_categories else 'numbers'}.")
+        if not data.features and source.find(name) not in categories:
+            _check_may_leave(name, column)
         features[name] = column if has_categories else source.numbers(name)
     types = {name_key(name): kind for name, kind in reading.stated_types(data).items()}
     targets = {
@@ -185,6 +205,14 @@ def agree_on_schema(surveys: Mapping[str, Survey]) -> Schema:
         filled = sum(own.filled for own in found.values())
         if not filled or (kind == "categories" and len(values) < 2):
             raise DataError(f"The target {shown(name)} has {listed(values) or 'no value'} alone, at all the sites.")
+        words = {value for own in found.values() if own.kind == "categories" for value in own.values}
+        for site, own in found.items():
+            if words and own.kind == "undecided" and words.isdisjoint(own.values):
+                raise DataError(
+                    f"The target {shown(name)} is {listed(own.values)} at the site '{site}', and "
+                    f"{listed(sorted(words))} elsewhere. Write the classes alike or, if they do differ, "
+                    "set data.target_types at every site."
+                )
         is_few = kind == "empty" and 2 <= len(values) <= min(reading.MOST_NUMBERED_CLASSES, filled // 2)
         schema.targets[name] = values if kind == "categories" or is_few else None
     return schema
@@ -250,6 +278,9 @@ def agree_on_preprocessing(schema: Schema, parts: Sequence[Statistics]) -> Share
     targets: dict[str, Encoding] = {
         name: scale(name) if classes is None else Categories(classes) for name, classes in schema.targets.items()
     }
+    for name, encoding in (features | targets).items():
+        if isinstance(encoding, Categories):
+            reading.warn_of_look_alikes(name, encoding.values)
     preprocessing = Preprocessing(features, targets)
     preprocessing.check_size(1)
     return SharedTable(schema, asdict(preprocessing), [name for name in targets if any(name in p.gaps for p in parts)])
