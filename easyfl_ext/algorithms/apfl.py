@@ -63,6 +63,8 @@ class ApflClient(BaseClient):
         if self.conf.apfl.adaptive:
             share = self.conf.apfl.alpha if self.learnt_share is None else float(self.learnt_share)
             self.learnt_share = torch.tensor(share, device=self.device, requires_grad=True)
+        else:
+            self.learnt_share = None
 
     def load_optimizer(self, conf: Settings) -> Optimizer:
         optimizer = super().load_optimizer(conf)
@@ -111,7 +113,7 @@ class ApflClient(BaseClient):
         turn_scope().batches *= 2  # The simulated clock charges both passes.
 
     def _mixed(self, own: nn.Module) -> dict[Tensor, Tensor]:
-        share = self.learnt_share if self.conf.apfl.adaptive else self.conf.apfl.alpha
+        share = self.conf.apfl.alpha if self.learnt_share is None else self.learnt_share
         pairs = zip(own.parameters(), map(Tensor.detach, self.model.parameters()), strict=True)
         return {v: w + share * (v - w) for v, w in pairs if v.requires_grad}
 

@@ -50,7 +50,7 @@ class FedLcClient(BaseClient):
     def compute_loss(self, batch: Batch) -> Tensor:
         if (margins := self.margins) is None:
             return super().compute_loss(batch)
-        objective, plain = _classification(), self.loss_fn or self.load_loss_fn(self.conf)
+        objective, plain = _classification(), self.load_loss_fn(self.conf) if self.loss_fn is None else self.loss_fn
 
         def calibrated(output: object, target: object) -> Tensor:
             logits = cast(Tensor, objective.answer(output))

@@ -24,8 +24,8 @@ def fine_tune(client: BaseClient, epochs: int = 1, steps: int | None = None, rat
         return
     address = conf.seed, client.cid, "tuning"
     scope = replace(turn_scope(), address=address, shuffles=0, metrics=Metrics(), avoid_lone_samples=has_norm)
-    optimizer = Settings(conf.optimizer, lr_type="constant", lr=conf.optimizer.lr if rate is None else rate)
-    client.conf = Settings(conf, local_steps=steps, optimizer=optimizer)
+    steady = Settings(conf.optimizer, lr_type="constant", lr=conf.optimizer.lr if rate is None else rate)
+    client.conf = Settings(conf, local_steps=steps, optimizer=steady)
     with scope.entered(), seeded(*address), torch.enable_grad():
         client.loss_fn, optimizer = client.pretrain_setup(client.conf, client.device)
         client.run_epochs(optimizer, epochs, tag="train/personal_loss")
