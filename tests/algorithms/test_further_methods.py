@@ -258,6 +258,7 @@ def test_perfedavg(simulate, alpha, steps):
         assert_close(result.client_model(cid), adapted(w, turn_batches(cid)[0]))
 
 
+@slow
 @pytest.mark.parametrize(
     ("algorithm", "options", "others", "tolerance"),
     [
@@ -277,6 +278,7 @@ def test_where_an_algorithm_is_fedavg_even_with_dropout_and_batch_norm(algorithm
     assert_close(run({**settings, algorithm: options}, algorithm=algorithm), run(settings), tolerance)
 
 
+@slow
 @pytest.mark.parametrize("algorithm", ["fedbabu", "perfedavg"])
 def test_a_tuned_model_is_the_one_that_was_scored_and_never_saw_the_test_data(algorithm):
     _, train = register_problem(seeded_model(norm=True, dropout=0.3))
