@@ -2,7 +2,7 @@
 
 python -m benchmarks.deploy_speed [small] [ten] [large]
 
-Each figure is the median of three runs of `easyfl-ext deploy local`, and each run has `easyfl-ext run` beside it.
+Each run of `easyfl-ext deploy local` has one of `easyfl-ext run` beside it. A figure is the median over the runs.
 """
 
 import itertools
@@ -18,17 +18,11 @@ from benchmarks.processes import watch
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.console import table
 
-REPEATS = 3
 COMMON = "device=cpu test_mode=test_in_client execution.threads=1 execution.batched=false data.dataset=synthetic"
 SMALL = "model=mlp data.image_size=8 data.samples_per_client=40 server.rounds=20"
-CASES = {
-    "small": (3, SMALL),
-    "ten": (10, SMALL),
-    "large": (
-        3,
-        "model=mlp model_args.hidden=[8660,8660] data.image_size=2 data.samples_per_client=10 server.rounds=5",
-    ),
-}
+LARGE = "model=mlp model_args.hidden=[8650,8650] data.image_size=4 data.samples_per_client=10 server.rounds=5"
+#: The number of sites, how many runs are timed, and the settings.
+CASES = {"small": (3, 3, SMALL), "ten": (10, 3, SMALL), "large": (3, 1, LARGE)}
 
 
 class Timing(NamedTuple):
@@ -54,10 +48,10 @@ def measure(command: list[str], settings: list[str]) -> tuple[Timing, list[float
 
 def main(cases: list[str]) -> None:
     for case in cases:
-        sites, own = CASES[case]
+        sites, repeats, own = CASES[case]
         settings = f"{COMMON} {own} data.num_of_clients={sites} server.clients_per_round={sites}".split()
         timings: dict[str, list[Timing]] = {"simulated": [], "deployed": []}
-        for _ in range(REPEATS):
+        for _ in range(repeats):
             simulated, expected = measure(["run", "execution.backend=inline"], settings)
             deployed, losses = measure(["deploy", "local"], settings)
             if losses != expected:

@@ -260,6 +260,15 @@ def test_a_silent_caller_holds_nobody_up(kits, server):
         assert server.ask({"north": b"ab"}, 30, 2) == {"north": b"ba"}
 
 
+def test_a_site_can_be_stopped_in_a_handshake_that_hangs(kits, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        make_kits(replace(PLAN, port=mute.getsockname()[1]), tmp_path / "kits/ours")
+        with running(kits["north"]) as end:
+            caller = mute.accept()[0]
+        caller.close()
+    assert not end._trouble, "it waited for the handshake's timeout"
+
+
 def test_a_port_in_use_is_named(kits, server):
     with (
         pytest.raises(ConfigError, match=f"cannot listen on port {server.port} of 127.0.0.1"),

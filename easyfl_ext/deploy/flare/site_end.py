@@ -90,7 +90,7 @@ class SiteEnd(End, EndpointMonitor):
 
     def on_line(self, line: Line) -> None:
         logger.info("Connected to the server at %s.", self._place)
-        self._was_heard = True
+        self._was_heard, self._trouble = True, ""
 
     def on_offer(self, line: Line, number: int, size: int) -> bool:
         if size > (largest := self._site.largest_request):
