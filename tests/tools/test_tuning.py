@@ -193,6 +193,20 @@ def test_a_key_with_one_value_for_each_method_is_shown_but_not_called_tuned():
     assert f"Tuned over {LR}.\n" in text and "rounds=7" in text
 
 
+def test_an_algorithms_default_that_changes_the_data_gets_a_column_and_no_pairing():
+    curves({"data.validation_split": 0.0}, test=[1])
+    curves({"algorithm": "feddf", "data.validation_split": 0.1}, test=[2])
+    found = rows(against="fedavg")
+    assert [row["data.validation_split"] for row in found] == [0, 0.1] and "accuracy vs fedavg" not in found[1]
+
+
+def test_heterofls_widths_are_not_tuned_away():
+    curves({}, val=[1], test=[1])
+    for rates in ([1.0], [1.0, 0.5]):
+        curves({"algorithm": "heterofl", "heterofl.rates": rates}, val=[rates[-1]], test=[4 * rates[-1]])
+    assert [row.get("accuracy vs fedavg") for row in rows(tune=True, against="fedavg")] == [3, 1, None]
+
+
 def test_a_real_sweep_is_tuned_and_its_winners_get_more_seeds(monkeypatch):
     register_problem()
     conf = {**BASE, "server.rounds": 2, "data.validation_split": 0.3}

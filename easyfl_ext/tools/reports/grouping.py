@@ -143,12 +143,14 @@ def _varied_keys(settings: dict[StoredRun, Flat], defaults: dict[str, Flat]) -> 
     varied = []
     for key in dict.fromkeys(key for flat in settings.values() for key in flat if key != "algorithm"):
         cases, is_in_a_section = set(), key.partition(".")[0] in defaults
+        # Figures on other data or devices do not compare, even where an algorithm's defaults chose them.
+        always_shows = is_condition(key) and len({repr(run.used[key]) for run in settings if key in run.used}) > 1
         for run, flat in settings.items():
             default = defaults[run.algorithm].get(key)
             # A run lacks an open-ended key, such as one in model_args, that was left unset. Any other is not its own.
             if key in flat or (key not in defaults[run.algorithm] and not is_in_a_section):
                 asked = run.asked.get(key, flat.get(key))
-                cases.add((repr(asked), repr(flat.get(key)), asked == default))
+                cases.add((repr(asked), repr(flat.get(key)), asked == default and not always_shows))
         if any(a[0] != b[0] and a[1] != b[1] and not (a[2] and b[2]) for a, b in itertools.combinations(cases, 2)):
             varied.append(key)
     return varied

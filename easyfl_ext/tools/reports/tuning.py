@@ -14,7 +14,7 @@ from easyfl_ext.tools.reports.stored import COSTS, SCOPES, StoredRun
 from easyfl_ext.tools.reports.targets import Target, cost_to_reach
 
 #: Keys that make a method another, so that each of their values is tuned on its own.
-_METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class")
+_METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class", "heterofl.rates")
 _DECIDING_METRICS = ("accuracy", "rmse", "loss")
 _NO_VALIDATION = "Run the sweep with data.validation_split=0.1, or register validation data."
 
