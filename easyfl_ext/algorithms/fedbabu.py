@@ -29,6 +29,10 @@ class FedBabuClient(BaseClient):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:
         super().check_setup(model, conf)
+        if cls.step_kind is not BaseClient.step_kind:
+            raise ConfigError(
+                f"FedBABU tunes by plain steps, and {cls.__name__} has several kinds. Change client.mixins."
+            )
         if any(own.requires_grad for own in _head(model, conf.fedbabu.head).values()):
             raise ConfigError("FedBABU's server is what freezes the head. Add fedbabu to server.mixins.")
 

@@ -40,6 +40,9 @@ def test_time_never_runs_backwards_after_a_question():
     [
         ({"algorithm": "feddyn", "server.mixins": ["fedbuff"]}, "cannot be asynchronous"),
         ({"algorithm": "heterofl", "heterofl.redraw": True, "client.mixins": ["feddyn"]}, "last width"),
+        ({"algorithm": "pfedme", "client.mixins": ["moon"]}, "Put pfedme in front"),
+        ({"algorithm": "pfedme", "client.mixins": ["fedproto"]}, "Put pfedme in front"),
+        ({"algorithm": "fedbabu", "client.mixins": ["perfedavg"]}, "plain steps"),
     ],
 )
 def test_refusals(settings, message):
