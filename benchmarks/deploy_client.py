@@ -21,6 +21,7 @@ class OwnClient(BaseClient):
         optimizer = torch.optim.SGD(self.model.parameters(), conf.optimizer.lr / self.turns, momentum=0.9)
         self.model.train()
         for x, y in self.train_data.loader(conf.batch_size, self.cid, shuffle=True):
+            assert isinstance(x, torch.Tensor)
             optimizer.zero_grad()
             loss_fn(self.model(x + random.random() * torch.randn_like(x)), y).backward()
             optimizer.step()
