@@ -16,6 +16,7 @@ from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.choices import class_in_use
 from easyfl_ext.coordinator.result import built_again
 from easyfl_ext.coordinator.scoreboard import Scoreboard
+from easyfl_ext.coordinator.share import SERVER_KEY
 from easyfl_ext.errors import ConfigError, DataError, StorageError
 from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.inspection import is_built_in
@@ -49,9 +50,11 @@ def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, Dic
     old, new = flatten(as_tree(before)), flatten(as_tree(after))
     for key in _changed_keys(old, new):
         if key not in ROUNDING_KEYS:
+            is_deployed = SERVER_KEY in folder.read_json(folder.manifest)
+            how = "give it another task_id" if is_deployed else f"easyfl-ext run {folder.config} {key}={new.get(key)}"
             raise ConfigError(
                 f"{key} cannot change on resume ({old.get(key)!r} to {new.get(key)!r}): the rounds so far would not "
-                f"belong to the run. Start a new one: easyfl-ext run {folder.config} {key}={new.get(key)}"
+                f"belong to the run. Start a new one: {how}"
             )
         warnings.append(f"With another {key} the run goes on correctly, but not bit for bit as an unbroken one would.")
     return before, after, warnings

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors.torch
 import torch
 
@@ -111,3 +112,19 @@ def json_ready(value: Any) -> Any:
     return (
         [json_ready(item) for item in value] if hasattr(value, "__len__") and hasattr(value, "__iter__") else str(value)
     )
+
+
+@contextmanager
+def holding(folder: Path, refusal: str) -> Iterator[None]:
+    """Make a folder, and keep other processes from it. The lock ends with this process."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise StorageError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -6,10 +6,9 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-import filelock
 import safetensors
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -18,7 +17,7 @@ from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import ConfigError, StorageError
-from easyfl_ext.storage.files import sync_folder, to_json, write_atomically, write_weights, writing
+from easyfl_ext.storage.files import holding, sync_folder, to_json, write_atomically, write_weights, writing
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
@@ -87,20 +86,11 @@ class RunFolder:
                 f"Choose another task_id, or continue it: easyfl-ext resume {self.path}"
             )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Make the folder, and keep other processes from writing to it. The lock ends with this process."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+    def locked(self) -> AbstractContextManager[None]:
+        """Make the folder, and keep other processes from writing to it."""
         with writing(self.path):
             self.states.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise StorageError(f"Another process is running {self.path}. Wait for it, or stop it first.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return holding(self.path, f"Another process is running {self.path}. Wait for it, or stop it first.")
 
     def write_config(self, conf: DictConfig) -> None:
         """Write config.yaml, and before it the copy in run.json, by which an edit to it shows."""

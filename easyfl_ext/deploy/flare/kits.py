@@ -4,14 +4,12 @@ import logging
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import TypeVar
 
-import filelock
 import yaml
 from nvflare.fuel.f3.cellnet.identity import get_cert_common_name
 from nvflare.fuel.f3.drivers.driver_params import DriverParams
@@ -26,7 +24,7 @@ from easyfl_ext.config import option
 from easyfl_ext.config.checking import check_values, defaults_of, schema_of
 from easyfl_ext.config.sources import Source, read_source
 from easyfl_ext.errors import ConfigError, StorageError, first_line, suggest
-from easyfl_ext.storage.files import write_atomically, writing
+from easyfl_ext.storage.files import holding, write_atomically, writing
 
 logger = logging.getLogger(__name__)
 SERVER, AUTHORITY = "server", "authority"
@@ -134,20 +132,8 @@ class Kit:
         if left < NOTICE:
             logger.warning("This kit's certificate expires on %s. %s", f"{self.expiry:%Y-%m-%d}", _RENEW)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes from the kit. The lock ends with this process."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise StorageError(f"Another process is using the kit {self.path}. Stop it first.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return holding(self.path, f"Another process is using the kit {self.path}. Stop it first.")
 
 
 def make_kits(plan: Plan, folder: Path, renew: bool = False) -> dict[str, Kit]:
