@@ -157,7 +157,8 @@ def footprint():
     return counts, sum(type(value) in (torch.Tensor, nn.Parameter) for value in gc.get_objects())
 
 
-@pytest.mark.parametrize(("backend", "times"), [("inline", 20), pytest.param("process", 4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("backend", "times"), [("inline", 20), ("process", 4)])
+@pytest.mark.slow
 def test_many_runs_in_one_process_give_one_result_and_leave_nothing(backend, times, capsys):
     register_problem(seeded_model(dropout=0.3))
     settings = {"execution.backend": backend, "execution.workers": 1, "server.rounds": 1, "algorithm": "feddyn"}
@@ -241,6 +242,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         run({"execution.backend": "ray"})
 
 
+@pytest.mark.slow
 def test_importing_the_package_loads_nothing_heavy():
     heavy = ["tensorflow", "torchvision", "matplotlib", "ray", "opacus", "pyarrow", "scipy", "torchmetrics"]
     code = f"import sys, easyfl_ext.cli; print([name for name in {heavy} if name in sys.modules])"

@@ -56,6 +56,7 @@ BAD_REPLIES = {
 }
 
 
+@pytest.mark.slow
 def test_bad_replies_are_refused_and_the_run_goes_on_without_them(caplog):
     class Counting(BaseClient):
         turns, is_sent = 0, True

@@ -61,6 +61,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_mas_application_compares_three_runs(capsys):
     small = ["data.image_size=8", "data.samples_per_client=8", "server.rounds=2", "client.task_str=dnk"]
     results = runpy.run_path(REPOSITORY / "applications/mas/main.py")["main"](small)

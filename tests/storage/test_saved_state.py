@@ -31,6 +31,7 @@ def round_trip(value):
 
 
 @given(PLAIN)
+@pytest.mark.slow
 def test_plain_values_come_back_with_their_types(value):
     assert repr(round_trip(value)) == repr(value)
 

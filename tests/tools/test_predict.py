@@ -131,6 +131,7 @@ def test_text_cannot_become_a_formula_and_no_column_is_lost():
     assert (written[0]["model"], written[0]["model_"]) == ("mine", "global")
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_file_and_refuses_mistakes(capsys):
     rows = write(visits())
     run_dir = str(train(algorithm="fedper").run_dir)

@@ -17,11 +17,9 @@ from tests.algorithms.mas.mas_support import TaskNet, register_tasks
 from tests.coordinator.test_resume import interrupted
 from tests.support import (
     CLASSIFICATION_ALGORITHMS,
-    QUICK_ALGORITHMS,
     Net,
     assert_close,
     assert_same_run,
-    mostly_slow,
     register_problem,
     run,
     seeded_model,
@@ -61,8 +59,9 @@ def assert_replayed(result, caplog):
     assert paths(result)["replayed"] > 0
 
 
-@pytest.mark.parametrize("lanes", [pytest.param(1, marks=slow), 4])
-@pytest.mark.parametrize("algorithm", mostly_slow(CLASSIFICATION_ALGORITHMS, QUICK_ALGORITHMS))
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
+@pytest.mark.slow
 def test_every_algorithm_with_batch_norm_dropout_and_a_schedule(algorithm, lanes, caplog):
     register_problem(seeded_model(norm=True, dropout=0.3), SIZES)
     result = with_and_without({"algorithm": algorithm, "client.optimizer.lr_type": "cosine"}, lanes)
@@ -90,6 +89,7 @@ def test_sgdmf_takes_its_own_steps_in_any_lane():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_options_are_replayed_and_agree_with_torchs_own_optimisers(settings, caplog, monkeypatch):
     register_problem(seeded_model(norm=True), SIZES)
     result = with_and_without(settings)
@@ -100,8 +100,9 @@ def test_options_are_replayed_and_agree_with_torchs_own_optimisers(settings, cap
     assert_close(result.model.head, run(BASE | settings).model.head, 0.05 if is_coarse else 1e-4)
 
 
-@pytest.mark.parametrize("lanes", [pytest.param(1, marks=slow), 4])
-@pytest.mark.parametrize("noisy", [pytest.param(False, marks=slow), True])
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.slow
 def test_mas_is_replayed_in_all_its_phases(noisy, lanes, caplog):
     register_tasks(seeded_model(TaskNet, noisy=noisy), shuffled=True)
     settings = {"algorithm": "mas", "client.local_epoch": 2, "client.lookahead_step": 2, "server.clients_per_round": 3}

@@ -60,6 +60,7 @@ def without_reuse(monkeypatch):
 
 
 @pytest.mark.parametrize("meddle", MEDDLING.values(), ids=MEDDLING)
+@pytest.mark.slow
 def test_what_one_client_does_to_its_model_reaches_no_other(meddle, monkeypatch):
     class Meddling(BaseClient):
         def pre_train(self):

@@ -80,6 +80,7 @@ def test_an_encoder_whose_work_torch_does_not_count_is_taken_for_all_of_it():
         ({"mas.encoder_share": 1}, 2, 1.875),
     ],
 )
+@pytest.mark.slow
 def test_auto_is_the_run_with_the_most_groups_that_the_budget_allows(settings, splits, time):
     register_tasks()
 
@@ -90,7 +91,8 @@ def test_auto_is_the_run_with_the_most_groups_that_the_budget_allows(settings, s
     assert_identical(chosen, run_mas(AUTO | settings | {"mas.splits": splits}))
 
 
-@pytest.mark.parametrize("way", ["messages", "resume", pytest.param("workers", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["messages", "resume", "workers"])
+@pytest.mark.slow
 def test_auto_and_the_cosine_give_one_result(way, monkeypatch):
     register_tasks(seeded_model(TaskNet, noisy=True), shuffled=True)
     settings = AUTO | {"mas.measure": "cosine", "mas.time_budget": 1.4}

@@ -59,6 +59,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow
 def test_the_default_run_is_private_and_beats_the_global_mean():
     result = easyfl_ext.run(QUICK)
     baseline = result.summary["baselines"]["global mean"]

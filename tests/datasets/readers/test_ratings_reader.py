@@ -159,6 +159,7 @@ def test_scale_and_decimal_mark_are_options(tmp_path):
 
 
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="MovieLens ml-latest-small is not beside the checkout")
+@pytest.mark.slow
 def test_movielens():
     ratings = read_ratings(MOVIELENS)
     assert (len(ratings), len(ratings.user_ids), len(ratings.item_ids)) == (100_836, 610, 9724)
