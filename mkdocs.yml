@@ -52,6 +52,7 @@ nav:
       - guides/privacy.md
       - guides/attacks.md
       - guides/time.md
+      - guides/choosing.md
       - guides/sweeps.md
       - guides/trackers.md
       - guides/export.md
