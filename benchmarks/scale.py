@@ -15,6 +15,7 @@ import psutil
 
 import easyfl_ext
 from benchmarks.processes import watch
+from easyfl_ext.algorithms.feddyn import FedDynServer
 from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.coordinator.loop import RoundLoop
 from easyfl_ext.tracking.console import table
@@ -78,7 +79,7 @@ def states() -> None:
     show("MOON, resnet18", {"200 clients": measure("algorithm=moon", "model=resnet18", *data, *rounds)})
 
 
-class WatchfulServer(easyfl_ext.algorithms.feddyn.FedDynServer):
+class WatchfulServer(FedDynServer):
     def post_train(self) -> None:
         if (self._current_round + 1) % 100 == 0:
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]

@@ -66,8 +66,9 @@ class Outputs:
             delivery.send()
 
     def _add_picture(self, tag: str, png: bytes, round_id: int) -> None:
-        for sink in (self.journal, *self._deliveries):
-            sink.add_picture(tag, png, round_id)
+        self.journal.add_picture(tag, png, round_id)
+        for delivery in self._deliveries:
+            delivery.add_picture(tag, png, round_id)
 
     def finish(self) -> None:
         self._write_model(is_final=True)

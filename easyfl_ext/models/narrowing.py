@@ -12,7 +12,7 @@ _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 def hidden_layers(model: nn.Module) -> list[nn.Module]:
     """The linear and convolutional layers, but for the last."""
-    return [module for module in model.modules() if isinstance(module, (nn.Linear, *_CONVOLUTIONS))][:-1]
+    return list[nn.Module](own for own in model.modules() if isinstance(own, (nn.Linear, *_CONVOLUTIONS)))[:-1]
 
 
 def narrowed(model: nn.Module, rate: float) -> nn.Module:
