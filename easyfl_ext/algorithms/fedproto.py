@@ -36,6 +36,8 @@ class FedProtoClient(BaseClient):
     transient = ("anchors", "totals", "last_totals")
     needed_hooks = ("compute_loss", "run_epochs")
     replayable = personalizes_from_run = True
+    #: Its loss adds to the forward pass of the next `compute_loss`, whose graph must therefore still be there.
+    reads_features = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -26,6 +26,8 @@ class MoonOptions:
 class MoonClient(BaseClient):
     transient = ("frozen_encoders",)
     replayable = True
+    #: Its loss adds to the forward pass of the next `compute_loss`, whose graph must therefore still be there.
+    reads_features = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

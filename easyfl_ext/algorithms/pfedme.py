@@ -20,7 +20,7 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.registry import is_built_in, register_algorithm
+from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.training import (
     Passes,
@@ -63,7 +63,7 @@ class PFedMeClient(BaseClient):
         require_one_repeater(cls)
         require_one_phase(cls, conf, "pFedMe")
         for other in cls.__mro__[: cls.__mro__.index(PFedMeClient)]:
-            if is_built_in(other) and "compute_loss" in vars(other):
+            if vars(other).get("reads_features"):
                 raise ConfigError(
                     f"{other.__name__} adds to a forward pass that pFedMe has used up. Put pfedme in front: make it "
                     "the mixin, and the other the algorithm."
