@@ -15,6 +15,16 @@ torch.set_num_threads(1)
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def local_trackers(tmp_path_factory):
+    """W&B reads its environment once a process, so this holds for every test: none reaches a developer's account."""
+    for key in [key for key in os.environ if key.startswith(("MLFLOW_", "WANDB_"))]:
+        del os.environ[key]
+    home = str(tmp_path_factory.mktemp("wandb"))
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
+    os.environ.update({f"WANDB_{kind}_DIR": home for kind in ("CONFIG", "CACHE", "DATA")})
+
+
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch):
     """Each test runs in a folder of its own, and its registrations end with it."""

@@ -21,12 +21,8 @@ CRASHING = {"task_id": "a", "server.rounds": 5, "checkpoint.every": 2, "server.n
 
 
 @pytest.fixture(autouse=True)
-def local_only(monkeypatch, tmp_path):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("MLFLOW_", "WANDB_"))}
+def problem_and_environment():
     before = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(environment, MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
-    os.environ.update({f"WANDB_{kind}_DIR": str(tmp_path / "home") for kind in ("CONFIG", "CACHE", "DATA")})
     register_problem()
     yield
     os.environ.clear()
