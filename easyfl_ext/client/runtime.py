@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.turn import Outcome, Turn
+from easyfl_ext.config.settings import Settings, settings_copier
 from easyfl_ext.copy_on_write import actual_device
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.frozen import FrozenWeights, Recipe
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.state_store import SavedState, StateStore
@@ -117,6 +118,10 @@ class ClientRuntime:
         is_unknown = not is_built_in(self.client_class) or self.turn_timeout is not None
         return Engine(self.device, self.streams, self.lanes, self.graphs, is_unknown)
 
+    @cached_property
+    def shapes_local_parts(self) -> bool:
+        return bool(overrides(self.client_class, BaseClient, "shape_local_parts"))
+
     def release(self) -> None:
         """Give back the memory that only training needs."""
         self._staged.clear()
@@ -200,6 +205,10 @@ class Download:
     @cached_property
     def copier(self) -> ModelCopier:
         return ModelCopier(self.model)
+
+    @cached_property
+    def copy_conf(self) -> Callable[[], Settings]:
+        return settings_copier(self.instruction.conf)
 
     @cached_property
     def has_batch_norm(self) -> bool:

@@ -24,10 +24,9 @@ from easyfl_ext.client.local_parts import load_local
 from easyfl_ext.client.time_limit import time_limit
 from easyfl_ext.client.upload import capture_answer, capture_upload
 from easyfl_ext.compat.client import log_train_accuracy
-from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import ClientError, DataError, TurnTimeout, blame
-from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.ledger import Later, Ledger, settle
 from easyfl_ext.messages import Reply
 from easyfl_ext.metrics import Metrics, prefixed
@@ -131,7 +130,7 @@ class Turn:
             self._kept = lane.lent[0] if lane and lane.lent else None
         # No round in the address: what __init__ draws is the same at every turn.
         seed_globals(runtime.seed, self.cid, "init")
-        conf = as_settings(self._instruction.conf)
+        conf = self.download.copy_conf()
         test_data = cast("FederatedDataset", getattr(data, self._instruction.split) or data.test)
         self.client = client = runtime.client_class(self.cid, conf, data.train, test_data, runtime.device)
         if "aggregation_weight" not in vars(client) or "extras" not in vars(client):
@@ -139,7 +138,7 @@ class Turn:
         attach(client, self.download, self.scope)
         references = {"conf": conf, "train_data": data.train, "test_data": test_data, "objective": runtime.objective}
         self._keeper = AttributeKeeper(client, f"client '{self.cid}'", MANAGED_ATTRIBUTES, references, runtime.frozen)
-        if overrides(type(client), BaseClient, "shape_local_parts"):
+        if runtime.shapes_local_parts:
             self._call("shape_local_parts", model)
             self._local = Layout.of(model.to(runtime.device), client.local_keys(model, conf)).local
         self._stage = "restore"

@@ -1,7 +1,8 @@
 """Configs as plain values: as clients see them, by dotted key, and safe from interpolation."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from easyfl_ext.types import Tree
@@ -29,6 +30,23 @@ def as_settings(value: Any) -> Any:
     if isinstance(value, list):
         return [as_settings(item) for item in value]
     return value
+
+
+def settings_copier(tree: Tree) -> Callable[[], Settings]:
+    """`as_settings` for a config that is copied many times. Where it nests is looked up once."""
+    parts = {
+        key: settings_copier(item) if isinstance(item, dict) else partial(as_settings, item)
+        for key, item in tree.items()
+        if isinstance(item, _NESTED)
+    }
+
+    def copy() -> Settings:
+        settings = Settings(tree)
+        for key, copy_part in parts.items():
+            settings[key] = copy_part()
+        return settings
+
+    return copy if parts else partial(Settings, tree)
 
 
 def escaped(value: Any) -> Any:
