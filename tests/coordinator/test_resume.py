@@ -45,7 +45,7 @@ def contents(folder):
 
 @pytest.mark.parametrize(
     ("case", "after_rounds"),
-    [("scaffold", 1), ("stateful", 3), ("mas", 3), pytest.param("mas", 5, marks=pytest.mark.slow)],
+    [("scaffold", 1), ("stateful", 3), *(pytest.param("mas", n, marks=pytest.mark.slow) for n in (3, 5))],
 )
 def test_a_stopped_run_ends_as_an_unbroken_one(case, after_rounds, tmp_path, caplog):
     kills.cases()

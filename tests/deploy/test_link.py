@@ -22,6 +22,8 @@ from easyfl_ext.deploy.flare.kits import Kit, Plan, make_kits
 from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.flare.site_end import SiteEnd
 
+pytestmark = pytest.mark.slow
+
 PLAN = Plan("127.0.0.1", 0, sites=["north", "south"])
 PLENTY = 2**30
 #: How long something that must not happen is given.

@@ -27,7 +27,15 @@ def name_of(page):
     return str(page.relative_to(REPOSITORY))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=() if page.parent == REPOSITORY else pytest.mark.slow)
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+    ids=name_of,
+)
 def test_python_examples_run(page):
     Path("examples.py").write_text("\n".join(blocks(page, "python")))
     runpy.run_path("examples.py", run_name="examples")
