@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from easyfl_ext.cli import main
-from tests.support import REPOSITORY, needs_fashion_mnist
+from tests.support import REPOSITORY, mostly_slow, needs_fashion_mnist
 
 PAGES = [
     *sorted(REPOSITORY.glob("*.md")),
@@ -29,11 +29,7 @@ def name_of(page):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, marks=() if page.parent == REPOSITORY else pytest.mark.slow)
-        for page in PAGES
-        if blocks(page, "python")
-    ],
+    mostly_slow((page for page in PAGES if blocks(page, "python")), quick=[REPOSITORY / "README.md"]),
     ids=name_of,
 )
 def test_python_examples_run(page):
