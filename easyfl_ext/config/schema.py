@@ -87,6 +87,7 @@ class DataConfig:
     features: list[str] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
     target_types: dict[str, str] = field(default_factory=dict)
+    real_values: list[str] = field(default_factory=list)
     ignored_label: int | None = None
     decimal: str = option("", choices=("", ".", ","))
     encoding: str = ""
@@ -247,11 +248,22 @@ class PrivacyConfig:
     turns: int | None = option(None, at_least=1)
     vectorized: bool = True
     public_statistics: bool = False
+    log_raw_figures: bool = False
     noise_seed: int | None = None
 
 
+@dataclass
+class SiteConfig:
+    min_count: int = option(5, at_least=1)
+
+
 #: Sections that a config has only where it sets them. Programs that are older than one may have their own of its name.
-OPTIONAL_SECTIONS: dict[str, type] = {"attack": AttackConfig, "clock": ClockConfig, "privacy": PrivacyConfig}
+OPTIONAL_SECTIONS: dict[str, type] = {
+    "attack": AttackConfig,
+    "clock": ClockConfig,
+    "privacy": PrivacyConfig,
+    "site": SiteConfig,
+}
 
 
 @dataclass

@@ -17,6 +17,7 @@ from easyfl_ext.coordinator import fingerprint, preflight, targets
 from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
 from easyfl_ext.coordinator.inputs import find_call
+from easyfl_ext.coordinator.own_code import code_record
 from easyfl_ext.coordinator.share import Share
 from easyfl_ext.datasets import overview
 from easyfl_ext.datasets.arrange import arrange
@@ -33,7 +34,7 @@ from easyfl_ext.nested import Batch, Key
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
-from easyfl_ext.storage.run_folder import FORMAT
+from easyfl_ext.formats import FORMAT
 from easyfl_ext.storage.starting import load_starting_weights
 from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.training.batches import move_batch
@@ -102,6 +103,7 @@ class Assembly:
             "format": FORMAT,
             # Built-in classes go unnamed, so that renaming one breaks no stored run.
             "own_classes": {kind: cls.__name__ for kind, cls in classes.items() if not is_built_in(cls)},
+            "code": code_record(self),
             "unnamed": unnamed_kinds(self.conf),
             "spec": asdict(self.spec),
             "answer_items": self.objective.items,

@@ -16,7 +16,7 @@ from easyfl_ext.nested import list_tensors
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically
 from easyfl_ext.storage.frozen_store import FrozenStore
-from easyfl_ext.storage.run_folder import FORMAT
+from easyfl_ext.formats import FORMAT
 from easyfl_ext.storage.starting import DECODERS, numbered_decoders
 from easyfl_ext.tracking import pictures
 from easyfl_ext.tracking.delivery import Delivery

@@ -81,15 +81,15 @@ def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig],
             return _carry_out(session, None, log, is_resumed=False)
 
 
-def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResult:
+def resume(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: bool = False) -> RunResult:
     """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
 
     A finished run is returned as it is, unless `overrides` give it more rounds or other budgets. If it has lost its
-    model file, that is restored.
+    model file, that is restored. `trust` lets the folder's saved objects call functions that your program does not name.
     """
-    folder = RunFolder.existing(run_dir)
+    folder = RunFolder.existing(run_dir, trust)
     session = go_on(folder, overrides, _prepare_to_train)
-    return RunResult(folder, session) if session else open_run(run_dir)
+    return RunResult(folder, session) if session else open_run(run_dir, trust=trust)
 
 
 def go_on(
@@ -104,7 +104,7 @@ def go_on(
     before, conf, warnings = resuming.stored_config(folder, overrides)
     if summary["status"] == "finished" and budgets(conf) == budgets(before):
         return None
-    with logged(conf, warnings) as log, folder.locked():
+    with logged(conf, warnings) as log, folder.locked(), folder.as_begun():
         assembly = preparing(folder, conf)
         assembly.server_class.check_resume(before, conf)
         privacy.check_resume(before, conf)
@@ -120,16 +120,16 @@ def go_on(
             return _carry_out(session, checkpoint, log, is_resumed=True)
 
 
-def open_run(run_dir: str | os.PathLike[str]) -> RunResult:
+def open_run(run_dir: str | os.PathLike[str], *, trust: bool = False) -> RunResult:
     """The result of a stored run. Nothing is written, and the data is loaded only for `client_model`."""
-    folder = RunFolder.existing(run_dir)
+    folder = RunFolder.existing(run_dir, trust)
     return RunResult(folder, lambda: open_session(folder))
 
 
 def open_session(folder: RunFolder, overrides: Source = None) -> Session:
     """A stored run as of its newest checkpoint, in this process alone and not to be trained."""
     assembly, checkpoint = open_assembly(folder, overrides), CheckpointShelf(folder).final()
-    with preserved_streams():
+    with preserved_streams(), folder.as_begun():
         return Session(assembly, folder, checkpoint)
 
 
@@ -146,7 +146,8 @@ def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
         resolve_device(conf.device)
     except ConfigError:
         conf.device = "cpu"
-    return _prepare_again(folder, conf)
+    with folder.as_begun():
+        return _prepare_again(folder, conf)
 
 
 def prepare(conf: DictConfig, folder: RunFolder | None = None, share: Share | None = None) -> Assembly:

@@ -17,11 +17,11 @@ from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import ConfigError, StorageError
+from easyfl_ext.formats import FORMAT, begun_in
 from easyfl_ext.storage.files import holding, sync_folder, to_json, write_atomically, write_weights, writing
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
-FORMAT = 2
 #: By name, the digest of a frozen weight, followed by those of the factors that have shifted it.
 Digests = dict[str, list[str]]
 
@@ -43,6 +43,8 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str], beside: tuple[str, ...] = ()) -> None:
         """`beside` names what another part of the program may have put there before the run."""
         self._beside = beside
+        #: Whether the user lets what is stored here call any function that it names.
+        self.is_trusted = False
         self.path = Path(path).expanduser().absolute()
         self.config, self.manifest = self.path / "config.yaml", self.path / "run.json"
         self.summary, self.metrics = self.path / "summary.json", self.path / "metrics.jsonl"
@@ -66,14 +68,19 @@ class RunFolder:
         return folder
 
     @classmethod
-    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+    def existing(cls, path: str | os.PathLike[str], trust: bool = False) -> "RunFolder":
         folder = cls(path)
+        folder.is_trusted = trust
         if not folder.config.is_file():
             raise ConfigError(f"{path} is not a run folder: it has no config.yaml. Give <tracking.log_dir>/<task_id>.")
         check_format(folder.read_json(folder.manifest).get("format"), folder.path)
         if folder.summary.exists():
             check_format(folder.read_json(folder.summary).get("format"), folder.path)
         return folder
+
+    def as_begun(self) -> AbstractContextManager[None]:
+        """Within it, `formats.predates` speaks of this stored run."""
+        return begun_in(self.read_json(self.manifest)["format"])
 
     def refuse_if_used(self) -> None:
         # config.yaml is written last, so what a run killed before that has left holds nothing of value.
