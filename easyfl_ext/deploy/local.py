@@ -40,7 +40,6 @@ def local_sites(conf: Source) -> dict[str, Tree]:
     threads = max(1, allowed_cores() // min(resolved.server.clients_per_round, len(clients)))
     settled: Tree = {
         "algorithm": given["algorithm"],
-        "own_sections": given["own_sections"],
         **{kind: {key: given[kind][key] for key in ("name", "mixins")} for kind in ("client", "server")},
         "data": {key: as_tree(resolved)["data"][key] for key in ("root", "partition_file")},
         "execution": {"threads": resolved.execution.threads or threads},

@@ -143,8 +143,8 @@ def _fit_to_sites(conf: DictConfig, link: Link) -> None:
 
 def _tell_of_unsent_keys(conf: DictConfig) -> None:
     rest = flatten(split(as_tree(conf))[1])
-    own_sections = [name for name in conf if name not in ("server", "execution", "checkpoint", "stop", "tracking")]
-    places = [key for key, value in rest.items() if key.partition(".")[0] in own_sections and os.sep in str(value)]
+    sections = [name for name in conf if name not in ("server", "execution", "checkpoint", "stop", "tracking")]
+    places = [key for key, value in rest.items() if key.partition(".")[0] in sections and os.sep in str(value)]
     if places := [key for key in places if key not in ("task_id", "init_from") and not key.startswith("model_args.")]:
         logger.info("A server sets no path at a site, so each takes %s from its own config.", ", ".join(places))
     if (attack := built_in_section(conf, "attack")) is not None and attack.type != "none":

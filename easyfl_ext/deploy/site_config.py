@@ -49,7 +49,7 @@ class SiteConfig:
     def __init__(self, source: Source) -> None:
         self._own = own = read_layers(source)
         self.options = _read_options(own.pop("site", None) or {})
-        privacy = resolve(own)[0].get("privacy") if "privacy" not in (own.get("own_sections") or ()) else None
+        privacy = resolve(own)[0].get("privacy")
         #: The (epsilon, delta) on which the site insists, over all its runs.
         self.budget = (privacy.epsilon, privacy.delta) if privacy and privacy.get("epsilon") else None
         if privacy and self.budget and (privacy.noise_seed is not None or own["privacy"].get("unit") == "client"):
