@@ -78,6 +78,8 @@ class Reply:
     bytes: int = 0
     #: The batches that the step loop trained on. It sees none of a loop of the user's own.
     batches: int = 0
+    #: The batches that the client's shuffled loaders gave out. The clock takes these where the loop is a user's own.
+    loaded: int = 0
     #: The updates of a group are combined apart from all others'.
     group: str = ""
     #: The figures of a test, and whatever the turn logged.
