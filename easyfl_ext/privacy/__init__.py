@@ -3,7 +3,7 @@
 from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.privacy.accounting import Budget, epsilon_after, least_noise
 from easyfl_ext.privacy.guarantee import HOLDS, RELATION, check_resume, describe
-from easyfl_ext.privacy.streams import key_of_seed, noise_like, secret_streams
+from easyfl_ext.privacy.streams import key_of_seed, noise_like, portable_key, secret_streams
 
 __all__ = [
     "HOLDS",
@@ -15,6 +15,7 @@ __all__ = [
     "key_of_seed",
     "least_noise",
     "noise_like",
+    "portable_key",
     "privacy_unit",
     "secret_streams",
 ]

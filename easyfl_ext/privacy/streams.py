@@ -6,7 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from numpy.random import Generator
+from randomgen import ChaCha
 from torch import Tensor
+
+from easyfl_ext.formats import predates
+
+#: Marks the key of a run from before format 3, whose lost rounds must get the noise that Philox gave them.
+_FOR_PHILOX = b"a key for Philox:"
 
 
 def key_of_seed(noise_seed: int) -> bytes:
@@ -14,16 +20,24 @@ def key_of_seed(noise_seed: int) -> bytes:
     return hashlib.blake2b(str(noise_seed).encode(), digest_size=32).digest()
 
 
+def portable_key(key: bytes) -> bytes:
+    """The key as clients get it. A worker cannot tell which release began the run, so the key says that."""
+    return _FOR_PHILOX + key if predates(3) and not key.startswith(_FOR_PHILOX) else key
+
+
 def secret_streams(key: bytes, address: tuple[object, ...], bound_to: Iterable[Tensor] = ()) -> list[Generator]:
-    """Two independent streams, one for sampling and one for noise.
+    """Two independent ChaCha20 streams, one for sampling and one for noise.
 
     They are others if `bound_to` differs by a bit: the same noise on two different sums would cancel.
     """
-    digest = hashlib.blake2b(repr(address).encode(), key=key, digest_size=32)
+    is_old = portable_key(key).startswith(_FOR_PHILOX)
+    digest = hashlib.blake2b(
+        repr(address).encode(), key=key.removeprefix(_FOR_PHILOX), digest_size=32 if is_old else 64
+    )
     for tensor in bound_to:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    # Philox takes a key of 128 bits, where torch's generator keeps 32 of a seed.
-    return [Generator(np.random.Philox(key=half)) for half in np.frombuffer(digest.digest(), "<u8").reshape(2, 2)]
+    halves = np.frombuffer(digest.digest(), "<u8").reshape(2, -1).copy()
+    return [Generator(np.random.Philox(key=half) if is_old else ChaCha(key=half, rounds=20)) for half in halves]
 
 
 def noise_like(like: Tensor, std: float, stream: Generator) -> Tensor:

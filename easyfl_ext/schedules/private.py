@@ -11,7 +11,7 @@ from easyfl_ext.metrics import Metrics
 from easyfl_ext.privacy import dpsgd, guarantee
 from easyfl_ext.privacy.accounting import Budget, close_epsilon
 from easyfl_ext.privacy.gaussian import GaussianRound
-from easyfl_ext.privacy.streams import key_of_seed, poisson_sample, secret_streams
+from easyfl_ext.privacy.streams import key_of_seed, poisson_sample, portable_key, secret_streams
 from easyfl_ext.schedules.synchronous import SynchronousRounds
 from easyfl_ext.server.base import ServerDriver
 from easyfl_ext.server.cohort import Cohort
@@ -139,7 +139,7 @@ class SamplePrivateRounds(PrivateRounds):
         self._charge(driver, max([state["steps"], *(turns[cid] * steps for cid in admitted)]))
         server.selected_clients = list(admitted.values())
         # Checkpoints hold the broadcast, so the key is in it for this stage alone.
-        terms = {"key": self._key(driver), "noise_multiplier": state["noise_multiplier"], "steps": steps}
+        terms = {"key": portable_key(self._key(driver)), "noise_multiplier": state["noise_multiplier"], "steps": steps}
         server.broadcast[dpsgd.TERMS] = terms
         try:
             return super().gather(driver)
