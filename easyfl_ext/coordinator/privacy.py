@@ -3,6 +3,10 @@
 import itertools
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
 import torch
 from omegaconf import DictConfig
@@ -13,21 +17,26 @@ from easyfl_ext.config.settings import Settings, as_settings
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in, names_by_class, overrides
-from easyfl_ext.privacy import dpsgd, guarantee
+from easyfl_ext.privacy import dpsgd, guarantee, trials
 from easyfl_ext.privacy.accounting import Budget, least_noise
 from easyfl_ext.privacy.gaussian import GaussianRound
 from easyfl_ext.schedules.private import ClientPrivateRounds, PrivateRounds, SamplePrivateRounds
 from easyfl_ext.scope import TurnScope
+from easyfl_ext.seeding import seeded
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.base import BaseServer
+from easyfl_ext.tasks import Objective
 from easyfl_ext.training import task_weighting
 from easyfl_ext.weights import Layout, ModelCopier, has_batch_norm
 
 logger = logging.getLogger(__name__)
 #: So that an epsilon is within 1% of the truth.
 SLACK = 0.005
-FIRST_ADAPTIVE_NORM, TRIAL_SAMPLES = 0.1, 4
+FIRST_ADAPTIVE_NORM = 0.1
+#: How many samples the model is tried on, and at most how many the loss.
+TRIAL_SAMPLES, LOSS_SAMPLES = 4, 32
 #: By default, this share of clients is never selected more often than its budget allows.
 WITHIN_TURNS = 0.99
 OUTSIDE = "any other figure (such as train/loss and bytes/up), personal models, or the run folder's other files"
@@ -53,8 +62,7 @@ def prepare(assembly: Assembly) -> None:
     _check_config(assembly)
     (_prepare_client_unit if unit == "client" else _prepare_sample_unit)(assembly)
     _check_server_reads(assembly)
-    train = assembly.data.train
-    _announce(schedule(assembly), len(train.users) if unit == "client" else train.size(None))
+    _announce(schedule(assembly))
 
 
 def schedule(assembly: Assembly) -> PrivateRounds:
@@ -90,18 +98,13 @@ def _verdict(options: Settings) -> str:
     return guarantee.HOLDS if options.noise_seed is None else "void for whoever knows privacy.noise_seed"
 
 
-def _announce(rounds: PrivateRounds, units: int) -> None:
+def _announce(rounds: PrivateRounds) -> None:
     options, budget = rounds.options, rounds.budget
     if options.epsilon is not None:
         logger.info(
             "Privacy: noise multiplier %.4g gives epsilon %g at delta %g for each %s, over %d steps at rate %.4g.",
             *(rounds.noise_multiplier, budget.epsilon, budget.delta, options.unit, budget.steps, budget.sample_rate),
         )
-        if budget.delta * units >= 1:
-            logger.warning(
-                "privacy.delta=%g would allow one of the %d %ss to be given away whole. Set it well below %.2g.",
-                *(budget.delta, units, options.unit, 1 / units),
-            )
     if rounds.claims["guarantee"] != guarantee.HOLDS:
         logger.warning("The privacy guarantee is %s.", rounds.claims["guarantee"])
 
@@ -130,6 +133,13 @@ def _is_fitted(assembly: Assembly) -> bool:
 
 def _check_config(assembly: Assembly) -> None:
     conf, stop = assembly.conf, assembly.conf.stop
+    options, train = conf.privacy, assembly.data.train
+    units = len(train.users) if options.unit == "client" else train.size(None)
+    if options.epsilon is not None and options.delta * units >= 1 and not predates(3):
+        raise _refuse(
+            f"a delta of {options.delta:g} would allow one of the {units:,} {options.unit}s to be given away whole",
+            f"Set privacy.delta well below {1 / units:.2g}",
+        )
     if _is_fitted(assembly) and not conf.privacy.public_statistics:
         raise _refuse(
             "the data's preprocessing takes statistics from the clients' rows without noise",
@@ -206,8 +216,11 @@ def _check_uploads(assembly: Assembly) -> None:
     for own, names in names_by_class(cls, BaseClient).items():
         if "extras" in names:
             raise _refuse(f"{own.__name__} sends extras, which have no noise", f"Use another algorithm, {OR_SAMPLE}")
-        if "aggregation_weight" in names:
-            logger.warning("%s uses aggregation_weight, but in a private run clients weigh equally.", own.__name__)
+        if "aggregation_weight" in names and assembly.conf.server.aggregation_strategy != "equal":
+            raise _refuse(
+                f"{own.__name__} uses aggregation_weight, but the noise is set for clients that weigh equally",
+                f"To accept equal weights set server.aggregation_strategy=equal, {OR_SAMPLE}",
+            )
     sent = Layout.of(model, cls.local_keys(model, assembly.client_conf)).buffers
     statistics = next((name for name in sent if name.rpartition(".")[2] == "running_mean"), None)
     if statistics and assembly.conf.server.aggregation_content == "all":
@@ -215,6 +228,12 @@ def _check_uploads(assembly: Assembly) -> None:
             f"BatchNorm's statistics ('{statistics}') would leave the clients without noise",
             "Use GroupNorm or LayerNorm (model_args.norm=group), or algorithm=fedbn, which keeps them at each client",
         )
+    if sent and assembly.conf.server.aggregation_content == "all":
+        for name in filter(sent.__contains__, _changed_by_forward(assembly)):
+            raise _refuse(
+                f"training changes the buffer '{name}', which would leave the clients without noise",
+                "List it in the client's local_keys, or set server.aggregation_content=parameters to leave it as it is",
+            )
 
 
 def _check_aggregation(cls: type[BaseServer]) -> None:
@@ -246,8 +265,20 @@ def _prepare_sample_unit(assembly: Assembly) -> None:
     plan_turns(conf, assembly.server_class, len(train.users), train.size(None))
     if not dpsgd.steps_a_turn(assembly.client_class, assembly.client_conf):
         raise ConfigError("The clients take no step, so there is nothing for privacy.unit=sample to do.")
+    for name in _changed_by_forward(assembly):
+        raise _refuse(
+            f"the model's forward changes '{name}', which would hold samples' data without noise",
+            "Make a change that needs no data in the client's post_step, or set privacy.unit=client",
+        )
+    if not options.loss_per_sample and _couples_samples(assembly):
+        raise _refuse(
+            "the loss or the model couples a batch's samples, as Cox's loss, a contrastive one or a mean by class "
+            "weights does, but DP-SGD takes each sample's gradient alone",
+            "Use a plain mean of a term for each sample, or privacy.unit=client. "
+            "If the loss is right on one sample, set privacy.loss_per_sample=true",
+        )
     # Each real site tries for itself.
-    if assembly.sites is None and (obstacle := _opacus_obstacle(assembly)) and options.vectorized:
+    if assembly.sites is None and options.vectorized and (obstacle := _opacus_obstacle(assembly)):
         options.vectorized = False
         logger.info("Samples' gradients are found one by one (privacy.vectorized): %s.", obstacle)
     assembly.client_class = dpsgd.with_dp_sgd(assembly.client_class)
@@ -296,6 +327,7 @@ def _check_training(assembly: Assembly) -> None:
                 f"Train by BaseClient's run_epochs, and list the calls in run_epochs_calls, {or_client}",
             )
         reads = {"train_data", "train_loader", "load_loader", "test_data", "test_loader", "train_loss", "run_epochs"}
+        reads |= set() if predates(3) else {"training_loss"}
         reads -= {"run_epochs", "train_loss"} if "run_epochs_calls" in vars(own) else set()
         if not is_built_in(own) and (read := sorted(names & reads)) and not vars(own).get("only_logs"):
             raise _refuse(
@@ -317,20 +349,70 @@ def _likely_turns(server: DictConfig, server_class: type[BaseServer], clients: i
     return max(1, int(binom.ppf(WITHIN_TURNS, server.rounds, min(1, server.clients_per_round / clients))))
 
 
+# Trials on a few samples.
+
+
+@contextmanager
+def _trial(
+    assembly: Assembly, samples: int, cls: type[BaseClient] = BaseClient, objective: Objective | None = None
+) -> Iterator[tuple[BaseClient, torch.Tensor]]:
+    """A client with a copy of the model, and rows from all over its data."""
+    train, objective = assembly.data.train, objective or assembly.objective
+    cid = max(itertools.islice(train.users, 100), key=lambda cid: min(train.size(cid), samples))
+    size = train.size(cid)
+    with TurnScope((), objective=objective).entered(), seeded(assembly.conf.seed, "trial"):
+        client = cls(cid, assembly.client_conf, train, train, "cpu")
+        client.model = ModelCopier(assembly.model).copy().train()
+        yield client, torch.linspace(0, size - 1, min(size, samples), dtype=torch.float64).long()
+
+
+def _can_try(assembly: Assembly) -> bool:
+    """A deployed server has no samples, and a run that an earlier release began must go on."""
+    return assembly.sites is None and not predates(3)
+
+
+def _changed_by_forward(assembly: Assembly) -> list[str]:
+    # A user's own loop may call the model in another way. What it changes is kept from the global model all the same.
+    if _can_try(assembly):
+        with suppress(Exception), _trial(assembly, TRIAL_SAMPLES) as trial:
+            return trials.changed_by_forward(*trial)
+    return []
+
+
+def _couples_samples(assembly: Assembly) -> bool:
+    cls, objective, samples = (
+        assembly.client_class,
+        assembly.objective,
+        min(assembly.conf.client.batch_size, LOSS_SAMPLES),
+    )
+    if not _can_try(assembly):
+        return False
+    if not (is_built_in(cls.compute_loss) and is_built_in(cls.load_loss_fn)):
+        # It may need what only a turn has. Then the tasks' losses are tried in its place.
+        with suppress(Exception), _trial(assembly, samples, cls) as (client, rows):
+            if is_built_in(cls.compute_loss):  # An algorithm's own, such as FedSAM's, is meant for single samples.
+                vars(client)["compute_loss"] = partial(BaseClient.compute_loss, client)
+            return trials.couples_samples(client, rows, has_several_tasks=objective.is_multi_task)
+    names = [name for name, task in objective.tasks.items() if not is_built_in(task.loss)]
+    for name in names or ([] if is_built_in(type(assembly.model)) else list(objective.tasks)[:1]):
+        alone = replace(objective, tasks={name: objective.tasks[name]})
+        with suppress(Exception), _trial(assembly, samples, objective=alone) as trial:
+            if trials.couples_samples(*trial):
+                return True
+    return False
+
+
 def _opacus_obstacle(assembly: Assembly) -> str | None:
-    train = assembly.data.train
-    cid = max(itertools.islice(train.users, 100), key=lambda cid: min(train.size(cid), TRIAL_SAMPLES))
     if overrides(assembly.client_class, BaseClient, "compute_loss"):
         return f"{assembly.client_class.__name__} has its own compute_loss"
     if assembly.conf.execution.mixed_precision:
         return "execution.mixed_precision is on"
     if assembly.objective.takes_model_loss:
         return "the model gives one loss for its whole batch"
-    if train.samples(cid).is_ragged:
-        return "a batch's padding might let one sample change the others' gradients"
-    if train.size(cid) < 2:
-        return "the clients have too few samples"
-    client = BaseClient(cid, assembly.client_conf, train, train, "cpu")
-    client.model, client.loss_fn = ModelCopier(assembly.model).copy().train(), assembly.objective
-    with TurnScope((), objective=assembly.objective).entered():
-        return dpsgd.opacus_obstacle(client, torch.arange(min(train.size(cid), TRIAL_SAMPLES)))
+    with _trial(assembly, TRIAL_SAMPLES) as (client, rows):
+        if client.train_data.samples(client.cid).is_ragged:
+            return "a batch's padding might let one sample change the others' gradients"
+        if len(rows) < 2:
+            return "the clients have too few samples"
+        # The first rows, as a stored run was tried on.
+        return trials.opacus_obstacle(client, torch.arange(len(rows)))

@@ -14,12 +14,12 @@ from torch.utils import _pytree as pytree
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.samples import Batch
-from easyfl_ext.errors import ConfigError, first_line, import_extra
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.errors import ConfigError, import_extra
+from easyfl_ext.privacy.steady import SteadyModels, renorm_all_rows
 from easyfl_ext.privacy.streams import noise_like, poisson_sample, secret_streams
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.seeding import seed_globals
-from easyfl_ext.training import loop
+from easyfl_ext.training import gradients_of, loop
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.step import Step
 from easyfl_ext.weights import ModelCopier, sum_type
@@ -99,17 +99,19 @@ class DPSGDClient(BaseClient):
         learner = self._learner(tag)
         learner.loader = PoissonBatches(size, options.sample_rate, sampling)
         means = loop.train(step, learner, self.conf, epochs)
-        gradients.require_steady_buffers()
+        renorm_all_rows(self.model)
         return list(map(float, means))
 
 
 class SampleGradients:
-    """The gradients of a client's loss on each sample alone: many at once by Opacus, or else one by one."""
+    """The gradients of a client's loss on each sample alone: many at once by Opacus, or else one by one.
+
+    Whatever a pass changes in the model is undone. An error would tell of the sample that caused it.
+    """
 
     def __init__(self, client: BaseClient, parameters: Sequence[Tensor], vectorized: bool) -> None:
         self._client, self._parameters, model = client, parameters, client.model
         self._samples, self._move = client.train_data.samples(client.cid), batch_mover(model, client.device)
-        self._buffers = {name: value.clone() for name, value in _buffers(model).items()}
         if client.loss_fn is None:
             client.loss_fn = client.load_loss_fn(client.conf)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -125,10 +127,10 @@ class SampleGradients:
         """A sample whose gradient is not finite adds nothing: a rejected turn would give it away."""
         totals = [torch.zeros_like(own, dtype=sum_type(own.dtype)) for own in self._parameters]
         losses = torch.zeros((), device=totals[0].device)
-        for part in rows.split(self._client.conf.batch_size if self._twin else 1) if len(rows) else ():
-            loss, gradients = self.of(part)
+        renorm_all_rows(self._client.model)
+        for loss, gradients in self._in_parts(rows) if len(rows) else ():
             with torch.autocast(totals[0].device.type, enabled=False):
-                flat = [own.reshape(len(part), -1).to(total) for own, total in zip(gradients, totals, strict=True)]
+                flat = [own.reshape(len(own), -1).to(total) for own, total in zip(gradients, totals, strict=True)]
                 norms = torch.stack([own.norm(dim=1) for own in flat]).norm(dim=0)
                 if not (is_finite := norms.isfinite()).all():
                     flat, norms = [own[is_finite] for own in flat], norms[is_finite]
@@ -138,25 +140,31 @@ class SampleGradients:
             losses += loss
         return losses, totals
 
-    def of(self, rows: Tensor) -> Gradients:
+    def _in_parts(self, rows: Tensor) -> Iterator[Gradients]:
+        models = (self._twin, *vars(self._client).values())
+        steady = SteadyModels({own for own in models if isinstance(own, nn.Module)}, unwatched=[self._client])
+        for part in rows.split(self._client.conf.batch_size):
+            if self._twin is not None:
+                found = self.of(part)
+                # What one sample wrote into the model may have reached the others of its pass.
+                if not steady.undo():
+                    yield found
+                    continue
+            for row in part.split(1):
+                found = self.of(row, is_alone=True)
+                steady.undo()
+                yield found
+
+    def of(self, rows: Tensor, is_alone: bool = False) -> Gradients:
         client, augment = self._client, self._client.train_data.augment
         batch = self._move(augment(*self._samples.fetch(rows)) if augment else self._samples.fetch(rows))
-        if self._twin is None:
-            loss = client.compute_loss(batch)
-            found = torch.autograd.grad(loss, self._parameters, allow_unused=True) if loss.requires_grad else None
-            stacks = [None if own is None else own.to_dense()[None] for own in found or [None] * len(self._parameters)]
+        if self._twin is None or is_alone:
+            found = gradients_of(loss := client.compute_loss(batch), self._parameters)
+            stacks = [found[own][None] if own in found else None for own in self._parameters]
         else:
             loss, stacks = self._by_opacus(self._twin, batch, len(rows))
         pairs = zip(stacks, self._parameters, strict=True)
         return loss.detach(), [own.new_zeros(len(rows), *own.shape) if got is None else got for got, own in pairs]
-
-    def require_steady_buffers(self) -> None:
-        for name, value in _buffers(self._twin or self._client.model).items():
-            if name not in self._buffers or not torch.equal(value, self._buffers[name]):
-                raise ConfigError(
-                    f"Training changes the model's buffer '{name}', which would hold samples' data without noise. "
-                    "privacy.unit=sample needs a model whose buffers are constant."
-                )
 
     def _by_opacus(self, twin: nn.Module, batch: Batch, count: int) -> tuple[Tensor, list[Tensor | None]]:
         client = self._client
@@ -175,31 +183,6 @@ class SampleGradients:
         return loss, stacks
 
 
-def opacus_obstacle(client: BaseClient, rows: Tensor) -> str | None:
-    """Why Opacus cannot find the gradients of a client's model. It is tried: they must equal those found one by one."""
-    if client.train_data.augment and not is_built_in(client.train_data.augment):
-        return "an augmentation of your own might mix samples"
-    parameters = [own for own in client.model.parameters() if own.requires_grad]
-    alone = SampleGradients(client, parameters, vectorized=False)
-    alone.of(rows[:1])
-    alone.require_steady_buffers()
-    # Without dropout or augmentation both ways see the same. Opacus passes over layers that are not in training mode.
-    for module in client.model.modules():
-        module.training = any(own.requires_grad for own in module.parameters(recurse=False))
-    augment, client.train_data.augment = client.train_data.augment, None
-    try:
-        expected = [torch.cat(own) for own in zip(*(alone.of(row)[1] for row in rows.split(1)), strict=True)]
-        found = SampleGradients(client, parameters, vectorized=True).of(rows)[1]
-        for got, wanted in zip(found, expected, strict=True):
-            if got.shape != wanted.shape or (got - wanted).norm() > 1e-3 * wanted.norm() + 1e-6:
-                return "Opacus's gradients for this model and data differ from those of single samples"
-    except Exception as error:
-        return f"Opacus cannot run the model ({first_line(error)[:100]})"
-    finally:
-        client.train_data.augment = augment
-    return None
-
-
 def _summed_over_samples(loss_fn: Callable[..., Tensor], count: int) -> Callable[..., Tensor]:
     """A batch's mean may divide by its number of labels, and so let one sample change the others' gradients."""
 
@@ -210,8 +193,3 @@ def _summed_over_samples(loss_fn: Callable[..., Tensor], count: int) -> Callable
         return torch.stack([loss_fn(*sample) for sample in samples]).sum()
 
     return summed
-
-
-def _buffers(model: nn.Module) -> dict[str, Tensor]:
-    saved = model.state_dict().keys()
-    return {name: value for name, value in model.named_buffers() if name in saved}

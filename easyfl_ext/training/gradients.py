@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.training.step import Tape
@@ -20,11 +21,40 @@ def trainable(model: nn.Module) -> list[Tensor]:
 
 def gradients_of(loss: Tensor, parameters: Sequence[Tensor], retain_graph: bool = False) -> dict[Tensor, Tensor]:
     """The dense gradient of each parameter that the loss uses. No `grad` is touched."""
-    if not loss.requires_grad:
+    if not loss.requires_grad or not parameters:
         return {}
+    nodes = _nodes_behind(loss)
     with torch.autocast(loss.device.type, enabled=False):
-        found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
+        # A function written in Python, as a reentrant checkpoint is, may hide parameters from `autograd.grad`.
+        if any(isinstance(node, BackwardCFunction) for node in nodes):
+            others = [node.variable for node in nodes if hasattr(node, "variable")]
+            found = _by_backward(loss, parameters, others, retain_graph)
+        else:
+            found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
     return {own: part.to_dense() for own, part in zip(parameters, found, strict=True) if part is not None}
+
+
+def _nodes_behind(loss: Tensor) -> set[Any]:
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return nodes
+
+
+def _by_backward(
+    loss: Tensor, parameters: Sequence[Tensor], others: Sequence[Tensor], retain_graph: bool
+) -> Sequence[Tensor | None]:
+    before = {own: own.grad for own in (*parameters, *others)}
+    for own in before:
+        own.grad = None
+    try:
+        loss.backward(retain_graph=retain_graph)
+        return [own.grad for own in parameters]
+    finally:
+        for own, gradient in before.items():
+            own.grad = gradient
 
 
 def with_gradients(loss: Tensor, gradients: Mapping[Tensor, Tensor]) -> Tensor:

@@ -4,7 +4,6 @@ Each yields one factor a task, so a step stays one backward pass of one loss, an
 applies as ever. What a method learns stays with its client.
 """
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -17,9 +16,10 @@ from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.scope import turn_scope
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.tasks import Objective
+from easyfl_ext.training.gradients import gradients_of, trainable
 from easyfl_ext.types import Tree
+from easyfl_ext.weights import sum_type
 
-logger = logging.getLogger(__name__)
 MAIN_TAG = "train/loss"
 #: What a method keeps, by task and then by name.
 Memory = dict[str, dict[str, float]]
@@ -150,11 +150,9 @@ def _inner_products(losses: Mapping[str, Tensor], model: nn.Module) -> Tensor:
 
 def _gradients(loss: Tensor, model: nn.Module) -> list[Tensor | None]:
     """By trainable parameter, dense and in at least float32. None where the loss does not reach."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    found = torch.autograd.grad(loss, trainable, retain_graph=True, allow_unused=True) if trainable else ()
-    return [
-        None if part is None else part.to_dense().to(torch.promote_types(part.dtype, torch.float32)) for part in found
-    ]
+    parameters = trainable(model)
+    found = gradients_of(loss, parameters, retain_graph=True)
+    return [found[own].to(sum_type(own.dtype)) if own in found else None for own in parameters]
 
 
 METHODS: dict[str, type[TaskWeighting]] = {"gradnorm": GradNorm, "uncertainty": Uncertainty, "pcgrad": PCGrad}
@@ -176,18 +174,13 @@ def weighted(
     return total if descended is None else total.detach() + (descended - descended.detach())
 
 
-def check_weighting(conf: Settings, objective: Objective, has_own_classes: bool) -> None:
+def check_weighting(conf: Settings, objective: Objective) -> None:
     name, choices = conf.task_weighting, ["fixed", *METHODS]
     if name == "fixed":
         return
     if name not in choices:
-        problem = f"client.task_weighting cannot be '{name}'. {suggest(str(name), choices)}"
-    elif not objective.is_multi_task:
-        problem = f"client.task_weighting={name} weighs several tasks, but this run has one. Leave it out."
-    elif conf.optimizer.type == "LBFGS":
+        raise ConfigError(f"client.task_weighting cannot be '{name}'. {suggest(str(name), choices)}")
+    if not objective.is_multi_task:
+        raise ConfigError(f"client.task_weighting={name} weighs several tasks, but this run has one. Leave it out.")
+    if conf.optimizer.type == "LBFGS":
         raise ConfigError(f"LBFGS needs one fixed loss, which client.task_weighting={name} is not. Use SGD or Adam.")
-    else:
-        return
-    if not has_own_classes:
-        raise ConfigError(problem)
-    logger.warning("The key client.task_weighting is only passed on, as your own class may read it. %s", problem)
