@@ -10,12 +10,15 @@ from torch import Tensor
 
 from easyfl_ext import registry
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
 
 #: The two rules that are sums, and so stream.
 MEANS = ("FedAvg", "equal")
 #: Distances are taken over this many coordinates at a time, in float64.
 _BLOCK = 2**16
+#: The share of the weight that hostile clients may hold. With half, they would choose the geometric median.
+_MOST_HOSTILE_WEIGHT = 0.45
 
 
 @dataclass(frozen=True)
@@ -117,8 +120,37 @@ def krum(updates: Updates) -> Tensor:
 
 
 @register_aggregation("geometric_median")
-def geometric_median(updates: Updates, passes: int = 4, smoothing: float = 1e-5) -> Tensor:
-    """Smoothed Weiszfeld steps from the weighted mean (Pillutla et al., 2019, arXiv 1912.13445)."""
+def geometric_median(updates: Updates, passes: int | None = None, smoothing: float = 1e-5) -> Tensor:
+    """Smoothed Weiszfeld steps (Pillutla et al., 2019, arXiv 1912.13445), until the updates' pulls cancel.
+
+    They start from no change at all. The mean, or any measure of progress by distances, would be the attacker's.
+    """
+    if predates(3):
+        return _steps_from_the_mean(updates, passes or 4, smoothing)
+    values, weights = updates.values, _capped(updates.weights, updates.hostile)
+    centre = torch.zeros(values.shape[1], dtype=torch.float64)
+    for _ in range(passes or 100):
+        pulls, force = weights / _distances(values, centre).clamp(min=smoothing), torch.zeros_like(centre)
+        for row, pull in zip(values, pulls.tolist(), strict=True):
+            force.add_(row - centre, alpha=pull)
+        centre += force / (float(pulls.sum()) or 1.0)
+        if force.norm() <= 1e-5 * weights.sum():
+            break
+    return centre.to(values)
+
+
+def _capped(weights: Tensor, hostile: int) -> Tensor:
+    """The weights, with the largest cut down until no `hostile` clients have too much of them, whatever they claim."""
+    capped = weights
+    for cap in weights[weights > 0].unique().flip(0).tolist():
+        capped = weights.clamp(max=cap)
+        if capped.topk(hostile).values.sum() <= _MOST_HOSTILE_WEIGHT * capped.sum():
+            break
+    return capped
+
+
+def _steps_from_the_mean(updates: Updates, passes: int, smoothing: float) -> Tensor:
+    """The geometric median with which runs of formats 1 and 2 began, and so go on."""
     centre, cost = weighted_mean(updates), math.inf
     for _ in range(passes):
         distances = _distances(updates.values, centre)

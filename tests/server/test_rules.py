@@ -1,12 +1,14 @@
 """The robust rules against their identities and plain loops."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import easyfl_ext
-from easyfl_ext import BaseClient, ConfigError, TrainingError
+from easyfl_ext import BaseClient, ConfigError, TrainingError, registry
+from easyfl_ext.formats import begun_in
 from easyfl_ext.server import Updates, rules
 from tests.algorithms.mas.mas_support import register_tasks
 from tests.coordinator.test_resume import interrupted
@@ -43,6 +45,45 @@ def test_the_geometric_median_finds_the_fermat_point():
     torch.testing.assert_close(
         rules.geometric_median(corners, passes=500), torch.tensor([1, 3**-0.5]), atol=0.05, rtol=0
     )
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 1000), st.sampled_from([1, 1e6, 1e37]), st.booleans())
+def test_the_geometric_median_is_where_a_solver_finds_it(seed, size, has_idler):
+    from scipy.optimize import root
+
+    rows = 1 + 0.1 * torch.randn(10, 6, generator=torch.Generator().manual_seed(seed))
+    rows[:2] *= -size
+    rows[2] *= not has_idler
+    points, weights = rows.double().numpy(), np.arange(10.0, 20)
+
+    def slope(centre):
+        return weights @ ((centre - points) / np.linalg.norm(centre - points, axis=1, keepdims=True))
+
+    solved = root(slope, points[3:].mean(0))
+    assert solved.success
+    found = rules.geometric_median(updates(rows, 2, weights.tolist()))
+    torch.testing.assert_close(found, torch.tensor(solved.x).float(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("rule", [*WHOLE, "median", "trimmed_mean"])
+@pytest.mark.parametrize(
+    "size", [torch.tensor(1e6), torch.tensor(3e38), torch.tensor(1e300, dtype=torch.float64)], ids=str
+)
+@pytest.mark.parametrize("count", [10, 30])
+def test_no_rule_follows_huge_updates_that_claim_huge_sizes(rule, size, count):
+    rows = 1 + 0.1 * torch.randn(count, 6, generator=torch.Generator().manual_seed(0), dtype=size.dtype)
+    hostile, weights = count // 5, torch.ones(count, dtype=torch.float64)
+    rows[:hostile], weights[:hostile] = -size, 1e12
+    for values in (rows, rules.mix_neighbours(rows, hostile)):
+        memory = {"centre": torch.ones(6)}
+        step = registry.aggregations[rule].combine(Updates(values, weights, hostile, 0.2, memory))
+        assert (step - 1).abs().max() < 0.3
+
+
+def test_a_run_of_an_earlier_format_keeps_its_geometric_median():
+    with begun_in(2):
+        assert rules.geometric_median(updates([0, 1, 3, 7, 1000])).item() == 6.898726940155029
 
 
 def test_centred_clipping_starts_from_its_last_step():
