@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch.optim import Optimizer
 
 from easyfl_ext.config.settings import Settings
+from easyfl_ext.errors import ConfigError
 from easyfl_ext.types import Tree
 
 __all__ = ["LR_CONSTANT", "LR_CUSTOM", "LR_POLY", "PlateauSchedule", "rate_type", "round_factor", "set_rate"]
@@ -39,6 +40,15 @@ def round_factor(conf: Settings) -> float:
 def has_run_out(conf: Settings, rate: float) -> bool:
     """Whether the poly or the custom schedule has brought the rate so low that local epochs stop."""
     return rate_type(conf) in (LR_POLY, LR_CUSTOM) and rate < _minimum(conf)
+
+
+def check_start(conf: Settings) -> None:
+    """Refuse a rate that has run out before the first step. One of zero says that nothing is to change."""
+    if conf.optimizer.lr and has_run_out(conf, conf.optimizer.lr):
+        raise ConfigError(
+            f"client.optimizer.lr={conf.optimizer.lr:g} is below client.minimum_learning_rate={_minimum(conf):g}, "
+            f"where the {rate_type(conf)} schedule stops, so nothing would train. Lower client.minimum_learning_rate."
+        )
 
 
 def run_out_warning(conf: Settings) -> str:
