@@ -6,18 +6,21 @@ rest of a part comes from the stored part with which it has the most tasks in co
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
+from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.errors import ConfigError, StorageError, first_line
+from easyfl_ext.errors import ConfigError, StorageError, first_line, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.storage.frozen_store import FrozenStore
-from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.run_folder import KEPT, RunFolder
 from easyfl_ext.tasks.decoders import decoder_paths
+from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, all_finite, distinct, load_weights, named_tensors
 
 logger = logging.getLogger(__name__)
@@ -35,14 +38,22 @@ def numbered_decoders(model: nn.Module) -> dict[str, str]:
     return {} if all(path.endswith(f"decoders.{task}.") for task, path in paths.items()) else paths
 
 
-def load_starting_weights(model: nn.Module, source: Path, only_by_part: bool = False) -> None:
-    """Load what matches, and log what does not. With `only_by_part`, a source of one part changes nothing."""
-    weights, recorded = _read(source, model)
+def load_starting_weights(model: nn.Module, source: Path, conf: DictConfig, only_by_part: bool = False) -> None:
+    """Load what matches. Heads and `init_except` may start as built, and no other parameter.
+
+    With `only_by_part`, a source of one part changes nothing.
+    """
+    weights, summary = _read(source, model, conf)
     stored = {_bare(name): tensor for name, tensor in weights.items()}
     if only_by_part and len(_parts(stored)) < 2:
         return
     tensors = named_tensors(model)
-    origins = _origins(model, stored, {task: _bare(path) for task, path in recorded.items()})
+    excepted = _under(conf.init_except, tensors, must_match=not only_by_part)
+    ours = {task: _bare(path) for task, path in decoder_paths(model).items()}
+    theirs = {task: _bare(path) for task, path in summary.get(DECODERS, {}).items()}
+    if not (theirs or _under(ours.values(), tensors) <= excepted):
+        theirs = _stored_decoders(ours, stored, conf.init_tasks)
+    origins = {name: origin for name, origin in _origins(tensors, stored, ours, theirs).items() if name not in excepted}
     fitting = {name: stored[origin] for name, origin in origins.items() if stored[origin].shape == tensors[name].shape}
     # One name of a tied tensor is enough.
     loaded, parameters = {id(tensors[name]) for name in fitting}, set(map(id, model.parameters()))
@@ -60,31 +71,47 @@ def load_starting_weights(model: nn.Module, source: Path, only_by_part: bool = F
         )
     if not all_finite(value for name, value in fitting.items() if id(tensors[name]) in parameters):
         raise ConfigError(f"init_from: the weights in {source} hold NaN or infinity. Start from other ones.")
+    free = excepted | _heads(model)
+    if hasattr(model, "pretrained") and "pretrained" not in summary:
+        free |= {name for name in left if not tensors[name].requires_grad}
+    if not predates(3) and (
+        unfilled := [name for name in left if id(tensors[name]) in parameters and name not in free]
+    ):
+        causes = [
+            *misfits[:3],
+            *["the source's clients kept parts, which are untrained there"] * bool(summary.get(KEPT)),
+        ]
+        raise ConfigError(
+            f"init_from: {source} has no weights for {_modules(unfilled, tensors)}"
+            f"{f' ({_some(causes)})' if causes else ''}. Use the model and model_args that it was made with, or list "
+            "in init_except what is to start as built."
+        )
     load_weights(model, fitting)
     matched = _modules([name for name in tensors if id(tensors[name]) in loaded], tensors)
     logger.info("init_from: loaded %d of %d tensors from %s: %s.", len(loaded), len(distinct(tensors)), source, matched)
     if absent := [name for name in left if name not in origins]:
-        logger.warning("init_from has nothing for these, which start as built: %s.", _modules(absent, tensors))
+        logger.info("init_from has nothing for these, which start as built: %s.", _modules(absent, tensors))
     if misfits:
-        logger.warning("init_from has other shapes for these, which start as built: %s.", _some(misfits))
+        logger.info("init_from has other shapes for these, which start as built: %s.", _some(misfits))
     used = set(origins.values())
     if unused := [name for name in stored if name not in used]:
         logger.info("init_from: the model has no place for %s.", _modules(unused, stored))
 
 
-def _read(source: Path, model: nn.Module) -> tuple[Weights, Mapping[str, str]]:
-    """The tensors, and what a run has recorded of its decoders."""
+def _read(source: Path, model: nn.Module, conf: DictConfig) -> tuple[Weights, Tree]:
+    """The tensors that can be taken, and the summary if they are a run's."""
     beside = RunFolder(source.parent)
     try:
         if source.is_dir() or (source == beside.model and beside.config.is_file()):
             folder = RunFolder.existing(source if source.is_dir() else source.parent)
             summary = folder.read_summary()
-            tested = {tag.partition("/")[0] for tag in summary.get("metrics", ())}
-            if "personal" in tested and "test" not in tested:
-                logger.warning("init_from: the parts that the clients of %s kept are untrained in its model.", source)
             # What a run from a pretrained model has only named, it can give only to a model that has it too.
             frozen = FrozenWeights(model if "pretrained" in summary else None)
-            return FrozenStore(folder).read_model(frozen, needs_all=False)[0], summary.get(DECODERS, {})
+            weights = FrozenStore(folder).read_model(frozen, needs_all=False)[0]
+            if predates(3):
+                return weights, summary
+            _check_lora_scale(folder.read_config()["model_args"], conf.model_args)
+            return _trained(weights, folder, summary, model, conf), summary
     except (ConfigError, StorageError) as error:
         raise ConfigError(f"init_from: {error}") from None
     if not source.exists():
@@ -98,10 +125,70 @@ def _read(source: Path, model: nn.Module) -> tuple[Weights, Mapping[str, str]]:
         ) from None
 
 
-def _origins(model: nn.Module, stored: Collection[str], recorded: Mapping[str, str]) -> dict[str, str]:
-    """For the model's names that have one, the stored name."""
-    ours, parts = {task: _bare(path) for task, path in decoder_paths(model).items()}, _parts(stored)
-    theirs = recorded or _stored_decoders(ours, parts, stored)
+def _trained(weights: Weights, folder: RunFolder, summary: Tree, model: nn.Module, conf: DictConfig) -> Weights:
+    """Without the parts that the run's clients kept, of which its own model has only the first values."""
+    personal = f"To start from one client's model, give the file from: easyfl-ext export {folder.path} OUT --client ID"
+    tested = {tag.partition("/")[0] for tag in summary.get("metrics", ())}
+    if KEPT not in summary and "personal" in tested and "test" not in tested and not conf.init_except:
+        raise ConfigError(
+            f"the clients of {folder.path} kept parts of the model, which are untrained there, and an earlier release "
+            f"did not record which. List them in init_except. {personal}"
+        )
+    kept, tensors = set(map(_bare, summary.get(KEPT, ()))), named_tensors(model)
+    # The record has a tied tensor under one name alone.
+    tied = {id(tensor) for name, tensor in tensors.items() if _bare(name) in kept}
+    kept |= {_bare(name) for name, tensor in tensors.items() if id(tensor) in tied}
+    trained = {name: tensor for name, tensor in weights.items() if _bare(name) not in kept}
+    if not trained:
+        raise ConfigError(f"the clients of {folder.path} kept the whole model, so its own never trained. {personal}")
+    return trained
+
+
+def _check_lora_scale(theirs: Mapping[str, object], ours: Mapping[str, object]) -> None:
+    """The same factors are another model under another scale."""
+    sides = [side.get("lora") for side in (theirs, ours)]
+    options = [side if isinstance(side, Mapping) else {} for side in sides if side or side == {}]
+    scales = [
+        (own.get("lora_alpha", own.get("alpha", 8)), own.get("use_rslora", False), dict(own.get("alpha_pattern") or {}))
+        for own in options
+    ]
+    if scales[1:] and scales[0] != scales[1]:
+        raise ConfigError(
+            f"the source's adapter has model_args.lora={sides[0]}. Keep its lora_alpha, use_rslora and alpha_pattern, "
+            "or export it with --merge and give that folder in model_args.name."
+        )
+
+
+def _under(modules: Iterable[str], names: Collection[str], must_match: bool = False) -> set[str]:
+    """Those of `names` that lie in one of the modules, of the model or of any of its parts."""
+    parts, found = {"", *_parts(map(_bare, names))}, set[str]()
+    for module in modules:
+        starts = tuple(f"{part}{_bare(module).rstrip('.')}." for part in parts)
+        own = {name for name in names if f"{_bare(name)}.".startswith(starts)}
+        if must_match and not own:
+            known = {_bare(name).split(".")[0] for name in names}
+            raise ConfigError(f"init_except names '{module}', which the model lacks. {suggest(module, known)}")
+        found |= own
+    return found
+
+
+def _heads(model: nn.Module) -> set[str]:
+    """The tensors that new classes or tasks need anew: a named head's, or else those of the model's small last part."""
+    tensors = named_tensors(model)
+    if named := _under(["head", "decoders", *getattr(model, "head_names", ())], tensors):
+        return named
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    paths = [_bare(name).split(".") for name in sizes]
+    shared = next((depth for depth, steps in enumerate(zip(*paths, strict=False)) if len(set(steps)) > 1), 0)
+    last = _under([".".join(paths[-1][: shared + 1])], tensors)
+    return last if 2 * sum(sizes.get(name, 0) for name in last) < sum(sizes.values()) else set()
+
+
+def _origins(
+    names: Iterable[str], stored: Collection[str], ours: Mapping[str, str], theirs: Mapping[str, str]
+) -> dict[str, str]:
+    """For the model's names that have one, the stored name. `ours` and `theirs` have the decoders' paths by task."""
+    parts = _parts(stored)
     # From what a name starts with here to what it does there. The longest that fits counts.
     renames: dict[str, str | None] = {path: theirs.get(task) for task, path in ours.items()}
     for part in (_parts(ours.values()) or [""]) if parts else ():
@@ -113,7 +200,7 @@ def _origins(model: nn.Module, stored: Collection[str], recorded: Mapping[str, s
                 "init_from has %d models, of which %s gives the shared layers of %s.", len(parts), best[:-1], whose
             )
     origins = {}
-    for name in named_tensors(model):
+    for name in names:
         bare = _bare(name)
         start = max((start for start in renames if bare.startswith(start)), key=len, default="")
         if (other := renames.get(start, "")) is not None:
@@ -123,16 +210,26 @@ def _origins(model: nn.Module, stored: Collection[str], recorded: Mapping[str, s
     return origins
 
 
-def _stored_decoders(ours: Mapping[str, str], parts: list[str], stored: Collection[str]) -> dict[str, str]:
+def _stored_decoders(ours: Mapping[str, str], stored: Collection[str], tasks: Sequence[str]) -> dict[str, str]:
+    """By task, the paths in a source that has no record of them. `tasks` is what the user says of numbered ones."""
+
     def holds(path: str) -> bool:
         return any(name.startswith(path) for name in stored)
 
+    parts = _parts(stored)
     named = {task: path for task in ours for part in parts if holds(path := f"{part}decoders.{task}.")}
-    numbered = [f"{parts[0]}decoders.{place}." for place in range(len(ours) + 1)] if len(parts) == 1 else []
-    if named or not (ours and numbered and all(map(holds, numbered[:-1]))) or holds(numbered[-1]):
+    places = (f"{part}decoders.{place}." for part in parts for place in range(len(stored)))
+    numbered = [] if named else list(filter(holds, places))
+    if not numbered:
         return named
-    logger.warning("init_from only numbers its decoders. They are taken to be, in order: %s.", ", ".join(ours))
-    return dict(zip(ours, numbered, strict=False))
+    if predates(3):
+        return dict(zip(ours, numbered, strict=True)) if len(parts) == 1 and len(ours) == len(numbered) else {}
+    if len(set(tasks)) != len(tasks) or len(tasks) != len(numbered):
+        raise ConfigError(
+            f"init_from only numbers its {len(numbered)} decoders. Give their tasks, in that order, in init_tasks (the "
+            f"model has {', '.join(ours)}), or set init_except=[decoders]."
+        )
+    return dict(zip(tasks, numbered, strict=True))
 
 
 def _bare(name: str) -> str:

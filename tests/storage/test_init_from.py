@@ -9,12 +9,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 import easyfl_ext
-from easyfl_ext import BaseServer
 from easyfl_ext.errors import ConfigError
 from tests.algorithms.mas.mas_support import DATA, TaskNet, register_tasks, run_mas
 from tests.coordinator.test_resume import interrupted
 from tests.plain_support import state, with_state
-from tests.support import Net, assert_identical, assert_same_run, register_problem, run, seeded_model
+from tests.support import REPOSITORY, Net, assert_identical, assert_same_run, register_problem, run, seeded_model
 from tests.tasks.test_decoders import ListedNet, assert_same_answers
 
 STILL = {"client.optimizer.lr": 0, "server.rounds": 1}
@@ -47,11 +46,41 @@ def test_it_logs_what_was_and_was_not_matched(caplog):
         assert words in log
 
 
-@pytest.mark.parametrize(("algorithm", "warns"), [("fedper", True), ("ditto", False)])
-def test_it_says_when_the_sources_clients_kept_parts(algorithm, warns):
+def test_what_the_sources_clients_kept_is_not_taken():
     register_problem()
-    result = run(STILL, init_from=str(run(STILL, algorithm=algorithm).run_dir))
-    assert ("kept are untrained" in (result.run_dir / "run.log").read_text()) == warns
+    local, fedper = (run({"server.rounds": 1}, algorithm=algorithm) for algorithm in ("local", "fedper"))
+    with pytest.raises(ConfigError, match=r"init_from: .*kept the whole model"):
+        run(STILL, init_from=str(local.run_dir))
+    model, _ = register_problem(with_state(Net(), other_weights(seeded_model())))
+    started = run(STILL, init_from=str(fedper.run_dir)).model
+    assert_identical(started.encoder, fedper.client_model("a").encoder)
+    assert_identical(started.head, model.head)
+
+
+def test_a_source_of_an_earlier_release_needs_its_kept_parts_named():
+    settings = {**STILL, "init_from": str(REPOSITORY / "tests/stored_runs/v2/fedrep")}
+    register_problem()
+    with pytest.raises(ConfigError, match=r"did not record which. List them in init_except"):
+        run(settings)
+
+
+def test_more_than_a_head_starts_as_built_only_where_the_user_says_so():
+    model, _ = register_problem()
+    given = other_weights(model)
+    save_file({**given, "encoder.0.weight": torch.ones(9, 4)}, "w.safetensors")
+    with pytest.raises(ConfigError, match=r"no weights for encoder.0.weight .*\(9, 4\) there.*init_except"):
+        run(STILL, init_from="w.safetensors")
+    with pytest.raises(ConfigError, match="Did you mean 'encoder'"):
+        run(STILL, init_from="w.safetensors", init_except=["encodr"])
+    started = run(STILL, init_from="w.safetensors", init_except=["encoder"]).model
+    assert_identical(started.encoder, model.encoder)
+    assert_identical(started.head, with_state(model, given).head)
+
+
+def test_a_last_layer_of_any_name_is_a_head():
+    model, _ = register_problem(nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3)))
+    save_file({"0.weight": torch.ones(5, 4), "0.bias": torch.ones(5)}, "w.safetensors")
+    assert_identical(run(STILL, init_from="w.safetensors").model[1], model[1])
 
 
 @pytest.mark.slow
@@ -108,14 +137,15 @@ def test_each_group_may_freeze_its_own_encoder_from_a_split_source():
         assert_identical(own.encoder, source.encoder)
 
 
-def test_a_file_with_numbered_decoders_is_read_in_the_tasks_order_only_if_it_has_as_many(caplog):
+def test_a_file_with_numbered_decoders_needs_their_tasks():
     listed = seeded_model(ListedNet)
     save_file(other_weights(listed), "w.safetensors")
-    register_tasks()
-    assert_same_answers(run(STILL, init_from="w.safetensors").model, with_state(listed, other_weights(listed)))
-    assert "in order: a, b, c" in caplog.text
-    fewer = register_tasks(seeded_model(ListedNet, tasks="bc"))
-    assert_identical(run(STILL, init_from="w.safetensors").model.decoders, fewer.decoders)
+    fewer, x = register_tasks(seeded_model(ListedNet, tasks="cb")), DATA["p"]["x"]
+    with pytest.raises(ConfigError, match=r"numbers its 3 decoders.*init_tasks"):
+        run(STILL, init_from="w.safetensors")
+    answers = run(STILL, init_from="w.safetensors", init_tasks=list("abc")).model(x)
+    assert all(torch.equal(answers[task], with_state(listed, other_weights(listed))(x)[task]) for task in "bc")
+    assert_identical(run(STILL, init_from="w.safetensors", init_except=["decoders"]).model.decoders, fewer.decoders)
 
 
 def test_a_useless_source_is_refused_before_a_folder_is_made():
@@ -133,13 +163,3 @@ def test_a_useless_source_is_refused_before_a_folder_is_made():
         with pytest.raises(ConfigError, match=f"init_from: .*{message}"):
             run(init_from=source)
     assert not Path("runs").exists()
-
-
-def test_a_users_own_key_of_that_name_wins():
-    class Own(BaseServer):
-        def pre_run(self):
-            nn.init.constant_(self._model.head.bias, self.conf.get("init_from")["bias"])
-
-    register_problem()
-    easyfl_ext.register_server(Own)
-    assert run(STILL, init_from={"bias": 2}).model.head.bias.tolist() == [2, 2, 2]
