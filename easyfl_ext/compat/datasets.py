@@ -16,7 +16,7 @@ from easyfl_ext.datasets.federated import FederatedDataset as FederatedDataset
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.readers.files import visible_entries
-from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, as_rgb, opened
+from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, as_rgb, opened, unused_bits
 from easyfl_ext.datasets.readers.image_folder import walk
 from easyfl_ext.datasets.samples import Batch, Samples, SubsetSamples, TransformedSamples
 from easyfl_ext.datasets.user_data import FederatedTensorDataset
@@ -69,6 +69,7 @@ class FederatedImageDataset(IndexedDataset):
         numbered = {cid: {name: label for label, name in enumerate(own)} for cid, own in found.items()}
         self.class_to_idx: Any = numbered[cids[0]] if is_pooled else numbered
         self.classes: Any = list(self.class_to_idx) if is_pooled else {cid: list(own) for cid, own in found.items()}
+        self._numbered, self._transforms = numbered, (transform, target_transform)
         pool = TransformedSamples(self._files, transform or _as_tensor, target_transform)
         if is_pooled:
             how = num_of_clients, simulation_method, weights, alpha, min_size, class_per_client
@@ -100,6 +101,25 @@ class FederatedImageDataset(IndexedDataset):
 
         by_client = {cid: as_dict(rows) for cid, rows in (self._folder_rows | self.rows).items()}
         return by_client or as_dict(torch.arange(len(self.pool)))
+
+
+def check_image_folders(splits: Sequence[FederatedDataset]) -> None:
+    """Refuse what built-in loops would get wrong, unless a transform of the user's own may see to it."""
+    numbers: dict[str, int] = {}
+    for data in (split for split in splits if isinstance(split, FederatedImageDataset)):
+        (transform, target_transform), files = data._transforms, data._files.files
+        for rows in () if transform else data._folder_rows.values() or [torch.arange(len(files))]:
+            if found := unused_bits([files[row] for row in rows.tolist()]):
+                raise DataError(
+                    f"{found[0]} Give a transform that scales them, or use image_folder and data.image_bits."
+                )
+        for own in () if target_transform else data._numbered.values():
+            for name, number in own.items():
+                if numbers.setdefault(name, number) != number:
+                    raise DataError(
+                        f"The class '{name}' is number {numbers[name]} in one root, and {number} in another. Give "
+                        "every root a folder for each class, even an empty one."
+                    )
 
 
 class _ImageFiles(Samples):

@@ -2,6 +2,7 @@
 
 import logging
 import string
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from easyfl_ext.datasets.readers.files import split_folders, visible_entries
 from easyfl_ext.datasets.readers.leaf import read_leaf
 from easyfl_ext.datasets.samples import Batch, TensorSamples
 from easyfl_ext.errors import DataError
+from easyfl_ext.formats import predates
 from easyfl_ext.nested import list_tensors
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.types import Tree
@@ -28,6 +30,9 @@ logger = logging.getLogger(__name__)
 #: LEAF's 80 characters, numbered in the order of their codes.
 ALPHABET = "".join(sorted(string.ascii_letters + string.digits + "\n !\"&'(),-.:;>?[]}"))
 _NUMBERS = {letter: number for number, letter in enumerate(ALPHABET)}
+#: What losses and figures pass over.
+_NO_LABEL = -100
+_MOST_STRAYS = 0.01
 
 
 class NamedDataset(IndexedDataset):
@@ -68,10 +73,16 @@ def femnist(conf: DictConfig) -> DataBundle:
 @register_dataset(name="shakespeare")
 def shakespeare(conf: DictConfig) -> DataBundle:
     """LEAF's next-character task on Shakespeare's plays, with a role a client."""
-    strays: set[str] = set()
-    bundle = read_leaf(_find_shards("shakespeare", conf.data), lambda data, owner: _read_text(data, owner, strays))
-    if strays:
-        logger.warning("Characters outside LEAF's 80 are read as spaces: %r.", "".join(sorted(strays))[:40])
+    letters = Counter[str]()
+    bundle = read_leaf(_find_shards("shakespeare", conf.data), lambda data, owner: _read_text(data, owner, letters))
+    if strays := "".join(sorted(letters.keys() - _NUMBERS.keys())):
+        share = sum(letters[stray] for stray in strays) / letters.total()
+        if share > _MOST_STRAYS and not predates(3):
+            raise DataError(
+                f"{share:.0%} of the targets are outside LEAF's 80 characters, such as {strays[:10]!r}, so this is not "
+                "LEAF's Shakespeare. Use data.dataset=text, or encode it yourself and register it."
+            )
+        logger.warning("Characters outside LEAF's 80 count as no target, and as spaces in an input: %r.", strays[:40])
     for data in (bundle.train, bundle.test, bundle.val):
         if isinstance(data, IndexedDataset) and isinstance(data.pool, TensorSamples):
             data.pool.decode = _as_indices
@@ -90,19 +101,21 @@ def _as_indices(x: Tensor, y: Tensor) -> Batch:
     return x.long(), y
 
 
-def _read_text(data: object, owner: str, strays: set[str]) -> TensorSamples:
+def _read_text(data: object, owner: str, targets: Counter[str]) -> TensorSamples:
     x, y = (data.get("x"), data.get("y")) if isinstance(data, dict) else (None, None)
     are_texts = isinstance(x, list) and isinstance(y, list) and all(isinstance(text, str) for text in (*x, *y))
     if not are_texts or x is None or y is None or len(set(map(len, x))) > 1 or set(map(len, y)) - {1}:
         raise DataError(f"x of {owner} must be texts of one length, and y the character after each, as LEAF has them.")
 
     def numbered(texts: list[str]) -> np.ndarray:
-        letters = set(joined := "".join(texts))
-        strays.update(letters - _NUMBERS.keys())
-        table = {ord(letter): _NUMBERS.get(letter, _NUMBERS[" "]) for letter in letters}
+        joined = "".join(texts)
+        table = {ord(letter): _NUMBERS.get(letter, _NUMBERS[" "]) for letter in set(joined)}
         return np.frombuffer(joined.translate(table).encode("ascii"), np.uint8)
 
-    return to_samples({"x": numbered(x).reshape(len(x), len(x[0]) if x else 0), "y": numbered(y)}, owner)
+    targets.update(y)
+    stray = _NUMBERS[" "] if predates(3) else _NO_LABEL
+    labels = np.array([_NUMBERS.get(letter, stray) for letter in y], np.int64)
+    return to_samples({"x": numbered(x).reshape(len(x), len(x[0]) if x else 0), "y": labels}, owner)
 
 
 def _find_shards(name: str, keys: DictConfig) -> Path:

@@ -1,5 +1,6 @@
 """Tries the model on the data before training starts."""
 
+import itertools
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,12 +9,15 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
+from easyfl_ext.compat.datasets import check_image_folders
 from easyfl_ext.coordinator.targets import PROBE_SAMPLES, first_batch, kind_setting, label_extremes, label_range
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
-from easyfl_ext.datasets.finite import first_non_finite, memory_holds_non_finite
+from easyfl_ext.datasets.finite import faults, may_hold_non_finite
 from easyfl_ext.datasets.samples import TorchSamples
+from easyfl_ext.datasets.user_data import check_target_is_clear
 from easyfl_ext.errors import ConfigError, DataError, first_line
+from easyfl_ext.formats import predates
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.nested import Batch, Inputs, Target, entries, held_tensors, list_tensors
 from easyfl_ext.server.aggregation import Rule
@@ -63,6 +67,11 @@ def try_model(model: nn.Module, call: Call, batch: Batch, split: str) -> tuple[o
 
 
 def _refusal(model: nn.Module, call: Call, x: Inputs, y: Target, split: str, error: Exception) -> str:
+    if any(tensor.dtype == torch.uint8 and tensor.ndim > 2 for tensor in held_tensors(x)):
+        return (
+            f"The model cannot take the {split} inputs, {_outline(x)}: {first_line(error).rstrip('.')}. They hold "
+            "bytes (uint8), where most layers need floats. Convert them in the data set, as in image.float() / 255."
+        )
     if isinstance(x, Tensor) and not call.target_name and not isinstance(error, TypeError):
         return (
             f"The model cannot take the {split} inputs, each of shape {_shapes(x)}: {first_line(error)}."
@@ -132,8 +141,21 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
         if (samples := split.samples()).is_ragged:
             # The first samples may happen to have the one length that the model takes.
             try_model(trial, objective.call, samples.fetch(torch.tensor([len(samples) // 2, len(samples) - 1])), name)
-        if takes_loss and memory_holds_non_finite(split, objective.tasks_with_gaps):
-            _check_values(trial, split, name, objective)
+    if not predates(3):
+        _check_samples(trial, data, objective, [key for key, takes_loss in splits.items() if takes_loss])
+
+
+def _check_samples(trial: nn.Module, data: DataBundle, objective: Objective, keys: list[str]) -> None:
+    """Refuse what would run, and give wrong figures. `keys` names the splits on which the tasks' losses are taken."""
+    # Personal models are tested at the clients, wherever the global one is.
+    keys = [*keys, "client_test"] if "test" in keys and data.client_test is not data.test else keys
+    splits = {key: split for key in keys if (split := getattr(data, key)) is not None and split.size(None)}
+    if "train" in splits:
+        check_target_is_clear(data.train)
+        check_image_folders(list(splits.values()))
+    for key, split in splits.items():
+        if may_hold_non_finite(split, objective.tasks_with_gaps):
+            _check_values(trial, split, _SPLIT_NAMES[key], objective)
 
 
 def _check_batching(data: FederatedDataset) -> None:
@@ -188,29 +210,41 @@ def _check_labels(output: object, y: Target, data: DataBundle, objective: Object
 
 
 def _check_values(trial: nn.Module, data: FederatedDataset, split: str, objective: Objective) -> None:
-    """Name the samples whose NaN or infinity reaches the loss. A model or a loss may be made to pass over them."""
-    owners: list[str | None] = [cid for cid in data.users if data.size(cid)] or [None]
-    faults = []
-    for cid in owners:
-        samples = data.samples(cid)
-        found = first_non_finite(samples, objective.tasks_with_gaps)
-        if found is None:
+    """Name a sample whose NaN or infinity reaches the loss. A model or a loss may be made to pass over them."""
+    samples, tried = data.samples(), set[tuple[int, int, int]]()
+    found = faults(samples, objective.tasks_with_gaps)
+    spoilt = {fault.row for fault in found}
+    # Beside it, some others: a loss that masks it would be a mean over nothing.
+    sound = list(itertools.islice((row for row in range(len(samples)) if row not in spoilt), PROBE_SAMPLES))
+    for row, part, kinds in found:
+        if kinds <= tried:
             continue
-        # Beside it, some others: a loss that masks it would be a mean over nothing.
-        rows = (found[0] + torch.arange(PROBE_SAMPLES)) % len(samples)
-        x, y = move_batch(samples.fetch(rows), "cpu", floating_type(trial))[:2]
-        if not objective(objective.call(trial, x, y), y).isfinite():
-            faults.append(found[1] if cid is None else f"client '{cid}' has {found[1]}")
-    if not faults:
-        return
-    more = f", and {len(faults) - 3:,} more clients" if len(faults) > 3 else ""
-    cause = f"The {split} data gives no finite loss: {'; '.join(faults[:3])}{more}. Fill in or remove such samples."
-    if split != "training":
-        logger.warning("%s Until then, its figures have no value.", cause)
-    elif len(faults) < len(owners):
-        logger.warning("%s Until then, these clients' uploads are dropped.", cause)
-    else:
-        raise DataError(cause)
+        tried |= kinds
+        others = sound or [(row + step) % len(samples) for step in range(1, _SPREAD_SAMPLES)]
+        if not _stays_finite(trial, samples.fetch(torch.tensor([row, *others])), split, objective):
+            raise DataError(
+                f"The {split} data has NaN or infinity in {part} of {_place(data, row)}, and it reaches the loss or "
+                f"its gradients. Fill in or remove such samples: {len(spoilt):,} in all."
+            )
+
+
+def _stays_finite(trial: nn.Module, batch: Batch, split: str, objective: Objective) -> bool:
+    """A `tanh` or a `where` keeps such a value from the loss, but not from the gradients."""
+    x, y = move_batch(batch, "cpu", floating_type(trial))[:2]
+    with torch.set_grad_enabled(split == "training"):
+        loss = objective(objective.call(trial, x, y), y)
+    trial.zero_grad()
+    if loss.requires_grad:
+        loss.backward()
+    return all(value.sum().isfinite() for value in (loss, *(p.grad for p in trial.parameters())) if value is not None)
+
+
+def _place(data: FederatedDataset, row: int) -> str:
+    for cid in data.users:
+        if row < (size := data.size(cid)):
+            return f"sample {row} of client '{cid}'"
+        row -= size
+    return f"sample {row}"
 
 
 def _check_loss(output: object, y: Target, objective: Objective) -> None:

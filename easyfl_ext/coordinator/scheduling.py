@@ -15,7 +15,9 @@ from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import privacy
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.session import Session
+from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError, DataError, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.inspection import names_by_class, overrides
 from easyfl_ext.schedules import AsynchronousServer, Schedule, SynchronousRounds
 from easyfl_ext.schedules.asynchronous import AsynchronousRounds
@@ -28,6 +30,8 @@ from easyfl_ext.server.base import BaseServer
 
 logger = logging.getLogger(__name__)
 GENERATED = ("equal", "lognormal")
+#: Where clients can be away, a round may have to ask each of them whether it is there.
+MOST_ASKED = 10_000_000
 #: A server's hooks that an asynchronous run cannot call, with what each takes for granted.
 SYNCHRONOUS_HOOKS = {
     "selection": "a cohort is chosen together",
@@ -85,6 +89,14 @@ def make_fleet(assembly: Assembly) -> Fleet | None:
             "This run cannot be private: who is away in a round would depend on how long the others' data took. "
             "Leave out clock.away_share and a trace's absences."
         )
+    clients = len(assembly.data.train.users)
+    if has_absences and clients > MOST_ASKED and not predates(3):
+        raise ConfigError(
+            f"Absences can be simulated for up to {MOST_ASKED:,} clients, and there are {clients:,}. "
+            "Lower data.num_of_clients, or leave out clock.away_share and a trace's absences."
+        )
+    started = int(min(options.over_selection * assembly.cohort, clients))
+    check_fits(started * ID_BYTES, f"A round that starts {started:,} clients", "Lower clock.over_selection.")
     return Fleet(options, devices, has_absences, digest)
 
 
@@ -130,6 +142,7 @@ def _check_asynchronous(assembly: Assembly, cls: type[AsynchronousServer]) -> No
     conf.execution.batched = False
     concurrency = min(cls.concurrency(conf), len(assembly.data.train.users))
     section = f" ({conf.algorithm}.concurrency)" if "concurrency" in conf.get(conf.algorithm, ()) else ""
+    check_fits(concurrency * ID_BYTES, f"{concurrency:,} clients at once", f"Lower the concurrency{section}.")
     logger.info("%d clients train at once%s, and a round is %d arrivals.", concurrency, section, assembly.cohort)
 
 

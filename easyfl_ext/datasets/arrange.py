@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.holdout import deal, hold_out, kept_count
+from easyfl_ext.datasets.memory import check_rows
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, SPLIT_TYPES, Split, client_id, partition
 from easyfl_ext.datasets.partition_file import Partition, Rows
 from easyfl_ext.errors import ConfigError, DataError
@@ -64,6 +65,7 @@ class _Pool:
         self.data = data
         self.samples = data.pool if isinstance(data, IndexedDataset) else data.samples(None)
         self.size = len(self.samples)
+        check_rows(self.size)
         self.own: Rows = {}
         if isinstance(data, IndexedDataset) and data.has_own_clients:
             self.own = {cid: rows.cpu().numpy() for cid, rows in data.rows.items()}

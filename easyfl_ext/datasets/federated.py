@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -11,8 +12,12 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.datasets.loader import Loader
+from easyfl_ext.datasets.memory import check_rows
 from easyfl_ext.datasets.samples import Batch, Samples, SubsetSamples
 from easyfl_ext.errors import DataError
+
+_TRAINING_WORDS = {"train", "training"}
+_HELD_OUT_WORDS = {"test", "testing", "val", "valid", "validation", "dev", "eval"}
 
 
 class FederatedDataset(ABC):  # noqa: B024 (a subclass has two ways to be complete)
@@ -108,8 +113,20 @@ class IndexedDataset(FederatedDataset):
         return moved
 
 
+def check_client_ids(ids: Sequence[str], fix: str) -> None:
+    """Refuse ids that name splits, as the keys of a `DatasetDict` do: the test split would be trained on."""
+    words = [set(re.findall("[a-z]+", cid.lower())) for cid in ids]
+    training, held_out = (sum(bool(own & kind) for own in words) for kind in (_TRAINING_WORDS, _HELD_OUT_WORDS))
+    are_all_splits = bool(ids) and {cid.lower() for cid in ids} <= _TRAINING_WORDS | _HELD_OUT_WORDS
+    if are_all_splits or (training and held_out and 2 * (training + held_out) >= len(ids)):
+        raise DataError(
+            f"{list(ids[:5])} would become clients, but are named like splits. {fix}. If they are clients, rename them."
+        )
+
+
 def consecutive_rows(sizes: Mapping[Any, int]) -> dict[str, Tensor]:
     """The rows of clients whose samples lie one after another in a pool."""
+    check_rows(sum(sizes.values()))
     ends = itertools.accumulate(sizes.values())
     rows = {str(cid): torch.arange(end - size, end) for (cid, size), end in zip(sizes.items(), ends, strict=True)}
     if len(rows) != len(sizes):

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from easyfl_ext.compat.arrays import with_other_transform
 from easyfl_ext.datasets.samples import Batch, Samples, list_tensors
-from easyfl_ext.scope import current_turn
+from easyfl_ext.errors import DataError
+from easyfl_ext.scope import TurnScope, current_turn
 from easyfl_ext.seeding import seeded, torch_generator
 
 if TYPE_CHECKING:
@@ -62,6 +63,10 @@ class Loader:
         return len(self._batch_sizes(self.data.size(self.client_id)))
 
     def __iter__(self) -> Iterator[Batch]:
+        turn = current_turn.get()
+        return _counted(self._batches(), turn) if turn and self.shuffle else self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
         samples = self._samples()
         address = self._next_address(samples)
         count = len(samples)
@@ -93,15 +98,27 @@ class Loader:
         return (*turn.address, self.seed, self.client_id, turn.shuffles)
 
     def _batch_sizes(self, count: int) -> list[int]:
+        turn = current_turn.get()
+        least = turn.min_count if turn else 1
+        if self.shuffle and self.batch_size < least:
+            raise DataError(f"A batch size of {self.batch_size} is below site.min_count={least}. Raise it.")
         full, rest = divmod(count, self.batch_size)
         sizes = [self.batch_size] * full
         if not rest or self.drop_last:
             return sizes
-        turn = current_turn.get()
+        # At a site, a short last batch would be the difference between two turns of which one stops before it.
+        if full and rest < least:
+            return [*sizes[:-1], self.batch_size + rest]
         if rest == 1 and full and turn is not None and turn.avoid_lone_samples:
             turn.warnings.append(LONE_SAMPLE_WARNING)
             return [*sizes[:-1], self.batch_size + 1]
         return [*sizes, rest]
+
+
+def _counted(batches: Iterator[Batch], turn: TurnScope) -> Iterator[Batch]:
+    for batch in batches:
+        turn.loaded += 1
+        yield batch
 
 
 def _fetch_on_workers(batches: "_Batches", workers: int) -> Iterator[Batch]:

@@ -22,6 +22,16 @@ def check_fits(size: int, what: str, fix: str) -> None:
         )
 
 
+def check_rows(count: int) -> None:
+    """A run lists every sample's row a few times over, even where the samples are read lazily."""
+    check_fits(16 * count, f"The row numbers of {count:,} samples", "Give a data set with a smaller __len__.")
+
+
+def check_image_size(size: int, images: int, pixel_bytes: int = 12) -> None:
+    """Refuse a `data.image_size` at which so many images cannot be held at once."""
+    check_fits(images * pixel_bytes * size**2, f"Images of {size:,} x {size:,} pixels", "Lower data.image_size.")
+
+
 def allowed_memory() -> int:
     limits = [psutil.virtual_memory().total]
     for file in _CGROUP_LIMITS:

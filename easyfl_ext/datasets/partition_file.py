@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -60,6 +61,9 @@ class Partition:
     def load(cls, path: str | Path) -> "Partition":
         """Read a partition file, or the one in a run folder."""
         file = _file_at(path)
+        # A private run keeps it among what only its owner may read.
+        if not file.exists() and os.path.isfile(guarded := file.parent / "checkpoints" / file.name):
+            file = guarded
         if not file.exists():
             raise DataError(
                 f"There is no partition file {file}. Give data.partition_file such a file, or the folder of a run "
@@ -97,6 +101,7 @@ def _file_at(path: str | Path) -> Path:
 def _checked_rows(stored: object, clients: list[str], size: int, place: str) -> Rows:
     if not isinstance(stored, dict) or not stored or set(stored) != set(clients):
         raise DataError(f"{place} must list rows for each client of 'train', and there must be a client.")
+    size = min(size, sys.maxsize)
     for cid, rows in stored.items():
         if not isinstance(rows, list) or not all(type(row) is int and 0 <= row < size for row in rows):
             raise DataError(f"{place} must give client {cid!r} a list of whole numbers from 0 to {size - 1}.")

@@ -18,11 +18,12 @@ from easyfl_ext.compat.own_loader import in_fixed_order, with_samples
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.collation import CollateFunction, Collation
 from easyfl_ext.datasets.conversion import Process, join_samples, to_samples
-from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
-from easyfl_ext.datasets.memory import allowed_memory
+from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, check_client_ids, consecutive_rows
+from easyfl_ext.datasets.memory import allowed_memory, check_rows
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, apportion, client_id, partition
 from easyfl_ext.datasets.samples import Samples, TorchSamples, Transform
 from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.formats import predates
 from easyfl_ext.nested import Key, entries, held_tensors, is_movable
 from easyfl_ext.registry import WithCollation
 from easyfl_ext.seeding import numpy_generator, preserved_streams
@@ -31,6 +32,8 @@ from easyfl_ext.types import Tree
 logger = logging.getLogger(__name__)
 #: An iterable data set without a length is taken for endless beyond so many samples.
 MOST_STREAMED = 1_000_000
+#: An item that differs in each of so many samples is their index, and no class.
+_INDEX_SAMPLES = 256
 
 
 class FederatedTensorDataset(IndexedDataset):
@@ -153,6 +156,9 @@ def as_bundle(value: object) -> DataBundle:
         raise DataError("The data set has no training data. Give it first: (train, test).")
     given = {name: getattr(value, name) for name in ("train", "test", "val", "client_test")}
     splits: Tree = {name: _as_federated(data, name, collation) for name, data in given.items() if data is not None}
+    for data in () if predates(3) else splits.values():
+        if isinstance(data, FederatedTensorDataset | FederatedTorchDataset):
+            check_client_ids(data.users, 'Give each split apart, as in register_dataset(data["train"], data["test"])')
     if collation != Collation() and not any(isinstance(data, FederatedTorchDataset) for data in splits.values()):
         raise DataError(
             "target and collate_fn are for a torch Dataset's samples, and this data has its x and y already. "
@@ -178,6 +184,27 @@ def find_target(data: FederatedDataset) -> Key | None:
             len(batch),
         )
     return key
+
+
+def check_target_is_clear(data: FederatedDataset) -> None:
+    """Refuse samples (x, a, b) in which b could be the target as well as a. An index or a name could not."""
+    pool = getattr(data, "pool", None)
+    if not isinstance(pool, TorchSamples) or pool.collation.target is not None:
+        return
+    with preserved_streams():
+        if len(pool.fetch(torch.zeros(2, dtype=torch.long))) == 2:
+            return
+        batches = [batch for _, batch in pool.scan(torch.arange(min(len(pool), _INDEX_SAMPLES)), 32)]
+    for place in range(2, len(batches[0])):
+        items = [tensor.flatten() for batch in batches for tensor in held_tensors(batch[place])]
+        if not items:
+            continue
+        values = torch.cat(items)
+        if values.is_floating_point() or len(values.unique()) < len(values):
+            raise DataError(
+                f"A sample has {len(batches[0])} items, and item 1 or item {place} could be its target. Say which, as "
+                "in register_dataset(..., target=1). The model is given the others, as far as it has parameters."
+            )
 
 
 def _as_federated(data: object, name: str, collation: Collation) -> FederatedDataset:
@@ -249,6 +276,7 @@ def _read_stream(stream: Iterable[object]) -> list[object]:
     """Clients shuffle, resume and run in any process, so their samples need rows."""
     samples, room = list[object](), allowed_memory() // 2
     length = len(stream) if isinstance(stream, Sized) else None
+    check_rows(length or 0)
     for sample in itertools.islice(stream, length):
         samples.append(sample)
         room -= sum(tensor.nbytes for tensor in held_tensors(sample))

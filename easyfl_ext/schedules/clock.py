@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from easyfl_ext.config.settings import Settings, as_settings
+from easyfl_ext.formats import predates
 from easyfl_ext.messages import Reply
 from easyfl_ext.schedules.devices import Fleet
 from easyfl_ext.server.aggregation import Aggregate
@@ -70,13 +71,14 @@ class Clock:
 
     def arrival(self, reply: Reply, start: float, bytes_down: int, planned: int) -> float:
         """When a reply reaches the server. A turn whose batches went uncounted is taken to have run as planned."""
-        if reply.status == "done" and not reply.batches:
+        batches = reply.batches or (0 if predates(3) else reply.loaded)
+        if reply.status == "done" and not batches:
             self.federation.warn_once(
-                "Clients train in a loop of their own, so the clock counts the batches that the config asks for "
-                "(client.local_epoch and client.batch_size, or client.local_steps)."
+                "Clients train in a loop of their own and on a loader of their own, so the clock counts the batches "
+                "that the config asks for (client.local_epoch and client.batch_size, or client.local_steps)."
             )
         device = self.fleet.devices(reply.cid)
-        return device.after(start, device.seconds(bytes_down, reply.batches or planned, reply.bytes))
+        return device.after(start, device.seconds(bytes_down, batches or planned, reply.bytes))
 
     def poll(self, asked: Mapping[str, tuple[int, int, float]]) -> None:
         """Wait for clients that answer a question. Each has its bytes down, its bytes up and the batches it read."""

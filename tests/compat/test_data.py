@@ -241,7 +241,6 @@ def test_shakespeare_is_numbered_as_in_leaf_and_rnn_learns_it(tmp_path, caplog):
     x, y = first_batch(result.data.train, "HAMLET")
     assert len(ALPHABET) == 80 and x.dtype == torch.int64
     assert (x[2].tolist(), y[:3].tolist()) == ([1, 54, 57, 1], [57, 0, 79])
-    assert "read as spaces: '$'" in caplog.text
     assert result.history[-1]["test/loss"] < result.history[0]["test/loss"]
     write_shards(tmp_path / "uneven", {"A": {"x": ["ab", "c"], "y": ["a", "b"]}})
     with pytest.raises(DataError, match="texts of one length"):

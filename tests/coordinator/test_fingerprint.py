@@ -1,6 +1,7 @@
 """A run recognises all of its data, and a report keeps runs on different data apart."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -15,9 +16,12 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 import easyfl_ext
 from easyfl_ext import DataError, FederatedTensorDataset
+from easyfl_ext.coordinator import fingerprint
+from easyfl_ext.datasets import contents, file_digest
 from easyfl_ext.datasets.contents import contents_of
 from easyfl_ext.datasets.digest import Digest
 from easyfl_ext.datasets.user_data import as_bundle
+from easyfl_ext.formats import begun_in
 from tests.datasets.readers.test_taskonomy_data import load, write_numbered
 from tests.support import client_data, register_problem, run
 
@@ -131,7 +135,7 @@ def test_an_edited_partition_is_refused():
         easyfl_ext.resume(folder, ["server.rounds=2"])
 
 
-def test_image_files_count_by_name_and_size_wherever_they_lie():
+def test_image_files_count_wherever_they_lie():
     for place in range(12):
         Path(f"images/{place % 2}").mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 4), (place, 0, 0)).save(f"images/{place % 2}/{place:02d}.png")
@@ -148,7 +152,7 @@ def test_image_files_count_by_name_and_size_wherever_they_lie():
         easyfl_ext.resume(folder, ["server.rounds=3"])
 
 
-def test_a_users_files_are_recognised_without_reading_them_all():
+def test_a_users_files_are_recognised_without_decoding_them_all():
     reads = []
 
     class Files(Dataset):
@@ -169,6 +173,60 @@ def test_a_users_files_are_recognised_without_reading_them_all():
     assert len(reads) < 20
     Path("files/77.bin").write_text("ab")
     assert not contents_of(as_bundle([Files()]))["train.names"].is_close(before["train.names"])
+    Path("files/77.bin").write_text("b")
+    assert has_changed(before, contents_of(as_bundle([Files()])))
+
+
+def has_changed(before, after):
+    return not fingerprint.is_same_source({"contents": before}, {"contents": after})
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x"])
+def test_a_memory_mapped_array_counts_by_its_values(name):
+    np.zeros((1000, 3), np.float32).tofile(name)
+
+    def contents():
+        mapped = Holding(VALUES[:0], torch.zeros(1000))
+        mapped.columns["x"], mapped.cache = np.memmap(name, np.float32, "c", shape=(1000, 3)), [None] * 1000
+        return contents_of(as_bundle([mapped]))
+
+    before = contents()
+    with begun_in(2):
+        assert not has_changed(contents(), before)
+    np.memmap(name, np.float32, "r+", shape=(1000, 3))[801] = 1
+    assert has_changed(before, contents())
+
+
+@pytest.mark.parametrize("has_boxes", [False, True])
+def test_hidden_inputs_are_read_whole_up_to_a_limit(monkeypatch, has_boxes):
+    monkeypatch.setattr(contents, "_TRIAL_SAMPLES", 10)
+    x = VALUES[:100].clone()
+    data = hiding(x, torch.zeros(100))
+    data.boxes = torch.zeros(100, 4) if has_boxes else None
+    before = contents_of(as_bundle([data]))
+    x[77, 5] += 1
+    assert has_changed(before, contents_of(as_bundle([data])))
+    monkeypatch.setattr(contents, "MOST_SAMPLES", 99)
+    with pytest.raises(DataError, match="digest="):
+        contents_of(as_bundle([data]))
+    with begun_in(2):
+        assert contents_of(as_bundle([data])).items() < before.items()
+
+
+def test_large_files_are_read_again_only_after_a_change(monkeypatch, tmp_path):
+    file, reads, read = Path("a.bin"), [], file_digest._of_file
+    file.write_text("a")
+    plain, times = file_digest.digest_of_files(["a.bin"]), file.stat()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(file_digest, "LEAST_REMEMBERED", 0)
+    monkeypatch.setattr(file_digest, "_of_file", lambda name: reads.append(name) or read(name))
+    for settled, count in [(1000, 1), (-1000, 2), (-1000, 2)]:
+        monkeypatch.setattr(file_digest, "SETTLED_SECONDS", settled)
+        assert (file_digest.digest_of_files(["a.bin"]), len(reads)) == (plain, count)
+    while file.stat().st_ctime_ns == times.st_ctime_ns:
+        file.write_text("b")
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert file_digest.digest_of_files(["a.bin"]) != plain
 
 
 def test_augmentation_from_a_generator_of_its_own_is_no_change():
@@ -218,7 +276,7 @@ def test_every_file_of_taskonomy_counts(tmp_path):
     before = contents_of(load(tmp_path, "d"))
     for file in tmp_path.rglob("*.png"):
         content = file.read_bytes()
-        file.write_bytes(content + b"\0")
+        file.write_bytes(content[:-1] + b"\0")
         assert contents_of(load(tmp_path, "d")) != before
         file.write_bytes(content)
     assert contents_of(load(tmp_path, "d")) == before

@@ -98,6 +98,20 @@ def test_a_loop_of_the_users_own_is_timed_as_the_config_describes_it(caplog):
     assert "loop of their own" in caplog.text
 
 
+def test_a_loop_of_the_users_own_is_timed_by_the_batches_that_it_loads(caplog):
+    class Thrice(BaseClient):
+        def train(self, conf, device):
+            self.train_loss = [1.0 for _ in range(3) for _ in self.load_loader(conf)]
+
+    register_problem()
+    easyfl_ext.register_client(Thrice)
+
+    result = run(traced() | ONE | {"client.local_epoch": 2})
+
+    assert column(result, "clock/seconds") == pytest.approx([2 + 3 * BATCHES["d"] * STEP["d"]])
+    assert "loop of their own" not in caplog.text
+
+
 @pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize(
     ("clock", "places", "first", "seconds"),
@@ -148,7 +162,8 @@ def test_a_late_client_keeps_its_old_state_and_an_empty_round_changes_nothing(ca
     model, _ = register_problem()
 
     result = run(traced(deadline=9), algorithm="fedper")
-    assert_identical(result.client_model("d").head, model.head)
+    with pytest.raises(ConfigError, match="'d' never trained"):
+        result.client_model("d")
     assert not result.client_model("c").head.weight.equal(model.head.weight)
 
     missed = run(traced(deadline=1))
@@ -243,8 +258,8 @@ def test_a_bad_trace_is_refused_before_anything_is_written(trace, message):
     ("settings", "message"),
     [
         ({"clock.speeds": "lognorml"}, "equal, lognormal or a trace file"),
-        ({"clock.over_selection": 1.5, "privacy.clip_norm": 1}, "pushes out another"),
-        ({"clock.away_share": 0.5, "privacy.clip_norm": 1}, "who is away"),
+        ({"clock.over_selection": 1.5, "privacy.clip_norm": 1, "privacy.epsilon": None}, "pushes out another"),
+        ({"clock.away_share": 0.5, "privacy.clip_norm": 1, "privacy.epsilon": None}, "who is away"),
     ],
 )
 def test_refusals(settings, message):
@@ -256,7 +271,7 @@ def test_refusals(settings, message):
 def test_a_private_run_is_timed_and_may_have_a_deadline():
     register_problem()
 
-    result = run(traced(deadline=9) | {"privacy.clip_norm": 1})
+    result = run(traced(deadline=9) | {"privacy.clip_norm": 1, "privacy.epsilon": None})
 
     assert column(result, "clock/seconds") == [9, 18, 27]
 

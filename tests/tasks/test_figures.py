@@ -305,6 +305,10 @@ def test_a_run_that_was_started_on_a_guessed_direction_still_resumes(monkeypatch
 def test_the_target_of_a_longer_sample_is_named_or_stated(target, caplog):
     data = client_data()
     use({cid: TensorDataset(own["x"], own["y"], own["y"] * 0) for cid, own in data.items()}, seeded_model())
+    with pytest.raises(DataError, match=r"item 1 or item 2 could be its target.*target=1"):
+        run(ONE_ROUND)
+    numbers = iter(range(100))
+    use({cid: [(x, y, next(numbers)) for x, y in zip(*own.values(), strict=True)] for cid, own in data.items()})
     expected = run(ONE_ROUND)
     assert "item 1 as the target" in caplog.text
     caplog.clear()

@@ -16,7 +16,7 @@ from torch.nn import functional
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.holdout import held_out_count, kept_count
-from easyfl_ext.datasets.memory import check_fits
+from easyfl_ext.datasets.memory import check_fits, check_image_size
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, client_id
 from easyfl_ext.datasets.samples import Batch, Samples, TensorSamples
 from easyfl_ext.errors import ConfigError, DataError
@@ -68,10 +68,7 @@ def synthetic(conf: DictConfig) -> DataBundle:
 def _check_size(clients: int, each: int, image_size: int, batch_size: int) -> None:
     """Clients cost nothing, but a pair's samples are drawn whole, and a batch is painted beside its noise."""
     check_fits(2 * each * _SAMPLE_BYTES, f"Clients of {each:,} samples", "Lower data.samples_per_client.")
-    images = CLASSES + 2 * min(batch_size, TEST_SIZE)
-    check_fits(
-        images * 4 * image_size**2, f"Images of {image_size:,} x {image_size:,} pixels", "Lower data.image_size."
-    )
+    check_image_size(image_size, CLASSES + 2 * min(batch_size, TEST_SIZE), 4)
     if clients * each > sys.maxsize:
         raise ConfigError(f"{clients:,} clients have more samples than can be counted. Lower data.num_of_clients.")
 

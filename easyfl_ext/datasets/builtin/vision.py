@@ -7,6 +7,7 @@ from easyfl_ext.compat.arrays import ImageArrays
 from easyfl_ext.compat.named_data import NamedDataset
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets.memory import check_image_size
 from easyfl_ext.datasets.pixels import CropAndFlip, Normalize
 from easyfl_ext.datasets.readers.vision_files import Images, read_images
 from easyfl_ext.datasets.samples import TensorSamples
@@ -47,6 +48,7 @@ def _build(
     def as_samples(images: Images) -> TensorSamples:
         x, y = images
         if conf.data.image_size not in (None, x.shape[-1]):
+            check_image_size(conf.data.image_size, len(x), x.shape[1])
             x = functional.interpolate(x, conf.data.image_size, mode="bilinear", antialias=True).contiguous()
         return pool(x, y, normalize)
 

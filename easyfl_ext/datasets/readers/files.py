@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import re
 import zipfile
 import zlib
@@ -11,13 +12,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
+
+import numpy as np
 
 from easyfl_ext.errors import ConfigError, DataError
 
 _SPLIT_NAMES = {"train": "train", "test": "test", "val": "val", "valid": "val", "validation": "val"}
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
+MOST_JSON_LEVELS = 64
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 #: The names of documentation, code and clutter, which lie beside data in folders and archives.
 NOT_DATA = re.compile(
     r"\..*|~\$.*|_success|_(common_)?metadata|(readme|licen[cs]e)(\.\w+)?"
@@ -69,6 +74,10 @@ _OPENERS: dict[bytes, Callable[[BinaryIO], IO[bytes] | BufferedIOBase]] = {
 }
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "easyfl_ext"
+
+
 def root_folder(root: str, dataset: str, layout: str) -> Path:
     """`data.root` as an absolute path, which holds in a worker too. `layout` says what belongs in it."""
     if not root:
@@ -98,10 +107,22 @@ def split_folders(root: Path) -> dict[str, Path]:
     return found
 
 
+def parse_json(text: str, place: object, **options: Any) -> object:
+    """`json.loads`, for text that may nest deeply enough to exhaust the stack. `place` names it in the error."""
+    if text.count("[") + text.count("{") > MOST_JSON_LEVELS:
+        marks = re.sub(rb"\\.", b"", text.encode("utf-8", "replace")).translate(None, _NOT_STRUCTURE)
+        brackets = np.frombuffer(b"".join(marks.split(b'"')[::2]), np.uint8)
+        if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > MOST_JSON_LEVELS:
+            raise DataError(f"{place} nests lists or objects more than {MOST_JSON_LEVELS} levels deep. Flatten it.")
+    return json.loads(text, **options)
+
+
 def read_json(path: Path) -> object:
     """The value of a JSON file, which may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
-        return json.loads(path.read_bytes())
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content), "surrogatepass")
+        return parse_json(text, path)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     except json.JSONDecodeError as error:
@@ -111,3 +132,7 @@ def read_json(path: Path) -> object:
         ) from None
     except UnicodeDecodeError:
         raise DataError(f"{path} is not JSON in UTF-8. Save it as that.") from None
+    except DataError:
+        raise
+    except ValueError:
+        raise DataError(f"{path} holds a number with thousands of digits. Mend it, or get a whole copy.") from None

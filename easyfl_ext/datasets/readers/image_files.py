@@ -1,6 +1,5 @@
 """Image files as samples, read when a batch needs them."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -13,12 +12,12 @@ from easyfl_ext.datasets.pixels import Normalize
 from easyfl_ext.datasets.samples import Batch, Samples
 from easyfl_ext.errors import DataError
 
-logger = logging.getLogger(__name__)
-
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 TO_UNIT_RANGE = Normalize((0.5,), (0.5,))
 _BITS_PER_SAMPLE = 258  # A TIFF tag.
-_FILES_LOOKED_AT = 32
+_DEEP_SUFFIXES = (".pgm", ".png", ".tif", ".tiff")
+#: A 16-bit image that stays below this has fewer than 64 shades left.
+_LEAST_BRIGHTNESS = 2**14
 
 
 class ImageFileSamples(Samples):
@@ -43,22 +42,23 @@ class ImageFileSamples(Samples):
         return self.classes
 
 
-def warn_of_unused_bits(files: Sequence[str]) -> None:
-    """Cameras and scanners put 10 to 14 bits in a 16-bit file, and seldom say so."""
-    brightest, dark = 0, []
-    for file in files[:: -(-len(files) // _FILES_LOOKED_AT)]:
+def unused_bits(files: Sequence[str], colour_only: bool = False) -> tuple[str, int] | None:
+    """If the 16-bit images among `files` would all come out dark: words for that, and the bits that they use.
+
+    Cameras and scanners put 10 to 14 bits in a 16-bit file, and seldom say so.
+    """
+    brightest, dark = 0, ""
+    for file in (file for file in files if file.lower().endswith(_DEEP_SUFFIXES)):
         with suppress(DataError), opened(file) as image:
             # Of 16-bit colour, Pillow keeps the upper 8 bits.
             is_grey, is_deep = image.mode.startswith("I"), ";16" in str([tile[3] for tile in image.tile])
-            if (is_grey or is_deep) and _stated_bits(image) == 16:
-                brightest = max(brightest, int(np.asarray(image).max()) * (1 if is_grey else 256))
-                dark.append(file)
-    if dark and brightest < 2**14:
-        logger.warning(
-            "The 16-bit images that were looked at, such as %s, reach only %d of 65535, so they come out dark. "
-            "If they use fewer bits, set data.image_bits=%d. Colour images must be saved again at their full range.",
-            *(dark[0], brightest, max(8, brightest.bit_length() + brightest.bit_length() % 2)),
-        )
+            if (not colour_only if is_grey else is_deep) and _stated_bits(image) == 16:
+                value = int(np.asarray(image).max()) if is_grey else 256 * int(np.asarray(image.convert("RGB")).max())
+                brightest, dark = max(brightest, value), dark or file
+        if brightest >= _LEAST_BRIGHTNESS:
+            return None
+    words = f"{dark} and the 16-bit images beside it reach only {brightest} of 65535, so they would come out dark."
+    return (words, max(8, brightest.bit_length() + brightest.bit_length() % 2)) if dark else None
 
 
 def _read_image(file: str, size: int, bits: int | None) -> np.ndarray:

@@ -4,6 +4,7 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,12 +13,14 @@ import torch
 from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets.federated import IndexedDataset, check_client_ids
 from easyfl_ext.datasets.holdout import hold_out
+from easyfl_ext.datasets.memory import check_image_size
 from easyfl_ext.datasets.pixels import CropAndFlip
-from easyfl_ext.datasets.readers.files import root_folder, split_folders, visible_entries
-from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, TO_UNIT_RANGE, ImageFileSamples, warn_of_unused_bits
+from easyfl_ext.datasets.readers.files import root_folder, split_folders, unpacked_name, visible_entries
+from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, TO_UNIT_RANGE, ImageFileSamples, opened, unused_bits
 from easyfl_ext.errors import DataError, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.seeding import numpy_generator
 
@@ -26,6 +29,8 @@ logger = logging.getLogger(__name__)
 TEST_SHARE = 0.2
 _LAYOUT = "images as CLASS/FILE or CLIENT/CLASS/FILE"
 _NO_CLIENT = ""
+#: Kinds of picture that Pillow may not recognise.
+_OTHER_PICTURES = (".arw", ".avif", ".cr2", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nef", ".nii", ".svg")
 
 
 @dataclass(frozen=True)
@@ -48,12 +53,13 @@ def image_folder(conf: DictConfig) -> DataBundle:
     classes = {name: index for index, name in enumerate(sorted({entry.class_name for entry in splits["train"]}))}
     if len(classes) < 2:
         raise DataError(f"{folders['train']} has one class, {next(iter(classes))!r}. Give {_LAYOUT}, in two or more.")
+    size, bits = conf.data.image_size or 32, conf.data.image_bits
+    check_image_size(size, min(conf.client.batch_size, len(splits["train"])))
+    for entries in () if predates(3) else splits.values():
+        check_client_ids(list(_rows_by_client(entries)), f"Name the folders in {root} train, test and val")
+        _check_bits(entries, bits)
     if "test" not in splits:
         splits["train"], splits["test"] = _hold_out_test(splits["train"], classes)
-    size = conf.data.image_size or 32
-    bits = conf.data.image_bits
-    if bits is None:
-        warn_of_unused_bits([str(entry.file) for entry in splits["train"]])
     data = {name: _as_dataset(entries, classes, size, bits) for name, entries in splits.items() if entries}
     if conf.data.augment:
         data["train"].augment = CropAndFlip(max(1, size // 8), TO_UNIT_RANGE.black, flip=True)
@@ -71,8 +77,13 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 def _list_images(folder: Path) -> list[_Entry]:
     files = list(walk(folder))
     others = [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES and file.parent != folder]
+    if not predates(3) and (picture := next(filter(_is_picture, filter(Path.is_file, others)), None)):
+        raise DataError(
+            f"{picture} is a picture, but only {', '.join(IMAGE_SUFFIXES)} are read. Convert such files, or move "
+            f"them out of {folder}."
+        )
     if others:
-        logger.warning("Skipped %d files that are not images of a known kind, such as %s.", len(others), others[0])
+        logger.warning("Skipped %d files that are not images, such as %s.", len(others), others[0])
     places = {file: file.relative_to(folder).parts[:-1] for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
     if not places:
         raise DataError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}). Give a folder with {_LAYOUT}.")
@@ -85,6 +96,24 @@ def _list_images(folder: Path) -> list[_Entry]:
         names = [unicodedata.normalize("NFC", name) for name in place]
         entries.append(_Entry(names[0] if depth == 2 else _NO_CLIENT, names[-1], file))
     return entries
+
+
+def _is_picture(file: Path) -> bool:
+    with suppress(DataError), opened(str(file)):
+        return True
+    return unpacked_name(file).suffix.lower() in _OTHER_PICTURES
+
+
+def _check_bits(entries: list[_Entry], bits: int | None) -> None:
+    """Client by client, as each may have a scanner of its own."""
+    for rows in () if bits == 16 else _rows_by_client(entries).values():
+        if found := unused_bits([str(entries[row].file) for row in rows], colour_only=bits is not None):
+            fix = (
+                "data.image_bits scales only grey images" if bits else f"Set data.image_bits={found[1]} if all are grey"
+            )
+            raise DataError(
+                f"{found[0]} {fix}. Or save them at their full range, or set data.image_bits=16 to keep them dark."
+            )
 
 
 def _rows_by_client(entries: list[_Entry]) -> dict[str, list[int]]:

@@ -3,7 +3,6 @@
 import io
 import logging
 import math
-import os
 import pickle
 import socket
 from itertools import product
@@ -13,13 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from easyfl_ext.datasets.readers.files import PACKED_SUFFIXES, open_unpacked
+from easyfl_ext.datasets.memory import allowed_memory
+from easyfl_ext.datasets.readers.files import PACKED_SUFFIXES, cache_folder, open_unpacked
 from easyfl_ext.errors import DataError
+from easyfl_ext.formats import predates
 
 logger = logging.getLogger(__name__)
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _DOWNLOAD_TIMEOUT_SECONDS = 10
+#: The largest real one, CIFAR-100's training file, has 155 MB.
+_MOST_CIFAR_BYTES = 2**28
 _IDX = tuple(f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))
 #: Each set's class in torchvision, the folders that it comes in, and its files, with the test set's last.
 _SOURCES = {
@@ -33,15 +36,13 @@ Images = tuple[Tensor, Tensor]
 
 
 def read_images(name: str, root: str) -> tuple[Images, Images]:
-    """The training and the test images of a set: from `root`, the system, the cache or a download, in that order."""
+    """The training and the test images of a set: from `root`, or without one the system or the cache, or a download."""
     given = Path(root).expanduser() if root else None
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "easyfl_ext"
+    cache = cache_folder()
     # EasyFL keeps each set in a folder of its name, by default under ./data.
     files = (_find(name, given) if given else None) or _find(name, (given or Path("data")) / name)
-    if files is None:
+    if files is None and (given is None or predates(3)):
         files = (_find(name, DEBIAN_FASHION_MNIST) if name == "fashion_mnist" else None) or _find(name, cache)
-        if files and given:
-            logger.warning("data.root (%s) does not hold %s. It is read from %s.", given, name, files[0].parent)
     files = files or _download(name, given or cache, given)
     if name.startswith("cifar"):
         return _read_cifar(files[:-1], name == "cifar100"), _read_cifar(files[-1:], name == "cifar100")
@@ -77,7 +78,9 @@ def _download(name: str, folder: Path, given: Path | None) -> list[Path]:
     finally:
         socket.setdefaulttimeout(timeout)
     places, fix = f"data.root ({given or 'not set'})", ""
-    if name == "fashion_mnist":
+    if given:
+        fix = ", unset it to use a copy that the system or the cache has"
+    elif name == "fashion_mnist":
         places, fix = f"{places} or {DEBIAN_FASHION_MNIST}", ", install Debian's package dataset-fashion-mnist"
     raise DataError(
         f"{name} is not in {places}, and torchvision's download failed ({reason}). "
@@ -91,12 +94,16 @@ def _damaged(file: Path, reason: object) -> DataError:
 
 def _read_idx(file: Path, dimensions: int) -> Tensor:
     with open_unpacked(file) as stream:
-        header, values = stream.read(4 + 4 * dimensions), np.frombuffer(stream.read(), np.uint8)
-    if header[:4] != bytes([0, 0, 8, dimensions]) or not len(values):
-        raise _damaged(file, "it is not an IDX file of this kind")
-    shape = np.frombuffer(header, ">u4", offset=4).tolist()
-    if len(values) != math.prod(shape):
-        raise _damaged(file, f"it has {len(values):,} values, not {math.prod(shape):,}")
+        header = stream.read(4 + 4 * dimensions)
+        if header[:4] != bytes([0, 0, 8, dimensions]) or len(header) < 4 + 4 * dimensions:
+            raise _damaged(file, "it is not an IDX file of this kind")
+        shape = np.frombuffer(header, ">u4", offset=4).tolist()
+        if not 0 < (count := math.prod(shape)) < allowed_memory() // 2:
+            raise _damaged(file, f"it claims {count:,} values")
+        # No further, as a small compressed file can unpack to any size.
+        values = np.frombuffer(stream.read(count + 1), np.uint8)
+    if len(values) != count:
+        raise _damaged(file, f"it has {f'{len(values):,}' if len(values) < count else 'more'} values, not {count:,}")
     return torch.tensor(values.reshape(shape))
 
 
@@ -122,7 +129,9 @@ def _read_cifar(files: list[Path], has_100: bool) -> Images:
     images, labels = [], []
     for file in files:
         with open_unpacked(file) as stream:
-            content = stream.read()
+            content = stream.read(_MOST_CIFAR_BYTES + 1)
+        if len(content) > _MOST_CIFAR_BYTES:
+            raise _damaged(file, f"it holds more than {_MOST_CIFAR_BYTES // 2**20} MiB, which no CIFAR file does")
         try:
             if ".bin" in file.suffixes and content:
                 # A record is its label and its pixels. CIFAR-100 puts the coarse label first.

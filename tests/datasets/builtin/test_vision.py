@@ -1,5 +1,7 @@
+import gzip
 import pickle
 import socket
+import struct
 import sys
 from fractions import Fraction
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from easyfl_ext.datasets.builtin import vision
 from easyfl_ext.datasets.pixels import CropAndFlip
 from easyfl_ext.datasets.readers import vision_files
 from easyfl_ext.errors import DataError
+from easyfl_ext.formats import begun_in
 from tests.datasets.data_support import data_conf, read, write_idx_set
 
 DEBIAN = vision_files.DEBIAN_FASHION_MNIST
@@ -97,12 +100,24 @@ def test_the_binary_cifar_is_read(tmp_path, classes, folder, files, coarse):
             build(data_conf(root=tmp_path))
 
 
-def test_fashion_mnist_comes_from_the_root_else_from_debian(tmp_path, caplog):
+def test_fashion_mnist_comes_from_debian_only_without_a_root(tmp_path):
     write_idx_set(tmp_path / "debian", count=8)
     write_idx_set(tmp_path / "mine", count=4)
-    roots = tmp_path / "mine", "", tmp_path / "typo"
-    assert [vision.fashion_mnist(data_conf(root=root)).train.size() for root in roots] == [4, 8, 8]
-    assert len(caplog.records) == 1 and "typo" in caplog.text
+    assert [vision.fashion_mnist(data_conf(root=root)).train.size() for root in (tmp_path / "mine", "")] == [4, 8]
+    with pytest.raises(DataError, match=r"typo.*unset it"):
+        vision.fashion_mnist(data_conf(root=tmp_path / "typo"))
+    with begun_in(2):
+        assert vision.fashion_mnist(data_conf(root=tmp_path / "typo")).train.size() == 8
+
+
+@pytest.mark.parametrize(("count", "message"), [(1, "more values"), (2**32 - 1, "claims")])
+def test_an_idx_file_is_unpacked_no_further_than_its_header_says(tmp_path, count, message):
+    write_idx_set(tmp_path)
+    packed = gzip.compress(struct.pack(">4I", 2051, count, 28, 28) + bytes(2**20))
+    # Whoever read to the end would find it missing.
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(packed[:-20])
+    with pytest.raises(DataError, match=message):
+        vision.mnist(data_conf(root=tmp_path))
 
 
 def test_a_download_goes_to_the_cache_once(tmp_path, downloads):

@@ -1,5 +1,6 @@
 import pickle
 import struct
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 from easyfl_ext.datasets.readers.image_folder import image_folder
 from easyfl_ext.errors import DataError
+from easyfl_ext.formats import begun_in
 from tests.datasets.data_support import data_conf, read
 
 
@@ -54,12 +56,40 @@ def test_top_folders_are_the_splits_and_only_train_is_augmented(tmp_path):
 
 def test_clutter_is_passed_over(tmp_path, caplog):
     write_images(tmp_path, "a", "b", ".thumbnails", "__MACOSX/a", "a/.ipynb_checkpoints")
-    for name in "a/._0.png", "a/Thumbs.db", "README.txt", "b/photo.heic":
+    for name in "a/._0.png", "a/Thumbs.db", "README.txt", "b/photo.xml":
         (tmp_path / name).write_bytes(b"x")
     (tmp_path / "a/loop").symlink_to(tmp_path)
     bundle = image_folder(data_conf(root=tmp_path))
     assert bundle.train.size() + bundle.test.size() == 2
-    assert "Skipped 1 files" in caplog.text and "photo.heic" in caplog.text
+    assert "Skipped 1 files" in caplog.text and "photo.xml" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["photo.HEIC", "scan.nii.gz", "download"])
+def test_a_picture_that_would_be_skipped_is_refused(tmp_path, name):
+    write_images(tmp_path, "a", "b")
+    Image.new("RGB", (4, 4)).save(tmp_path / "b" / name, "png") if name == "download" else (
+        tmp_path / "b" / name
+    ).touch()
+    with pytest.raises(DataError, match=f"{name} is a picture"):
+        image_folder(data_conf(root=tmp_path))
+
+
+def test_folders_named_like_splits_do_not_become_clients(tmp_path):
+    write_images(tmp_path, "training/0", "training/1", "testing/0", "testing/1")
+    with pytest.raises(DataError, match="named like splits"):
+        image_folder(data_conf(root=tmp_path))
+
+
+@pytest.mark.parametrize("place", ["train/bob/a", "test/a"])
+def test_one_dark_scanner_among_others_is_refused(tmp_path, place):
+    write_images(tmp_path, "train/ann/a", "train/ann/b", "train/bob/a", "test/a", count=40)
+    Image.fromarray(np.full((4, 4), 60000, np.uint16)).save(tmp_path / "train/ann/a/deep.png")
+    Image.fromarray(np.full((4, 4), 1000, np.uint16)).save(tmp_path / place / "deep.png")
+    with pytest.raises(DataError, match=rf"{place}/deep.png.*image_bits=10"):
+        image_folder(data_conf(root=tmp_path))
+    image_folder(data_conf(root=tmp_path, image_bits=16))
+    with begun_in(2):
+        image_folder(data_conf(root=tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +141,7 @@ def test_a_tiff_is_turned_upright(tmp_path, kind, compression):
 
 
 @pytest.mark.parametrize(("name", "bits"), [("a.tif", 12), ("a.png", 10), ("a.png", 14), ("a.tif", 16)])
-def test_unused_bits_are_pointed_out_and_a_key_restores_the_contrast(tmp_path, caplog, name, bits):
+def test_unused_bits_are_refused_and_a_key_restores_the_contrast(tmp_path, caplog, name, bits):
     ramp = np.linspace(0, 1, 64).reshape(8, 8)
     for folder in ("train/a", "train/b", "test/a"):
         (tmp_path / folder).mkdir(parents=True)
@@ -119,8 +149,8 @@ def test_unused_bits_are_pointed_out_and_a_key_restores_the_contrast(tmp_path, c
     x, _ = read(image_folder(data_conf(root=tmp_path, image_size=8, image_bits=bits)).test)
     np.testing.assert_allclose(x[0, 0], 2 * ramp - 1, atol=0.01)
     assert not caplog.text
-    image_folder(data_conf(root=tmp_path))
-    assert (f"data.image_bits={bits}" in caplog.text) == (bits < 16) == bool(caplog.text)
+    with pytest.raises(DataError, match=f"image_bits={bits}") if bits < 16 else nullcontext():
+        image_folder(data_conf(root=tmp_path))
     with pytest.raises(DataError, match=r"data\.image_bits"):
         read(image_folder(data_conf(root=tmp_path, image_bits=8)).test)
 

@@ -135,11 +135,13 @@ def test_the_mask_joins_depth_and_mask_image_even_when_depth_is_no_task(tmp_path
     assert torch.equal(y[MASK][0, 0], expected)
 
 
-def test_without_depth_the_mask_image_serves_or_else_a_warning(tmp_path, caplog):
+def test_without_depth_the_mask_image_serves_or_else_a_key(tmp_path, caplog):
     write_twins(tmp_path, {"normal": filled((1, 2, 3))})
-    assert everything(load(tmp_path, "n").train)[1][MASK].all()
-    assert "cannot be masked" in caplog.text
-    caplog.clear()
+    assert everything(load(tmp_path, "n", taskonomy={"unmasked": True}).train)[1][MASK].all()
+    for bare in (2, 1):
+        with pytest.raises(DataError, match=rf"{bare} images .* cannot be masked.*data\.taskonomy\.unmasked"):
+            load(tmp_path, "n")
+        write(tmp_path, "mask_valid", filled(0))
     write_twins(tmp_path, {"mask_valid": filled(0)})
     assert not everything(load(tmp_path, "n").train)[1][MASK].any()
     assert not caplog.text

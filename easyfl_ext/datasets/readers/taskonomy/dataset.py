@@ -8,13 +8,15 @@ from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
-from easyfl_ext.datasets.readers.taskonomy.buildings import listed_buildings
+from easyfl_ext.datasets.memory import check_image_size
+from easyfl_ext.datasets.readers.taskonomy.buildings import KEY, listed_buildings
 from easyfl_ext.datasets.readers.taskonomy.folders import DEPTH, LAYOUTS, MASK_FOLDERS, RGB, Building, find_buildings
 from easyfl_ext.datasets.readers.taskonomy.images import random_flip
 from easyfl_ext.datasets.readers.taskonomy.reader import MASKED_TASKS, Preparation, TaskonomyImages
 from easyfl_ext.datasets.readers.taskonomy.splits import SPLITS, check_ranges, split_views
 from easyfl_ext.datasets.samples import TorchSamples
 from easyfl_ext.errors import DataError, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.tasks.taskonomy import CHANNELS, task_names, taskonomy_tasks
 
@@ -32,7 +34,10 @@ def build_taskonomy(conf: DictConfig) -> DataBundle:
     tasks = _choose_tasks(buildings, conf)
     views = _choose_views(buildings, [*tasks, *_mask_sources(buildings, tasks)], conf)
     buildings = [building for building in buildings if building.name in views]
+    if not (MASKED_TASKS.isdisjoint(tasks) or predates(3) or options.unmasked):
+        _check_masks(buildings, views)
     size = conf.data.image_size or DEFAULT_IMAGE_SIZE
+    check_image_size(size, 1, 4 * (3 + sum(CHANNELS[task] for task in tasks)))
     target_size = size // 2 if options.half_sized_output else size
     preparation = Preparation(size, target_size, options.resize == "bilinear", options.inputs == "centred")
 
@@ -85,12 +90,19 @@ def _choose_tasks(buildings: Sequence[Building], conf: DictConfig) -> list[str]:
 
 def _mask_sources(buildings: Sequence[Building], tasks: Sequence[str]) -> list[str]:
     """The files that every image needs for its mask: its depth, if that was downloaded."""
-    if MASKED_TASKS.isdisjoint(tasks):
-        return []
-    folders = {folder for building in buildings for folder in building.folders}
-    if folders.isdisjoint({DEPTH, *MASK_FOLDERS}):
-        logger.warning("Taskonomy's holes cannot be masked, so all pixels count. Download %s or mask_valid.", DEPTH)
-    return [DEPTH] if DEPTH in folders else []
+    has_depth = any(DEPTH in building.folders for building in buildings)
+    return [DEPTH] if has_depth and not MASKED_TASKS.isdisjoint(tasks) else []
+
+
+def _check_masks(buildings: Sequence[Building], views: Mapping[str, Mapping[str, list[str]]]) -> None:
+    """A hole holds no measurement, and would count in the losses as if it did."""
+    for building in (building for building in buildings if DEPTH not in building.folders):
+        used = {view for own in views[building.name].values() for view in own}
+        if bare := used.difference(*map(building.views, MASK_FOLDERS)):
+            raise DataError(
+                f"The holes in {len(bare):,} images of {building.name}, such as {min(bare)}, cannot be masked. "
+                f"Download {DEPTH} or mask_valid, or set data.taskonomy.unmasked=true to let every pixel count."
+            )
 
 
 def _choose_views(
@@ -109,6 +121,11 @@ def _choose_views(
         splits = split_views(building.name, views, usable, conf)
         if splits["train"]:
             chosen[building.name] = splits
+        elif conf.data.taskonomy.buildings and not predates(3):
+            raise DataError(
+                f"{KEY} names {building.name}, which has no training image with all its labels. Download them, or "
+                "leave it out."
+            )
         if len(chosen) == conf.data.num_of_clients:
             break
     if not seen:

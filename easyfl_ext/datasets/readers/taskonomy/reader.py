@@ -96,7 +96,7 @@ def _read(path: Path, size: int | None = None) -> tuple[Tensor, str]:
         with Image.open(path) as image:
             # Straight to float: by way of int16, the 65535 of a hole would become -1.
             values, mode = np.asarray(_bilinear(image, size) if size else image).astype(np.float32), image.mode
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(f"Cannot read {path} ({error}). Download it again, or delete it to skip its image.") from None
     return torch.from_numpy(np.atleast_3d(values)).permute(2, 0, 1)[:3].contiguous(), mode
 
