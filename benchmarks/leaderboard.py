@@ -89,7 +89,9 @@ def second_stage(first: SweepResult) -> list[Tree]:
     folders = [run.run_dir for run in first.runs]
     rows = easyfl_ext.report(folders, first.folder / "first_stage", figures=False, tune=True).rows
     grids = []
-    for (name, skew), rate in {(row["algorithm"], row["data.alpha"]): row[RATE] for row in rows}.items():
+    for (name, skew), rate in {
+        (row["algorithm"], row["data.alpha"]): row[RATE] for row in rows if row["chosen_by"]
+    }.items():
         key, values = OWN_KEYS.get(name, (RATE, [round(rate * factor, 6) for factor in NEARBY]))
         grids.append({**start(name, skew), RATE: rate, key: values})
     return grids

@@ -5,7 +5,7 @@ from typing import Any
 
 from easyfl_ext import registry
 from easyfl_ext.config.checking import defaults_of
-from easyfl_ext.config.resolve import full_schema
+from easyfl_ext.config.resolve import PASSED_ON, full_schema
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.types import Tree
@@ -17,6 +17,8 @@ INCIDENTAL_KEYS = (
     *("execution.backend", "execution.workers", "execution.address", "execution.state_memory_mb"),
     *("execution.graphs", "execution.lanes"),
 )
+#: In the config of a run of an earlier release, the lists of keys that only its own classes read.
+OWN_KEY_LISTS = ("own_sections", PASSED_ON)
 
 
 def filled_in(asked: Mapping[str, object], used: Mapping[str, object]) -> Flat:
@@ -37,7 +39,7 @@ def essential(settings: Mapping[str, object], unread_sections: Collection[str] =
     return {
         key: value
         for key, value in settings.items()
-        if not key.startswith(INCIDENTAL_KEYS) and key.partition(".")[0] not in unread_sections
+        if not key.startswith(INCIDENTAL_KEYS) and key.partition(".")[0] not in (*unread_sections, *OWN_KEY_LISTS)
     }
 
 

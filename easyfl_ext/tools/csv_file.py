@@ -1,8 +1,9 @@
-"""Writes columns as a CSV file that is safe to open in a spreadsheet."""
+"""CSV files that are safe to open in a spreadsheet. Every one that the package writes goes through here."""
 
 import csv
+import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,21 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.numbers import is_number
 from easyfl_ext.storage.files import writing
 
-_FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _ROWS_AT_ONCE = 8192
 
 
 def as_text(cell: str) -> str:
     """An apostrophe keeps a spreadsheet from running the cell. A signed number and a lone dash need none."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) and cell != "-" and not is_number(cell) else cell
+    # Some spreadsheets trim blanks before they look.
+    is_formula = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{cell}" if is_formula and cell != "-" and not is_number(cell) else cell
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    file = io.StringIO()
+    csv.writer(file).writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    return file.getvalue()
 
 
 def write_csv(path: Path, columns: Mapping[str, Column]) -> None:

@@ -72,21 +72,26 @@ class Page(HTMLParser):
 
 def test_means_and_spreads_keep_global_personal_last_and_best_apart():
     for seed, accuracy in enumerate([50.0, 60.0, 70.0]):
-        best = {"split": "test", "metric": "personal/accuracy", "metrics": {"personal/accuracy": 90.0 + 2 * seed}}
+        best = {"split": "val", "metric": "val/personal/accuracy", "metrics": {"personal/accuracy": 90.0 + 2 * seed}}
         metrics = {"test/accuracy": accuracy, "personal/accuracy": 80.0 + seed, "val/accuracy": 1.0}
         store(f"deep/down/{seed}", metrics, {"algorithm": "ditto", "seed": seed}, best=best)
     best = {"split": "val", "metric": "val/accuracy", "metrics": {"test/accuracy": 45.5}}
     store("alone", {"test/accuracy": 40.25}, best=best)
+    # An earlier release chose this one on test data.
+    best = {"split": "test", "metric": "test/accuracy", "metrics": {"test/accuracy": 99.0}}
+    store("old", {"test/accuracy": 30.0}, {"algorithm": "moon"}, best=best)
     last, best = tables().split("at the best round")
     assert "ditto global 3 60.00 ± 10.00\nfedavg global 1 40.25\n" in last and "ditto personal 3 81.00 ± 1.00" in last
     assert "fedavg global 1 45.50\n" in best and "ditto personal 3 92.00 ± 2.00" in best
-    assert "For ditto, the round was chosen by personal/accuracy, on test data, so the figures are optimistic" in best
+    assert (
+        "For ditto, the round was chosen by val/personal/accuracy, on validation data" in best and "99.00" not in best
+    )
     assert "For fedavg, the round was chosen by val/accuracy, on validation data" in best
     figures = {(row["algorithm"], row["models"], row["round"]): row for row in csv_rows() if row["models"]}
     assert list(figures["ditto", "personal", "best"].values())[3:] == [
-        *("personal/accuracy (test)", "accuracy", "92.0", "2.0", "3")
+        *("val/personal/accuracy (val)", "accuracy", "92.0", "2.0", "3", "0", "0", "0")
     ]
-    assert figures["fedavg", "global", "last"]["std"] == ""
+    assert figures["fedavg", "global", "last"]["std"] == "" and ("moon", "global", "best") not in figures
 
 
 def test_unfinished_damaged_and_repeated_runs_are_named_and_not_averaged():
@@ -97,15 +102,17 @@ def test_unfinished_damaged_and_repeated_runs_are_named_and_not_averaged():
     (store("torn", {"test/loss": 100.0}, {"seed": 3}) / "summary.json").write_text("{")
     (store("blank", {"test/loss": 100.0}) / "config.yaml").write_text("")
     text = tables()
-    assert "fedavg global 1 1.500\n" in text and "Runs left out: 5" in text
+    assert "fedavg global 2 nan failed: 1; unfinished: 2, 3\n" in text and "Runs left out: 5" in text
     for line in ("older it repeats", "crashed failed: It blew up.\n", "busy still running", "torn summary.json is"):
         assert line in text
+    shutil.rmtree("runs/crashed")
+    assert "fedavg global 1 1.500 unfinished: 2, 3\n" in tables()
 
 
 def test_a_seed_that_diverged_is_not_dropped():
     for seed, loss in enumerate([1.0, None]):
         store(str(seed), {"test/loss": loss}, {"seed": seed}, baselines={"mean": {"loss": 5.0}})
-    assert "fedavg global 2 nan†" in tables()
+    assert "fedavg global 2 nan† diverged: 1\n" in tables()
 
 
 def test_baselines_are_rows_and_a_method_that_loses_is_named():
@@ -226,7 +233,7 @@ def test_users_text_stays_text_in_every_format():
         summary = {"groups": [[task], ["b"]], "affinity": {task: {task: 1.0, "b": 0.5}, "b": {task: 0.1, "b": 1.0}}}
         store(str(place), {f"test/rmse/{task}": 1.0}, {"algorithm": name}, history, **({} if place else summary))
     store("red", {}, status="failed", error="\x1b[31m")
-    assert "\x1b" not in easyfl_ext.report("runs").text
+    assert "\x1b" not in easyfl_ext.report("runs", target=1, against=names[0]).text
     written = {file.suffix: file.read_text(encoding="utf-8") for file in Path("runs/report").glob("report.*")}
 
     page = Page(written[".html"])
@@ -234,7 +241,7 @@ def test_users_text_stays_text_in_every_format():
         assert {*names, f"rmse/{task} ↓", f"{{{task}}} {{b}}"} <= set(rendered.cells)
         assert not {"b", "i", "em", "code", "script"} & set(rendered.tags)
     assert {*names, f"rmse/{task}"} <= set(page.pictures["Curves"]) and task in page.pictures["Affinity: =1+1"]
-    assert {row["algorithm"] for row in csv_rows()} == {"'=1+1", *names[1:]}
+    assert {row["algorithm"] for row in csv_rows()} == {"'=1+1", *names[1:], "fedavg"}
     assert r"\_\$\textbackslash{}x\$ 5\% \#\&" in written[".tex"]
     assert r"\textless{}b\textgreater{}a\textbar{}b" in written[".tex"] and "\n{[}{*}a{*}{]}(b)" in written[".tex"]
 
@@ -272,3 +279,82 @@ def test_the_sites_of_a_local_deployment_are_no_runs():
     (store("deployed", {"test/loss": 1.0}) / "deployment.json").write_text("{}")
     store("deployed/kits/site", {"test/loss": 9.0}, {"seed": 1})
     assert "fedavg global 1 1\n" in tables()
+
+
+def test_a_title_is_no_markup_and_an_address_no_link():
+    name = "<img src=x> *www.a.org*"
+    store("a", {f"test/rmse/{name}": 1.0}, history=[{"round": 0, f"test/rmse/{name}": 1.0}])
+    tables(target=2)
+    written = Path("runs/report/report.md").read_text(encoding="utf-8")
+    assert "Cost to reach rmse/" in written and "www.a" not in written
+    assert not {"img", "em", "a"} & set(Page(markdown.markdown(written, extensions=["tables"])).tags)
+
+
+@pytest.mark.parametrize("text", ["=1+1", " =1+1", "\uff1dA1", "@SUM(A1)", "-2+3", "+a"])
+def test_no_cell_of_the_csv_file_is_a_formula(text):
+    for place, name in enumerate([text, "-2.5"]):
+        store(str(place), {"test/loss": -1.5}, {"model": name})
+    tables()
+    assert {(row["model"], row["mean"]) for row in csv_rows() if row["models"]} == {
+        *[(f"'{text}", "-1.5"), ("-2.5", "-1.5")]
+    }
+
+
+def test_a_failed_seed_shows_in_every_table_and_format():
+    for name, seed, status in [
+        *[("fedavg", 0, "finished"), ("fedavg", 1, "finished")],
+        *[("moon", 0, "finished"), ("moon", 7, "failed"), ("ditto", 0, "failed")],
+    ]:
+        history = [{"round": 0, "round_seconds": 1, "bytes/up": 1, "test/accuracy": 60.0}]
+        config = {"algorithm": name, "seed": seed}
+        store(f"{name}{seed}", {"test/accuracy": 60.0}, config, history, status=status, rounds=1)
+    made = easyfl_ext.report("runs", target=50, against="fedavg")
+    assert [(row["algorithm"], row["seeds"], row["failed"], np.isnan(row["accuracy"])) for row in made.rows] == [
+        *[("ditto", 1, 1, True), ("fedavg", 2, 0, False), ("moon", 2, 1, True)]
+    ]
+    assert made.rows[2]["reached target"] == 0.5 and np.isnan(made.rows[2]["accuracy vs fedavg"])
+    assert {row["failed"] for row in csv_rows() if row["algorithm"] != "fedavg"} == {"1"}
+    written = {file.suffix: file.read_text(encoding="utf-8") for file in Path("runs/report").glob("report.*")}
+    # The figures, the target, the differences and the costs.
+    for text in (made.text, written[".md"], written[".tex"]):
+        assert len(re.findall(r"moon .* failed: 7", text)) == 4
+    page = Page(written[".html"])
+    assert page.cells.count("failed: 7") == 4 and "moon (failed: 7)" in page.pictures["Curves"]
+
+
+def test_figures_of_some_clients_have_a_row_of_their_own():
+    store("all", {"test/accuracy": 50.0, "personal/accuracy": 70.0, "personal/untrained_clients": 3})
+    store("some", {"test/subset/accuracy": 90.0}, {"algorithm": "moon"})
+    text = tables(metrics=["accuracy"])
+    assert "untrained_clients seeds accuracy ↑\n" in text and "subset/" not in tables()
+    assert all(row in text for row in ("fedavg global 1 50\n", "fedavg personal 3 1 70\n", "moon global subset 1 90\n"))
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_private_run_that_stored_all_its_figures_shows_only_those_that_are_covered(is_raw):
+    section = {"epsilon": 2.0, "figure_share": 0.1, "noise_seed": 918273} | (
+        {"log_raw_figures": True} if is_raw else {}
+    )
+    history = [{"round": 0, "train/loss": 0.4242, "bytes/up": 4242e3, "round_seconds": 42.42, "test/loss": 1.25}]
+    for name, covered in [("fedavg", ["test/*"]), ("fedadam", [])]:
+        privacy = {"epsilon": 2.0, "covered": ["the global model", *covered]}
+        metrics, config = {"test/loss": 1.25, "personal/loss": 4242.0}, {"algorithm": name, "privacy": section}
+        store(name, metrics, config, history, privacy=privacy, rounds=1, baselines={"mean": {"loss": 4242.0}})
+    made = easyfl_ext.report("runs", figures=False, target=2)
+    written = "".join(file.read_text(encoding="utf-8") for file in made.files) + str(made.rows)
+    assert bool(re.search(r"4\.?2\.?42?", written)) == is_raw and "918273" not in written
+    assert "the global model, test/*" in made.text and "the global model" in csv_rows()[0]["privacy"]
+    if not is_raw:
+        assert "fedadam global 1 withheld\nfedavg global 1 1.250\n" in tables()
+        with pytest.raises(ConfigError, match="log_raw_figures"):
+            tables(metrics=["train/loss"])
+
+
+def test_a_section_that_was_only_passed_on_sets_a_run_apart_and_an_empty_list_does_not():
+    clock = {"clock": {"spread": 1.0}}
+    for seed, keys in enumerate([{}, {"own_sections": None}, {"own_sections": []}, {"passed_on": ["metrics"]}]):
+        store(str(seed), {"test/loss": 1.0}, {"seed": seed, **clock, **keys})
+    assert varied_keys() == ["algorithm"]
+    for seed, key in enumerate(["own_sections", "passed_on"]):
+        store(key, {"test/loss": 2.0}, {"seed": seed, **clock, key: ["clock"]})
+    assert "fedavg [clock] global 2 2 ± 0\nfedavg global 4 1 ± 0\n" in tables()

@@ -158,6 +158,41 @@ def test_a_failure_stops_no_other_run_and_is_resumed(capsys):
     assert_identical(easyfl_ext.load_model(resumed), run(CONF))
 
 
+def test_a_seed_that_fails_before_it_has_a_folder_shows_in_its_row():
+    def build(conf):
+        if conf.seed == 1 and not os.path.exists("mended"):
+            raise OSError("no such file")
+        return easyfl_ext.DataBundle(train, train, digest="one")
+
+    train = easyfl_ext.FederatedTensorDataset(register_problem()[1])
+    easyfl_ext.register_dataset(build)
+    assert statuses(sweep(CONF, {"seed": [0, 1]}, jobs=1)) == ["finished", "failed"]
+    made = easyfl_ext.report("runs", figures=False)
+    assert (made.rows[0]["seeds"], made.rows[0]["failed"]) == (2, 1) and "no such file" in made.text
+    Path("mended").touch()
+    assert statuses(sweep(CONF, {"seed": [0, 1]}, jobs=1)) == ["skipped", "finished"]
+    assert "failed" not in easyfl_ext.report("runs", figures=False).text
+
+
+def test_no_secret_is_in_a_sweeps_names_lines_or_report(capsys):
+    register_problem()
+    easyfl_ext.register_server(type("Mine", (BaseServer,), {}))
+    conf = {**CONF, "server.rounds": 1, "privacy.epsilon": 8, "privacy.clip_norm": 1}
+    grids = [
+        {"seed": seed, "privacy.noise_seed": 918273 + seed, "warehouse": f"db://me:hunter2@host/{seed}"}
+        for seed in (0, 1)
+    ]
+    result = sweep(conf, grids, jobs=1)
+    assert statuses(result) == ["finished"] * 2
+    with pytest.raises(ConfigError, match="noise_seed") as other:
+        sweep(conf, {**grids[0], "privacy.noise_seed": 918279}, jobs=1)
+    with pytest.raises(ConfigError, match="only in a secret") as varied:
+        sweep(conf, {"privacy.noise_seed": [918273, 918274]}, jobs=1)
+    made = easyfl_ext.report("runs", figures=False)
+    said = [capsys.readouterr(), result, other.value, varied.value, made.rows, *map(Path.read_text, made.files)]
+    assert not re.search("91827|hunter2", str(said))
+
+
 def test_runs_warnings_are_shown_once_and_their_logs_kept(capsys):
     register_problem()
     result = sweep({**CONF, "server.clients_per_round": 9}, {"seed": [0, 1]}, jobs=1)
@@ -183,6 +218,8 @@ import easyfl_ext
 from tests.support import BASE, register_problem
 
 class Mine(easyfl_ext.BaseServer):
+    code_version = 1
+
     def pre_train(self):
         if self._current_round == 1:
             open(f"pid-{{self.conf.seed}}-{{os.getpid()}}", "w").close()
@@ -207,6 +244,8 @@ def test_workers_last_give_the_same_weights_and_may_die():
     assert script.communicate(timeout=240)[0].startswith("finished failed finished finished finished Its worker")
     workers = {int(file.name.split("-")[2]) for file in Path().glob("pid-*")}
     assert len(workers) <= 3 and script.pid not in workers
+    (row,) = (row for row in easyfl_ext.report("runs", figures=False).rows if row["round"] == "last")
+    assert (row["seeds"], row["failed"]) == (5, 1)
     register_problem()
     for seed in (0, 4):
         (model,) = Path("runs").glob(f"*seed{seed}-*/model.safetensors")
@@ -231,7 +270,7 @@ def test_a_stopped_sweep_leaves_no_process_and_goes_on(stop):
         script.kill()
         script.stdout.close()
     register_problem()
-    easyfl_ext.register_server(type("Mine", (BaseServer,), {}))
+    easyfl_ext.register_server(type("Mine", (BaseServer,), {"code_version": 1}))
     result = sweep({**BASE, "checkpoint.every": 1}, {"seed": range(2)}, jobs=1)
     assert statuses(result) == ["resumed"] * 2
     assert_identical(easyfl_ext.load_model(result.runs[1].run_dir), run(seed=1))

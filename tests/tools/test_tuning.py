@@ -72,7 +72,25 @@ def test_settings_meet_on_shared_seeds_and_a_failed_one_counts_but_cannot_win():
     curves({LR: 0.3, "seed": 1}, "failed", val=[99], test=[99])
     curves({"algorithm": "moon", LR: 0.1}, val=[1], test=[1])
     assert picked(rows(tune=True)[0], LR, "settings tried", "seeds", "accuracy") == (0.1, 3, 2, 35)
+    assert rows(tune=True)[0]["settings failed"] == 1
     assert "unequal numbers of settings: 1 to 3" in tables(tune=True)
+
+
+def test_a_method_whose_every_setting_failed_stays_in_the_tuned_table():
+    curves({LR: 0.1}, val=[1], test=[1])
+    curves({"algorithm": "moon", LR: 0.1}, val=[9], test=[9])
+    curves({"algorithm": "moon", LR: 0.1, "seed": 1}, "failed", val=[9], test=[9])
+    made = easyfl_ext.report("runs", figures=False, tune=True, against="fedavg", target=1)
+    moon = made.rows[1]
+    assert picked(moon, "algorithm", "seeds", "failed") == ("moon", 2, 1) and len(made.chosen) == 1
+    assert math.isnan(moon["accuracy"]) and math.isnan(moon["accuracy vs fedavg"])
+
+
+def test_settings_without_a_common_seed_are_not_tuned():
+    for seed, lr in enumerate([0.1, 0.2]):
+        curves({LR: lr, "seed": seed}, val=[lr], test=[lr])
+    with pytest.raises(ConfigError, match="no seed in common"):
+        rows(tune=True)
 
 
 @pytest.mark.parametrize("key", ["data.alpha", "attack.share", "privacy.epsilon", "clock.spread"])

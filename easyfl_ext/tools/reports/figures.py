@@ -16,7 +16,7 @@ from easyfl_ext.tools.reports.document import Picture, printable
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.scores import Row, baseline_rows, method_rows, shared_direction
 from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun
-from easyfl_ext.tools.reports.tables import EPSILON, cost_scores
+from easyfl_ext.tools.reports.tables import EPSILON, cost_scores, troubles_of
 from easyfl_ext.tracking import pictures
 
 _MOST_TASKS = 12
@@ -38,11 +38,14 @@ class _Results:
         self._task_metrics = [metric for metric in metrics[1:] if "/" in metric][:_MOST_TASKS]
         groups = study.groups[: canvas.MOST_LINES]
         self._rows = [row for row in method_rows(study, "last", metrics) if row.group in groups]
+        self._legend = {group.label: f"{group.label} ({said})" for group in groups if (said := troubles_of(group))}
         self._baselines = baseline_rows(study)
         self._styles = {group.label: canvas.line_style(place) for place, group in enumerate(groups)}
         self._styles |= {row.label: canvas.baseline_style(place) for place, row in enumerate(self._baselines)}
         is_cut = len(groups) < len(study.groups)
         self._cut_note = f" The first {len(groups)} of {len(study.groups)} settings are drawn." if is_cut else ""
+        if self._legend:
+            self._cut_note += f" Nothing is drawn where a seed has no value: {'; '.join(self._legend.values())}."
 
     def pictures(self) -> Iterator[Picture]:
         caption = f"Lines are means over seeds, and bands one standard deviation.{self._cut_note}"
@@ -67,8 +70,12 @@ class _Results:
         for metric in {plot[1] for plot in plots}:
             own = [panel for panel, plot in zip(axes, plots, strict=True) if plot[1] == metric]
             _give_one_scale(own, shared_direction(self._study.groups, metric) == "min")
-        canvas.add_legend(figure, {label: style for label, style in self._styles.items() if label in used})
+        shown = [label for label in self._styles if label in used or label in self._legend]
+        canvas.add_legend(figure, {self._legend.get(label, label): self._styles[label] for label in shown})
         yield as_picture(figure, name, title, caption)
+
+    def _name(self, row: Row) -> str:
+        return shorten(self._legend.get(row.label, row.label))
 
     def _rows_with(self, scope: str, metric: str) -> list[Row]:
         return [row for row in self._rows if row.scope == scope and metric in row.scores]
@@ -108,7 +115,7 @@ class _Results:
             panel.plot(marks[[0, 4]], [place] * 2, color=colour, linewidth=1, marker="|")
             panel.fill_between(marks[[1, 3]], place - 0.27, place + 0.27, color=colour, alpha=0.4, linewidth=0)
             panel.plot([marks[2]] * 2, [place - 0.27, place + 0.27], color=colour, linewidth=2)
-        panel.set_yticks(range(len(spreads)), [f"{shorten(row.label)} ({row.scope})" for row, _ in spreads])
+        panel.set_yticks(range(len(spreads)), [f"{self._name(row)} ({row.scope})" for row, _ in spreads])
         panel.set(xlabel=f"a client's {shorten(self._metric)}", ylim=(len(spreads) - 0.4, -0.6))
         caption = "The least, the quartiles and the most of the clients' last test figures, over all seeds."
         if len(spreads) < len(self._rows):
@@ -117,12 +124,15 @@ class _Results:
 
     def _privacy(self) -> Iterator[Picture]:
         series: dict[str, list[tuple[float, Row]]] = {}
+        troubled: dict[str, Style] = {}
         for row in method_rows(self._study, "last", [self._metric]):
             if row.group and self._metric in row.scores:
                 cost = cost_scores(row.group).get(EPSILON)
                 # Settings that differ only in how much noise they add lie on one line.
                 others = {key: value for key, value in row.values.items() if not _sets_noise(key)}
                 label = f"{self._study.label(others)} ({row.scope})"
+                if trouble := troubles_of(row.group):
+                    troubled[f"{row.label} ({trouble})"] = {"linestyle": "none"}
                 series.setdefault(label, []).append((cost.mean if cost else math.inf, row))
         budgets = sorted({budget for points in series.values() for budget, _ in points if 0 < budget < math.inf})
         if not budgets:
@@ -143,7 +153,7 @@ class _Results:
         if len(ticks := {float(f"{budget:.2g}") for budget in budgets}) <= 10:
             panel.set_xticks(sorted(ticks))
         panel.set(xlabel="epsilon", ylabel=shorten(self._metric, 34))
-        canvas.add_legend(figure, styles)
+        canvas.add_legend(figure, styles | troubled)
         caption = "The last test figure against the epsilon that was spent, with one standard deviation over seeds. "
         caption += "Each run spends a budget of its own, and so does choosing among them."
         falls = shared_direction(self._study.groups, self._metric) == "min"
@@ -174,15 +184,17 @@ def _give_one_scale(axes: Sequence[Axes], falls: bool) -> None:
 
 
 def _client_values(row: Row, metric: str) -> list[float]:
+    """All `nan` where a seed has no value, as the others alone would flatter the row."""
     runs = row.group.runs if row.group else []
     figures = (of_client for run in runs for of_client in run.by_client.get(row.scope, {}).values())
-    return [value for of_client in figures if (value := of_client.get(metric)) is not None]
+    values = [value for of_client in figures if (value := of_client.get(metric)) is not None]
+    return [math.nan] if values and metric in row.scores and math.isnan(row.scores[metric].mean) else values
 
 
 def _partitions(study: Study) -> Iterator[Picture]:
     runs: dict[str, list[StoredRun]] = {}
     for group in study.groups:
-        data = {key: value for key, value in group.values.items() if key.startswith("data.")}
+        data = {key: value for key, value in group.values.items() if key.startswith(("data.", "data "))}
         for run in (run for run in group.runs if run.outline.get("ids")):
             runs.setdefault(study.label(data), []).append(run)
     for place, (label, outlined) in enumerate(list(runs.items())[:_MOST_OF_A_KIND]):
@@ -196,7 +208,7 @@ def _partitions(study: Study) -> Iterator[Picture]:
 
 def _affinities(study: Study) -> Iterator[Picture]:
     measured = {
-        group.label: tables
+        f"{group.label} ({said})" if (said := troubles_of(group)) else group.label: tables
         for group in study.groups
         if (tables := [run.summary["affinity"] for run in group.runs if run.summary.get("affinity")])
     }
@@ -208,7 +220,7 @@ def _affinities(study: Study) -> Iterator[Picture]:
             }
             for source, targets in tables[0].items()
         }
-        caption = "How much a step on the source task helps the target task, as a mean over seeds."
+        caption = "How much a step on the source task helps the target task, as a mean over the finished seeds."
         yield as_picture(pictures.heat_map(means, ""), _numbered("affinity", place), f"Affinity: {label}", caption)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from easyfl_ext.tools.reports.document import Cell, Document, Number, Table, printable
 
-_MARKDOWN_ENTITIES = {letter: f"&#{ord(letter)};" for letter in "$~|@"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+_MARKDOWN_ENTITIES = {letter: f"&#{ord(letter)};" for letter in "$~|@{}"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
     # Braces keep a bracket or a star from being read as an argument of the line break before it.
@@ -23,7 +23,9 @@ def as_text(document: Document) -> str:
         header, *rows = ("  ".join(cells).rstrip() for cells in _aligned(table, printable))
         for place in reversed([0, *table.breaks]):
             rows.insert(place, "-" * max(map(len, [header, *rows])))
-        parts.append("\n".join([table.title, header, *rows, *map(printable, [*table.notes, *table.findings])]))
+        parts.append(
+            "\n".join([printable(table.title), header, *rows, *map(printable, [*table.notes, *table.findings])])
+        )
     return "\n\n".join(parts)
 
 
@@ -35,7 +37,10 @@ def as_markdown(document: Document) -> str:
             "-" * max(2, len(cell) - 1) + (":" if is_numeric else "-")
             for cell, is_numeric in zip(header, table.numeric, strict=True)
         ]
-        parts += [f"## {table.title}", "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))]
+        parts += [
+            f"## {_markdown(table.title)}",
+            "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows)),
+        ]
         parts += [_markdown(" ".join(table.notes)), *(f"**{_markdown(finding)}**" for finding in table.findings)]
     if document.pictures:
         parts += ["## Figures", "\n".join(f"- [{_markdown(p.title)}]({p.file})" for p in document.pictures)]
@@ -83,7 +88,9 @@ def _markdown(text: str) -> str:
     # An underscore inside a word is no markup.
     escaped = re.sub(r"[\\`*\[\]#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
     escaped = "".join(_MARKDOWN_ENTITIES.get(letter, letter) for letter in escaped)
-    return escaped.replace("://", "&#58;//")
+    # Nor does an address become a link, or the start of a line a list.
+    escaped = re.sub(r"(?i)(?<=www)\.|:(?=//)", lambda found: f"&#{ord(found[0])};", escaped)
+    return re.sub(r"^(\s*\d*)([-+.)])(?=\s)", r"\1\\\2", escaped)
 
 
 def _latex(text: str) -> str:

@@ -1,30 +1,40 @@
 """Which keys the user varied, and the runs that differ in their seed alone."""
 
 import itertools
-import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
-from easyfl_ext.coordinator import fingerprint
+from easyfl_ext.config.comparison import (
+    OWN_KEY_LISTS,
+    Flat,
+    as_typed,
+    default_settings,
+    essential,
+    sections_of_others,
+    short_names,
+)
+from easyfl_ext.config.schema import OPTIONAL_SECTIONS
+from easyfl_ext.coordinator.own_code import code_versions
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.tools.reports.stored import StoredRun
+from easyfl_ext.tools.reports.stored import StoredRun, Unstarted
+from easyfl_ext.tools.reports.versions import Versions, code_columns, data_versions
 
-logger = logging.getLogger(__name__)
 #: Keys that change rounding alone. A run chooses them by the machine.
 _BY_MACHINE = ("device", "execution.threads")
 #: Keys beside the `data` section that change what the test figures are figures of.
 _PROBLEM_KEYS = ("client.tasks", "client.task_str", "client.task_weights", "client.rotate_loss", "test_method")
 #: Keys that set what a method is up against. Their easiest value is no achievement of tuning.
 _CONDITION_KEYS = (
-    *("attack.", "privacy.unit", "privacy.delta", "server.dropout_rate", "test_mode"),
+    *("attack.", "attack code", "privacy.unit", "privacy.delta", "server.dropout_rate", "test_mode"),
     *("clock.speeds", "clock.spread", "clock.step_seconds", "clock.bandwidth", "clock.away_share", "clock.period"),
 )
 _CLASS_KINDS = ("client", "server", "model")
 #: The column that tells apart data which the config does not.
 DATA = "data version"
+#: The ways in which a seed falls short. The first two make a mean `nan`, and the last has no result yet.
+TROUBLES = FAILED, DIVERGED, UNFINISHED = "failed", "diverged", "unfinished"
 
 
 class Choice(NamedTuple):
@@ -33,13 +43,15 @@ class Choice(NamedTuple):
     metric: str
     criterion: str
     tried: int
+    #: How many of those had a seed that failed.
+    failed: int
     seeds: list[int]
     rounds: dict[int, int]
 
 
 @dataclass(eq=False)
 class Group:
-    """Runs of one setting. `values` are those of the varied keys that apply to it, and `settings` all of them.
+    """The finished runs of one setting. `values` are those of the varied keys that apply to it, `settings` all.
 
     In a tuned study, `chosen` has the kinds of model for which it won, and `setting` spells out its tuned keys.
     """
@@ -52,6 +64,25 @@ class Group:
     setting: str = ""
     #: The keys in which the settings that it won against differ.
     searched: list[str] = field(default_factory=list)
+    #: The seeds that have no result, each as `FAILED` or `UNFINISHED`.
+    lacking: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> list[int]:
+        return self.troubles[FAILED]
+
+    @property
+    def troubles(self) -> dict[str, list[int]]:
+        seeds = self.lacking | {run.seed: DIVERGED for run in self.runs if run.has_diverged}
+        return {trouble: sorted(seed for seed in seeds if seeds[seed] == trouble) for trouble in TROUBLES}
+
+    @property
+    def is_troubled(self) -> bool:
+        return any(self.troubles.values())
+
+    @property
+    def is_withheld(self) -> bool:
+        return any(run.gate.is_closed for run in self.runs)
 
     @property
     def problem(self) -> Flat:
@@ -68,6 +99,8 @@ class Study:
     left_out: list[tuple[str, str]]
     #: The keys that were tuned over, once the groups are reduced to the winners.
     tuned: list[str] | None = None
+    #: The columns of versions that the user has asked to average over.
+    pooled: Sequence[str] = ()
 
     def key_named(self, name: str) -> str:
         """A varied key, by its whole name or its column's."""
@@ -90,7 +123,9 @@ def is_condition(key: str) -> bool:
     return _decides_problem(key) or key.startswith(_CONDITION_KEYS) or key.endswith("epsilon")
 
 
-def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
+def group_runs(
+    runs: list[StoredRun], left_out: list[tuple[str, str]], unstarted: list[Unstarted], pool: Sequence[str] = ()
+) -> Study:
     names = {run.algorithm for run in runs}
     stored_keys = {key for run in runs for key in run.used}
     defaults = {name: default_settings(name) for name in names}
@@ -100,31 +135,40 @@ def group_runs(runs: list[StoredRun], left_out: list[tuple[str, str]]) -> Study:
     if _differ_under_equal_keys(settings, keys, lambda run: run.used.get("data.dataset")):
         keys.append("data.dataset")
     kinds = [kind for kind in _CLASS_KINDS if _tells_runs_apart(kind, settings, keys)]
-    versions = _data_versions(settings, keys)
-    columns = [*keys, *(f"{kind} class" for kind in kinds), *([DATA] if versions else [])]
-    study = Study(short_names(columns), [], list(left_out))
+    versions = {name: found for name, found in (code_columns(runs) | {DATA: _data(settings, keys)}).items() if found}
+    for name in pool:
+        if name not in versions:
+            raise ConfigError(f"There is no column of versions named '{name}' to pool. {suggest(name, versions)}")
+    versions = {name: found for name, found in versions.items() if name not in pool}
+    columns = [*keys, *(f"{kind} class" for kind in kinds), *versions]
+    study = Study(short_names(columns), [], list(left_out), pooled=pool)
     groups: dict[str, Group] = {}
     # Where a seed was run twice, the later run counts.
-    for run in sorted(runs, key=lambda run: (not run.is_finished, -run.folder.summary.stat().st_mtime_ns)):
+    for run in sorted(runs, key=lambda run: (not run.is_finished, -run.written_at)):
         values = {key: settings[run][key] for key in keys if key in settings[run]}
         values |= {f"{kind} class": run.own_classes[kind] for kind in kinds if kind in run.own_classes}
-        values |= {DATA: versions[run]} if run in versions else {}
+        values |= {name: found[run] for name, found in versions.items() if run in found}
         group = groups.setdefault(repr(values), Group(values, settings[run], study.label(values)))
         twin = next((other for other in group.runs if other.seed == run.seed), None)
-        if twin is None:
+        if twin is None and run.is_finished:
             group.runs.append(run)
+        elif twin is None:
+            group.lacking.setdefault(run.seed, FAILED if run.summary["status"] == "failed" else UNFINISHED)
         elif run.is_finished:
             study.left_out.append((run.name, f"it repeats the setting and the seed of {twin.name}"))
     for group in groups.values():
         group.runs.sort(key=lambda run: run.seed)
-        if len(group.runs) > 1 and any(fingerprint.hides_its_source(run.fingerprint) for run in group.runs):
-            logger.warning(
-                "The runs of '%s' are averaged, but their data follows the seed, so nothing shows that it has one "
-                "source. Give its DataBundle a digest to have that checked.",
-                group.label,
-            )
+        seeds = {note.settings["seed"] for note in unstarted if any(_is_seed_of(note, run) for run in group.runs)}
+        group.lacking |= dict.fromkeys(seeds - {run.seed for run in group.runs}, FAILED)
     study.groups = sorted(groups.values(), key=lambda group: [_order(group.values.get(key)) for key in study.keys])
     return study
+
+
+def _is_seed_of(note: Unstarted, run: StoredRun) -> bool:
+    has_its_code = note.code.items() <= (code_versions(run.manifest) or [{}])[-1].items()
+    return has_its_code and all(
+        key == "seed" or run.asked.get(key, value) == value for key, value in note.settings.items()
+    )
 
 
 def _settings(run: StoredRun, defaults: dict[str, Flat], stored_keys: set[str]) -> Flat:
@@ -135,6 +179,10 @@ def _settings(run: StoredRun, defaults: dict[str, Flat], stored_keys: set[str]) 
     lacking = stored_keys - run.used.keys()
     newer = {key: value for key, value in defaults[run.algorithm].items() if key in lacking}
     settings = essential(run.used, () if has_own_class else others) | essential(newer, others)
+    # Under an earlier release, such a section was passed on and not applied.
+    listed = {key for name in OWN_KEY_LISTS for key in run.used.get(name) or ()}
+    if own := sorted(listed & OPTIONAL_SECTIONS.keys() & {key.partition(".")[0] for key in run.used}):
+        settings["sections not applied"] = own
     return {key: value for key, value in settings.items() if key not in ("seed", *_BY_MACHINE)}
 
 
@@ -157,14 +205,14 @@ def _varied_keys(settings: dict[StoredRun, Flat], defaults: dict[str, Flat]) -> 
 
 
 def _tells_runs_apart(kind: str, settings: dict[StoredRun, Flat], keys: list[str]) -> bool:
-    """Whether a class is not the algorithm's own, or runs with equal keys used different ones, as unnamed can."""
-    if any(kind in run.summary.get("displaced_by", {}) or _has_unlisted_mixins(run, kind, keys) for run in settings):
-        return True
-    return _differ_under_equal_keys(settings, keys, lambda run: run.own_classes.get(kind))
+    """Whether a user's client or server ran, or models differ where their names do not."""
+    if kind != "model":
+        return any(kind in run.own_classes and not _is_named_by_mixins(run, kind, keys) for run in settings)
+    return _differ_under_equal_keys(settings, ["model"], lambda run: run.own_classes.get(kind))
 
 
-def _has_unlisted_mixins(run: StoredRun, kind: str, keys: list[str]) -> bool:
-    return bool(run.used.get(f"{kind}.mixins")) and f"{kind}.mixins" not in keys
+def _is_named_by_mixins(run: StoredRun, kind: str, keys: list[str]) -> bool:
+    return f"{kind}.mixins" in keys and run.own_classes[kind] == "+".join(run.used.get(f"{kind}.mixins") or ())
 
 
 def _differ_under_equal_keys(
@@ -177,29 +225,15 @@ def _differ_under_equal_keys(
 
 
 def _decides_problem(key: str) -> bool:
-    return key == DATA or key.startswith(("data.", *_PROBLEM_KEYS))
+    return key in (DATA, "data code", "task code") or key.startswith(("data.", *_PROBLEM_KEYS))
 
 
-def _data_versions(settings: dict[StoredRun, Flat], keys: list[str]) -> dict[StoredRun, int]:
-    """A number for each run's data, where runs that ask for the same data have had different data."""
+def _data(settings: dict[StoredRun, Flat], keys: list[str]) -> Versions:
     problems: dict[str, list[StoredRun]] = {}
     for run, flat in settings.items():
-        asked = [flat.get(key) for key in flat if _decides_problem(key) and (key in keys or key == "data.dataset")]
+        asked = {key: flat[key] for key in sorted(flat) if _decides_problem(key) and key in (*keys, "data.dataset")}
         problems.setdefault(repr(asked), []).append(run)
-    versions: dict[StoredRun, int] = {}
-    for runs in problems.values():
-        sources: list[fingerprint.Fingerprint] = []
-        numbers = {}
-        for run in runs:
-            if fingerprint.names_its_source(data := run.fingerprint):
-                known = (place for place, other in enumerate(sources) if fingerprint.is_same_source(other, data))
-                numbers[run] = next(known, len(sources)) + 1
-                if numbers[run] > len(sources):
-                    sources.append(data)
-        # Data that follows the seed is not that of a run whose data does not. An older run does not say which it is.
-        if len(sources) + any(run.fingerprint.get("follows_seed", False) for run in runs if run not in numbers) > 1:
-            versions |= numbers
-    return versions
+    return {run: version for runs in problems.values() for run, version in data_versions(runs).items()}
 
 
 def _order(value: object) -> tuple[float, str]:

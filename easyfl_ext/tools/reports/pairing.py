@@ -67,6 +67,8 @@ def _counterpart(study: Study, row: Row, named: list[Row], given: set[str], agai
         for other in fitting
         if row.scope == "personal" and other.group and other.group.settings.get("test_mode") == "test_in_client"
     ]
+    # A setting that has yet to finish a run is no baseline.
+    fitting = [other for other in fitting if other.seeds]
     likeness = {other: sum(row.values.get(key) == value for key, value in other.values.items()) for other in fitting}
     nearest = [other for other in fitting if likeness[other] == max(likeness.values())]
     if len(nearest) > 1:
@@ -82,7 +84,9 @@ def _difference(row: Row, baseline: Row, metric: str) -> Difference:
 
     own, other = row.by_seed[metric], baseline.by_seed[metric]
     pairs = [(value, other[seed]) for seed, value in own.items() if seed in other]
-    score = Score.of([None if a is None or b is None else a - b for a, b in pairs] or [None])
+    # A failure counts even at a seed that the other side was never run with.
+    failed = [None for side in (row, baseline) if side.group and side.group.failed]
+    score = Score.of([*(None if a is None or b is None else a - b for a, b in pairs), *failed])
     quantile = float(stdtrit(len(pairs) - 1, (1 + CONFIDENCE) / 2))
     reach = math.nan if score.std is None else quantile * score.std / math.sqrt(len(pairs))
     return Difference(row, baseline, metric, len(pairs), score, score.mean - reach, score.mean + reach)

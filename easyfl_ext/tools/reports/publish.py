@@ -17,7 +17,7 @@ from easyfl_ext.tools.reports.page import as_html
 from easyfl_ext.tools.reports.results import Results, work_out
 from easyfl_ext.tools.reports.spreadsheet import as_csv, as_records
 from easyfl_ext.tools.reports.stored import read_runs
-from easyfl_ext.tools.reports.tables import build_tables
+from easyfl_ext.tools.reports.tables import WITHHELD, build_tables
 from easyfl_ext.tools.reports.tuning import tuned_keys
 from easyfl_ext.types import Tree
 
@@ -62,6 +62,7 @@ def report(
     over: Sequence[str] = (),
     target: float | None = None,
     against: Sequence[str] = (),
+    pool: Sequence[str] = (),
 ) -> Report:
     """Compare the runs under a folder, or under several, over their seeds.
 
@@ -71,7 +72,8 @@ def report(
     `tune` keeps each method's best setting and round, chosen on validation figures. `by` names the figure, or is
     `rounds`, `bytes` or `seconds` to the target. Keys in `per` are kept apart and keys in `over` are tuned, whatever
     the report would take them for. `target` adds the cost to reach that value of the first metric. `against` names
-    one or more baselines for paired intervals, such as `"fedavg"` or `"fedavg lr=0.1"`.
+    one or more baselines for paired intervals, such as `"fedavg"` or `"fedavg lr=0.1"`. `pool` names columns of
+    versions, such as `"client code"` or `"data version"`, that you know to make no difference.
     """
     folders = [Path(path).expanduser() for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if (by or per or over) and not tune:
@@ -80,11 +82,11 @@ def report(
         raise ConfigError(
             f"tune is True or False, not {tune!r}. The figure to choose by goes in by=, and keys in over=."
         )
-    found, left_out = read_runs(folders, with_failed=tune)
+    found, left_out, unstarted = read_runs(folders)
     if not any(run.is_finished for run in found):
         reasons = "".join(f"\n  {printable(name)}: {printable(reason)}" for name, reason in left_out[:10])
         raise ConfigError(f"There is no finished run under {', '.join(map(str, folders))}.{reasons}")
-    study = group_runs(found, left_out)
+    study = group_runs(found, left_out, unstarted, _as_list(pool))
     keys = tuned_keys(study, _as_list(per), _as_list(over)) if tune else None
     results = work_out(study, _as_list(metrics), keys, by, target, _as_list(against))
     title = ", ".join(folder.resolve().name for folder in folders)
@@ -109,12 +111,19 @@ def _chosen(study: Study) -> list[Tree]:
 
 
 def _summary(study: Study, results: Results) -> str:
-    runs = [run for group in study.groups for run in group.runs if run.is_finished]
+    runs = [run for group in study.groups for run in group.runs]
     seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
     parts = [f"Finished runs: {len(runs)}. Settings: {len(study.groups)}, by {', '.join(study.keys)}. Seeds: {seeds}."]
+    if "model class" not in study.keys and (models := {run.own_classes.get("model") for run in runs} - {None}):
+        parts.append(f"Model: {', '.join(sorted(map(str, models)))}.")
+    if study.pooled:
+        parts.append(f"Averaged over versions of: {', '.join(study.pooled)}.")
     if results.study.left_out:
         parts.append(f"Runs left out: {len(results.study.left_out)}, named below.")
-    return " ".join(parts if results.metrics else [*parts, "No run has test figures."])
+    if not results.metrics:
+        is_withheld = any(group.is_withheld for group in study.groups)
+        parts.append(f"The figures are {WITHHELD}." if is_withheld else "No run has test figures.")
+    return " ".join(parts)
 
 
 def _write(folder: Path, document: Document, results: Results) -> list[Path]:

@@ -11,13 +11,16 @@ from easyfl_ext.config.comparison import Flat
 from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tools.reports.grouping import Group, Study
-from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun
+from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun, plain_name
 
 _SPREAD_SUFFIXES = ("_mean", "_std", "_worst10", "_lowest10", "_highest10")
 _PREFERRED = ("accuracy", "rmse")
 #: A run stops when these have grown enough, but more of them is not better.
 _SPENT = (CLOCK, "privacy/epsilon")
-TRIED, ROUND = "settings tried", "chosen round"
+TRIED, LOST, ROUND = "settings tried", "settings failed", "chosen round"
+#: How many clients a personal figure leaves out, as they have no trained model.
+UNTRAINED = "untrained_clients"
+WITHHELD_HINT = "A private run shows what its guarantee does not cover only if it had privacy.log_raw_figures=true."
 
 
 class Score(NamedTuple):
@@ -31,7 +34,7 @@ class Score(NamedTuple):
         """A seed without a finite value is not dropped, as that would flatter a method that diverges."""
         given = list(values)
         numbers = [value for value in given if isinstance(value, int | float) and math.isfinite(value)]
-        if len(numbers) < len(given):
+        if len(numbers) < len(given) or not given:
             return cls(math.nan, None)
         return cls(statistics.fmean(numbers), statistics.stdev(numbers) if len(numbers) > 1 else None)
 
@@ -49,10 +52,14 @@ class Row:
     by_seed: dict[str, dict[int, float | None]] = field(default_factory=dict)
 
     def add(self, metric: str, by_seed: dict[int, float | None]) -> None:
+        """A seed that failed has no value, and so leaves the row without a mean."""
+        by_seed = by_seed | dict.fromkeys(self.group.failed if self.group else ())
         self.by_seed[metric], self.scores[metric] = by_seed, Score.of(by_seed.values())
 
     def unbeaten(self, metric: str) -> list[str]:
         """The baselines that are at least as good as this row, on its own seeds."""
+        if self.scope.endswith("subset"):
+            return []  # The baselines are over all clients.
         if self.group is None or metric not in self.scores or not (way := shared_direction([self.group], metric)):
             return []
         sign = -1 if way == "min" else 1
@@ -82,24 +89,34 @@ def better_sign(groups: Iterable[Group], metric: str) -> int:
 
 def method_rows(study: Study, moment: str, metrics: Sequence[str] = ()) -> list[Row]:
     """Each group's test figures, and those others that `metrics` names, at the `last`, `best` or `tuned` round."""
-    rows = [_row(group, scope, moment, metrics) for scope in SCOPES for group in study.groups]
-    return [row for row in rows if row and row.scores]
+    pairs = [
+        (group, scope) for scope in SCOPES for group in study.groups if scope in (group.chosen or _scopes_of(group))
+    ]
+    rows = [(group, _row(group, scope, moment, metrics)) for group, scope in pairs]
+    # A row without figures still shows that its seeds failed, or that its figures are private.
+    return [row for group, row in rows if row.scores or (moment != "best" and (group.is_troubled or group.is_withheld))]
 
 
-def _row(group: Group, scope: str, moment: str, metrics: Sequence[str]) -> Row | None:
-    if scope not in (group.chosen or _scopes_of(group)):
-        return None
-    row, figures = Row(group.label, group.values, scope, len(group.runs), {}, group), {}
+def _row(group: Group, scope: str, moment: str, metrics: Sequence[str]) -> Row:
+    row, figures = Row(group.label, group.values, scope, len(group.runs) + len(group.failed), {}, group), {}
+    if moment != "best" and (not group.runs or (moment == "tuned" and not group.chosen)):
+        for metric in metrics:
+            row.add(metric, dict.fromkeys(run.seed for run in group.runs))
+        return row
     for run in group.runs:
         when = group.chosen[scope].rounds[run.seed] if moment == "tuned" else moment
         own = run.figures(scope, when)
         others = run.other_figures(scope, when) if set(metrics) - own.keys() else {}
         figures[run.seed] = own | {name: others[name] for name in metrics if name in others and name not in own}
     for metric in dict.fromkeys(metric for of_seed in figures.values() for metric in of_seed):
-        row.add(metric, {seed: of_seed.get(metric) for seed, of_seed in figures.items()})
+        row.add(
+            metric, {seed: of_seed.get(metric, 0 if metric == UNTRAINED else None) for seed, of_seed in figures.items()}
+        )
     if moment == "tuned":
         row.add(ROUND, dict(group.chosen[scope].rounds))
         row.scores[TRIED] = Score(float(group.chosen[scope].tried), None)
+        if group.chosen[scope].failed:
+            row.scores[LOST] = Score(float(group.chosen[scope].failed), None)
     return row
 
 
@@ -122,13 +139,6 @@ def baseline_rows(study: Study) -> list[Row]:
     ]
 
 
-def plain_name(tag: str) -> str:
-    """A column serves global and personal models alike, so its name says neither."""
-    if tag.startswith("val/"):
-        return tag.replace("val/personal/", "val/", 1)
-    return tag.partition("/")[2] if tag.startswith(tuple(SCOPES.values())) else tag
-
-
 def choose_metrics(study: Study, patterns: Sequence[str]) -> list[str]:
     """Those that match `patterns`. Without any: the overall test figures, and the most telling one of each task."""
     known = list(dict.fromkeys(metric for row in method_rows(study, "last") for metric in row.scores))
@@ -138,14 +148,15 @@ def choose_metrics(study: Study, patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         matches = _matching(plain_name(pattern), known) or _matching(plain_name(pattern), others)
         if not matches:
-            raise ConfigError(f"No run has the metric '{pattern}'. {suggest(pattern, [*known, *others])}")
+            hint = f" {WITHHELD_HINT}" if any(group.is_withheld for group in study.groups) else ""
+            raise ConfigError(f"No run has the metric '{pattern}'. {suggest(pattern, [*known, *others])}{hint}")
         chosen += matches
     if chosen:
         return list(dict.fromkeys(chosen))
     by_task: dict[str, list[str]] = {}
     for metric in known:
         by_task.setdefault(metric.partition("/")[2], []).append(metric)
-    overall = [metric for metric in by_task.pop("", []) if not metric.endswith(_SPREAD_SUFFIXES)]
+    overall = [metric for metric in by_task.pop("", []) if not metric.endswith((*_SPREAD_SUFFIXES, UNTRAINED))]
     return [*sorted(overall, key=_rank), *(min(metrics, key=_rank) for metrics in by_task.values())]
 
 

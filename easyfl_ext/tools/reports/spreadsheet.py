@@ -1,39 +1,36 @@
 """Every figure of a report, unrounded, as a CSV file with one figure a line, or as a record for each row."""
 
-import csv
-import io
 import math
-from collections.abc import Mapping
 
-from easyfl_ext.config.comparison import Flat, as_typed
+from easyfl_ext.config.comparison import as_typed
+from easyfl_ext.tools.csv_file import csv_text
 from easyfl_ext.tools.reports.document import printable
+from easyfl_ext.tools.reports.grouping import TROUBLES, Group, Study
 from easyfl_ext.tools.reports.results import Results
-from easyfl_ext.tools.reports.scores import Row, Score, baseline_rows
-from easyfl_ext.tools.reports.tables import best_chosen_by, cost_scores
+from easyfl_ext.tools.reports.scores import Row, baseline_rows
+from easyfl_ext.tools.reports.tables import best_chosen_by, cost_scores, privacy_notice
 from easyfl_ext.types import Tree
 
 
 def as_csv(results: Results) -> str:
     study = results.study
     lines: list[list[object]] = [[*study.keys, "models", "round", "chosen_by", "metric", "mean", "std", "seeds"]]
+    lines[0] += _remarks(study, None)
 
-    def add(values: Flat, kind: tuple[str, str, str], scores: Mapping[str, Score], seeds: int) -> None:
-        keys = [values.get(key, "") for key in study.keys]
-        lines.extend(
-            [*keys, *kind, metric, score.mean, "" if score.std is None else score.std, seeds]
-            for metric, score in scores.items()
-        )
+    def add(row: Row, moment: str) -> None:
+        start = [*(row.values.get(key, "") for key in study.keys), row.scope, moment, _chosen_by(row, moment)]
+        figures = [[metric, mean, "" if std is None else std] for metric, (mean, std) in row.scores.items()]
+        end = [row.seeds, *_remarks(study, row.group).values()]
+        lines.extend([*start, *figure, *end] for figure in figures or [["", "", ""]])
 
-    for moment, rows in results.rows.items():
+    for moment, rows in {**results.rows, "": baseline_rows(study)}.items():
         for row in rows:
-            add(row.values, (row.scope, moment, _chosen_by(row, moment)), row.scores, row.seeds)
-    for row in baseline_rows(study):
-        add(row.values, (row.scope, "", ""), row.scores, row.seeds)
-    for group in study.groups:
-        add(group.values, ("", "", ""), cost_scores(group), len(group.runs))
-    file = io.StringIO()
-    csv.writer(file).writerows(map(_cell, line) for line in lines)
-    return file.getvalue()
+            add(row, moment)
+    for group in (group for group in study.groups if group.runs):
+        add(Row(group.label, group.values, "", len(group.runs), cost_scores(group), group), "")
+    return csv_text(
+        [cell if type(cell) in (int, float) else printable(as_typed(cell)) for cell in line] for line in lines
+    )
 
 
 def as_records(results: Results) -> list[Tree]:
@@ -43,6 +40,7 @@ def as_records(results: Results) -> list[Tree]:
         for row in rows:
             record = {key: row.values.get(key) for key in results.study.keys}
             record |= {"models": row.scope, "round": moment, "chosen_by": _chosen_by(row, moment), "seeds": row.seeds}
+            record |= _remarks(results.study, row.group)
             for metric, score in row.scores.items():
                 record[metric] = score.mean
                 if metric in row.by_seed or score.std is not None:
@@ -52,12 +50,12 @@ def as_records(results: Results) -> list[Tree]:
 
 
 def _chosen_by(row: Row, moment: str) -> str:
-    if row.group is None or moment == "last":
-        return ""
-    return best_chosen_by(row.group) if moment == "best" else row.group.chosen[row.scope].criterion
+    if row.group is not None and moment == "best":
+        return best_chosen_by(row.group)
+    return row.group.chosen[row.scope].criterion if row.group and row.group.chosen and moment == "tuned" else ""
 
 
-def _cell(value: object) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    text = printable(as_typed(value))
-    return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
+def _remarks(study: Study, group: Group | None) -> Tree:
+    """How many of a row's seeds fell short in each way, and what its guarantee covers, if any run has one."""
+    remarks: Tree = {name: len(group.troubles[name]) if group else 0 for name in TROUBLES}
+    return remarks | ({"privacy": privacy_notice(group)} if any(map(privacy_notice, study.groups)) else {})

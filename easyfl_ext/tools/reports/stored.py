@@ -1,42 +1,66 @@
 """Finds runs and reads what they stored as text. No data set, model or checkpoint is opened."""
 
+import fnmatch
+import functools
 import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from easyfl_ext.config.comparison import Flat
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import ConfigError, EasyFLError
+from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.secrets import without_secrets
+from easyfl_ext.tools.sweeps.failures import PATTERN
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 #: The prefix of each kind of model's test figures.
 SCOPES = {"global": "test/", "personal": "personal/"}
 _VALIDATION = {"global": "val/", "personal": "val/personal/"}
+# A figure over some of the clients has a row of its own.
+SCOPES |= {f"{scope} subset": f"{prefix}subset/" for scope, prefix in SCOPES.items()}
+_VALIDATION |= {f"{scope} subset": f"{prefix}subset/" for scope, prefix in _VALIDATION.items()}
+_LOSSES = {f"{prefix}loss" for prefix in ("train/", *SCOPES.values(), *_VALIDATION.values())}
 CLOCK = "clock/seconds"
 #: What a run spends on its way to a target. The seconds are simulated ones.
 COSTS = ("rounds", "bytes", "seconds")
 
 
+def plain_name(tag: str) -> str:
+    """A column serves global and personal models alike, so its name says neither."""
+    return ("val/" if tag.startswith("val/") else "") + tag.removeprefix(_prefix_of(tag))
+
+
+@functools.cache
+def _prefix_of(tag: str) -> str:
+    return max((start for start in ("", *SCOPES.values(), *_VALIDATION.values()) if tag.startswith(start)), key=len)
+
+
 @dataclass(eq=False)
 class StoredRun:
-    """`used` is the config as the run resolved it, and `asked` as it was before that."""
+    """`used` is the config as the run resolved it, and `asked` as it was before that.
+
+    It holds no secret, and of a private run only the figures that its gate lets out.
+    """
 
     name: str
     folder: RunFolder
     used: Flat
     asked: Flat
     own_classes: dict[str, str]
+    manifest: Tree
+    gate: Gate
     summary: Tree
-    history: list[Tree]
-    by_client: dict[str, dict[str, dict[str, float | None]]]
-    outline: Tree
-    fingerprint: Tree
+    history: list[Tree] = field(default_factory=list)
+    by_client: dict[str, dict[str, dict[str, float | None]]] = field(default_factory=dict)
+    outline: Tree = field(default_factory=dict)
 
     @property
     def algorithm(self) -> str:
@@ -50,6 +74,16 @@ class StoredRun:
     def is_finished(self) -> bool:
         return bool(self.summary["status"] == "finished")
 
+    @property
+    def has_diverged(self) -> bool:
+        """Whether it ended with a loss that is not finite, which is stored as null."""
+        last = (self.history[-1] if self.history else {}) | (self.summary.get("metrics") or {})
+        return any(last[tag] is None or not math.isfinite(last[tag]) for tag in _LOSSES & last.keys())
+
+    @cached_property
+    def written_at(self) -> int:
+        return (self.folder.summary if self.folder.summary.exists() else self.folder.config).stat().st_mtime_ns
+
     @cached_property
     def tags(self) -> set[str]:
         return {tag for row in (*self.history, self.summary.get("metrics") or {}) for tag in row}
@@ -57,6 +91,8 @@ class StoredRun:
     @cached_property
     def totals(self) -> dict[str, float]:
         tags = ("round_seconds", "bytes/up", "bytes/down")
+        if self.gate.is_closed:
+            return dict.fromkeys(tags, math.nan)
         if self.history and len(self.history) < self.summary["rounds"]:
             logger.warning("%s has lost rounds, so the run's costs are unknown.", self.folder.metrics)
             return dict.fromkeys(tags, math.nan)
@@ -67,13 +103,13 @@ class StoredRun:
         rows = [row for row in self.history if row["round"] <= number]
         sent = sum((row.get("bytes/up") or 0) + (row.get("bytes/down") or 0) for row in rows)
         rounds = min(number + 1, self.summary["rounds"])
-        spent = {"rounds": rounds, "bytes": sent if len(rows) == rounds else math.nan}
+        spent = {"rounds": rounds, "bytes": sent if len(rows) == rounds and not self.gate.is_closed else math.nan}
         return spent | ({"seconds": rows[-1][CLOCK]} if rows and rows[-1].get(CLOCK) is not None else {})
 
     def figures(self, scope: str, moment: str | int) -> dict[str, float | None]:
         """The test figures of the `global` or `personal` models, at the `last` or the `best` round or a given one."""
-        prefix, metrics = SCOPES[scope], self._evaluation(moment)
-        return {tag.removeprefix(prefix): value for tag, value in metrics.items() if tag.startswith(prefix)}
+        metrics = self._evaluation(moment)
+        return {plain_name(tag): value for tag, value in metrics.items() if _prefix_of(tag) == SCOPES[scope]}
 
     def other_figures(self, scope: str, moment: str | int) -> dict[str, float | None]:
         """Those models' validation figures as `val/...`, and the latest value by then of all else that was tracked."""
@@ -82,11 +118,8 @@ class StoredRun:
         latest = {tag: value for row in (*rows, self._evaluation(moment)) for tag, value in row.items()}
         figures = {}
         for tag, value in latest.items():
-            if tag.startswith("val/"):
-                if tag.startswith(_VALIDATION["personal"]) == (scope == "personal"):
-                    figures[f"val/{tag.removeprefix(_VALIDATION[scope])}"] = value
-            elif tag != "round" and not tag.startswith(tuple(SCOPES.values())):
-                figures[tag] = value
+            if tag != "round" and _prefix_of(tag) in ("", _VALIDATION[scope]):
+                figures[plain_name(tag)] = value
         return figures
 
     def tag_of(self, scope: str, metric: str) -> str:
@@ -101,26 +134,34 @@ class StoredRun:
         return (self.summary if moment == "last" else self.summary.get("best") or {}).get("metrics") or {}
 
 
-def read_runs(folders: Sequence[Path], with_failed: bool = False) -> tuple[list[StoredRun], list[tuple[str, str]]]:
-    """The finished runs at any depth under `folders`, and the name of every other run with what it lacks.
+class Unstarted(NamedTuple):
+    """A sweep's run that failed before it had a folder."""
 
-    `with_failed` puts a failed run in both lists, for tuning, where it counts as tried.
-    """
-    finished, left_out = [], []
+    settings: Flat
+    code: Tree
+
+
+def read_runs(folders: Sequence[Path]) -> tuple[list[StoredRun], list[tuple[str, str]], list[Unstarted]]:
+    """The runs at any depth under `folders`, the name of each without a result and why, and those with no folder."""
+    runs, left_out, unstarted = [], [], []
     found = {path.resolve(): _name(path, top, len(folders) > 1) for top in folders for path in _run_folders(top)}
     for path, name in found.items():
         try:
-            folder = RunFolder.existing(path)
-            summary = folder.read_summary()
-            if summary["status"] == "finished" or (with_failed and summary["status"] == "failed"):
-                finished.append(_read(name, folder, summary))
-            if summary["status"] != "finished":
-                left_out.append((name, _why_unfinished(summary)))
+            if path.is_file():
+                note = RunFolder(path.parent).read_json(path)
+                unstarted.append(Unstarted({"seed": 0, **note["settings"]}, dict(note["code"])))
+                left_out.append((name, _why_unfinished(note)))
+                continue
+            # With its config, even a damaged run shows in its row.
+            runs.append(run := _read_config(name, RunFolder(path)))
+            _read_results(run)
+            if not run.is_finished:
+                left_out.append((name, _why_unfinished(run.summary)))
         except EasyFLError as error:
             left_out.append((name, str(error).replace(f"{path}{os.sep}", "")))
         except (KeyError, TypeError, AttributeError) as error:
             left_out.append((name, f"its files are not as a run writes them ({error!r})"))
-    return finished, left_out
+    return runs, left_out, unstarted
 
 
 def _run_folders(top: Path) -> Iterator[Path]:
@@ -136,6 +177,8 @@ def _run_folders(top: Path) -> Iterator[Path]:
                 children.remove("kits")  # The folders of a local deployment's sites.
             # A run's folder may hold further runs, as when a sweep has its task_id.
             yield Path(parent)
+        if place not in seen:
+            yield from (Path(parent, file) for file in sorted(fnmatch.filter(files, PATTERN)))
         seen.add(place)
 
 
@@ -143,20 +186,36 @@ def _name(path: Path, top: Path, is_one_of_several: bool) -> str:
     return (path if is_one_of_several else path.relative_to(top)).as_posix() if path != top else top.resolve().name
 
 
-def _read(name: str, folder: RunFolder, summary: Tree) -> StoredRun:
-    manifest, used = folder.read_json(folder.manifest), flatten(folder.read_config())
+def _read_config(name: str, folder: RunFolder) -> StoredRun:
+    manifest, config = folder.read_json(folder.manifest), folder.read_config()
+    used = _shown(flatten(config))
     if not {"algorithm", "seed"} <= used.keys():
         raise ConfigError("config.yaml is damaged. Restore it from a copy.")
-    by_client, outline = (
-        folder.read_json(file) if file.exists() else {} for file in (folder.client_figures, folder.outline)
-    )
-    asked = used | manifest.get("filled_in", {})
     if folder.config_was_touched():
         logger.warning("%s is not as the run wrote it. The report shows what the run was made with.", folder.config)
     added = {kind: "+".join(names) for kind in ("client", "server") if (names := used.get(f"{kind}.mixins"))}
-    classes = added | manifest["own_classes"] | summary.get("displaced_by", {})
-    history, fingerprint = folder.read_history(), manifest.get("data", {})
-    return StoredRun(name, folder, used, asked, classes, summary, history, by_client, outline, fingerprint)
+    asked, classes = used | _shown(manifest.get("filled_in", {})), added | manifest["own_classes"]
+    return StoredRun(name, folder, used, asked, classes, manifest, Gate.of(config, {}), {"status": "damaged"})
+
+
+def _read_results(run: StoredRun) -> None:
+    folder = RunFolder.existing(run.folder.path)
+    stored = folder.read_summary()
+    run.gate = gate = Gate.of(folder.read_config(), stored)
+    summary = gate.summary(stored)
+    run.own_classes |= summary.get("displaced_by", {})
+    if summary["status"] == "finished":
+        run.history = [gate.row(row) for row in folder.read_history()]
+        run.by_client, run.outline = (
+            folder.read_json(file) if file.exists() and not gate.is_closed else {}
+            for file in (folder.client_figures, folder.outline)
+        )
+    run.summary = summary
+
+
+def _shown(settings: Flat) -> Flat:
+    """The seed of the noise is left out, so that runs which differ in it alone are one row."""
+    return {key: value for key, value in without_secrets(settings).items() if not key.endswith("noise_seed")}
 
 
 def _why_unfinished(summary: Tree) -> str:

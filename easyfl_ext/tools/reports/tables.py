@@ -9,13 +9,14 @@ from easyfl_ext.tools.reports.document import Cell, Number, Table
 from easyfl_ext.tools.reports.grouping import DATA, Group, Study
 from easyfl_ext.tools.reports.pairing import CONFIDENCE
 from easyfl_ext.tools.reports.results import Results
-from easyfl_ext.tools.reports.scores import ROUND, TRIED, Row, Score, baseline_rows, shared_direction
+from easyfl_ext.tools.reports.scores import LOST, ROUND, TRIED, UNTRAINED, Row, Score, baseline_rows, shared_direction
 from easyfl_ext.tools.reports.stored import CLOCK
 from easyfl_ext.tools.reports.targets import REACHED, to_target
+from easyfl_ext.tools.reports.versions import UNRECORDED
 from easyfl_ext.tracking.console import number
 from easyfl_ext.types import Tree
 
-EPSILON = "epsilon spent"
+EPSILON, WITHHELD = "epsilon spent", "withheld"
 _NAMED_METHODS = 8
 _DEFENCE_KEYS = (
     "server.aggregation_",
@@ -37,7 +38,7 @@ def build_tables(results: Results) -> list[Table]:
         _differences(results),
         *_attacks_against_defences(results),
         Table("Runs left out", ["run", "reason"], [list(entry) for entry in study.left_out]),
-        _data_versions(study),
+        _versions(study),
         _costs(study),
         _task_groups(study),
         _other_differences(study),
@@ -47,18 +48,28 @@ def build_tables(results: Results) -> list[Table]:
 
 
 def best_chosen_by(group: Group) -> str:
-    """The figure that picked the best round, and its split."""
+    """The validation figure that picked the best round."""
     bests = [run.summary["best"] for run in group.runs if run.summary.get("best")]
     return ", ".join(sorted({f"{best['metric']} ({best['split']})" for best in bests}))
 
 
+def troubles_of(group: Group | None) -> str:
+    """Such as `failed: 2; diverged: 0, 1`, with the seeds."""
+    troubles = group.troubles if group else {}
+    return "; ".join(f"{name}: {', '.join(map(str, seeds))}" for name, seeds in troubles.items() if seeds)
+
+
+def privacy_notice(group: Group | None) -> str:
+    return " ".join(filter(None, dict.fromkeys(run.gate.notice() for run in group.runs))) if group else ""
+
+
 def cost_scores(group: Group) -> dict[str, Score]:
-    costs = {
-        "rounds": Score.of(run.summary["rounds"] for run in group.runs),
-        "training seconds": Score.of(run.totals["round_seconds"] for run in group.runs),
-        "MB up": Score.of(run.totals["bytes/up"] / 1e6 for run in group.runs),
-        "MB down": Score.of(run.totals["bytes/down"] / 1e6 for run in group.runs),
-    }
+    """Of its finished runs."""
+    costs = {"rounds": Score.of(run.summary["rounds"] for run in group.runs)}
+    if not group.is_withheld:
+        costs["training seconds"] = Score.of(run.totals["round_seconds"] for run in group.runs)
+        costs["MB up"] = Score.of(run.totals["bytes/up"] / 1e6 for run in group.runs)
+        costs["MB down"] = Score.of(run.totals["bytes/down"] / 1e6 for run in group.runs)
     if any(CLOCK in run.tags for run in group.runs):
         costs["simulated seconds"] = Score.of(run.other_figures("global", "last").get(CLOCK) for run in group.runs)
     if any(run.summary.get("privacy") for run in group.runs):
@@ -70,13 +81,13 @@ def cost_scores(group: Group) -> dict[str, Score]:
 
 def _results(results: Results, moment: str) -> Table:
     study, metrics = results.study, results.metrics
-    methods = [row for row in results.rows[moment] if not row.scores.keys().isdisjoint(metrics)]
+    methods = [row for row in results.rows[moment] if row.scores.keys() & metrics or _lacks_figures(row.group)]
     rows = [*methods, *(baseline_rows(study) if methods else [])]
     arrows = [
         metric + {"min": " ↓", "max": " ↑", None: ""}[shared_direction(study.groups, metric)] for metric in metrics
     ]
     title = "at each method's best setting and round" if moment == "tuned" else f"at the {moment} round"
-    counts = [TRIED, ROUND] if moment == "tuned" else []
+    counts = [name for name in (TRIED, LOST, ROUND, UNTRAINED) if any(name in row.scores for row in methods)]
     table = Table(f"Test figures {title}", [*_key_titles(study), "models", *counts, "seeds", *arrows], [])
     columns = [_column([row.scores.get(metric) for row in rows]) for metric in metrics]
     for place, row in enumerate(rows):
@@ -84,7 +95,9 @@ def _results(results: Results, moment: str) -> Table:
             cell._replace(flagged=bool(row.unbeaten(metric))) if isinstance(cell := column[place], Number) else cell
             for metric, column in zip(metrics, columns, strict=True)
         ]
-        counted = [Number(f"{row.scores[name].mean:.0f}") if name in row.scores else "" for name in counts]
+        if row.group and row.group.is_withheld:
+            numbers = [cell or WITHHELD for cell in numbers]
+        counted = [_count(name, row.scores[name].mean) if name in row.scores else "" for name in counts]
         cells = [*_key_cells(study, row.values, row.group), row.scope, *counted, Number(str(row.seeds)), *numbers]
         table.rows.append(cells)
     table.breaks, table.findings = _breaks(study, rows), _verdicts(methods, metrics)
@@ -94,13 +107,47 @@ def _results(results: Results, moment: str) -> Table:
             table.notes.append("A global row tests the server's model, and a personal row each client's own.")
     else:
         table.notes.append(_how_best_was_chosen(study))
+    if any(row.scope.endswith("subset") for row in rows):
+        table.notes.append("A subset row is over some of the clients only.")
     if table.findings:
         table.notes.append("† No better than a baseline, by the means over the same seeds.")
     if any(math.isnan(row.scores[metric].mean) for row in rows for metric in metrics if metric in row.scores):
         table.notes.append("nan: a seed has no finite value.")
     if moment == "tuned":
         _explain_tuning(table, study)
+    table.notes += _by_label("", {row.label: [privacy_notice(row.group)] for row in methods})
+    return _with_troubles(table, [troubles_of(row.group) for row in rows])
+
+
+def _count(name: str, mean: float) -> Number:
+    return Number(f"{mean:g}" if name == UNTRAINED else f"{mean:.0f}")
+
+
+def _lacks_figures(group: Group | None) -> bool:
+    return group is not None and (group.is_troubled or group.is_withheld)
+
+
+def _with_troubles(table: Table, troubles: list[str]) -> Table:
+    """Adds a column that names each row's seeds that fell short, if any did."""
+    if any(troubles):
+        table.header.append("seeds that fell short")
+        for cells, trouble in zip(table.rows, troubles, strict=True):
+            cells.append(trouble)
     return table
+
+
+def _by_label(subject: str, sentences: dict[str, list[str]]) -> list[str]:
+    """Each sentence once, with the labels that it is about unless it is about all."""
+    labels: dict[str, list[str]] = {}
+    for label, own in sentences.items():
+        for sentence in filter(None, dict.fromkeys(own)):
+            labels.setdefault(sentence, []).append(label)
+    is_common = len(labels) == 1 and (subject or all(map(any, sentences.values())))
+    lead = f"{subject} of" if subject else "For"
+    return [
+        (f"{subject}: " if subject else "") + sentence if is_common else f"{lead} {_listed(named)}: {sentence}"
+        for sentence, named in labels.items()
+    ]
 
 
 def _breaks(study: Study, rows: list[Row]) -> list[int]:
@@ -111,7 +158,7 @@ def _breaks(study: Study, rows: list[Row]) -> list[int]:
 def _explain_tuning(table: Table, study: Study) -> None:
     choices = [choice for group in study.groups for choice in group.chosen.values()]
     criteria, metrics = ({getattr(choice, part) for choice in choices} for part in ("criterion", "metric"))
-    seeds = {", ".join(map(str, choice.seeds)) or "none, so each by its own" for choice in choices}
+    seeds = {", ".join(map(str, choice.seeds)) for choice in choices}
     searched = [key for key in study.keys if any(key in group.searched for group in study.groups)]
     table.notes += [
         f"Tuned over {_listed(searched) if searched else 'the round alone'}.",
@@ -143,7 +190,7 @@ def _costs_to_target(results: Results) -> Iterator[Table]:
     table.notes.append("Up to the first evaluation that is at least as good, so server.test_every sets the precision.")
     if any(row.scores[REACHED].mean < 1 for row in rows):
         table.notes.append("> marks a lower bound: a seed that never got there counts with all that it spent.")
-    yield table
+    yield _with_troubles(table, [troubles_of(row.group) for row in rows])
 
 
 def _least_cost(row: Row, name: str) -> Score | None:
@@ -151,7 +198,9 @@ def _least_cost(row: Row, name: str) -> Score | None:
         return None
     costs = row.by_seed[to_target(name)]
     whole = {run.seed: run.spent_until(run.summary["rounds"]).get(name, math.nan) for run in row.group.runs}
-    return Score.of((whole[seed] if cost is None else cost) / _COST_COLUMNS[name][1] for seed, cost in costs.items())
+    return Score.of(
+        (whole.get(seed, 0) if cost is None else cost) / _COST_COLUMNS[name][1] for seed, cost in costs.items()
+    )
 
 
 def _differences(results: Results) -> Table:
@@ -168,7 +217,10 @@ def _differences(results: Results) -> Table:
         f"A row less its baseline at the {moment}, seed by seed, with Student's t interval for the mean. One that "
         "spans 0 shows no difference. It needs two seeds, and is not widened for the number of comparisons."
     )
-    return table
+    sides = [(troubles_of(found.row.group), troubles_of(found.baseline.group)) for found in results.differences]
+    return _with_troubles(
+        table, ["; ".join(filter(None, [own, other and f"baseline {other}"])) for own, other in sides]
+    )
 
 
 def _attacks_against_defences(results: Results) -> Iterator[Table]:
@@ -187,30 +239,32 @@ def _attacks_against_defences(results: Results) -> Iterator[Table]:
         return " ".join([*main, study.label(rest)]).strip() or "none"
 
     grids: dict[str, dict[tuple[str, str], Score]] = {}
+    troubles: dict[str, list[str]] = {}
     for metric in dict.fromkeys([metrics[0], "attack_success"]):
         for row in results.rows["last"]:
             if metric in row.scores:
                 others = study.label({key: value for key, value in row.values.items() if key not in defence + attack})
-                grid = grids.setdefault(f"{row.scope} {metric}, {others}", {})
-                grid[named(row.values, defence), named(row.values, attack)] = row.scores[metric]
+                grid = grids.setdefault(title := f"{row.scope} {metric}, {others}", {})
+                grid[pair := (named(row.values, defence), named(row.values, attack))] = row.scores[metric]
+                if trouble := troubles_of(row.group):
+                    troubles.setdefault(title, []).append(f"Seeds of {pair[0]} against {pair[1]}: {trouble}.")
     for title, grid in grids.items():
         rules, attacks = (list(dict.fromkeys(pair[side] for pair in grid)) for side in (0, 1))
         attacks.sort(key=lambda name: name != "none")
         cells = iter(_column([grid.get((rule, name)) for rule in rules for name in attacks], digits=3))
         rows: list[list[Cell]] = [[rule, *(next(cells) for _ in attacks)] for rule in rules]
-        yield Table(f"Attacks against defences: {title}", ["defence", *attacks], rows)
+        yield Table(f"Attacks against defences: {title}", ["defence", *attacks], rows, troubles.get(title, []))
 
 
 def _how_best_was_chosen(study: Study) -> str:
-    choosers: dict[tuple[str, str], dict[str, None]] = {}
+    choosers: dict[str, dict[str, None]] = {}
     for group in study.groups:
         for best in filter(None, (run.summary.get("best") for run in group.runs)):
-            choosers.setdefault((best["metric"], best["split"]), {})[group.label] = None
+            choosers.setdefault(best["metric"], {})[group.label] = None
     sentences = []
-    for (metric, split), labels in choosers.items():
+    for metric, labels in choosers.items():
         subject = f"For {_listed(list(labels))}, the" if len(choosers) > 1 else "The"
-        data = "validation data" if split == "val" else "test data, so the figures are optimistic"
-        sentences.append(f"{subject} round was chosen by {metric}, on {data}.")
+        sentences.append(f"{subject} round was chosen by {metric}, on validation data.")
     return " ".join(sentences)
 
 
@@ -241,36 +295,43 @@ def _listed(names: Sequence[str], word: str = "and") -> str:
     return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else names[0]
 
 
-def _data_versions(study: Study) -> Table:
-    rows: list[list[Cell]] = [
-        [group.label, _listed([run.name for run in group.runs])] for group in study.groups if DATA in group.values
+def _versions(study: Study) -> Table:
+    keys = [key for key in study.keys if key == DATA or key.endswith(" code")]
+    groups = [group for group in study.groups if group.runs and group.values.keys() & keys]
+    rows: list[list[Cell]] = [[group.label, _listed([run.name for run in group.runs])] for group in groups]
+    notes = [
+        "Where configs name the same data or code, and that differed, each version has rows of its own. "
+        f"If you know that it makes no difference, add --pool '{next(iter(keys), DATA)}'."
     ]
-    note = "These runs' configs name the same data, but its content differed. Versions are never averaged together."
-    return Table("Runs on different data", ["setting", "runs"], rows, [note])
+    found = [str(group.values.get(key)) for group in groups for key in keys]
+    if any("+" in version for version in found):
+        notes.append("A run such as 1+2 was resumed with edited code.")
+    if UNRECORDED in found:
+        notes.append(f"Nothing shows whether the {UNRECORDED} ones differ among themselves.")
+    return Table("Runs on different data or code", ["setting", "runs"], rows, notes)
 
 
 def _costs(study: Study) -> Table:
-    costs = [cost_scores(group) for group in study.groups]
+    groups = [group for group in study.groups if group.runs]
+    costs = [cost_scores(group) for group in groups]
     names = list(dict.fromkeys(name for scores in costs for name in scores))
     columns = [_column([scores.get(name) for scores in costs], digits=3, hides_zero_spread=True) for name in names]
     rows = [
-        [*_key_cells(study, group.values, group), *(column[place] for column in columns)]
-        for place, group in enumerate(study.groups)
+        [
+            *_key_cells(study, group.values, group),
+            *(column[place] or (WITHHELD if group.is_withheld else "") for column in columns),
+        ]
+        for place, group in enumerate(groups)
     ]
     note = "Training seconds are wall time without evaluation, so they depend on what else the machine was doing."
-    return Table("Cost of a run", [*_key_titles(study), *names], rows, [note, *_privacy_terms(study)])
-
-
-def _privacy_terms(study: Study) -> list[str]:
-    """An epsilon means little without its delta and its unit, and nothing where the run says that it is void."""
-    labels: dict[str, list[str]] = {}
-    for group in study.groups:
-        for terms in filter(None, dict.fromkeys(_terms_of(run.summary) for run in group.runs)):
-            labels.setdefault(terms, []).append(group.label)
-    return [f"Epsilon{f' of {_listed(named)}' if len(labels) > 1 else ''}: {terms}." for terms, named in labels.items()]
+    terms = _by_label("Epsilon", {group.label: [_terms_of(run.summary) for run in group.runs] for group in groups})
+    notes = [note] * ("training seconds" in names) + [f"{sentence}." for sentence in terms]
+    table = Table("Cost of a run", [*_key_titles(study), *names], rows, notes)
+    return _with_troubles(table, [troubles_of(group) for group in groups])
 
 
 def _terms_of(summary: Tree) -> str:
+    """An epsilon means little without its delta and its unit, and nothing where the run says that it is void."""
     privacy = summary.get("privacy") or {}
     privacy = {**privacy, "guarantee": stored_verdict(privacy)}
     return "; ".join(f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)).rstrip(".")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from easyfl_ext.tools.reports.scores import Row, better_sign
+from easyfl_ext.tools.reports.scores import Row, Score, better_sign
 from easyfl_ext.tools.reports.stored import StoredRun
 
 REACHED = "reached target"
@@ -27,10 +27,12 @@ def cost_to_reach(run: StoredRun, scope: str, target: Target, sign: int) -> dict
 def add_costs(rows: list[Row], target: Target) -> None:
     """A seed that misses the target has no cost, and so leaves its row without a mean."""
     for row in rows:
-        if row.group is None or target.metric not in row.scores:
+        if row.group is None or not row.group.runs or target.metric not in row.scores:
             continue
         sign = better_sign([row.group], target.metric)
         costs = {run.seed: cost_to_reach(run, row.scope, target, sign) for run in row.group.runs}
-        row.add(REACHED, {seed: float(cost is not None) for seed, cost in costs.items()})
+        row.scores[REACHED] = Score.of(
+            [*(float(cost is not None) for cost in costs.values()), *[0.0] * len(row.group.failed)]
+        )
         for name in row.group.runs[0].spent_until(row.group.runs[0].summary["rounds"]):
             row.add(to_target(name), {seed: cost.get(name) if cost else None for seed, cost in costs.items()})

@@ -9,12 +9,12 @@ from dataclasses import replace
 from easyfl_ext.config.comparison import Flat
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tools.reports.grouping import Choice, Group, Study, is_condition
-from easyfl_ext.tools.reports.scores import better_sign, plain_name
-from easyfl_ext.tools.reports.stored import COSTS, SCOPES, StoredRun
+from easyfl_ext.tools.reports.scores import WITHHELD_HINT, better_sign
+from easyfl_ext.tools.reports.stored import COSTS, SCOPES, StoredRun, plain_name
 from easyfl_ext.tools.reports.targets import Target, cost_to_reach
 
 #: Keys that make a method another, so that each of their values is tuned on its own.
-_METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class", "heterofl.rates")
+_METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class", "* code", "heterofl.rates")
 _DECIDING_METRICS = ("accuracy", "rmse", "loss")
 _NO_VALIDATION = "Run the sweep with data.validation_split=0.1, or register validation data."
 
@@ -39,17 +39,20 @@ def tune(study: Study, keys: list[str], by: str, target: Target | None) -> Study
         contests.setdefault(repr(_without(group.values, keys)), []).append(group)
     tuned = replace(study, groups=[], left_out=list(study.left_out), tuned=keys)
     rivals_of: dict[Group, list[Group]] = {}
-    for rivals in contests.values():
-        finished = [group for group in rivals if all(run.is_finished for run in group.runs)]
+    for contest in contests.values():
+        rivals = [group for group in contest if group.runs or group.failed]
+        finished = [group for group in rivals if not group.failed]
         winners: dict[Group, Group] = {}
         for scope in SCOPES:
-            if found := _choose(finished, scope, by, target, tried=len(rivals)):
+            if found := _choose(finished, scope, by, target, rivals):
                 winners.setdefault(found[0], replace(found[0], chosen={})).chosen[scope] = found[1]
             else:
                 untuned = [run for group in finished for run in group.runs if run.figures(scope, "last")]
                 tuned.left_out += [(run.name, f"its {scope} models have no validation figure") for run in untuned]
-        rivals_of |= dict.fromkeys(winners.values(), rivals)
-    if not rivals_of:
+        # A method without a winner must not vanish: its settings stay, as rows without figures.
+        shown = winners.values() or [replace(group) for group in contest if group.is_troubled or group.is_withheld]
+        rivals_of |= dict.fromkeys(shown, rivals)
+    if not any(group.chosen for group in rivals_of):
         _refuse(study, by)
     tuned.groups = list(rivals_of)
     for group, rivals in rivals_of.items():
@@ -65,7 +68,9 @@ def _without(values: Flat, keys: list[str]) -> Flat:
     return {key: value for key, value in values.items() if key not in keys}
 
 
-def _choose(groups: list[Group], scope: str, by: str, target: Target | None, tried: int) -> tuple[Group, Choice] | None:
+def _choose(
+    groups: list[Group], scope: str, by: str, target: Target | None, tried: list[Group]
+) -> tuple[Group, Choice] | None:
     names = [plain_name(target.metric if target and by in COSTS else by)] if by else _DECIDING_METRICS
     metrics = (f"val/{name.removeprefix('val/')}" for name in names)
     metric = next((name for name in metrics if any(_series(group.runs[0], scope, name) for group in groups)), None)
@@ -84,9 +89,14 @@ def _choose(groups: list[Group], scope: str, by: str, target: Target | None, tri
         return None
     # A setting must not win by having met an easier seed than the others.
     shared = set.intersection(*({run.seed for run in group.runs} for group in groups))
+    if not shared:
+        raise ConfigError(
+            f"The settings that '{groups[0].label}' is tuned against have no seed in common, so the easiest seed would "
+            f"win. Run them all with one seed, such as seed={groups[0].runs[0].seed}."
+        )
 
     def shortfall(group: Group) -> tuple[float, ...]:
-        runs = [run for run in group.runs if run.seed in shared] or group.runs
+        runs = [run for run in group.runs if run.seed in shared]
         figure = -sign * statistics.fmean(best[run][1] for run in runs)
         if target is None or by not in COSTS:
             return (figure,)
@@ -99,7 +109,9 @@ def _choose(groups: list[Group], scope: str, by: str, target: Target | None, tri
     winner = min(groups, key=shortfall)
     rounds = {run.seed: best[run][0] for run in winner.runs}
     criterion = f"the {by} to {metric} {target.value:g}" if target and by in COSTS else metric
-    return winner, Choice(metric, criterion, tried, sorted(shared), rounds)
+    return winner, Choice(
+        metric, criterion, len(tried), sum(bool(group.failed) for group in tried), sorted(shared), rounds
+    )
 
 
 def _series(run: StoredRun, scope: str, metric: str) -> dict[int, float]:
@@ -124,7 +136,8 @@ def _refuse(study: Study, by: str) -> None:
     runs = [run for group in study.groups for run in group.runs]
     known = {plain_name(tag).removeprefix("val/") for run in runs for tag in run.tags if tag.startswith("val/")}
     if not known:
-        raise ConfigError(f"Tuning chooses on validation figures, and no run has any. {_NO_VALIDATION}")
+        hint = f" {WITHHELD_HINT}" if any(group.is_withheld for group in study.groups) else ""
+        raise ConfigError(f"Tuning chooses on validation figures, and no run has any. {_NO_VALIDATION}{hint}")
     if by and by not in COSTS and plain_name(by).removeprefix("val/") not in known:
         raise ConfigError(f"No run has the validation figure '{by}' to tune by. {suggest(by, [*known, *COSTS])}")
     raise ConfigError("No setting has finished with a validation figure on all its seeds, so none can be chosen.")

@@ -12,7 +12,9 @@ from omegaconf import OmegaConf
 
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.coordinator import runs
+from easyfl_ext.coordinator.own_code import watching_code
 from easyfl_ext.errors import EasyFLError
+from easyfl_ext.storage.secrets import without_credentials
 from easyfl_ext.tools.sweeps.plan import PlannedRun
 from easyfl_ext.tracking.console import is_for_console
 from easyfl_ext.training.numerics import warm_up_optimizers
@@ -22,20 +24,22 @@ from easyfl_ext.types import Tree
 class Attempt(NamedTuple):
     error: str
     warnings: list[str]
+    was_killed: bool = False
 
 
-def attempt(run: PlannedRun) -> Attempt:
+def attempt(run: PlannedRun, trust: bool) -> Attempt:
     warm_up_optimizers()
     with collected_warnings() as warnings:
         try:
-            if run.is_started:
-                runs.resume(run.folder.path, _present_root(run.tree))
-            else:
-                runs.run(run.tree)
+            with watching_code(OmegaConf.create(run.tree), run.code):
+                if run.is_started:
+                    runs.resume(run.folder.path, _present_root(run.tree), trust=trust)
+                else:
+                    runs.run(run.tree)
         except EasyFLError as error:
-            return Attempt(str(error), [])
+            return Attempt(without_credentials(str(error)), [])
         except Exception:
-            return Attempt(traceback.format_exc().rstrip(), [])
+            return Attempt(without_credentials(traceback.format_exc().rstrip()), [])
     return Attempt("", warnings)
 
 

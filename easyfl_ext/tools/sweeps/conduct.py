@@ -10,9 +10,12 @@ from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator.resuming import mend_finished
 from easyfl_ext.errors import ConfigError, import_extra
+from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.secrets import without_credentials
 from easyfl_ext.tools.sweeps.attempt import attempt, collected_warnings
 from easyfl_ext.tools.sweeps.checks import check_runs
+from easyfl_ext.tools.sweeps.failures import note_outcome
 from easyfl_ext.tools.sweeps.grid import Grid, points_of
 from easyfl_ext.tools.sweeps.plan import PlannedRun, describe_point, plan_runs
 from easyfl_ext.tools.sweeps.workers import attempt_in_workers
@@ -50,19 +53,19 @@ class SweepResult:
         pandas, rows = import_extra("pandas", "tables"), []
         keys = dict.fromkeys(key for run in self.runs for key in run.values)
         for run in self.runs:
-            summary = {} if run.status == "failed" else RunFolder(run.run_dir).read_summary()
+            summary = {} if run.status == "failed" else _shown_summary(RunFolder(run.run_dir))
             facts = {"status": run.status, "error": run.error, "run_dir": str(run.run_dir)}
             rows.append(keys | run.values | facts | {"rounds": summary.get("rounds")} | summary.get("metrics", {}))
         return pandas.DataFrame(rows)
 
 
-def sweep(conf: Source, grid: Grid, jobs: int | None = None) -> SweepResult:
+def sweep(conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = False) -> SweepResult:
     """Run `conf` at each point of `grid`, such as `{"algorithm": ["fedavg", "moon"], "seed": range(3)}`.
 
     A key such as `"moon:client.optimizer.lr"` holds for that algorithm alone.
     A mistake in any config raises before the first run starts. Finished runs are skipped and broken ones resumed.
     A run that fails does not stop the others: see the result's `failed`. `jobs` runs go on at once, by default one
-    for each core. A single job runs in this process.
+    for each core. A single job runs in this process. `trust` is passed on to `resume`.
     """
     if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
         raise ConfigError(f"jobs must be a whole number of at least 1, not {jobs!r}.")
@@ -84,12 +87,13 @@ def sweep(conf: Source, grid: Grid, jobs: int | None = None) -> SweepResult:
         + (f"; {jobs} at a time." if pending else ".")
     )
     ended = {run.folder.path: SweepRun(run.folder.path, run.varied, "skipped") for run in planned}
-    outcomes = attempt_in_workers(pending, jobs) if jobs > 1 else ((run, attempt(run)) for run in pending)
+    outcomes = attempt_in_workers(pending, jobs, trust) if jobs > 1 else ((run, attempt(run, trust)) for run in pending)
     try:
         with closing(outcomes):
             for done, (run, outcome) in enumerate(outcomes, 1):
                 status = "failed" if outcome.error else "resumed" if run.folder.path in broken else "finished"
                 ended[run.folder.path] = SweepRun(run.folder.path, run.varied, status, outcome.error)
+                note_outcome(run, outcome.error, outcome.was_killed)
                 console.warn(outcome.warnings)
                 line = f"[{done}/{len(pending)}] {describe_point(run.varied) or run.folder.path.name} {status}"
                 if outcome.error:
@@ -109,10 +113,16 @@ def _default_jobs(planned: list[PlannedRun]) -> int:
     return max(1, allowed_cores() // max(run.tree["execution"]["threads"] for run in planned))
 
 
+def _shown_summary(folder: RunFolder) -> Tree:
+    """A private run of an earlier release has stored all its figures."""
+    summary = folder.read_summary()
+    return Gate.of(folder.read_config(), summary).summary(summary)
+
+
 def _headline(run: PlannedRun) -> str:
-    summary = run.folder.read_summary()
+    summary = _shown_summary(run.folder)
     figures = [f": {tag} {value:.4g}" for tag in HEADLINE_TAGS if (value := summary["metrics"].get(tag)) is not None]
-    return f" in {summary['seconds']:.1f} s{figures[0] if figures else ''}"
+    return (f" in {summary['seconds']:.1f} s" if "seconds" in summary else "") + "".join(figures[:1])
 
 
 def _count(number: int, noun: str) -> str:
@@ -129,7 +139,7 @@ class _Console:
     def say(self, line: str) -> None:
         # A closed pipe is no reason to lose a sweep.
         with suppress(OSError, ValueError):
-            print(line, file=sys.stderr, flush=True)
+            print(without_credentials(line), file=sys.stderr, flush=True)
 
     def inform(self, line: str) -> None:
         if self._level in ("DEBUG", "INFO"):

@@ -119,7 +119,7 @@ def _read_word(word: str) -> tuple[str, list[Tree]]:
     if len(values) == 1 or text == "," or (_takes_a_list(key) and "[" not in text):
         return name, [read_layers([key + equals + text])]
     if "" in values:
-        raise ConfigError(f"'{word}' has an empty value. Remove the extra comma, and put no space after a comma.")
+        raise ConfigError(f"{name} has an empty value. Remove the extra comma, and put no space after a comma.")
     return name, [read_layers([f"{key}={value}"]) for value in values]
 
 

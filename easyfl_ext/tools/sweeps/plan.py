@@ -11,16 +11,15 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from easyfl_ext import registry
 from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import merge
-from easyfl_ext.coordinator.choices import class_in_use, means_unnamed
+from easyfl_ext.coordinator.own_code import Code, code_of
 from easyfl_ext.errors import ConfigError, EasyFLError
-from easyfl_ext.inspection import is_built_in
 from easyfl_ext.storage.files import writing
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.secrets import HIDDEN, without_secrets
 from easyfl_ext.tools.sweeps.grid import Point
 from easyfl_ext.types import Tree
 
@@ -29,13 +28,14 @@ _LONGEST_NAME = 80
 
 @dataclass
 class PlannedRun:
-    """`tree` is the whole config, and `settings` the part of it that decides the result."""
+    """`tree` is the whole config, and `settings` the part of it that decides the result. `varied` has no secret."""
 
     tree: Tree
     settings: Flat
     varied: Flat
     folder: RunFolder
     warnings: list[str]
+    code: Code
 
     @property
     def is_started(self) -> bool:
@@ -56,23 +56,34 @@ def plan_runs(base: Tree, points: list[Point]) -> list[PlannedRun]:
             conf.execution.backend, conf.execution.address, conf.execution.workers = "inline", "", None
             # Not from the number of jobs, since the threads affect rounding.
             conf.execution.threads = conf.execution.threads or 1
-            own_classes = _own_classes(conf)
+            code = code_of(conf)
         given = flatten(as_tree(conf))
-        unread = () if own_classes else sections_of_others(given)
+        unread = () if code.keys() & {"client", "server"} else sections_of_others(given)
         settings = essential(given, unread)
-        digest = _digest(settings, own_classes)
+        digest = _digest(settings, code)
         if digest in planned:
+            if secret := next((key for key in settings if settings[key] != planned[digest].settings.get(key)), None):
+                _refuse_if_secret(secret, settings[secret])
             continue
         home = _home(conf)
         existing = _folders_by_digest(home) if existing is None else existing
-        varied = essential(point.varied, unread)
+        varied = masked(essential(point.varied, unread))
         name = existing.get(digest) or f"{_readable_name(conf, varied)}-{digest}"
         tree = merge(as_tree(conf), {"task_id": name, "tracking": {"log_dir": escaped(str(home))}})
-        planned[digest] = PlannedRun(tree, settings, varied, RunFolder(home / name), warnings)
+        planned[digest] = PlannedRun(tree, settings, varied, RunFolder(home / name), warnings, code)
     return list(planned.values())
 
 
+def masked(settings: Flat) -> Flat:
+    """Without secrets, but showing that a seed of noise is set."""
+    return {
+        key: HIDDEN if value is None and settings[key] is not None else value
+        for key, value in without_secrets(settings).items()
+    }
+
+
 def describe_point(varied: Flat) -> str:
+    varied = masked(varied)
     return " ".join(f"{key}={as_typed(varied[key])}" for key in sorted(varied, key=lambda key: key == "seed"))
 
 
@@ -92,18 +103,20 @@ def _home(conf: DictConfig) -> Path:
     return (Path(conf.tracking.log_dir) / name).expanduser().absolute()
 
 
-def _own_classes(conf: DictConfig) -> list[str]:
-    classes = [class_in_use(entries, conf) for entries in (registry.clients, registry.servers)]
-    return [cls.__name__ for cls in classes if not is_built_in(cls)]
+def _refuse_if_secret(key: str, value: object) -> None:
+    if masked({key: value})[key] != value:
+        raise ConfigError(f"Two runs differ only in a secret, in {key}, which no folder may name. Vary seed instead.")
 
 
-def _digest(settings: Flat, own_classes: list[str]) -> str:
-    """Keys at their defaults are left out, so that a release that adds a key renames no run."""
+def _digest(settings: Flat, code: Code) -> str:
+    """Keys at their defaults are left out, so that a release that adds a key renames no run.
+
+    So are secrets, which could be found from the digest by trying.
+    """
     defaults = default_settings(settings["algorithm"])
-    chosen = {key: value for key, value in settings.items() if value != defaults.get(key)}
-    model = registry.models.unnamed if means_unnamed(registry.models, settings["model"]) else None
-    model_name = "" if model is None else getattr(model, "__name__", type(model).__name__)
-    identity = json.dumps([chosen, own_classes, model_name], sort_keys=True, default=str)
+    chosen = {key: value for key, value in masked(settings).items() if value != defaults.get(key)}
+    # A run without code of the user's has the digest that earlier releases gave it.
+    identity = json.dumps([chosen, code or [], ""], sort_keys=True, default=str)
     return hashlib.sha256(identity.encode()).hexdigest()[:10]
 
 

@@ -24,7 +24,9 @@ _WORKER_LOST = "Its worker process died, most likely for want of memory. Try few
 _start_error = ""
 
 
-def attempt_in_workers(pending: list[PlannedRun], jobs: int) -> Generator[tuple[PlannedRun, Attempt], None, None]:
+def attempt_in_workers(
+    pending: list[PlannedRun], jobs: int, trust: bool
+) -> Generator[tuple[PlannedRun, Attempt], None, None]:
     """Each run with its outcome, as it ends. Closing the iterator ends the workers."""
     try:
         pickled = Pickled.of(([(entries.named, entries.unnamed) for entries in registry.ALL], Numerics.current()), True)
@@ -43,7 +45,7 @@ def attempt_in_workers(pending: list[PlannedRun], jobs: int) -> Generator[tuple[
                 if len(taken) == len(pools):
                     pools.append(_new_pool(briefing.path, threads))
                 pool, run = next(pool for pool in pools if pool not in taken), waiting.popleft()
-                busy[_submit(pool, run)] = pool, run
+                busy[_submit(pool, run, trust)] = pool, run
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 pool, run = busy.pop(future)
                 failure = future.exception()
@@ -51,7 +53,7 @@ def attempt_in_workers(pending: list[PlannedRun], jobs: int) -> Generator[tuple[
                     pool.shutdown(kill_workers=True)
                     pools.remove(pool)
                     reason = _WORKER_LOST if isinstance(failure, BrokenProcessPool) else f"It ended with {failure!r}."
-                yield run, future.result() if failure is None else Attempt(reason, [])
+                yield run, future.result() if failure is None else Attempt(reason, [], was_killed=True)
     finally:
         for pool in pools:
             pool.shutdown(kill_workers=True)
@@ -67,9 +69,9 @@ def _new_pool(briefing_path: str, threads: int) -> loky.ProcessPoolExecutor:
     )
 
 
-def _submit(pool: loky.ProcessPoolExecutor, run: PlannedRun) -> Future[Attempt]:
+def _submit(pool: loky.ProcessPoolExecutor, run: PlannedRun, trust: bool) -> Future[Attempt]:
     try:
-        return pool.submit(_attempt_here, run)
+        return pool.submit(_attempt_here, run, trust)
     except BrokenProcessPool as error:
         future: Future[Attempt] = Future()
         future.set_exception(error)
@@ -106,5 +108,5 @@ def _start_worker(briefing_path: str, parent: int) -> None:
         entries.named, entries.unnamed = named, unnamed
 
 
-def _attempt_here(run: PlannedRun) -> Attempt:
-    return Attempt(_start_error, []) if _start_error else attempt(run)
+def _attempt_here(run: PlannedRun, trust: bool) -> Attempt:
+    return Attempt(_start_error, []) if _start_error else attempt(run, trust)

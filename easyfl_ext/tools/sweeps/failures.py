@@ -1,0 +1,28 @@
+"""Notes the failures that a run could not note itself, so that a report shows them."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from easyfl_ext.errors import EasyFLError
+from easyfl_ext.privacy.gate import Gate
+from easyfl_ext.storage.secrets import without_secrets
+from easyfl_ext.tools.sweeps.plan import PlannedRun
+
+#: The files, beside the run folders, of runs that failed before they had one.
+PATTERN = "failed-*.json"
+
+
+def note_outcome(run: PlannedRun, error: str, was_killed: bool) -> None:
+    folder = run.folder
+    note = Path(folder.path.parent, PATTERN.replace("*", folder.path.name.rpartition("-")[2]))
+    failure = Gate.of(run.tree).summary({"status": "failed", "error": error.strip().rpartition("\n")[2]})
+    # The sweep's result has the failure in any case.
+    with suppress(EasyFLError, OSError):
+        if not run.is_started:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            folder.write_json(note, without_secrets(failure | {"settings": run.settings, "code": run.code}))
+            return
+        note.unlink(missing_ok=True)
+        if was_killed and not run.is_finished:
+            with folder.locked():
+                folder.write_json(folder.summary, folder.read_summary() | failure)
