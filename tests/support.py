@@ -11,6 +11,8 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext import FederatedTensorDataset, registry
+from easyfl_ext.coordinator.result import stored_model
+from easyfl_ext.storage.run_folder import RunFolder
 
 REPOSITORY = Path(__file__).parents[1]
 SIZES = {"a": 7, "b": 12, "c": 20, "d": 9}
@@ -91,7 +93,11 @@ def run(settings=None, **top_level):
 
 
 def weights(model_or_result):
-    model = getattr(model_or_result, "model", model_or_result)
+    """A run's are those of its global model, even where that never trained, as under `local`."""
+    try:
+        model = getattr(model_or_result, "model", model_or_result)
+    except easyfl_ext.ConfigError:
+        model = stored_model(RunFolder.existing(model_or_result.run_dir))
     return model if isinstance(model, dict) else model.state_dict()
 
 
@@ -116,7 +122,16 @@ def assert_same_run(first, second, personal=True):
     assert_identical(first, second)
     assert without_times(first.history) == without_times(second.history)
     for cid in first.clients if personal else ():
-        assert_identical(first.client_model(cid), second.client_model(cid))
+        assert_identical(own_weights(first, cid), own_weights(second, cid))
+
+
+def own_weights(result, cid):
+    """Nothing for a client that never trained its personal parts."""
+    try:
+        return result.client_model(cid).state_dict()
+    except easyfl_ext.ConfigError as error:
+        assert "never trained" in str(error)
+        return {}
 
 
 def wait_until(condition, seconds=120):

@@ -9,6 +9,7 @@ from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.schedules import Schedule
 from easyfl_ext.storage.checkpoints import CheckpointShelf
+from easyfl_ext.storage.files import require_held
 from easyfl_ext.tracking.console import Progress
 from easyfl_ext.types import Tree
 
@@ -40,12 +41,11 @@ class RoundLoop:
         board.ended_under = None
         if board.stopped_by and not self._session.is_evaluated:
             self._evaluate_last_round()
-        progress = Progress(board.rounds, conf.server.rounds)
+        progress = Progress(board.rounds, conf.server.rounds, is_timed=not self._outputs.gate.is_closed)
         try:
             while not board.stopped_by:
-                row = self._round()
-                self._outputs.add_round(row, is_last=bool(board.stopped_by))
-                progress.advance(board.rounds, row)
+                shown = self._outputs.add_round(*self._round(), is_last=bool(board.stopped_by))
+                progress.advance(board.rounds, shown)
                 if not board.stopped_by and self._checkpoint_is_due():
                     self._checkpoint()
         finally:
@@ -53,8 +53,10 @@ class RoundLoop:
         board.ended_under = budgets(conf)
         self._checkpoint()
 
-    def _round(self) -> Tree:
+    def _round(self) -> tuple[Tree, Tree]:
+        """The round's figures, and those that it has released with noise."""
         server, driver, board = self._server, self._driver, self._board
+        require_held(self._session.folder.path)
         driver.current_round = board.rounds
         row = server.round_metrics = {"round": board.rounds}
         # A user's own test leaves the model in evaluation mode, which a round without one, or a resume, would not.
@@ -62,6 +64,8 @@ class RoundLoop:
         driver.model.to(driver.federation.server_device).train()
         self._schedule.advance(driver)
         driver.compressed_model = None
+        # A private round leaves nothing else in its cohort.
+        released = driver.cohort.tracked.means() if driver.cohort and driver.federation.private_norm is not None else {}
         if "lr" in row:
             # A mean of equal rates should read as that rate.
             row["lr"] = float(f"{row['lr']:.12g}")
@@ -78,7 +82,7 @@ class RoundLoop:
             self._schedule.finish(driver)
         self._driver.run("save_model")
         driver.cohort = None
-        return row
+        return row, released
 
     def _evaluate(self) -> None:
         self._session.evaluate()

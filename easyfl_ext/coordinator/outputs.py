@@ -1,4 +1,4 @@
-"""Writes what a run has to show: each round's line and pictures, the model and the summary."""
+"""Writes what a run has to show, as far as its gate lets it: each round's line and pictures, the model, the summary."""
 
 import platform
 import time
@@ -9,14 +9,17 @@ import torch
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.coordinator.choices import displacing_classes
+from easyfl_ext.coordinator.choices import displacing_classes, stored_server
 from easyfl_ext.coordinator.session import Session
+from easyfl_ext.formats import FORMAT, predates
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.nested import list_tensors
+from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically
 from easyfl_ext.storage.frozen_store import FrozenStore
-from easyfl_ext.formats import FORMAT
+from easyfl_ext.storage.run_folder import KEPT
+from easyfl_ext.storage.secrets import secrets_of, without_credentials, without_secrets
 from easyfl_ext.storage.starting import DECODERS, numbered_decoders
 from easyfl_ext.tracking import pictures
 from easyfl_ext.tracking.delivery import Delivery
@@ -35,28 +38,45 @@ PICTURE_SAMPLES = 3
 class Outputs:
     def __init__(self, session: Session, log_sizes: dict[str, int]) -> None:
         self._session, self._driver, self._folder = session, session.driver, session.folder
-        config = as_tree(session.assembly.conf)
+        self._config = config = as_tree(session.assembly.conf)
         trackers, has_events = make_trackers(config["tracking"]), wants_tensorboard(config["tracking"])
-        self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes, has_events)
+        self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes, has_events, not self.gate.is_closed)
         self._last_picture, self._store = time.monotonic(), FrozenStore(self._folder)
-        run = TrackedRun(self._folder.path.name, self._folder.path, _without_secrets(config), "")
+        run = TrackedRun(self._folder.path.name, self._folder.path, _for_trackers(config), "")
         if has_events and not log_sizes:
             self.journal.add_settings({key: value for key, value in flatten(run.config).items() if key != "task_id"})
-        self._deliveries = [Delivery(name, tracker, run) for name, tracker in trackers.items()]
+        # The files of an earlier release's run hold raw figures already, and go on as they began.
+        self._stores_all, earlier = predates(3), self._folder.read_history() if trackers else []
+        if self._stores_all:
+            earlier = list(map(self.gate.row, earlier))
+        self._deliveries = [
+            Delivery(name, tracker, run, earlier, secrets_of(config)) for name, tracker in trackers.items()
+        ]
 
-    def add_round(self, row: Tree, is_last: bool) -> None:
-        self.journal.add_round(row)
-        self._show_round(row, is_last)
+    @property
+    def gate(self) -> Gate:
+        return Gate.of(self._config, self._session.server.summary)
+
+    def add_round(self, row: Tree, released: Tree, is_last: bool) -> Tree:
+        """Log a round, and return what is shown of it. `released` are the figures that it has given noise."""
+        gate = self.gate
+        shown = gate.row(row) | (released if gate.is_closed else {})
+        self.journal.add_round(row if self._stores_all else shown)
+        self._show_round(shown, is_last)
+        return shown
 
     def amend_last_round(self, row: Tree) -> None:
-        self.journal.amend_round(row)
-        self._show_round(row, is_last=True)
+        shown = self.gate.row(row)
+        self.journal.amend_round(row if self._stores_all else shown)
+        self._show_round(shown, is_last=True)
 
     def _show_round(self, row: Tree, is_last: bool) -> None:
         for name, table in self._driver.heat_maps.items():
-            self._add_picture(name, pictures.as_png(pictures.heat_map(table, name)), row["round"])
+            if self.gate.lets_field(name):
+                self._add_picture(name, pictures.as_png(pictures.heat_map(table, name)), row["round"])
         self._driver.heat_maps.clear()
-        if is_last or time.monotonic() - self._last_picture > PICTURE_SECONDS:
+        is_due = time.monotonic() - self._last_picture > PICTURE_SECONDS and not self.gate.is_closed
+        if (is_last or is_due) and self.gate.lets("test/loss"):
             self._draw_predictions(row["round"])
             self._last_picture = time.monotonic()
         if self._driver.wants_model_saved:
@@ -72,7 +92,7 @@ class Outputs:
 
     def finish(self) -> None:
         self._write_model(is_final=True)
-        if self._driver.client_figures:
+        if self._driver.client_figures and not self.gate.is_closed:
             self._folder.write_json(self._folder.client_figures, self._driver.client_figures)
         self.journal.forget_repeated(self._session.scoreboard.rounds)
         self.write_summary("finished")
@@ -86,6 +106,7 @@ class Outputs:
             "algorithm": conf.algorithm,
             **({"displaced_by": displaced} if (displaced := displacing_classes(conf)) else {}),
             **({DECODERS: paths} if (paths := numbered_decoders(self._driver.model)) else {}),
+            KEPT: self._driver.download().layout.local,
             "rounds": board.rounds,
             "stopped_by": board.stopped_by or None,
             "metrics": board.last,
@@ -96,15 +117,16 @@ class Outputs:
             **({"directions": ways} if (ways := self._session.assembly.objective.directions) else {}),
             **({"hostile_clients": sorted(foe.hostile)} if (foe := self._session.assembly.adversary) else {}),
             **({"pretrained": source} if (source := self._session.assembly.frozen.pretrained) else {}),
-            **({"error": error} if error else {}),
+            **({"error": without_credentials(error)} if error else {}),
         }
         added = {key: value for key, value in self._session.server.summary.items() if key not in summary}
+        shown = self.gate.summary(summary | added)
         try:
-            self._folder.write_json(self._folder.summary, summary | added)
+            self._folder.write_json(self._folder.summary, summary | added if self._stores_all else shown)
             if status == "finished":
                 self._folder.erase_secret()
         finally:
-            self._tell_trackers(summary | added)
+            self._tell_trackers(shown)
 
     def _tell_trackers(self, summary: Tree) -> None:
         """Each opens its run as this one starts, and closes it however this one ends."""
@@ -116,8 +138,8 @@ class Outputs:
             self._deliveries.pop(0).finish(summary)
 
     def _write_model(self, is_final: bool = False) -> None:
-        session = self._session
-        self._store.write_model(self._driver.model, session.assembly.frozen, session.server.summary, is_final)
+        notes = model_notes(self._config, self._session.server.summary)
+        self._store.write_model(self._driver.model, self._session.assembly.frozen, notes, is_final)
 
     @torch.no_grad()
     def _draw_predictions(self, round_id: int) -> None:
@@ -140,10 +162,17 @@ class Outputs:
         write_atomically(self._folder.path / "predictions.png", png)
 
 
-def _without_secrets(config: Tree) -> Tree:
-    """A sink's address may hold a password, and a seed gives away the noise that is drawn from it."""
+def model_notes(config: Tree, summary: Tree) -> Tree:
+    """The server's summary for the model's file. A server that builds its model from it needs the whole."""
+    gate = Gate.of(config, summary)
+    return (
+        gate.summary(summary) if gate.is_closed and is_built_in(stored_server(config).restore_architecture) else summary
+    )
+
+
+def _for_trackers(config: Tree) -> Tree:
     return {
-        key: _without_secrets(value) if isinstance(value, dict) else value
+        key: _for_trackers(value) if isinstance(value, dict) else without_secrets(value)
         for key, value in config.items()
         if key not in ("sink_args", "noise_seed")
     }

@@ -1,26 +1,32 @@
 """A run's result, and the models that it stored."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
+from omegaconf import OmegaConf
 from torch import nn
 
 from easyfl_ext import registry
-from easyfl_ext.coordinator.choices import stored_server
+from easyfl_ext.config.settings import as_settings
+from easyfl_ext.coordinator.choices import class_in_use, stored_server
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.coordinator.share import SERVER_KEY
+from easyfl_ext.coordinator.untrained import guarded
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.privacy import guarantee
+from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.seeding import seeded
+from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.frozen_store import FrozenStore
-from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.run_folder import KEPT, RunFolder
 from easyfl_ext.tracking.console import table
-from easyfl_ext.weights import ModelCopier, load_exactly
+from easyfl_ext.types import Tree
+from easyfl_ext.weights import Layout, ModelCopier, load_exactly
 
 ModelSource = nn.Module | Callable[..., nn.Module]
 
@@ -41,10 +47,11 @@ class RunResult:
 
     @cached_property
     def model(self) -> nn.Module:
-        """The final global model, on the CPU, in evaluation mode."""
-        if isinstance(self._session, Session):
-            return ModelCopier(self._session.driver.model).copy(copy_frozen=self._session.assembly.frozen.placed).eval()
-        return load_model(self.run_dir)
+        """The final global model, on the CPU, in evaluation mode. Parts that clients keep are as in `load_model`."""
+        if not isinstance(self._session, Session):
+            return load_model(self.run_dir)
+        driver, frozen = self._session.driver, self._session.assembly.frozen
+        return guarded(ModelCopier(driver.model).copy(copy_frozen=frozen.placed).eval(), driver.download().layout.local)
 
     @property
     def clients(self) -> Sequence[str]:
@@ -63,25 +70,24 @@ class RunResult:
         session = self._open()
         if not session.assembly.data.train.has_client(str(cid)):
             raise ConfigError(f"The run has no client {cid!r}. {suggest(cid, self.clients[:1000])}")
+        if session.driver.download().layout.local and session.states.get(str(cid)) is None:
+            raise ConfigError(
+                f"Client {cid!r} never trained, so its personal parts are still as they were built. "
+                "With more server.rounds or server.clients_per_round, every client takes part."
+            )
         return session.client_model(str(cid))
 
     def describe(self) -> str:
         """The result as the command line prints it."""
-        summary, best = self.summary, self.summary.get("best")
-        rounds, seconds = summary.get("rounds", 0), summary.get("seconds", 0)
-        parts = [f"{summary['status'].capitalize()} after {rounds} rounds, {seconds:.1f} s."]
-        if best:
-            chooser = "validation data" if best["split"] == "val" else "test data, so optimistic"
-            baselines = summary.get("baselines", {})
-            rows = [
-                [tag, value, best["metrics"].get(tag), *(figures.get(_tested(tag)) for figures in baselines.values())]
-                for tag, value in self.metrics.items()
-            ]
-            note = f"The best is round {best['round']}, by {best['metric']}: chosen on {chooser}."
-            parts.append(f"{table(['', 'last', 'best', *baselines], rows)}\n{note}")
-        parts.append(stored_server(self._folder.read_config()).describe(summary))
+        config = self._folder.read_config()
+        gate = Gate.of(config, self.summary)
+        summary = gate.summary(self.summary)
+        seconds = f", {summary['seconds']:.1f} s" if "seconds" in summary else ""
+        parts = [f"{summary['status'].capitalize()} after {summary.get('rounds', 0)} rounds{seconds}."]
+        parts += [_figures(summary), stored_server(config).describe(summary)]
         if guarantee.is_of_section(summary.get("privacy")):
             parts.append(guarantee.describe(summary["privacy"]))
+        parts.append(gate.notice())
         return "\n\n".join(filter(None, parts))
 
     def __repr__(self) -> str:
@@ -93,6 +99,19 @@ class RunResult:
         return self._session
 
 
+def _figures(summary: Tree) -> str:
+    """The last evaluation, beside the best one and the baselines where the run has those."""
+    last, best, baselines = summary.get("metrics"), summary.get("best"), summary.get("baselines", {})
+    if not last:
+        return ""
+    columns = {"last": last} | ({"best": best["metrics"]} if best else {})
+    columns |= {name: {tag: figures.get(_tested(tag)) for tag in last} for name, figures in baselines.items()}
+    text = table(["", *columns], [[tag, *(column.get(tag) for column in columns.values())] for tag in last])
+    return (
+        f"{text}\nThe best is round {best['round']}, by {best['metric']}: chosen on validation data." if best else text
+    )
+
+
 def _tested(tag: str) -> str:
     return tag.split("/", 1)[1] if tag.startswith(("test/", "personal/")) else ""
 
@@ -102,12 +121,29 @@ def load_model(run_dir: str | os.PathLike[str], model: ModelSource | None = None
 
     Where the run used a model of your own, register it first, or pass its class, factory or instance as `model`.
     A pretrained model is built again, and is refused unless that gives the frozen weights that the run began from.
+    Parts that clients keep, such as FedPer's head, never trained here and refuse to be called: see `client_model`.
     """
-    load_plugins()
     folder = RunFolder.existing(run_dir)
+    built, kept = stored_model(folder, model), folder.read_summary().get(KEPT)
+    return guarded(built, _kept_by_clients(folder.read_config(), built) if kept is None else kept)
+
+
+def _kept_by_clients(config: Tree, model: nn.Module) -> Collection[str]:
+    """Earlier releases did not note them, so the run's client is asked, if it is registered here."""
+    conf = OmegaConf.create({"task_id": "", **config})
+    try:
+        client = class_in_use(registry.clients, conf)
+    except ConfigError:
+        return ()
+    return Layout.of(model, client.local_keys(model, as_settings(BaseServer(conf).client_config()))).local
+
+
+def stored_model(folder: RunFolder, model: ModelSource | None = None) -> nn.Module:
+    """The model that the file holds, whether or not all of it has trained."""
+    load_plugins()
     config, summary = folder.read_config(), folder.read_model_notes()["summary"]
     pretrained = folder.read_json(folder.manifest).get("pretrained")
-    with seeded(config["seed"], "model"):
+    with seeded(config["seed"], "model"), folder.as_begun():
         built = built_again(folder, model)
         frozen = FrozenWeights(built if pretrained else None)
         frozen.require(pretrained)

@@ -6,7 +6,7 @@ import shlex
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from omegaconf import DictConfig
 
@@ -19,24 +19,30 @@ from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import placement, privacy, resuming, robustness, scheduling
 from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
+from easyfl_ext.coordinator.origin import origin_record
 from easyfl_ext.coordinator.outputs import Outputs
+from easyfl_ext.coordinator.own_code import note_resume, watching_code
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.coordinator.share import SERVER_KEY, SITE_KEY, Share
 from easyfl_ext.errors import ConfigError, DataError, StorageError
+from easyfl_ext.privacy.gate import KEY, Gate
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
-from easyfl_ext.storage.files import to_json, write_atomically, writing
+from easyfl_ext.storage.files import PRIVATE, keep_private, require_held, to_json, write_atomically, writing
 from easyfl_ext.storage.run_folder import RunFolder
-from easyfl_ext.tracking.console import RunLog, run_logging
+from easyfl_ext.tracking.console import details, run_logging, withholding
 from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
 from easyfl_ext.transforms.codecs import make_codec
+from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 #: What the command line was given beside the config, for the resume command that a stopped run prints.
 resume_flags: list[str] = []
+#: Begins to write a run's log, once it has its folder.
+OpenLog = Callable[[RunFolder], None]
 
 
 def init(conf: Source = None, init_all: bool = True) -> None:
@@ -57,35 +63,46 @@ def run(conf: Source = None) -> RunResult:
     if conf is None:
         initial.adopt_changed_model()
     resolved, warnings = resolve(*(initial.layers if conf is None else [conf]))
-    with logged(resolved, warnings) as log:
+    with logged(resolved, warnings) as log, watching_code(resolved):
         folder = RunFolder.reserve(resolved)
         return RunResult(folder, begin(resolved, folder, prepare, log))
 
 
-def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig], Assembly], log: RunLog) -> Session:
+def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig], Assembly], log: OpenLog) -> Session:
     """Carry out a new run in a folder that has been reserved for it."""
     asked = flatten(as_tree(conf))
     make_trackers(as_tree(conf.tracking))
     assembly = preparing(conf)
+    origin = origin_record(assembly)
     with numerics(conf):
         session = Session(assembly, folder, None)
         with folder.locked():
             folder.refuse_if_used()
-            own_choices = {"filled_in": filled_in(asked, flatten(as_tree(conf)))}
-            folder.write_json(folder.manifest, assembly.manifest() | own_choices)
-            write_atomically(folder.outline, to_json(assembly.outline()).encode())
-            if assembly.partition is not None:
-                with writing(folder.partition):
-                    assembly.partition.save(folder.partition)
+            _write_record(assembly, folder, {"filled_in": filled_in(asked, flatten(as_tree(conf)))} | origin)
             folder.write_config(conf)
             return _carry_out(session, None, log, is_resumed=False)
+
+
+def _write_record(assembly: Assembly, folder: RunFolder, notes: Tree) -> None:
+    """What a new run notes of its data and its classes."""
+    gate, manifest = Gate.of(as_tree(assembly.conf)), assembly.manifest() | notes
+    folder.clear_leftovers()
+    folder.write_manifest(manifest, gate.manifest(manifest))
+    if not gate.is_closed:
+        write_atomically(folder.outline, to_json(assembly.outline()).encode())
+    if assembly.partition is not None:
+        file = folder.private(folder.partition) if gate.is_closed else folder.partition
+        with writing(file):
+            assembly.partition.save(file)
+        if gate.is_closed:
+            keep_private(file)
 
 
 def resume(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: bool = False) -> RunResult:
     """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
 
     A finished run is returned as it is, unless `overrides` give it more rounds or other budgets. If it has lost its
-    model file, that is restored. `trust` lets the folder's saved objects call functions that your program does not name.
+    model file, that is restored. `trust` lets its saved objects call functions that your program does not name.
     """
     folder = RunFolder.existing(run_dir, trust)
     session = go_on(folder, overrides, _prepare_to_train)
@@ -104,7 +121,7 @@ def go_on(
     before, conf, warnings = resuming.stored_config(folder, overrides)
     if summary["status"] == "finished" and budgets(conf) == budgets(before):
         return None
-    with logged(conf, warnings) as log, folder.locked(), folder.as_begun():
+    with logged(conf, warnings) as log, folder.locked(), folder.as_begun(), watching_code(conf):
         assembly = preparing(folder, conf)
         assembly.server_class.check_resume(before, conf)
         privacy.check_resume(before, conf)
@@ -117,6 +134,7 @@ def go_on(
             if checkpoint is not None:
                 stop = checkpoint.facts.get("stop", as_tree(before.stop))
                 resuming.restart_patience(session.scoreboard, stop, as_tree(conf.stop))
+            note_resume(folder, assembly, checkpoint.rounds if checkpoint else 0)
             return _carry_out(session, checkpoint, log, is_resumed=True)
 
 
@@ -192,14 +210,17 @@ def _prepare_to_train(folder: RunFolder, conf: DictConfig) -> Assembly:
 
 
 def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
-    resuming.check_registrations(conf, folder.read_json(folder.manifest))
+    manifest = folder.read_json(folder.manifest)
+    if "data" not in manifest:
+        raise StorageError(f"This needs what a private run keeps in {folder.checkpoints}, for its owner alone.")
+    resuming.check_registrations(conf, manifest)
     return resuming.as_stored(prepare(conf, folder), lambda again: prepare(again, folder), folder)
 
 
-def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_resumed: bool) -> Session:
+def _carry_out(session: Session, checkpoint: Checkpoint | None, log: OpenLog, is_resumed: bool) -> Session:
     """Run the remaining rounds in a locked folder. However they end, no worker or open file is left."""
     folder, shelf = session.folder, CheckpointShelf(session.folder)
-    log.open(folder.log)
+    log(folder)
     logger.info("Run folder: %s", folder.path)
     with ExitStack() as cleanup:
         cleanup.enter_context(_terminable())
@@ -216,27 +237,58 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: RunLog, is_
             outputs.finish()
             shelf.release(session.states)
         except BaseException as error:
-            _note_stop(outputs, folder, error)
+            _note_stop(outputs, session, error)
+            if isinstance(error, Exception) and outputs.gate.is_closed:
+                details.error("The run failed.", exc_info=True)
+                error.args = (outputs.gate.reason(error),)
+                raise error from None
             raise
     return session
 
 
-def _note_stop(outputs: Outputs, folder: RunFolder, error: BaseException) -> None:
-    has_failed = isinstance(error, Exception)
+def _note_stop(outputs: Outputs, session: Session, error: BaseException) -> None:
+    folder, has_failed = session.folder, isinstance(error, Exception)
     with suppress(StorageError):
         outputs.write_summary("failed" if has_failed else "interrupted", str(error) if has_failed else "")
-    command = shlex.join(["easyfl-ext", "resume", *resume_flags, str(folder.path)])
+    # The folder that is there now may be another run's.
+    require_held(folder.path)
+    # All that the folder holds has been written or vetted by this process.
+    trust = ["--trust"] * session.assembly.has_own_classes
+    command = shlex.join(["easyfl-ext", "resume", *resume_flags, str(folder.path), *trust])
     logger.warning(
         "The run %s. To go on from its last checkpoint: %s", "failed" if has_failed else "was stopped", command
     )
 
 
 @contextmanager
-def logged(conf: DictConfig, warnings: list[str]) -> Iterator[RunLog]:
-    with run_logging(conf.tracking.log_level) as log:
+def logged(conf: DictConfig, warnings: list[str]) -> Iterator[OpenLog]:
+    gate = Gate.of(as_tree(conf))
+    with (
+        run_logging(conf.tracking.log_level) as log,
+        withholding(gate.lets_line) if gate.is_closed else nullcontext() as whole,
+    ):
+
+        def open_log(folder: RunFolder) -> None:
+            log.open(folder.log)
+            if whole is not None:
+                whole.open(folder.private(folder.log), PRIVATE)
+
+        if gate.is_closed:
+            log.setFormatter(logging.Formatter("%(levelname)s %(message)s"))  # A round's time tells of its cohort.
+            logger.info(
+                "This run is private, so it shows only what its guarantee covers (see %s). Its whole log, with any "
+                "warning about the data, goes to checkpoints/run.log.",
+                KEY,
+            )
         for warning in warnings:
             logger.warning(warning)
-        yield log
+        yield open_log
+
+
+def gated_logging(folder: RunFolder, overrides: Source = None) -> AbstractContextManager[object]:
+    """For work on a stored run that is no resume: a private one's lines are held back as they were in training."""
+    gate = Gate.of(as_tree(resuming.stored_config(folder, overrides)[1]))
+    return withholding(gate.lets_line) if gate.is_closed else nullcontext()
 
 
 @contextmanager

@@ -9,15 +9,21 @@ from omegaconf import DictConfig
 
 from easyfl_ext.directions import STANDARD, Directions, direction
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 EVALUATION_PREFIXES = ("test/", "val/", "personal/")
-#: The best round is chosen by the first of these that a run has: on validation data wherever there is any.
+_METRICS = ("accuracy", "rmse", "loss")
+#: The best round is chosen by the first of these that a run has. A choice on test data would flatter the test figures.
 DECIDING_TAGS = tuple(
     f"{prefix}/{metric}"
-    for prefix in ("val/personal", "val", "personal", "test")
-    for metric in ("accuracy", "rmse", "loss")
+    for prefix in ("val/personal", "val", "val/personal/subset", "val/subset")
+    for metric in _METRICS
+)
+#: What the runs of earlier releases go on watching, where they have none of those and no `stop.metric`.
+_TEST_TAGS = tuple(
+    f"{prefix}/{metric}" for prefix in ("personal", "personal/subset", "test", "test/subset") for metric in _METRICS
 )
 _SPLIT_WORDS = ("train", "test", "val", "personal", "local")
 
@@ -36,15 +42,20 @@ class Scoreboard:
     #: The budgets under which the run ended. Under others it may go on.
     ended_under: Tree | None = None
 
+    def __post_init__(self) -> None:
+        if self.best and self.best["split"] == "test":
+            self.best = None  # From an earlier release's checkpoint.
+
     def record(self, row: Mapping[str, float]) -> None:
         """Take in a round that was evaluated."""
         self.last = {tag: value for tag, value in row.items() if tag.startswith(EVALUATION_PREFIXES)}
         tag = next((tag for tag in DECIDING_TAGS if tag in row), None)
         if tag is None or not math.isfinite(row[tag]):
             return
-        if self.best is None or _gain(row[tag], self.best["value"], direction(tag) == "min") > 0:
-            split = "val" if tag.startswith("val/") else "test"
-            self.best = {"round": row["round"], "split": split, "metric": tag, "value": row[tag], "metrics": self.last}
+        # Values under two tags cannot be compared, as when one round's are of only some of the clients.
+        lead = DECIDING_TAGS.index(self.best["metric"]) - DECIDING_TAGS.index(tag) if self.best else 1
+        if lead > 0 or (self.best and not lead and _gain(row[tag], self.best["value"], direction(tag) == "min") > 0):
+            self.best = {"round": row["round"], "split": "val", "metric": tag, "value": row[tag], "metrics": self.last}
 
     def spent_budget(self, row: Mapping[str, float], stop: DictConfig, evaluated: bool, directions: Directions) -> str:
         """The key under `stop` that ends the run after this round, if any."""
@@ -52,7 +63,8 @@ class Scoreboard:
             return "stop.seconds"
         if stop.target is None and stop.patience is None:
             return ""
-        tag = stop.metric or next((tag for tag in DECIDING_TAGS if tag in row), "")
+        defaults = DECIDING_TAGS + _TEST_TAGS * predates(3)
+        tag = stop.metric or next((tag for tag in defaults if tag in row), "")
         if tag not in row:
             if evaluated and self.watched_best is None:
                 raise ConfigError(f"stop.metric '{tag}' is not among this run's figures. {suggest(tag, row)}")
@@ -67,10 +79,11 @@ class Scoreboard:
 
 
 def check_budgets(stop: DictConfig, has_validation: bool) -> None:
-    if not has_validation and (stop.metric.startswith("val/") or (stop.patience is not None and not stop.metric)):
+    is_watched = stop.patience is not None or (stop.target is not None and not predates(3))
+    if not has_validation and (stop.metric.startswith("val/") or (is_watched and not stop.metric)):
         raise ConfigError(
             "Stopping on validation figures needs validation data. Set data.validation_split, "
-            "or name another figure in stop.metric."
+            "or name another figure in stop.metric, such as stop.metric=test/accuracy."
         )
 
 

@@ -38,7 +38,7 @@ def describe(privacy: Mapping[str, Any]) -> str:
     if (verdict := stored_verdict(privacy)) != HOLDS:
         return f"Privacy: the guarantee is {verdict}. The noise is that for {spent}."
     if not is_of_section(privacy):
-        return f"Privacy: {spent}. The figures above are not covered."
+        return f"Privacy: {spent}."
     return f"Privacy: {spent}.\nIt covers {', '.join(privacy['covered'])}. It does not cover {privacy['outside']}."
 
 

@@ -12,7 +12,7 @@ from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import StorageError
 from easyfl_ext.formats import FORMAT
 from easyfl_ext.storage import values
-from easyfl_ext.storage.files import PARTIAL_SUFFIX, write_atomically
+from easyfl_ext.storage.files import PARTIAL_SUFFIX, PRIVATE, require_held, write_atomically
 from easyfl_ext.storage.frozen_store import FrozenStore, all_of
 from easyfl_ext.storage.run_folder import Digests, RunFolder, check_format, config_digest
 from easyfl_ext.storage.state_store import Location, StateStore
@@ -56,6 +56,7 @@ class CheckpointShelf:
 
     def save(self, checkpoint: Checkpoint, store: StateStore, keep: int) -> None:
         """Make the store and then the checkpoint durable, and only then drop what older ones alone needed."""
+        require_held(self._folder.path)
         checkpoint.states = store.make_durable()
         self._frozen.write(checkpoint.pieces)
         tensors: list[Tensor] = []
@@ -70,7 +71,7 @@ class CheckpointShelf:
             "initial": checkpoint.initial,
         }
         blob, path = values.join(tree, tensors), self._folder.checkpoints / f"round-{checkpoint.rounds:08d}.ckpt"
-        write_atomically(path, _CHECKSUM.pack(zlib.crc32(blob)), blob)
+        write_atomically(path, _CHECKSUM.pack(zlib.crc32(blob)), blob, mode=PRIVATE)
         self._needs[path] = checkpoint.needs()
         for old in self._paths()[:-keep]:
             old.unlink()
@@ -177,7 +178,7 @@ def _read(path: Path) -> Checkpoint:
 
 
 def _verify_states(checkpoint: Checkpoint, folder: Path) -> None:
-    for cid, location in checkpoint.states.items():
+    for location in checkpoint.states.values():
         try:
             is_whole = (
                 Path(location.file).name == location.file and zlib.crc32(location.read(folder)) == location.checksum
@@ -185,4 +186,4 @@ def _verify_states(checkpoint: Checkpoint, folder: Path) -> None:
         except StorageError:
             is_whole = False
         if not is_whole:
-            raise _DamagedError(f"the state of client '{cid}' in {location.file} is missing or changed")
+            raise _DamagedError(f"a client's state in {location.file} is missing or changed")

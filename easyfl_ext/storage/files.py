@@ -6,8 +6,9 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,31 @@ logger = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".partial"
 #: The errors by which a sync says that something was not written. Any other says that the mount has no such call.
 _WRITE_FAILURES = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOENT)
+#: The mode of a file that its owner alone can read.
+PRIVATE = 0o600
+_LOCK = ".lock"
+#: The folders that are held, each with its lock file. That stays open, so no other file can get its inode.
+_held: ContextVar[Mapping[Path, os.stat_result] | None] = ContextVar("held", default=None)
+
+
+def require_held(path: Path) -> None:
+    """Stop unless the held folder that `path` lies in, if any, is still the one that was locked."""
+    for folder, lock in (_held.get() or {}).items():
+        if path.is_relative_to(folder):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if os.path.samestat(lock, (folder / _LOCK).stat()):
+                    continue
+            raise StorageError(
+                f"{folder} was deleted or moved while it was in use, so nothing more is written there. "
+                "If you moved a run, resume it at its new place."
+            )
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Word the errors of a block that writes to `path`."""
+    """For every block that writes to `path` or deletes it: keep it from another's folder, and word its errors."""
     try:
+        require_held(path)
         yield
     except OSError as error:
         raise StorageError(
@@ -50,6 +70,12 @@ def write_atomically(path: Path, *parts: bytes | memoryview, mode: int = 0o666) 
         finally:
             partial.unlink(missing_ok=True)
         sync_folder(path.parent)
+
+
+def keep_private(path: Path) -> None:
+    """Let its owner alone read a file or a folder. Some mounts have no modes, and refuse the call."""
+    with suppress(OSError):
+        path.chmod(0o700 if path.is_dir() else PRIVATE)
 
 
 def write_weights(path: Path, weights: Weights, notes: dict[str, str] | None = None) -> None:
@@ -117,14 +143,16 @@ def json_ready(value: Any) -> Any:
 @contextmanager
 def holding(folder: Path, refusal: str) -> Iterator[None]:
     """Make a folder, and keep other processes from it. The lock ends with this process."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
         except filelock.Timeout:
             raise StorageError(refusal) from None
+        token = _held.set({**(_held.get() or {}), folder: (folder / _LOCK).stat()})
     try:
         yield
     finally:
+        _held.reset(token)
         lock.release()

@@ -1,5 +1,6 @@
 """The files of a run. docs/reference/storage.md describes their format."""
 
+import functools
 import hashlib
 import json
 import os
@@ -18,12 +19,26 @@ from easyfl_ext.config.sources import read_source
 from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.formats import FORMAT, begun_in
-from easyfl_ext.storage.files import holding, sync_folder, to_json, write_atomically, write_weights, writing
+from easyfl_ext.storage.files import (
+    PRIVATE,
+    holding,
+    json_ready,
+    keep_private,
+    sync_folder,
+    to_json,
+    write_atomically,
+    write_weights,
+    writing,
+)
+from easyfl_ext.storage.secrets import with_secrets, without_secrets
+from easyfl_ext.storage.vetting import refuse_resolvers
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
 #: By name, the digest of a frozen weight, followed by those of the factors that have shifted it.
 Digests = dict[str, list[str]]
+#: The key in summary.json that names the tensors which clients keep, and which the global model has untrained.
+KEPT = "kept_by_clients"
 
 
 def check_format(version: object, source: Path) -> None:
@@ -48,12 +63,21 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.config, self.manifest = self.path / "config.yaml", self.path / "run.json"
         self.summary, self.metrics = self.path / "summary.json", self.path / "metrics.jsonl"
-        self.model, self.partition = self.path / "model.safetensors", self.path / "partition.json"
+        self.model = self.path / "model.safetensors"
         self.client_figures, self.log = self.path / "clients.json", self.path / "run.log"
         self.outline, self.undone = self.path / "data.json", self.path / "metrics.undone.jsonl"
         self.checkpoints, self.frozen = self.path / "checkpoints", self.path / "frozen"
         self.told = self.path / "delivered.json"
         self.states, self._secret = self.checkpoints / "clients", self.checkpoints / "secret"
+
+    def private(self, file: Path) -> Path:
+        """Where the owner alone can read the whole of one of the folder's files, if others may not."""
+        return self.checkpoints / file.name
+
+    @property
+    def partition(self) -> Path:
+        file = self.path / "partition.json"
+        return self.private(file) if os.path.exists(self.private(file)) else file
 
     @classmethod
     def reserve(cls, conf: DictConfig, beside: tuple[str, ...] = ()) -> "RunFolder":
@@ -93,32 +117,61 @@ class RunFolder:
                 f"Choose another task_id, or continue it: easyfl-ext resume {self.path}"
             )
 
+    def clear_leftovers(self) -> None:
+        """Of a run that was killed before it had written config.yaml, which a new one must not take for its own."""
+        for file in (self.manifest, self.partition, self.outline):
+            with writing(file):
+                for place in (self.path / file.name, self.private(file)):
+                    place.unlink(missing_ok=True)
+
     def locked(self) -> AbstractContextManager[None]:
         """Make the folder, and keep other processes from writing to it."""
         with writing(self.path):
             self.states.mkdir(parents=True, exist_ok=True)
+        keep_private(self.checkpoints)
         return holding(self.path, f"Another process is running {self.path}. Wait for it, or stop it first.")
 
+    def write_manifest(self, whole: Tree, shown: Tree) -> None:
+        """Write `shown`, without secrets, as run.json. If that is not the whole, the owner gets a copy that is."""
+        shown = without_secrets(json_ready(shown))
+        if "configs" in whole:
+            shown["configs"] = list(map(_shown_config, whole["configs"]))
+        if shown != json_ready(whole) or self.private(self.manifest).exists():
+            self.write_json(self.private(self.manifest), whole, PRIVATE)
+        self.write_json(self.manifest, shown)
+
+    def add_to_manifest(self, fields: Tree) -> None:
+        """For fields that anyone may read, secrets apart."""
+        self.write_manifest(self.read_json(self.manifest) | fields, _read_json(self.manifest) | fields)
+
     def write_config(self, conf: DictConfig) -> None:
-        """Write config.yaml, and before it the copy in run.json, by which an edit to it shows."""
+        """Write config.yaml, and before it the copy in run.json, by which an edit to it shows. Neither has secrets."""
         tree = {key: value for key, value in as_tree(conf).items() if key != "task_id"}
-        text, manifest = OmegaConf.to_yaml(tree), self.read_json(self.manifest)
+        text = OmegaConf.to_yaml(tree)
         earlier = self.written_configs() if self.config.exists() else []
         configs = [*(other for other in earlier if other != text), text]
-        if configs != manifest.get("configs"):
-            self.write_json(self.manifest, manifest | {"configs": configs})
-        write_atomically(self.config, text.encode())
+        self.add_to_manifest({"configs": configs})
+        write_atomically(self.config, _shown_config(text).encode())
 
     def written_configs(self) -> list[str]:
-        """Each text that the run gave config.yaml, the latest last. Without a record, the file has to be trusted."""
+        """Each config that the run wrote, whole, the latest last. Without a record, the file has to be trusted."""
         return self.read_json(self.manifest).get("configs") or [self._config_as_found()]
 
     def config_was_touched(self) -> bool:
-        return self._config_as_found() not in self.written_configs()
+        return self._config_as_found() not in (*self.written_configs(), *_read_json(self.manifest).get("configs", ()))
 
     def read_config(self) -> Tree:
         """The config as the run wrote it, whatever has become of config.yaml since."""
-        return read_source(yaml.safe_load(self.written_configs()[-1]) if self.config_was_touched() else self.config)
+        written = self.written_configs()
+        config = read_source(self.config if self._config_as_found() in written else yaml.safe_load(written[-1]))
+        if not self.is_trusted:
+            refuse_resolvers(config, self.config)
+        return config
+
+    def read_config_file(self) -> Tree:
+        """What config.yaml says now, with the secrets that it does not show."""
+        whole = self.read_config()
+        return with_secrets(read_source(self.config), whole, without_secrets(whole))
 
     def _config_as_found(self) -> str:
         try:
@@ -126,20 +179,17 @@ class RunFolder:
         except OSError as error:
             raise StorageError(f"{self.config} cannot be read: {error.strerror}.") from None
 
-    def write_json(self, path: Path, content: object) -> None:
-        write_atomically(path, f"{to_json(content, indent=2)}\n".encode())
+    def write_json(self, path: Path, content: object, mode: int = 0o666) -> None:
+        write_atomically(path, f"{to_json(content, indent=2)}\n".encode(), mode=mode)
 
     def read_json(self, path: Path) -> Tree:
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise StorageError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
-        if not isinstance(content, dict):
-            raise StorageError(f"{path} is damaged. Restore it from a copy.")
-        return content
+        """Of run.json, the owner gets the whole."""
+        return _read_json(self.private(path) if path == self.manifest and os.path.exists(self.private(path)) else path)
 
     def read_summary(self) -> Tree:
-        return self.read_json(self.summary) if self.summary.exists() else {"format": FORMAT, "status": "running"}
+        summary = self.read_json(self.summary) if self.summary.exists() else {"format": FORMAT, "status": "running"}
+        # Earlier releases chose a best round on test data, where there was no other.
+        return summary | {"best": None} if (summary.get("best") or {}).get("split") == "test" else summary
 
     def read_history(self) -> list[Tree]:
         """A dict a round. Until the run finishes, that includes the rounds which a resume has yet to repeat."""
@@ -190,7 +240,7 @@ class RunFolder:
                 raise StorageError(
                     f"{self._secret} is gone, so this run's secret draws cannot be replayed. Start a new run."
                 )
-            write_atomically(self._secret, secrets.token_bytes(32), mode=0o600)
+            write_atomically(self._secret, secrets.token_bytes(32), mode=PRIVATE)
         return self._secret.read_bytes()
 
     def erase_secret(self) -> None:
@@ -200,7 +250,24 @@ class RunFolder:
                 sync_folder(self.checkpoints)
 
     def has_secret(self) -> bool:
-        return self._secret.exists()
+        return os.path.exists(self._secret)
+
+
+def _read_json(path: Path) -> Tree:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StorageError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+    if not isinstance(content, dict):
+        raise StorageError(f"{path} is damaged. Restore it from a copy.")
+    return content
+
+
+@functools.lru_cache(16)
+def _shown_config(text: str) -> str:
+    whole = yaml.safe_load(text)
+    shown = without_secrets(whole)
+    return text if shown == whole else OmegaConf.to_yaml(shown)
 
 
 def _ties(weights: Weights) -> dict[str, str]:

@@ -5,11 +5,12 @@ import uuid
 import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from easyfl_ext.errors import StorageError
-from easyfl_ext.storage.files import sync_folder, writing
+from easyfl_ext.storage.files import PRIVATE, sync_folder, writing
 from easyfl_ext.storage.values import Held
 
 #: A state of this size gets a file of its own, which can go as soon as the state is replaced. Smaller ones share one.
@@ -41,7 +42,7 @@ SavedState = bytes | Held | Location
 def write_states(folder: Path, states: Mapping[str, bytes | Held]) -> dict[str, Location]:
     """Put states into one new file."""
     name, locations, offset = f"{uuid.uuid4().hex}.state", {}, 0
-    with writing(folder / name), open(folder / name, "wb") as file:
+    with writing(folder / name), open(folder / name, "wb", opener=partial(os.open, mode=PRIVATE)) as file:
         for cid, state in states.items():
             blob = bytes(state)
             file.write(blob)
@@ -93,9 +94,10 @@ class StateStore:
     def keep_only(self, checkpoint_files: Collection[str]) -> None:
         """Delete the files that neither a client nor a checkpoint needs."""
         self._kept_files = checkpoint_files
-        for name in os.listdir(self.folder):
-            if name not in self._live_bytes and name not in checkpoint_files:
-                (self.folder / name).unlink(missing_ok=True)
+        with writing(self.folder):
+            for name in os.listdir(self.folder):
+                if name not in self._live_bytes and name not in checkpoint_files:
+                    (self.folder / name).unlink(missing_ok=True)
 
     def _stragglers(self) -> dict[str, bytes]:
         """The states in shared files that are mostly out of date. Moving them bounds the waste at a half."""
@@ -121,4 +123,5 @@ class StateStore:
             if not self._live_bytes[old.file]:
                 del self._live_bytes[old.file]
                 if old.file not in self._kept_files:
-                    (self.folder / old.file).unlink(missing_ok=True)
+                    with writing(self.folder):
+                        (self.folder / old.file).unlink(missing_ok=True)

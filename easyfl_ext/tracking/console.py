@@ -3,9 +3,11 @@
 import functools
 import importlib.util
 import logging
+import math
+import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
@@ -13,11 +15,15 @@ from typing import TextIO
 from tqdm import tqdm
 
 from easyfl_ext import registry
+from easyfl_ext.storage.secrets import without_credentials
 
 logger = logging.getLogger(__name__)
 #: For lines that are too many or too long for the console. They go to run.log alone.
 details = logging.getLogger("easyfl_ext.details")
-HEADLINE_TAGS = ("personal/accuracy", "test/accuracy", "test/rmse", "personal/loss", "test/loss", "train/loss")
+HEADLINE_TAGS = (
+    *("personal/accuracy", "personal/subset/accuracy", "test/accuracy", "test/subset/accuracy", "test/rmse"),
+    *("personal/loss", "test/loss", "train/loss", "privacy/epsilon"),
+)
 
 
 class _Bar(tqdm):
@@ -55,7 +61,7 @@ class _ConsoleHandler(logging.Handler):
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         # A closed pipe or a narrow encoding is no reason to lose a run.
         with suppress(OSError, ValueError):
-            _Bar.write(prefix + self.format(record), file=sys.stderr, nolock=True)
+            _Bar.write(prefix + without_credentials(self.format(record)), file=sys.stderr, nolock=True)
 
 
 class RunLog(logging.Handler):
@@ -67,18 +73,20 @@ class RunLog(logging.Handler):
         self._waiting: list[str] = []
         self._file: TextIO | None = None
 
-    def open(self, path: Path) -> None:
+    def open(self, path: Path, mode: int = 0o666) -> None:
+        opener = functools.partial(os.open, mode=mode)
         with suppress(OSError):
-            self._file = open(path, "a", encoding="utf-8", errors="replace", buffering=1)  # noqa: SIM115 (see close)
+            self._file = open(path, "a", 1, "utf-8", "replace", opener=opener)  # noqa: SIM115 (see close)
             self._file.writelines(self._waiting)
 
     def emit(self, record: logging.LogRecord) -> None:
+        line = f"{without_credentials(self.format(record))}\n"
         if self._file is None:
-            self._waiting.append(f"{self.format(record)}\n")
+            self._waiting.append(line)
             return
         # A full disk is reported by the files that matter.
         with suppress(OSError):
-            self._file.write(f"{self.format(record)}\n")
+            self._file.write(line)
 
     def close(self) -> None:
         if self._file is not None:
@@ -121,17 +129,37 @@ def run_logging(level: str) -> Iterator[RunLog]:
         own.setLevel(levels[1])
 
 
+@contextmanager
+def withholding(lets: Callable[[logging.LogRecord], bool]) -> Iterator[RunLog]:
+    """Give every handler, the program's too, only the lines that `lets` passes. The log that is yielded gets all."""
+    root, whole = logging.getLogger(), RunLog()
+    handlers = [*root.handlers, *logging.getLogger("easyfl_ext").handlers]
+    for handler in handlers:
+        handler.addFilter(lets)
+    root.addHandler(whole)
+    try:
+        yield whole
+    finally:
+        root.removeHandler(whole)
+        whole.close()
+        for handler in handlers:
+            handler.removeFilter(lets)
+
+
 class Progress:
-    """A bar on a terminal, and plain lines elsewhere. Both give the time left and the latest figures."""
+    """A bar on a terminal, and plain lines elsewhere. Both give the latest figures, and if `is_timed` the time left."""
 
     QUIET_SECONDS = 2.0
 
-    def __init__(self, done: int, total: int) -> None:
-        self._first, self._total = done, total
+    def __init__(self, done: int, total: int, is_timed: bool = True) -> None:
+        self._first, self._total, self._is_timed = done, total, is_timed
         self._started = self._last_line = time.monotonic()
         self._latest: dict[str, float] = {}
         shows_bar = sys.stderr is not None and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
-        self._bar = _Bar(total=total, initial=done, unit="round", dynamic_ncols=True) if shows_bar else None
+        look = None if is_timed else "{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}"
+        self._bar = (
+            _Bar(total=total, initial=done, unit="round", dynamic_ncols=True, bar_format=look) if shows_bar else None
+        )
 
     def advance(self, done: int, row: Mapping[str, float]) -> None:
         self._latest.update({tag: row[tag] for tag in HEADLINE_TAGS if tag in row})
@@ -140,6 +168,9 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(figures, refresh=False)
             self._bar.update()
+        elif not self._is_timed:
+            if done % math.ceil(self._total / 100) == 0 or done == self._total:
+                logger.info("%d/%d rounds%s", done, self._total, figures and f": {figures}")
         elif self._total <= 100 or done == self._total or now - self._last_line > self.QUIET_SECONDS:
             left = (now - self._started) / (done - self._first) * (self._total - done)
             logger.info("%d/%d rounds, %s left: %s", done, self._total, tqdm.format_interval(left), figures)

@@ -1,17 +1,20 @@
 """Feeds a run's trackers, so that none can stop, stall or change the training."""
 
+import contextvars
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from easyfl_ext.errors import StorageError, first_line
 from easyfl_ext.seeding import preserved_streams
-from easyfl_ext.storage.files import json_ready
+from easyfl_ext.storage.files import json_ready, writing
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.secrets import HIDDEN, without_credentials
 from easyfl_ext.tracking.console import details
 from easyfl_ext.tracking.trackers import TrackedRun, Tracker
 from easyfl_ext.types import Tree
@@ -28,7 +31,11 @@ PAUSE = 30.0
 class Delivery:
     """One tracker's backlog, and its thread. `trackers/<name>.json` has its run's id and how far it has been sent."""
 
-    def __init__(self, name: str, tracker: Tracker, run: TrackedRun) -> None:
+    def __init__(
+        self, name: str, tracker: Tracker, run: TrackedRun, earlier: list[Tree], secrets: Collection[str] = ()
+    ) -> None:
+        """`earlier` are the rounds so far, and `secrets` the texts that the tracker's errors must not show."""
+        self._secrets = sorted(secrets, key=len, reverse=True)
         self._name, self._tracker, self._folder = name, tracker, RunFolder(run.folder)
         self._file = run.folder / "trackers" / f"{name.replace('/', '_')}.json"
         self._sent: Tree = {"id": "", "round": -1, "tags": []}
@@ -36,13 +43,16 @@ class Delivery:
             self._sent |= self._folder.read_json(self._file)
         self._run = replace(run, id=self._sent["id"])
         # What an earlier attempt logged and could not deliver comes first.
-        self._rows, self._pictures = self._folder.read_history(), dict[str, tuple[bytes, int]]()
+        self._rows, self._pictures = list(earlier), dict[str, tuple[bytes, int]]()
         self._is_started = self._has_warned = False
         self._next_time, self._idle = 0.0, threading.Event()
         self._idle.set()
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # A daemon, which an executor's threads are not: a tracker that hangs must not keep the program from ending.
-        threading.Thread(target=self._serve, name=f"tracker {name}", daemon=True).start()
+        # In this context, which knows the folder that is held.
+        threading.Thread(
+            target=contextvars.copy_context().run, args=[self._serve], name=f"tracker {name}", daemon=True
+        ).start()
 
     def add_round(self, row: Mapping[str, float]) -> None:
         self._rows.append(dict(row))
@@ -86,9 +96,14 @@ class Delivery:
                 work()
             except BaseException as error:
                 self._next_time = time.monotonic() + PAUSE
-                details.info("The tracker '%s' failed.", self._name, exc_info=True)
-                self._warn(f"failed ({type(error).__name__}: {first_line(error)})")
+                details.info("The tracker '%s' failed.\n%s", self._name, self._hidden(traceback.format_exc()))
+                self._warn(f"failed ({type(error).__name__}: {self._hidden(first_line(error))})")
             self._idle.set()
+
+    def _hidden(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        return without_credentials(text)
 
     def _warn(self, what: str) -> None:
         if not self._has_warned:
@@ -112,7 +127,8 @@ class Delivery:
 
     def _note(self, sent: Tree) -> None:
         self._sent = sent
-        self._file.parent.mkdir(exist_ok=True)
+        with writing(self._file):
+            self._file.parent.mkdir(exist_ok=True)
         self._folder.write_json(self._file, sent)
 
 

@@ -26,16 +26,23 @@ _LOST = "%s has lost rounds that the checkpoint had seen. They stay missing from
 
 
 class Journal:
-    """Opens the logs of a run, cut back to the checkpoint to go on from: its `rounds`, and the `sizes` it noted."""
+    """Opens the logs of a run, cut back to the checkpoint to go on from: its `rounds`, and the `sizes` it noted.
 
-    def __init__(self, folder: RunFolder, rounds: int, sizes: Mapping[str, int], has_events: bool = True) -> None:
+    Unless it `is_timed`, all events bear the time of the start.
+    """
+
+    def __init__(
+        self, folder: RunFolder, rounds: int, sizes: Mapping[str, int], has_events: bool = True, is_timed: bool = True
+    ) -> None:
+        started = time.time()
+        self._now = time.time if is_timed else lambda: started
         self._folder, self._undone = folder.path, folder.undone
         with writing(self._folder):
             _set_aside_from(rounds, folder)
             self._closed_sizes = _cut_back(list(self._folder.glob(f"{EVENTS_PREFIX}*.easyfl_ext")), sizes)
             self._metrics: BinaryIO = open(folder.metrics, "ab", buffering=0)  # noqa: SIM115 (see close)
             # A new file, as a TensorBoard that is watching has read past the cut. It reads files in order of name.
-            name = f"{EVENTS_PREFIX}{int(time.time())}.{len(sizes):04d}.easyfl_ext"
+            name = f"{EVENTS_PREFIX}{int(started)}.{len(sizes):04d}.easyfl_ext"
             self._events = open(self._folder / name, "ab", buffering=0) if has_events else None  # noqa: SIM115
         self._write_event(file_version="brain.Event:2")
 
@@ -103,7 +110,7 @@ class Journal:
         if self._events is None:
             return
         record = io.BytesIO()
-        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        RecordWriter(record).write(Event(wall_time=self._now(), **fields).SerializeToString())
         _append(self._events, record.getvalue())
 
 

@@ -1,6 +1,7 @@
 """The `mlflow` sink. It uses a client of its own, so a program's active MLflow run is left alone."""
 
 import io
+import itertools
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ import filelock
 from easyfl_ext.config.comparison import as_typed
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import import_extra
+from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.trackers import TrackedRun, Tracker, register_tracker
 from easyfl_ext.types import Tree
 
@@ -32,10 +34,11 @@ class MLflowTracker(Tracker):
         self._mlflow = mlflow = import_extra("mlflow", "mlflow")
         self._uri = str(uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else ""))
         self._experiment = str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "easyfl_ext")
-        self._tags = {_name(key): as_typed(value) for key, value in flatten(tags or {}).items()}
+        self._tags = _named(flatten(tags or {}))
+        self._is_folder = bool(self._uri) and urlparse(self._uri).scheme in ("", "file")
         if not self._uri or self._uri.startswith(_SQLITE):
             import_extra("alembic", "mlflow")
-        elif urlparse(self._uri).scheme in ("", "file"):
+        elif self._is_folder:
             # MLflow has retired this store, but the user has asked for it.
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
 
@@ -47,9 +50,14 @@ class MLflowTracker(Tracker):
         with filelock.FileLock(f"{database}.lock") if database else nullcontext():
             self._client = client = self._mlflow.MlflowClient(uri)
             self._id = run.id if self._exists(run.id) else self._create(run, database)
+        # In the order in which they first came, so that a resume gives each tag the name that it had.
+        self._series, self._pictures = _Names(are_files=self._is_folder), _Names()
+        for row in RunFolder(run.folder).read_history():
+            for tag in row:
+                self._series[tag]
         client.update_run(self._id, "RUNNING")
         entities, logged = self._mlflow.entities, client.get_run(self._id).data.params
-        settings = {_name(key): as_typed(value) for key, value in flatten(run.config).items()}
+        settings = _named(flatten(run.config))
         params = [entities.Param(key, value) for key, value in settings.items() if key not in logged]
         # MLflow lets no parameter change, so what a resume has changed becomes a tag.
         changed = {key: value for key, value in settings.items() if logged.get(key, value) != value}
@@ -61,13 +69,13 @@ class MLflowTracker(Tracker):
     def log(self, rows: Sequence[Mapping[str, float]]) -> None:
         now, metric = int(1000 * time.time()), self._mlflow.entities.Metric
         figures = [(tag, value, int(row["round"])) for row in rows for tag, value in row.items() if tag != "round"]
-        metrics = [metric(_name(tag), float(value), now, step) for tag, value, step in figures]
+        metrics = [metric(self._series[tag], float(value), now, step) for tag, value, step in figures]
         self._client.log_batch(self._id, metrics, synchronous=True)
 
     def log_picture(self, tag: str, png: bytes, round_id: int) -> None:
         from PIL import Image
 
-        self._client.log_image(self._id, Image.open(io.BytesIO(png)), f"{_name(tag)}/round_{round_id}.png")
+        self._client.log_image(self._id, Image.open(io.BytesIO(png)), f"{self._pictures[tag]}/round_{round_id}.png")
 
     def finish(self, summary: Tree) -> None:
         self._client.set_terminated(self._id, _STATUSES[summary["status"]])
@@ -89,7 +97,27 @@ class MLflowTracker(Tracker):
         return str(self._client.create_run(experiment, run_name=run.name).info.run_id)
 
 
-def _name(tag: str) -> str:
+class _Names(dict[str, str]):
     """MLflow refuses a whole batch for one name with another character, or one that reads as a path's `..`."""
-    parts = (re.sub(r"[^\w.\- ]|^\.|^$", "_", part) for part in str(tag).split("/"))
-    return "/".join(parts)[:250].rstrip("/")
+
+    def __init__(self, are_files: bool = False) -> None:
+        self._are_files = are_files
+
+    def __missing__(self, tag: str) -> str:
+        parts = (re.sub(r"[^\w.\- ]|^\.|^$", "_", part) for part in str(tag).split("/"))
+        plain = "/".join(parts)[:250].rstrip("/")
+        flat = plain.replace("/", ".") if self._are_files else plain
+        names = itertools.chain([plain, flat], (f"{flat[:240]}-{number}" for number in itertools.count(2)))
+        return self.setdefault(tag, next(filter(self._is_free, names)))
+
+    def _is_free(self, name: str) -> bool:
+        """Some stores do not tell capitals from small letters, and a file cannot also be a folder."""
+        ours, taken = f"{name.lower()}/", [f"{other.lower()}/" for other in self.values()]
+        if self._are_files:
+            return not any(ours.startswith(other) or other.startswith(ours) for other in taken)
+        return ours not in taken
+
+
+def _named(settings: Tree) -> dict[str, str]:
+    names = _Names()
+    return {names[key]: as_typed(value) for key, value in settings.items()}

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from easyfl_ext import registry
+from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import ConfigError, EasyFLError, suggest
+from easyfl_ext.storage.secrets import HIDDEN, without_credentials
 from easyfl_ext.types import Tree
 
 __all__ = ["TrackedRun", "Tracker", "register_tracker"]
@@ -76,6 +78,8 @@ def _build_tracker(name: str, arguments: Tree) -> Tracker:
     cls = registry.trackers[name]
     if not isinstance(arguments, dict):
         raise ConfigError(f"tracking.sink_args.{name} must hold keys, as in tracking.sink_args.{name}.KEY=VALUE.")
+    for key in (key for key, value in flatten(arguments).items() if HIDDEN in str(value)):
+        raise ConfigError(f"tracking.sink_args.{name}.{key} is hidden in a run's config.yaml. Give it again.")
     try:
         inspect.signature(cls).bind(**arguments)
     except TypeError as error:
@@ -85,4 +89,6 @@ def _build_tracker(name: str, arguments: Tree) -> Tracker:
         return cls(**arguments)
     except Exception as error:
         reason = str(error) if isinstance(error, EasyFLError) else f"It raised {error!r}."
-        raise ConfigError(f"tracking.sinks has '{name}', which cannot be used. {reason}") from error
+        raise ConfigError(
+            f"tracking.sinks has '{name}', which cannot be used. {without_credentials(reason)}"
+        ) from error

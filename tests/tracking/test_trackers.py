@@ -251,3 +251,50 @@ def test_wandb_offline_has_one_id_with_every_round_after_a_resume():
     ]
     assert rows[4]["map._type"] == "image-file"
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
+
+
+@pytest.mark.slow
+def test_wandb_gets_figures_and_config_alone_and_a_new_project_gets_every_round(monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setattr(sys, "argv", ["my-program.py", "--password=hunter2"])
+
+    @easyfl_ext.register_server
+    class Talkative(BaseServer):
+        def post_train(self):
+            print("for the terminal")
+
+    loud = {"console": "wrap", "x_disable_meta": False, "host": "ward-seven", "git_commit": "c0ffee"}
+    try:
+        result = run({"tracking.sinks": ["wandb"], "tracking.sink_args.wandb": {"settings": loud, "save_code": True}})
+        first = set(result.run_dir.glob("wandb/offline-run-*/*.wandb"))
+        easyfl_ext.resume(result.run_dir, {"server.rounds": 4, "tracking.sink_args.wandb.project": "other"})
+    finally:
+        wandb.teardown()
+    (second,) = set(result.run_dir.glob("wandb/offline-run-*/*.wandb")) - first
+    assert sum(record.HasField("history") for record in wandb_records(second)) == 4
+    records = [record for file in (*first, second) for record in wandb_records(file)]
+    assert not {record.WhichOneof("record_type") for record in records} & {"stats", "output", "output_raw", "files"}
+    assert not [record for record in records if record.run.host or record.run.git.ByteSize()]
+    sent = b"".join(record.SerializeToString() for record in records)
+    assert not [word for word in (b"my-program", b"for the terminal", sys.executable.encode()) if word in sent]
+    files = [file for file in result.run_dir.rglob("*") if file.is_file()]
+    assert not [file for file in files if b"hunter2" in file.read_bytes()]
+
+
+@pytest.mark.slow
+def test_tags_that_mlflow_would_merge_keep_a_series_each_across_a_resume(tmp_path):
+    mlflow, uri = pytest.importorskip("mlflow"), (tmp_path / "store").as_uri()
+    values = {"LYM#": 101.0, "LYM%": 102.0, "LYM_": 103.0, "LYM_/a": 104.0}
+
+    @easyfl_ext.register_server
+    class Counting(BaseServer):
+        def post_train(self):
+            for tag in reversed(values) if self._current_round else values:
+                self.track(tag, values[tag])
+
+    result = run({"tracking.sinks": ["mlflow"], "tracking.sink_args.mlflow.uri": uri, "server.rounds": 1})
+    easyfl_ext.resume(result.run_dir, {"server.rounds": 2})
+    client = mlflow.MlflowClient(uri)
+    (found,) = client.search_runs([client.get_experiment_by_name("easyfl_ext").experiment_id])
+    series = [client.get_metric_history(found.info.run_id, key) for key in found.data.metrics if "LYM" in key]
+    assert sorted([point.value for point in points] for points in series) == [[value] * 2 for value in values.values()]
