@@ -2,17 +2,25 @@
 
 import copy
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import cast
 
 import torch
 from omegaconf import DictConfig
 
+from easyfl_ext.config.resolve import built_in_section
 from easyfl_ext.coordinator.choices import is_built_in_data
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.partition import SPLIT_TYPES
-from easyfl_ext.datasets.readers.table.shared import SharedTable
+from easyfl_ext.datasets.readers.table import shared
+from easyfl_ext.datasets.readers.table.columns import read_target
+from easyfl_ext.datasets.readers.table.source import Source
+from easyfl_ext.datasets.readers.table_files import TextColumn
+from easyfl_ext.datasets.readers.text import text
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import parsed
 from easyfl_ext.types import Tree
@@ -27,7 +35,7 @@ class Share:
     client: str
     #: False where the site plays one of the clients among which its config divides the data.
     takes_all: bool
-    table: SharedTable | None = None
+    table: shared.SharedTable | None = None
     #: The shapes that the model must give. One site may lack some of the classes.
     outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -36,8 +44,28 @@ class Share:
         return parsed(cls, manifest[SITE_KEY]["share"]) if SITE_KEY in manifest else None
 
     def needs_table(self, conf: DictConfig) -> bool:
-        """Whether the sites must agree on how to read it."""
-        return self.takes_all and conf.data.dataset == "table" and is_built_in_data(conf)
+        """Whether the sites must agree on how to read a table, or on the classes of their texts."""
+        return self.takes_all and bool(_columns_read(conf))
+
+    def survey(self, conf: DictConfig) -> shared.Survey:
+        data, least = conf.data, min_count(conf)
+        if data.dataset == "table":
+            return shared.survey(data, least)
+        source, name = Source(data.root, [str(data.text_column), *data.targets], data), data.targets[0]
+        return shared.Survey({}, {name: shared.survey_target(source, name, "classification", least)})
+
+    def builder(self, conf: DictConfig) -> Callable[[DictConfig], DataBundle] | None:
+        """What takes the place of the config's data set, so that its columns are read as agreed and tell of no one."""
+        kind, least = _columns_read(conf), min_count(conf)
+        if self.table and kind == "text":
+            return partial(text, read_classes=partial(shared.agreed_classes, self.table.schema, least))
+        if self.table:
+            return partial(shared.shared_table, self.table, least)
+        if not kind or least == 1:
+            return None
+        if kind == "text":
+            return partial(text, read_classes=partial(_own_classes, least))
+        return partial(shared.divided_table, least)
 
     def of(self, data: DataBundle, conf: DictConfig) -> DataBundle:
         """The data, yet to be divided, with all that the site takes under its client's id."""
@@ -62,3 +90,19 @@ class Share:
         vars(whole).pop("_all_rows", None)
         IndexedDataset.__init__(whole, samples, {self.client: torch.arange(len(samples))}, data.augment)
         return whole
+
+
+def min_count(conf: DictConfig) -> int:
+    """The fewest rows on which anything may rest that leaves a site. Runs of earlier releases have no such limit."""
+    section = built_in_section(conf, "site")
+    return 1 if section is None else section.min_count
+
+
+def _columns_read(conf: DictConfig) -> str:
+    name = conf.data.dataset
+    return name if (name == "table" or (name == "text" and conf.data.targets)) and is_built_in_data(conf) else ""
+
+
+def _own_classes(least: int, source: Source, name: str) -> TextColumn:
+    column = read_target(source, name, "classification", "data.dataset=text")
+    return shared.own_classes(name, cast(TextColumn, column), least)

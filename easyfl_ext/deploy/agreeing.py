@@ -14,12 +14,15 @@ import torch
 from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
+from easyfl_ext.config.settings import escaped
 from easyfl_ext.coordinator import privacy
 from easyfl_ext.datasets.readers.table import shared
+from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
 from easyfl_ext.deploy.describing import first_difference, model_difference, problem_of
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
+    FORM,
     Description,
     Greeting,
     Holdings,
@@ -60,7 +63,7 @@ class Start:
         greetings = self._greet()
         if surveys := {site: own.table for site, own in greetings.items() if own.table}:
             self._share_table(surveys)
-        members = self._count(greetings)
+        members, unlike_forms = self._count(greetings), self._adopt_forms(greetings)
         if privacy_unit(conf) == "sample":
             privacy.plan_turns(conf, server_class, len(members), sum(own.sizes["train"] for own in members.values()))
             terms.settings = settings_of(conf)
@@ -69,8 +72,12 @@ class Start:
         described = [self._descriptions[site] for site in self._present]
         if not _is_modest(described[0].problem.spec.input_shape) or described[0].problem.spec.outputs != terms.outputs:
             raise ConfigError("The sites describe inputs or outputs for which no model can be built.")
+        tables = [table for own in described if isinstance(table := own.problem.spec.extra.get(EXTRA_KEY), dict)]
+        if pages := {str(page) for table in tables if (page := table.get("code_page"))}:
+            tables[0]["code_page"] = min(pages)
+            unlike_forms += ["encoding"] * (len(pages) > 1 and not conf.data.encoding)
         frozen = set.intersection(*(set(own.frozen) for own in described))
-        return Agreement(terms, members, replace(described[0], frozen=sorted(frozen)))
+        return Agreement(terms, members, replace(described[0], frozen=sorted(frozen)), unlike_forms)
 
     def check_models(self, own: ModelFacts, members: dict[str, Member]) -> None:
         for site in list(self._present):
@@ -99,13 +106,29 @@ class Start:
         return {site: greetings[site] for site in self._present}
 
     def _share_table(self, surveys: dict[str, shared.Survey]) -> None:
-        schema = shared.agree_on_schema(surveys)
-        self._terms.table = shared.SharedTable(schema, None, [])
-        parts = self._ask("tally", shared.Statistics, lambda own: shared.fits(own, schema))
-        self._terms.table = shared.agree_on_preprocessing(schema, list(parts.values()))
+        schema = shared.agree_on_schema(surveys, list(self._conf.data.real_values))
+        # Texts have classes to agree on, and no features.
+        self._terms.table = shared.SharedTable(schema, None if schema.features else {}, [])
+        if schema.features:
+            parts = self._ask("tally", shared.Statistics, lambda own: shared.fits(own, schema))
+            self._terms.table = shared.agree_on_preprocessing(schema, list(parts.values()))
         for name, classes in schema.targets.items():
             kind = "regression" if classes is None else f"classification into {shared.listed(classes)}"
             logger.info("Target %s: %s. data.target_types at the sites overrules this.", shared.shown(name), kind)
+
+    def _adopt_forms(self, greetings: dict[str, Greeting]) -> list[str]:
+        """Have `predict` read a file as the sites read theirs. Returns the keys in which they differ."""
+        data, unlike = self._conf.data, []
+        for key in (key for key in FORM if not data[key]):
+            kind = list[str] if key in ("columns", "missing_values") else str
+            told = [parsed(kind, form[key]) for site in self._present if key in (form := greetings[site].form)]
+            # An encoding or a decimal mark that is not stated is found from each file. Codes are not.
+            told = [sorted(set(own)) for own in told] if key == "missing_values" else list(filter(None, told))
+            if any(own != told[0] for own in told):
+                unlike.append(key)
+            elif told and (key != "columns" or len(told) == len(self._present)):
+                data[key] = escaped(told[0])
+        return unlike
 
     def _count(self, greetings: dict[str, Greeting]) -> dict[str, Member]:
         """Also settles the outputs: as many classes as the site that has the most."""
@@ -122,10 +145,16 @@ class Start:
         self._terms.outputs = {task: max(own.outputs[task] for own in known) for task in known[0].outputs}
         # A site that is not here yet may still join. Until its replies tell, it counts as one of the mean size.
         usual = {name: math.ceil(sum(own.sizes[name] for own in known) / len(known)) for name in known[0].sizes}
-        return {
-            site: Member(greetings[site].client, holdings[site].sizes) if site in self._present else Member(site, usual)
-            for site in self._link.sites
-        }
+        members = {site: Member(site, usual) for site in self._link.sites}
+        for site in self._present:
+            members[site] = Member(greetings[site].client, holdings[site].sizes, withheld=holdings[site].withheld)
+        if silent := [site for site, own in members.items() if own.withheld]:
+            logger.warning(
+                "No figures of some held-out rows come from %s: they are fewer than site.min_count, or the site has "
+                "a budget (site.shares_figures).",
+                ", ".join(silent),
+            )
+        return members
 
     def _ask(self, step: Step, kind: type[Told], is_sound: Callable[[Told], bool] = bool) -> dict[str, Told]:
         timeout = self._conf.server.turn_timeout and max(self._conf.server.turn_timeout, START_SECONDS)

@@ -104,11 +104,11 @@ def objective_of(problem: Problem) -> Objective:
 def problem_of(description: Description) -> Tree:
     problem = asdict(description.problem)
     extra = problem["spec"].pop("extra")
-    # A tokenizer may lie in another folder at each site, and texts differ in their lengths and words.
+    # A tokenizer may lie in another folder at each site, and a table be saved in another code page.
     problem["spec"] |= {"classes": extra.get("classes"), "extra": without_texts(extra)}
     own = (f"spec.extra.{text.EXTRA_KEY}.{key}" for key in ("longest", "highest_id"))
-    lengths = ("spec.input_shape", *own) if text.EXTRA_KEY in extra else ()
-    return {key: value for key, value in flatten(problem).items() if key not in lengths}
+    passed = ("spec.input_shape", *own) if text.EXTRA_KEY in extra else ("spec.extra.table.code_page",)
+    return {key: value for key, value in flatten(problem).items() if key not in passed and value != ""}
 
 
 def model_difference(own: ModelFacts, other: ModelFacts) -> str:

@@ -7,7 +7,6 @@ from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.config.sources import Source, merge
 from easyfl_ext.coordinator.assembly import load_data, resolve_client_share
-from easyfl_ext.coordinator.choices import choose_classes
 from easyfl_ext.deploy import obstacles
 from easyfl_ext.deploy.settable import split
 from easyfl_ext.errors import ConfigError
@@ -34,7 +33,7 @@ def local_sites(conf: Source) -> dict[str, Tree]:
             f"The data has {len(clients):,} clients, and each would be a process. Have at most {MOST_SITES}, "
             "as with data.num_of_clients=3."
         )
-    resolve_client_share(resolved, len(clients), choose_classes(resolved))
+    resolve_client_share(resolved, len(clients))
     own = {name: value for name, value in split(given)[1].items() if name not in _SERVERS_OWN}
     # As many threads as a simulation's turn has, since they change the rounding.
     threads = max(1, allowed_cores() // min(resolved.server.clients_per_round, len(clients)))
@@ -44,6 +43,9 @@ def local_sites(conf: Source) -> dict[str, Tree]:
         "data": {key: as_tree(resolved)["data"][key] for key in ("root", "partition_file")},
         "execution": {"threads": resolved.execution.threads or threads},
     }
+    if "privacy" in own:
+        # The budget is the run's, and not one on which each site insists.
+        settled["privacy"] = {"epsilon": None}
     if resolved.init_from and (source := Path(str(resolved.init_from)).expanduser()).exists():
         settled["init_from"] = escaped(str(source.absolute()))
     return {

@@ -13,10 +13,12 @@ from easyfl_ext.types import Tree
 from easyfl_ext.version import __version__
 
 #: Both sides must have the same. The second number counts changes to this file.
-VERSION = f"easyfl_ext {__version__}, protocol 1"
+VERSION = f"easyfl_ext {__version__}, protocol 2"
 MB = 2**20
 #: A header, and what any message may hold beside a model's tensors.
 ALLOWANCE = 32 * MB
+#: The keys of `data` that say how a table is written.
+FORM = ("decimal", "columns", "encoding", "missing_values")
 Step = Literal["greet", "tally", "describe", "build", "turn", "finish"]
 Header = TypeVar("Header", "Request", "Answer")
 _LENGTH = struct.Struct("<Q")
@@ -68,6 +70,8 @@ class Greeting:
     client: str
     torch: str
     table: Survey | None
+    #: Of a table, the site's values for the keys in `FORM`.
+    form: Tree
 
 
 @dataclass
@@ -75,6 +79,8 @@ class Holdings:
     #: The number of samples in `train`, `client_test` and `val`.
     sizes: dict[str, int]
     outputs: dict[str, tuple[int, ...]]
+    #: The held-out sets that the site has, but tells no figure of. Their sizes are told as 0.
+    withheld: list[str]
 
 
 @dataclass

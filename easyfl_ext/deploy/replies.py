@@ -10,6 +10,7 @@ from torch import Tensor
 
 from easyfl_ext import messages
 from easyfl_ext.deploy.describing import first_difference, kinds_of
+from easyfl_ext.deploy.figures import is_evidence
 from easyfl_ext.deploy.protocol import printable
 from easyfl_ext.messages import Instruction, MessageError, Reply
 from easyfl_ext.metrics import Metrics
@@ -78,6 +79,7 @@ def _summed_shapes(reply: Reply) -> Tree:
         shapes[f"extras{json.dumps(path, default=str)}"] = tuple(tensor.shape)
     for part in ("measured", "tracked"):
         shapes |= {f"{part}[{key}]": tuple(counts.shape) for key, counts in getattr(reply, part).tallies.items()}
+        shapes |= {f"{part}[{key}]": own[0][0].shape[1] for key, own in getattr(reply, part).kept.items()}
     return shapes
 
 
@@ -118,7 +120,8 @@ def _check_figures(metrics: Metrics, objective: Objective) -> None:
     tags, weights = [*metrics.sums(), *metrics.tallies], [weight for _, weight in metrics.sums().values()]
     if len(tags) > MOST_TAGS or not all(len(tag) <= LONGEST_TAG and tag.isprintable() for tag in tags):
         raise MessageError("its figures have too many names, or ones that cannot be logged")
-    if metrics.kept or not all(0 <= weight < math.inf for weight in weights):
+    has_rows = not all(is_evidence(key, batches, objective) for key, batches in metrics.kept.items())
+    if has_rows or not all(0 <= weight < math.inf for weight in weights):
         raise MessageError("its figures are not weighted means and counts")
     try:
         trial = Metrics()

@@ -23,7 +23,6 @@ from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.settable import split
 from easyfl_ext.deploy.transport import Agreement, Sites
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.messages import parsed
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.files import json_ready
@@ -45,7 +44,7 @@ def check(conf: Source) -> None:
     obstacles.check(resolve(conf)[0])
 
 
-def serve(conf: Source, link: Link, folder: Path | None = None) -> RunResult:
+def serve(conf: Source, link: Link, folder: Path | None = None, *, trust: bool = False) -> RunResult:
     """Carry out a run with the sites behind `link`, or go on with the one that the run folder holds."""
     resolved, warnings = resolve(conf)
     obstacles.check(resolved)
@@ -56,7 +55,8 @@ def serve(conf: Source, link: Link, folder: Path | None = None) -> RunResult:
     earlier = RunFolder(Path(resolved.tracking.log_dir) / resolved.task_id)
     if resolved.task_id and earlier.config.exists():
         before = _record(RunFolder.existing(earlier.path))["asked"]
-        return resume(earlier.path, link, {key: value for key, value in asked.items() if before.get(key) != value})
+        changes = {key: value for key, value in asked.items() if before.get(key) != value}
+        return resume(earlier.path, link, changes, trust=trust)
     with runs.logged(resolved, warnings) as log:
         run_folder = RunFolder.reserve(resolved, beside=ENGINE_FILES)
         session = runs.begin(resolved, run_folder, partial(_prepare, link, run_folder.path.name, asked), log)
@@ -64,14 +64,15 @@ def serve(conf: Source, link: Link, folder: Path | None = None) -> RunResult:
     return RunResult(run_folder, session)
 
 
-def resume(run_dir: str | os.PathLike[str], link: Link, overrides: Source = None) -> RunResult:
+def resume(run_dir: str | os.PathLike[str], link: Link, overrides: Source = None, *, trust: bool = False) -> RunResult:
     """As `easyfl_ext.resume`. A finished run is delivered to the sites that have not got it yet."""
-    folder = RunFolder.existing(run_dir)
+    folder = RunFolder.existing(run_dir, trust)
     _record(folder)
     session = runs.go_on(folder, overrides, partial(_prepare_again, link))
     if session is None and not _untold(folder):
-        return runs.open_run(run_dir)
-    with run_logging(folder.read_config()["tracking"]["log_level"]), preserved_streams():
+        return runs.open_run(run_dir, trust=trust)
+    level = folder.read_config()["tracking"]["log_level"]
+    with run_logging(level), runs.gated_logging(folder), preserved_streams(), folder.as_begun():
         if session is None:
             assembly = _prepare_again(link, folder, resuming.stored_config(folder, None)[1])
             session = Session(assembly, folder, CheckpointShelf(folder).final())
@@ -95,7 +96,7 @@ def _record(folder: RunFolder) -> Tree:
 def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> Assembly:
     _fit_to_sites(conf, link)
     classes = choose_classes(conf)
-    resolve_client_share(conf, len(link.sites), classes)
+    resolve_client_share(conf, len(link.sites))
     _tell_of_unsent_keys(conf)
     start = Start(link, conf, name)
     agreement = start.agree(classes[1])
@@ -114,7 +115,7 @@ def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> Assembly:
 
 def _prepare_again(link: Link, folder: RunFolder, conf: DictConfig) -> Assembly:
     manifest, record = folder.read_json(folder.manifest), _record(folder)
-    agreement = parsed(Agreement, {key: value for key, value in record.items() if key != "asked"})
+    agreement = Agreement.stored(record)
     if as_tree(conf)["metrics"] != folder.read_config()["metrics"]:
         raise ConfigError("metrics cannot change when a deployed run resumes, as the sites have agreed on them.")
     if gone := [site for site in agreement.members if site not in link.sites]:
@@ -147,6 +148,8 @@ def _tell_of_unsent_keys(conf: DictConfig) -> None:
     places = [key for key, value in rest.items() if key.partition(".")[0] in sections and os.sep in str(value)]
     if places := [key for key in places if key not in ("task_id", "init_from") and not key.startswith("model_args.")]:
         logger.info("A server sets no path at a site, so each takes %s from its own config.", ", ".join(places))
+    if built_in_section(conf, "site") is not None:
+        logger.info("Each site takes site.min_count from its own config. Only deploy local passes this one on.")
     if (attack := built_in_section(conf, "attack")) is not None and attack.type != "none":
         logger.info("The attack runs at the sites whose own config has it. Its success is not measured.")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from easyfl_ext.config.resolve import CORE_KEYS
+from easyfl_ext.config.resolve import CORE_KEYS, PASSED_ON
 from easyfl_ext.types import Tree
 
 #: With `client`, these are all of the core's keys that a server sets. The sections of algorithms come on top.
@@ -12,7 +12,10 @@ TRAINING_KEYS = (
     *("server.rounds", "server.clients_per_round", "server.aggregation_content", "server.aggregation_strategy"),
     *("compression.upload", "compression.ratio", "compression.error_feedback", "execution.mixed_precision"),
 )
-SITES_OWN = ("site", "init_from", "gpu", "attack", "clock", "num_workers", "privacy.noise_seed", "privacy.vectorized")
+SITES_OWN = (
+    *("site", "init_from", "gpu", "attack", "clock", "num_workers", PASSED_ON),
+    *("privacy.noise_seed", "privacy.vectorized", "privacy.log_raw_figures"),
+)
 #: These are looked up among the site's registrations and columns, and never opened, so they may hold any text.
 NAMES = ("algorithm", "name", "mixins", "tasks", "task_weights", "metrics", "output_item", "mas.groups")
 _WORDS = re.compile(r"([\w ,+=%()-]|(?<=\d)\.(?=\d))*")

@@ -19,9 +19,13 @@ from easyfl_ext.coordinator.assembly import load_data
 from easyfl_ext.coordinator.share import Share
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import shared
+from easyfl_ext.datasets.readers.table.source import file_form
+from easyfl_ext.deploy.counts import RowCounts, frequent_outputs
 from easyfl_ext.deploy.describing import describe, kinds_of, require_like
+from easyfl_ext.deploy.gate import Gate
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
+    FORM,
     MB,
     Answer,
     Description,
@@ -33,9 +37,9 @@ from easyfl_ext.deploy.protocol import (
     unpack,
 )
 from easyfl_ext.deploy.site_config import SiteConfig
-from easyfl_ext.deploy.site_run import SiteRun, sizes_told
-from easyfl_ext.errors import ConfigError, DataError, first_line, suggest
-from easyfl_ext.messages import MessageError, Reply, parsed
+from easyfl_ext.deploy.site_run import SiteRun, as_begun, check_share
+from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.messages import MessageError, parsed
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, writing
@@ -49,18 +53,20 @@ MODELS_A_REQUEST = 16
 #: Before a site has built its model, it takes the largest request that a link can be expected to carry.
 FIRST_REQUEST = 4096 * MB
 _NAME = re.compile(r"\w[\w.,=+-]{0,150}")
-_WHERE = re.compile(r"in round \d+, stage \w+")
 
 
 class Site:
     """`folder` holds all that must outlive the process: a run folder for each run, and the log of what was sent."""
 
-    def __init__(self, name: str, conf: Source, folder: Path) -> None:
+    def __init__(self, name: str, conf: Source, folder: Path, *, trust: bool = False) -> None:
         self.name, self._config, self._folder = name, SiteConfig(conf), Path(folder).absolute()
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
+        self._gate = Gate(self._config, self._config.options.min_count)
         self._run: SiteRun | None = None
         self._model_bytes = 0
+        #: The run folders whose states have been vetted. What this object adds to them needs no check.
+        self._trust, self._vetted = trust, set[Path]()
         #: Whether this object has been told that its run has finished.
         self.is_finished = False
 
@@ -79,22 +85,21 @@ class Site:
         entry: Tree = {}
         try:
             with filelock.FileLock(self._folder / ".lock"):
-                return self._logged(*self._answer(request, entry), entry)
-        except MessageError as error:
-            logger.warning("A request is refused: %s.", error)
-            answer = Answer("refused", str(error))
+                return self._sent(self._answer(request, entry), entry)
         except Exception as error:
-            logger.error("%s", error, exc_info=not isinstance(error, ConfigError | DataError))
-            where = _WHERE.search(first_line(error))
-            told = f"{type(error).__name__}{f' {where[0]}' if where else ''}. The site's own log has the cause"
-            answer = Answer("failed", first_line(error) if self._config.options.shares_errors else told)
+            fault = error
+        if isinstance(fault, MessageError):
+            logger.warning("A request is refused: %s.", fault)
+        else:
+            logger.error("%s", fault, exc_info=None if isinstance(fault, ConfigError | DataError) else fault)
         try:
-            return self._logged(answer, None, entry)
+            return self._sent(fault, entry)
         except Exception:
             logger.exception("The log of what is sent cannot be written.")
             return pack(Answer("failed", "The site cannot write to its folder"))
 
-    def _answer(self, payload: bytes, entry: Tree) -> tuple[Answer, Reply | None]:
+    def _answer(self, payload: bytes, entry: Tree) -> object:
+        """What the site would tell, for the gate to judge."""
         if len(payload) > self.largest_request:
             raise MessageError(f"it has more than {self.largest_request / MB:.0f} MB (site.request_limit_mb)")
         request, message = unpack(Request, payload)
@@ -105,45 +110,52 @@ class Site:
         if request.step in ("greet", "tally", "describe"):
             # A new run, whose model may be of any size.
             self._run, self._model_bytes = None, 0
-            return Answer(content=asdict(self._tell_of_data(request.step, terms))), None
-        run = self._run_under(terms)
-        if request.step == "build":
-            return Answer(content=asdict(describe(run.assembly, terms.settings))), None
-        if request.expected:
-            require_like(parsed(Description, request.expected), describe(run.assembly, terms.settings))
-        if request.step == "finish":
+            return self._tell_of_data(request.step, terms)
+        with as_begun(terms, self._folder):
+            run = self._run_under(terms)
+            if request.step == "build":
+                return describe(run.assembly, terms.settings)
+            if request.expected:
+                require_like(parsed(Description, request.expected), describe(run.assembly, terms.settings))
+            if request.step == "turn":
+                return run.turn(request, message, entry)
             run.finish(request, message)
-            self.is_finished = True
-            return Answer(), None
-        reply, state = run.turn(request, message, entry)
-        return Answer(state=state), reply
+        self.is_finished = True
+        return None
 
     def _tell_of_data(self, step: str, terms: Terms) -> Greeting | shared.Statistics | Holdings:
         conf = self._config.with_settings(terms.settings)
         share = self._share(terms, conf)
         if step == "greet":
-            survey = shared.survey(conf.data) if share.needs_table(conf) else None
-            return Greeting(share.client, str(torch.__version__), survey)
+            form = {key: file_form(conf.data)[key] for key in FORM if conf.data.dataset == "table"}
+            survey = share.survey(conf) if share.needs_table(conf) else None
+            return Greeting(share.client, str(torch.__version__), survey, form)
         if (step == "tally") != (share.table is not None and share.table.preprocessing is None):
             raise MessageError("it comes out of order")
         with repeatable(1, "cpu"), preserved_streams():
             data = load_data(conf, True, share)[0]
+            check_share(data, share)
+            self._gate.check_data(RowCounts.of(data, share.client), conf.data.dataset == "table")
             return data.extra[shared.STATISTICS] if step == "tally" else self._holdings(data, share, conf)
 
     def _holdings(self, data: DataBundle, share: Share, conf: DictConfig) -> Holdings:
-        _check_share(data, share)
         with seeded(conf.seed, "setup"):
             batch = targets.first_batch(data.train)
             objective = targets.build_objective(data, batch[1], targets.listed_tasks(conf), conf)
-            spec = targets.describe_data(data, batch, objective, reads_all=True)
-        return Holdings(sizes_told(self._config, data, share.client), spec.outputs)
+            outputs = targets.describe_data(data, batch, objective, reads_all=True).outputs
+        if share.takes_all:
+            outputs = frequent_outputs(data, share.client, objective, outputs, self._gate.least)
+        counts = RowCounts.of(data, share.client, objective)
+        sizes = self._gate.sizes(counts)
+        return Holdings(sizes, outputs, [split for split, size in counts.sizes.items() if size and not sizes[split]])
 
     def _share(self, terms: Terms, conf: DictConfig) -> Share:
         client = self._config.options.client
         share = Share(client or self.name, not client, terms.table, terms.outputs)
         if terms.table and not share.needs_table(conf):
             raise MessageError("the other sites each read a table of their own, and this one does not")
-        if share.needs_table(conf) and privacy_unit(conf) and not conf.privacy.public_statistics:
+        is_table = share.needs_table(conf) and conf.data.dataset == "table"
+        if is_table and privacy_unit(conf) and not conf.privacy.public_statistics:
             raise MessageError(
                 "a table's categories, counts and sums would leave the site without noise. If they may, set "
                 f"privacy.public_statistics=true in the {'site' if self._config.budget else 'server'}'s config"
@@ -155,14 +167,19 @@ class Site:
             self._run = None
             conf = self._config.with_settings(terms.settings)
             run = SiteRun(self._config, conf, terms, share := self._share(terms, conf), self._folder)
-            _check_share(run.assembly.data, share)
+            if not self._trust and run.folder.path not in self._vetted:
+                run.vet_states()
+                self._vetted.add(run.folder.path)
+            if own := self._config.differences(terms.settings):
+                logger.info("The site's own config holds against the server's: %s.", ", ".join(own))
             self._run, self._model_bytes = run, sum(own.nbytes for own in named_tensors(run.assembly.model).values())
             size = run.assembly.data.train.size(share.client)
             logger.info("Run %s: %s on %s training samples.", terms.name, conf.algorithm, f"{size:,}")
         return self._run
 
-    def _logged(self, answer: Answer, reply: Reply | None, entry: Tree) -> bytes:
-        """The answer's bytes, once sent.jsonl has all of it but the tensors' values."""
+    def _sent(self, content: object, entry: Tree) -> bytes:
+        """What the gate lets out of it, once sent.jsonl has all of that but the weights' values."""
+        answer, reply = (self._run.gate if self._run else self._gate).let_out(content)
         payload = pack(answer, messages.encode(reply) if reply else b"")
         line = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), **entry, "bytes": len(payload)}
         line |= {"sha256": hashlib.sha256(payload).hexdigest(), **asdict(answer)}
@@ -173,19 +190,9 @@ class Site:
         return payload
 
 
-def _check_share(data: DataBundle, share: Share) -> None:
-    if not data.train.has_client(share.client):
-        raise ConfigError(f"site.client is '{share.client}'. {suggest(share.client, data.train.users[:1000])}")
-    if share.takes_all and data.is_fitted and share.table is None:
-        raise MessageError(
-            "the site's data set fits its preprocessing, such as a vocabulary, to its own rows, so the sites' inputs "
-            "would mean different things. Give every site the same fixed one, such as a pretrained tokenizer"
-        )
-
-
 def _shown(value: object) -> object:
     if isinstance(value, Metrics):
-        return {"sums": value.sums(), "tallies": value.tallies}
+        return {"sums": value.sums(), "tallies": value.tallies, "kept": value.kept}
     if isinstance(value, dict):
         return {name: _shown(part) for name, part in value.items()}
     if isinstance(value, torch.Tensor):

@@ -7,21 +7,26 @@ from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.config.checking import check_values, defaults_of, schema_of
-from easyfl_ext.config.resolve import full_schema, privacy_unit, read_layers, resolve
+from easyfl_ext.config.migration import migrated
+from easyfl_ext.config.resolve import CORE_KEYS, as_tree, full_schema, privacy_unit, read_layers, resolve
+from easyfl_ext.config.schema import SiteConfig as SiteSection
 from easyfl_ext.config.schema import option
-from easyfl_ext.config.settings import flatten
+from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest
 from easyfl_ext.coordinator.choices import class_in_use
 from easyfl_ext.deploy.settable import split
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.messages import MessageError
 from easyfl_ext.training.numerics import allowed_cores
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
-#: Training keys that depend on a site's data or code. Where its config sets one, that holds.
-OWN_FIRST = (
+#: Keys that server and site must have alike, so that a site which states another value cannot take part.
+ALIKE = ("algorithm", "compression.upload", "compression.ratio")
+#: Before format 3, the only training keys for which a site's own value held.
+_ONCE_OWN = (
     *("data.train_test_split", "data.validation_split", "client.name", "client.mixins"),
     *("client.model_inputs", "client.output_item", "client.model_loss"),
 )
@@ -36,7 +41,7 @@ AT_A_SITE: Tree = {
 
 
 @dataclass
-class SiteOptions:
+class SiteOptions(SiteSection):
     """The section `site`. docs/reference/sites.md says what its keys mean."""
 
     client: str = ""
@@ -48,8 +53,15 @@ class SiteOptions:
 class SiteConfig:
     def __init__(self, source: Source) -> None:
         self._own = own = read_layers(source)
-        self.options = _read_options(own.pop("site", None) or {})
-        privacy = resolve(own)[0].get("privacy")
+        self._section = own.pop("site", None) or {}
+        self.options = _read_options(self._section)
+        if "privacy" in own and "epsilon" not in (own["privacy"] or ()):
+            raise ConfigError(
+                "The site's section privacy has no epsilon, so the site would take part without noise. Set "
+                "privacy.epsilon, or write privacy.epsilon=null to insist on no budget."
+            )
+        resolved = resolve(own)[0]
+        privacy, self._stated = resolved.get("privacy"), _stated(own, as_tree(resolved))
         #: The (epsilon, delta) on which the site insists, over all its runs.
         self.budget = (privacy.epsilon, privacy.delta) if privacy and privacy.get("epsilon") else None
         if privacy and self.budget and (privacy.noise_seed is not None or own["privacy"].get("unit") == "client"):
@@ -61,19 +73,25 @@ class SiteConfig:
     def with_settings(self, settings: Tree) -> DictConfig:
         """The run's config at this site. A `MessageError` says what is wrong with the server's `settings`."""
         require_settable(settings)
-        own, flat = dict(self._own), flatten(self._own)
-        if flat.get("algorithm") and flat["algorithm"] != settings.get("algorithm"):
-            raise MessageError(f"this site runs algorithm={flat['algorithm']} alone")
+        own, flat, sent = dict(self._own), flatten(self._own), flatten(settings)
+        kept, limit = escaped(self._stated), {"site": {"min_count": self.options.min_count}}
+        if predates(3):
+            settings = migrated(settings, has_own_classes=True)
+            kept = nest({key: flat[key] for key in ("algorithm", *_ONCE_OWN) if key in flat})
+            limit = limit if "min_count" in self._section else {}
+        for key, value in flatten(kept).items():
+            if key in ALIKE and value != sent.get(key):
+                raise MessageError(f"this site runs {key}={value} alone")
         if "privacy" not in settings:
             own.pop("privacy", None)
-        kept = {key: flat[key] for key in OWN_FIRST if key in flat}
-        if self.budget and "privacy" in settings:
-            kept["privacy.public_statistics"] = flat.get("privacy.public_statistics", False)
+            kept.pop("privacy", None)
+        elif self.budget:
+            kept = merge(kept, {"privacy": {"public_statistics": flat.get("privacy.public_statistics", False)}})
         try:
-            conf, warnings = resolve(own, _known(settings, full_schema()), nest(kept), AT_A_SITE)
+            conf, warnings = resolve(own, _known(settings, full_schema()), kept, limit, AT_A_SITE)
             # Keys that no schema has are for a user's own classes, which may be the server's alone.
             if not all(is_built_in(class_in_use(entries, conf)) for entries in (registry.clients, registry.servers)):
-                conf, warnings = resolve(own, settings, nest(kept), AT_A_SITE)
+                conf, warnings = resolve(own, settings, kept, limit, AT_A_SITE)
         except ConfigError as error:
             raise MessageError(str(error)) from None
         for warning in warnings:
@@ -88,6 +106,36 @@ class SiteConfig:
             raise MessageError(f"a site with a privacy budget takes client.{chosen[0]} from its own config alone")
         conf.execution.threads = conf.execution.threads or allowed_cores()
         return conf
+
+    def for_clients(self) -> Tree:
+        """The site's stated training keys as a client's config has them. They hold against every instruction too."""
+        sections = {name: value for name, value in self._stated.items() if name == "seed" or name not in CORE_KEYS}
+        sections.pop("privacy", None)
+        return {} if predates(3) else sections | self._stated.get("client", {})
+
+    def differences(self, settings: Tree) -> list[str]:
+        sent = flatten(settings)
+        return [f"{key}={value}" for key, value in flatten(self._stated).items() if sent.get(key, value) != value]
+
+
+def _stated(own: Tree, resolved: Tree) -> Tree:
+    """The keys of a site's config that a server could set too, but for its budget and the section `server`."""
+
+    def picked(given: Tree, values: Tree) -> Tree:
+        return {
+            name: picked(given[name], value) if isinstance(value, dict) and isinstance(given[name], dict) else value
+            for name, value in values.items()
+            if name in given and (given[name] is not None or not isinstance(value, dict))
+        }
+
+    stated = split(picked(own, resolved))[0]
+    stated.pop("server", None)
+    for key in ("epsilon", "delta", "unit"):
+        stated.get("privacy", {}).pop(key, None)
+    if "local_epoch" in stated.get("client", {}):
+        # A number of steps would take the place of the epochs.
+        stated["client"].setdefault("local_steps", None)
+    return stated
 
 
 def require_settable(settings: Tree) -> None:

@@ -1,8 +1,7 @@
 """A site's part in one run: its turns, and the run folder that it is left with."""
 
-import hashlib
 import logging
-import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import cast
@@ -17,23 +16,27 @@ from easyfl_ext.coordinator import privacy, resuming, runs
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.placement import build_runtime
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.share import SITE_KEY, Share
+from easyfl_ext.coordinator.share import SITE_KEY, Share, min_count
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.deploy.budget import Account
+from easyfl_ext.deploy.counts import SPLITS, RowCounts
 from easyfl_ext.deploy.describing import first_difference, kinds_of
+from easyfl_ext.deploy.gate import FinishedTurn, Gate
 from easyfl_ext.deploy.protocol import Request, Terms
 from easyfl_ext.deploy.site_config import SiteConfig, require_settable
 from easyfl_ext.deploy.states import StagedStates
+from easyfl_ext.deploy.turn_key import turn_terms
+from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.frozen import Recipe
-from easyfl_ext.messages import Instruction, MessageError, Reply
-from easyfl_ext.metrics import Metrics
+from easyfl_ext.messages import Instruction, MessageError
 from easyfl_ext.privacy import dpsgd
-from easyfl_ext.privacy.streams import key_of_seed
+from easyfl_ext.privacy import gate as private_outputs
+from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import CheckpointShelf
-from easyfl_ext.storage.files import to_json
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.storage.values import Held
+from easyfl_ext.storage.vetting import vet_states
 from easyfl_ext.transforms.codecs import Coding
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import named_tensors
@@ -49,8 +52,13 @@ class SiteRun:
         self.folder = folder = _folder_of(terms, home)
         conf.task_id = folder.path.name
         self.assembly = assembly = runs.prepare(conf, share=share)
+        check_share(assembly.data, share)
         if folder.config.exists():
-            self._check_unchanged()
+            resuming.check_same_run(assembly, folder.read_json(folder.manifest))
+        self.gate = gate = Gate(config, min_count(conf))
+        with preserved_streams():
+            self._counts = RowCounts.of(assembly.data, self._cid, assembly.objective if gate.least > 1 else None)
+        gate.check_data(self._counts, conf.data.dataset == "table")
         self._states = StagedStates(folder.checkpoints / "turns")
         runtime = build_runtime(assembly, StateStore(folder.states, _ANY_SIZE))
         transforms = (replace(one, keeps_code=True) if isinstance(one, Coding) else one for one in runtime.transforms)
@@ -59,9 +67,17 @@ class SiteRun:
         if self._is_private:
             self._account = Account(home / "privacy.json", self.digest, privacy.schedule(assembly), config.budget)
             self._account.admit()
+            gate.check_sampling(conf.privacy, self._account.noise_multiplier, self._counts)
+        else:
+            gate.check_batches(assembly.client_conf, self._counts)
 
-    def turn(self, request: Request, message: bytes, entry: Tree) -> tuple[Reply, str]:
-        """The reply, and the name of the state that goes with it. `entry` is its line in the log."""
+    def vet_states(self) -> None:
+        """A site's folder may come from someone else, and its states are unpickled."""
+        if self.assembly.has_own_classes:
+            vet_states((f"client '{self._cid}'", state) for state in self._states.all_whole())
+
+    def turn(self, request: Request, message: bytes, entry: Tree) -> FinishedTurn:
+        """`entry` is the turn's line in the log."""
         instruction, model = self._received(message)
         entry |= {"round": instruction.round_id, "action": instruction.question or instruction.action}
         self._check_question(instruction)
@@ -71,14 +87,16 @@ class SiteRun:
         with runs.numerics(self.assembly.conf):
             if self._account and is_training:
                 privacy.check_steps(as_settings(instruction.conf))
-                instruction.broadcast[dpsgd.TERMS] = self._charged(self._account, message, state)
+                instruction.broadcast[dpsgd.TERMS] = turn_terms(
+                    self._account, self.folder, self.assembly.conf, message, state
+                )
             runtime.states.put(self._cid, state)
             reply, name = runtime.answer(instruction, self._cid, model), ""
         if is_training and reply.status == "done":
             runtime.commit(self._cid)
             staged = cast(bytes | Held | None, runtime.states.get(self._cid))
             name = self._states.stage(None if staged is None else bytes(staged), instruction.round_id)
-        return self._fit_to_leave(reply, instruction), name
+        return FinishedTurn(instruction, reply, name, self.assembly, self._counts, self._is_private)
 
     def finish(self, request: Request, message: bytes) -> None:
         """Make the folder a finished run's, with the final model and this client's last accepted state."""
@@ -100,17 +118,13 @@ class SiteRun:
         self._runtime.release()
         logger.info("The run has finished. Its model, with this site's personal parts, is in %s", self.folder.path)
 
-    def _check_unchanged(self) -> None:
-        manifest = self.folder.read_json(self.folder.manifest)
-        if manifest[SITE_KEY]["terms"] != self.digest:
-            raise MessageError("its settings are not those that the run began with")
-        resuming.check_same_run(self.assembly, manifest)
-
     def _open_folder(self) -> None:
         """Not before the first turn, as a server may start over until then."""
         if not self.folder.config.exists():
             with self.folder.locked():
-                self.folder.write_json(self.folder.manifest, self.assembly.manifest() | {SITE_KEY: self._record})
+                whole, own = self.assembly.manifest(), {SITE_KEY: self._record}
+                shown = private_outputs.Gate.of(as_tree(self.assembly.conf)).manifest(whole)
+                self.folder.write_manifest(whole | own, shown | own)
                 self.folder.write_config(self.assembly.conf)
 
     def _received(self, message: bytes) -> tuple[Instruction, nn.Module]:
@@ -120,7 +134,8 @@ class SiteRun:
             raise MessageError("it holds no instruction")
         require_settable(instruction.conf)
         own = self.assembly.client_conf
-        conf = _laid_over(own, instruction.conf) | ({"privacy": own.privacy} if self._is_private else {})
+        conf = _laid_over(_laid_over(own, instruction.conf), self._config.for_clients())
+        conf |= {"privacy": own.privacy} if self._is_private else {}
         model, layout = self._runtime.build_model(instruction.summary), instruction.layout
         tensors = named_tensors(model)
         if difference := first_difference(kinds_of(tensors), kinds_of(instruction.weights | self._frozen(instruction))):
@@ -141,58 +156,32 @@ class SiteRun:
         return {name: frozen.build(recipe) for name, recipe in recipes.items()}
 
     def _check_question(self, instruction: Instruction) -> None:
-        if instruction.split not in ("train", "client_test", "val"):
+        if instruction.split not in SPLITS:
             raise MessageError("it names no set of samples")
-        if instruction.action == "train":
-            return
-        if self._is_private and (instruction.question or instruction.split == "train"):
-            raise MessageError("an answer about the training samples would have no noise")
-        if not sizes_told(self._config, self.assembly.data, self._cid)[instruction.split]:
-            raise MessageError("the site has no such samples to evaluate on")
-
-    def _charged(self, account: Account, message: bytes, state: bytes | None) -> Tree:
-        """The terms of a DP-SGD turn. Its key follows from all that it depends on, lest two turns' noise cancel."""
-        conf = self.assembly.conf
-        if conf.privacy.noise_seed is not None or not account.noise_multiplier:
-            key = key_of_seed(conf.seed if conf.privacy.noise_seed is None else conf.privacy.noise_seed)
-        else:
-            digest = hashlib.blake2b(key=self.folder.secret(), digest_size=32)
-            for part in (message, state or b"", to_json(as_tree(conf)).encode()):
-                digest.update(hashlib.sha256(part).digest())
-            account.charge(key := digest.digest())
-        return {"key": key, "noise_multiplier": account.noise_multiplier, "steps": account.steps_a_turn}
-
-    def _fit_to_leave(self, reply: Reply, instruction: Instruction) -> Reply:
-        if reply.code and not instruction.wants_weights:
-            reply.update = {name: reply.update[name] for name in instruction.layout.buffers}
-        else:
-            reply.code = b""
-        if self._is_private and instruction.action == "train":
-            rate, reply.tracked, reply.warnings = reply.tracked.means().get("lr"), Metrics(), []
-            if rate is not None:
-                reply.tracked.add("lr", rate)
-        reply.tracked.kept = {}
-        if reply.measured.kept:
-            reply.measured = self._without_rows(reply.measured, instruction.split)
-        return reply
-
-    def _without_rows(self, measured: Metrics, split: str) -> Metrics:
-        """A figure such as AUC needs each sample's output and label. They stay here, and the site's figure leaves."""
-        objective, told = self.assembly.objective, Metrics.of_plain(measured.as_plain() | {"kept": {}})
-        objective.figures(measured)
-        without = objective.figures(told)
-        for tag, value in measured.computed.items():
-            if tag not in without and not math.isnan(value):
-                told.add(tag, value, getattr(self.assembly.data, split).size(self._cid))
-        return told
+        if instruction.action != "train":
+            self.gate.check_question(instruction, self._counts, self._is_private)
+        elif not self._is_private:
+            self.gate.check_batches(instruction.conf, self._counts)
 
 
-def sizes_told(config: SiteConfig, data: DataBundle, cid: str) -> dict[str, int]:
-    """Figures on held-out samples have no noise, so a site with a budget acts as if it had none of those."""
-    splits = {name: getattr(data, name) for name in ("train", "client_test", "val")}
-    if config.budget and not config.options.shares_figures:
-        splits |= {"client_test": None, "val": None}
-    return {name: own.size(cid) if own is not None and own.has_client(cid) else 0 for name, own in splits.items()}
+def as_begun(terms: Terms, home: Path) -> AbstractContextManager[None]:
+    """A run that the site has stored goes on under the release that began it, and under the same terms alone."""
+    folder = _folder_of(terms, home)
+    if not folder.config.exists():
+        return nullcontext()
+    if folder.read_json(folder.manifest).get(SITE_KEY, {}).get("terms") != terms.digest():
+        raise MessageError("its settings are not those that the run began with")
+    return folder.as_begun()
+
+
+def check_share(data: DataBundle, share: Share) -> None:
+    if not data.train.has_client(share.client):
+        raise ConfigError(f"site.client is '{share.client}'. {suggest(share.client, data.train.users[:1000])}")
+    if share.takes_all and data.is_fitted and share.table is None:
+        raise MessageError(
+            "the site's data set fits its preprocessing, such as a vocabulary, to its own rows, so the sites' inputs "
+            "would mean different things. Give every site the same fixed one, such as a pretrained tokenizer"
+        )
 
 
 def _folder_of(terms: Terms, home: Path) -> RunFolder:
@@ -205,6 +194,6 @@ def _folder_of(terms: Terms, home: Path) -> RunFolder:
 
 
 def _laid_over(own: Tree, sent: Tree) -> Tree:
-    """The server's values, None among them, and the site's own for the keys that it has not sent."""
+    """The values of `sent`, None among them, and those of `own` for the keys that it lacks."""
     both = {key for key in own.keys() & sent.keys() if isinstance(own[key], dict) and isinstance(sent[key], dict)}
     return {**own, **sent} | {key: _laid_over(own[key], sent[key]) for key in both}

@@ -3,7 +3,7 @@
 import re
 import secrets
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from easyfl_ext.messages import MessageError
@@ -38,6 +38,10 @@ class StagedStates:
         if _checksum(state := content[4:]) != content[:4]:
             raise MessageError("the client's state that it names is missing or damaged. Restore the site's folder")
         return state
+
+    def all_whole(self) -> Iterator[bytes]:
+        contents = (path.read_bytes() for path in self._folder.glob("[0-9]*-*"))
+        return (content[4:] for content in contents if _checksum(content[4:]) == content[:4])
 
     def keep_only(self, names: Collection[str], round_id: int) -> None:
         """Those of this round and later ones stay too, as the request may be older than they are."""

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from omegaconf import DictConfig
 
@@ -12,6 +12,7 @@ from easyfl_ext.client.base import BaseClient
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.describing import model_facts
+from easyfl_ext.deploy.figures import make_poolable
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import ALLOWANCE, MB, Answer, Description, Request, Step, Terms, pack, printable, unpack
 from easyfl_ext.deploy.settable import split
@@ -19,7 +20,7 @@ from easyfl_ext.deploy.states import NAME
 from easyfl_ext.errors import ClientError, TrainingError
 from easyfl_ext.frozen import Recipe
 from easyfl_ext.inspection import names_by_class, overrides
-from easyfl_ext.messages import Instruction, MessageError, Reply
+from easyfl_ext.messages import Instruction, MessageError, Reply, parsed
 from easyfl_ext.privacy import dpsgd
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.transforms.codecs import Coding, make_codec
@@ -41,6 +42,8 @@ class Member:
     sizes: dict[str, int]
     #: Whether the start has found its data and its model to be like the others'.
     is_checked: bool = False
+    #: The held-out sets of which it tells no figure.
+    withheld: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -51,6 +54,14 @@ class Agreement:
     members: dict[str, Member]
     #: That of any site, with the frozen weights that they all have.
     description: Description
+    #: The keys of `data`, such as `missing_values`, in which the sites' tables differ. `predict` asks for them.
+    unlike_forms: list[str] = field(default_factory=list)
+
+    @classmethod
+    def stored(cls, record: Tree) -> "Agreement":
+        members = {site: {"withheld": [], **own} for site, own in record["members"].items()}
+        known = {"unlike_forms": [], **record, "members": members}
+        return parsed(cls, {key: value for key, value in known.items() if key != "asked"})
 
 
 class Poll:
@@ -123,7 +134,10 @@ class Sites(Transport):
         self._round, self._delivered, self._away = -1, dict[str, bool](), set[str]()
 
     def clients(self, split: str) -> Sequence[str]:
-        return [cid for cid in self._sites if split == "train" or self.size(cid, split)]
+        """With those that withhold their figures, or else the others' would pass for the figures of all."""
+        sharing = [cid for cid in self._sites if split == "train" or self.size(cid, split)]
+        members = self._agreement.members.values()
+        return [own.client for own in members if own.client in sharing or (sharing and split in own.withheld)]
 
     def size(self, cid: str, split: str) -> int:
         return self._agreement.members[self._sites[cid]].sizes.get(split, 0)
@@ -134,7 +148,12 @@ class Sites(Transport):
         # A site that has missed this round's training is not waited for a second time.
         sites = [self._sites[cid] for cid in cids]
         asked = [site for site in sites if instruction.action == "train" or site not in self._away]
-        poll = self._poll(instruction, asked)
+        is_evaluation, members = instruction.action == "test" and not instruction.question, self._agreement.members
+        silent = [site for site in sites if is_evaluation and instruction.split in members[site].withheld]
+        poll = self._poll(instruction, [site for site in asked if site not in silent])
+        poll.faults |= {site: f"Site '{site}' tells no figure of its held-out rows." for site in silent}
+        sized = [(reply.measured, self.size(reply.cid, instruction.split)) for reply in poll.answers.values()]
+        make_poolable(sized, self._assembly.objective)
         for cid, site in zip(cids, sites, strict=True):
             yield poll.answers.pop(site, None) or Reply(cid, "failed", poll.why_not(site))
 

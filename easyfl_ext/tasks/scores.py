@@ -5,7 +5,7 @@ Gathering is plain torch and stays on the device. torchmetrics takes seconds to 
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from easyfl_ext.tasks.labels import IGNORED
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _MOST_BINS = 4096, 100
 
 
 @dataclass(frozen=True)
@@ -153,19 +153,52 @@ def _log_odds(logits: Tensor) -> Tensor:
     return (logs - (-logs.exp()).log1p()).scatter(1, best, of_best).to(logits.dtype)
 
 
-def _ranking(function_name: str, needs_negatives: bool, values: Tensor, truth: Tensor) -> float:
-    """The mean over the classes that have a value, each against the rest. Of two classes, the second's."""
-    from torchmetrics.functional import classification
-
-    figures, is_multilabel = [], truth.ndim > 1
+def _sides(values: Tensor, truth: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each class against the rest: its number, the log odds, and which rows have it. Of two classes, the second."""
+    is_multilabel = truth.ndim > 1
     scores = values if is_multilabel else torch.cat([_log_odds(part) for part in values.split(_ROWS_AT_ONCE)])
     for column in [1] if values.shape[1] == 2 and not is_multilabel else range(values.shape[1]):
         labels = truth[:, column] if is_multilabel else truth
         is_labelled = labels != IGNORED
-        is_positive = labels[is_labelled] == (1 if is_multilabel else column)
+        odds = scores[is_labelled, column].double().clamp(-1e12, 1e12)
+        yield column, odds, labels[is_labelled] == (1 if is_multilabel else column)
+
+
+def in_bins(values: Tensor, truth: Tensor, least: int) -> Tensor:
+    """The rows of a class, and those of the rest, in bins of `least` or more neighbouring scores, if there are as many.
+
+    A bin is (the class, whether its rows have it, their number, their scores' mean, and their deviation).
+    """
+    bins = []
+    for column, odds, is_positive in _sides(values, truth):
+        for side in (False, True):
+            ordered = odds[is_positive == side].asinh().sort().values
+            count = min(max(len(ordered) // least, 1), _MOST_BINS)
+            for part in ordered.tensor_split(count) if len(ordered) else ():
+                # About the first score, so that equal scores stay equal.
+                shifts = part - part[0]
+                bins.append((column, side, len(part), float(part[0] + shifts.mean()), float(shifts.std(correction=0))))
+    return torch.tensor(bins, dtype=torch.float64).reshape(-1, 5)
+
+
+def _sides_of_bins(bins: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """As `_sides`, with each bin's rows spread evenly, to its mean and deviation."""
+    for column in bins[:, 0].unique().tolist():
+        own = bins[bins[:, 0] == column]
+        sizes = own[:, 2].long()
+        _, side, count, mean, deviation = own.repeat_interleave(sizes, 0).T
+        places = torch.arange(len(count)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes) - (count - 1) / 2
+        yield int(column), mean + deviation * places * (12 / (count.square() - 1).clamp(min=1)).sqrt(), side > 0
+
+
+def _ranking(function_name: str, needs_negatives: bool, *evidence: Tensor) -> float:
+    """The mean over the classes that have a value, from all rows' outputs and labels, or from real sites' bins."""
+    from torchmetrics.functional import classification
+
+    figures = []
+    for _, odds, is_positive in _sides(*evidence) if len(evidence) > 1 else _sides_of_bins(*evidence):
         if not is_positive.any() or (needs_negatives and is_positive.all()):
             continue
-        odds = scores[is_labelled, column].double().clamp(-1e12, 1e12)
         if odds.isnan().any():
             return math.nan
         # Into 0 to 1 in the same order. Outside it, torchmetrics would apply a sigmoid, which makes ties.
@@ -184,12 +217,17 @@ def _moments(rows: Rows) -> tuple[Tensor, ...]:
     return tuple(part.unsqueeze(0) for part in sums)
 
 
-def _r2(counts: Tensor, means: Tensor, spreads: Tensor, squared: Tensor, absolute: Tensor) -> Tensor:
+def joined_moments(counts: Tensor, means: Tensor, spreads: Tensor, *errors: Tensor) -> tuple[Tensor, ...]:
+    """The rows of `_moments` as that of one batch."""
+    mean = (counts * means).sum(0) / counts.sum(0).clamp(min=1)
+    sums = counts.sum(0), mean, (spreads + counts * (means - mean).square()).sum(0), *(own.sum(0) for own in errors)
+    return tuple(part.unsqueeze(0) for part in sums)
+
+
+def _r2(*moments: Tensor) -> Tensor:
     # Not torchmetrics' own, which calls any fit perfect whose squared errors sum to less than 0.0001.
-    mean = (counts * means).sum(0) / counts.sum(0)
-    total = (spreads + counts * (means - mean).square()).sum(0)
-    varies = total > counts.sum(0) * (mean * 1e-14).square()
-    return (1 - squared.sum(0) / total)[varies].mean()
+    count, mean, total, squared, _ = joined_moments(*moments)
+    return (1 - squared / total)[total > count * (mean * 1e-14).square()].mean()
 
 
 def _rmse(counts: Tensor, means: Tensor, spreads: Tensor, squared: Tensor, absolute: Tensor) -> Tensor:

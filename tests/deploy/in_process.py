@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from easyfl_ext import messages
+from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.protocol import Answer, Request, pack, unpack
 from easyfl_ext.deploy.server import serve
@@ -11,6 +12,8 @@ from easyfl_ext.deploy.site import Site
 from tests.support import BASE
 
 SIZES = {"a": 7, "b": 12, "c": 20}
+#: These tests' clients and batches are tiny. test_gate.py has sites with the usual limit.
+OPEN = {"site.min_count": 1}
 #: A simulation that has these does what a deployed run does.
 AS_DEPLOYED = {**BASE, "execution.batched": False, "test_mode": "test_in_client"}
 
@@ -38,16 +41,20 @@ class Call:
 
 
 class InProcess:
-    """`carry(call, handle)` stands between the server and a site. It gives the answer, or None for none."""
+    """`carry(call, handle)` stands between the server and a site. It gives the answer, or None for none.
 
-    def __init__(self, configs, carry=None, folder="sites"):
+    Each site's config is laid over `usual`.
+    """
+
+    def __init__(self, configs, carry=None, folder="sites", usual=OPEN):
+        self._usual = usual
         self.sites, self._configs, self._folder = list(configs), configs, Path(folder)
         self.carry, self.wire, self.running = carry or (lambda call, handle: handle(call.payload)), [], {}
         for name in configs:
             self.restart(name)
 
     def restart(self, name, conf=None):
-        self.running[name] = Site(name, conf or self._configs[name], self._folder / name)
+        self.running[name] = Site(name, read_layers(self._usual, conf or self._configs[name]), self._folder / name)
 
     def ask(self, requests, timeout, largest):
         answers = {}

@@ -52,7 +52,7 @@ BAD_REPLIES = {
     "NaN or infinity": changed(lambda reply: reply.update["head.bias"].fill_(torch.nan)),
     "not JSON and safetensors": lambda answer: answer[:-3],
     "does not begin with a header": lambda answer: b"\x80\x04K\x01.",
-    "Install the same release": lambda answer: answer.replace(b"protocol 1", b"protocol 0"),
+    "Install the same release": lambda answer: answer.replace(b"protocol 2", b"protocol 0"),
 }
 
 
@@ -124,7 +124,7 @@ def test_a_site_refuses_bad_requests_and_goes_on():
         (field("split", lambda _: "digest"), "no set of samples"),
     ]
     payloads = [(with_request(call, change), reason) for change, reason in bad]
-    payloads += [(b"", "header"), (call.payload.replace(b"protocol 1", b"protocol 9"), "same release")]
+    payloads += [(b"", "header"), (call.payload.replace(b"protocol 2", b"protocol 9"), "same release")]
     payloads += [(call.payload + bytes(site.largest_request), "site.request_limit_mb")]
     for payload, reason in payloads:
         assert answer_of(site.handle(call.payload)).status == "done"

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal, TypeVar, cast
 
 import numpy as np
@@ -11,10 +11,11 @@ from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import columns as reading
+from easyfl_ext.datasets.readers.table import rare
 from easyfl_ext.datasets.readers.table.columns import Column, Columns, is_filled, listed
 from easyfl_ext.datasets.readers.table.dataset import encode, training_rows, undivided
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, Encoding, Preprocessing, Rows, Scale
-from easyfl_ext.datasets.readers.table.source import Source, recoded
+from easyfl_ext.datasets.readers.table.source import Source
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
 from easyfl_ext.datasets.readers.table_files.numbers import MISSING
@@ -80,68 +81,96 @@ class SharedTable:
 # At a site.
 
 
-def survey(data: DictConfig) -> Survey:
+def survey(data: DictConfig, least: int) -> Survey:
     source, features, categories = reading.open_table(data, may_lack_targets=True)
     types, found = reading.stated_types(data), Survey({}, {})
     for name in features:
-        if source.find(name) not in categories and source.is_numeric(name):
-            found.features[name] = "numbers"
-        else:
-            column = reading.read_feature(source, name, source.find(name) in categories, bool(data.features))
-            found.features[name] = "empty" if _is_empty(column) else "categories"
-    found.targets = {name: _survey_target(source, name, types.get(name, "")) for name in data.targets}
+        column = reading.read_feature(source, name, source.find(name) in categories, bool(data.features))
+        kind: Literal["numbers", "categories"] = "categories" if isinstance(column, TextColumn) else "numbers"
+        found.features[name] = "empty" if _is_empty(column, least) else kind
+    found.targets = {name: survey_target(source, name, types.get(name, ""), least) for name in data.targets}
     return found
 
 
-def _is_empty(column: Column) -> bool:
+def _is_empty(column: Column, least: int) -> bool:
     """NA in every cell is what a column of numbers looks like at a site that does not measure it."""
     if isinstance(column, TextColumn):
-        return all(value.lower() in MISSING for value in column.values)
-    return not is_filled(column).any()
+        return sum(count for value, count in rare.counts(column).items() if value.lower() not in MISSING) < least
+    return int(is_filled(column).sum()) < least
 
 
-def _check_may_leave(name: str, column: Column) -> None:
-    """Every category goes to the server and to the other sites, so one that may be a person's name needs consent."""
+def _check_may_leave(name: str, column: Column, least: int) -> None:
+    """A person may have many rows, so a column of many texts, which may be names, needs consent."""
     most = min(reading.FEW_CATEGORIES, max(3, int(is_filled(column).sum()) // 3))
-    if isinstance(column, TextColumn) and len(column.values) > most:
+    if isinstance(column, TextColumn) and (count := len(rare.frequent(column, least))) > most:
         raise DataError(
-            f"The column {shown(name)} has {len(column.values)} different texts, which would all leave this site. "
+            f"The column {shown(name)} has {count} different texts, which would all leave this site. "
             "If they may, list it in data.categories. If they are names or ids, list the others in data.features."
         )
 
 
-def _survey_target(source: Source, name: str, stated: str) -> TargetSurvey:
+def survey_target(source: Source, name: str, stated: str, least: int) -> TargetSurvey:
     column = reading.typed_target(source, name, stated)[0]
-    if not (filled := int(is_filled(column).sum())):
+    # Rounded, or else the difference from the site's size would count the rows of a rare class.
+    if not (filled := int(is_filled(column).sum()) // least * least):
         logger.warning(
-            "%s has no value for the target %s. The other sites' rows must teach it.", source.path, shown(name)
+            "%s has too few values for the target %s. The other sites' rows must teach it.", source.path, shown(name)
         )
         return TargetSurvey("empty", 0, [])
     if not stated and source.is_numeric(name):
         numbers = source.numbers(name)
         column = reading.numbered_classes(numbers)
-        is_few = len(column.values) <= reading.MOST_NUMBERED_CLASSES and not np.nan_to_num(numbers % 1).any()
-        return TargetSurvey("undecided", filled, column.values) if is_few else TargetSurvey("numbers", filled, [])
+        if len(column.values) > reading.MOST_NUMBERED_CLASSES or np.nan_to_num(numbers % 1).any():
+            return TargetSurvey("numbers", filled, [])
+        return TargetSurvey("undecided", filled, rare.frequent(column, least))
     if not isinstance(column, TextColumn):
         return TargetSurvey("numbers", filled, [])
     reading.check_classes(source, name, column, bool(stated))
-    return TargetSurvey("categories", filled, column.values)
+    return TargetSurvey("categories", filled, rare.frequent(column, least))
 
 
-def shared_table(shared: SharedTable, conf: DictConfig) -> DataBundle:
+def shared_table(shared: SharedTable, least: int, conf: DictConfig) -> DataBundle:
     """A site's rows, read as agreed. Before there is a preprocessing, dividing them gives their `Statistics`."""
-    columns = _read(conf.data, shared.schema)
+    whole = _read(conf.data, shared.schema, least)
 
     def after_division(divided: DataBundle) -> DataBundle:
+        columns = rare.protected(whole, training_rows(divided), least)
         if shared.preprocessing is None:
             divided.extra = {STATISTICS: _statistics(columns, training_rows(divided))}
             return divided
         return encode(columns, Preprocessing.from_plain(shared.preprocessing), shared.gaps, conf, divided)
 
-    return undivided(columns, conf, after_division)
+    return undivided(whole, conf, after_division)
 
 
-def _read(data: DictConfig, schema: Schema) -> Columns:
+def divided_table(least: int, conf: DictConfig) -> DataBundle:
+    """For a site that plays one client of a table. It fits the preprocessing itself, and tells the server of it."""
+    whole = reading.read_columns(conf.data)
+    for name, column in whole.targets.items():
+        whole.targets[name] = own_classes(name, column, least) if isinstance(column, TextColumn) else column
+    whole = reading.with_targets(whole)
+
+    def after_division(divided: DataBundle) -> DataBundle:
+        columns = rare.protected(whole, rows := training_rows(divided), least)
+        fitted = Preprocessing.fit(columns, rows)
+        features = {name: _with_other(own) for name, own in fitted.features.items()}
+        return encode(columns, replace(fitted, features=features), columns.targets_with_gaps(), conf, divided)
+
+    return undivided(whole, conf, after_division)
+
+
+def own_classes(name: str, column: TextColumn, least: int) -> TextColumn:
+    if len(classes := rare.frequent(column, least)) < 2:
+        raise DataError(f"The target {shown(name)} has no two classes of site.min_count={least} rows. Lower that key.")
+    return rare.as_classes(name, column, classes, least)
+
+
+def _with_other(encoding: Encoding) -> Encoding:
+    is_open = isinstance(encoding, Categories) and rare.OTHER in encoding.values
+    return replace(cast(Categories, encoding), other=rare.OTHER) if is_open else encoding
+
+
+def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
     source, own_features, categories = reading.open_table(data, may_lack_targets=True)
     # The server names columns here, and must not get to read one that the site has not offered.
     for role, agreed, own in (("features", schema.features, own_features), ("targets", schema.targets, data.targets)):
@@ -150,33 +179,39 @@ def _read(data: DictConfig, schema: Schema) -> Columns:
     features: dict[str, Column] = {}
     for name, has_categories in schema.features.items():
         column = reading.read_feature(source, name, source.find(name) in categories, bool(data.features))
-        if isinstance(column, TextColumn) != has_categories and not _is_empty(column):
-            raise DataError(f"The other sites read {shown(name)} as {'categories' if has_categories else 'numbers'}.")
+        if isinstance(column, TextColumn) != has_categories:
+            if not _is_empty(column, least):
+                kind = "categories" if has_categories else "numbers"
+                raise DataError(f"The other sites read {shown(name)} as {kind}.")
+            column = source.categories(name) if has_categories else np.full(len(source), np.nan)
         if not data.features and source.find(name) not in categories:
-            _check_may_leave(name, column)
-        features[name] = column if has_categories else source.numbers(name)
+            _check_may_leave(name, column, least)
+        features[name] = column
     types = {name_key(name): kind for name, kind in reading.stated_types(data).items()}
-    targets = {
-        name: source.numbers(name) if classes is None else _as_classes(source, name, classes, name_key(name) in types)
+    found = {
+        name: source.numbers(name) if classes is None else _classes_in(source, name, name_key(name) in types)
         for name, classes in schema.targets.items()
     }
-    columns = Columns(features, targets, None)
-    reading.warn_of_suspects(source, columns, bool(data.features))
-    return reading.with_targets(columns)
+    reading.refuse_suspects(source, Columns(features, found, None), data)
+    targets = {
+        name: rare.as_classes(name, own, schema.targets[name] or [], least) if isinstance(own, TextColumn) else own
+        for name, own in found.items()
+    }
+    return reading.with_targets(Columns(features, targets, None, source.code_page))
 
 
-def _as_classes(source: Source, name: str, classes: list[str], is_stated: bool) -> TextColumn:
+def _classes_in(source: Source, name: str, is_stated: bool) -> TextColumn:
     if not source.is_numeric(name):
-        own = source.categories(name)
-    elif is_stated:
-        own = cast(TextColumn, reading.typed_target(source, name, "classification")[0])
-    else:
-        own = reading.numbered_classes(source.numbers(name))
-    if unknown := [value for value in own.values if value not in classes]:
-        raise DataError(
-            f"The target {shown(name)} holds {listed(unknown)}, but the run's classes are {listed(classes)}."
-        )
-    return TextColumn(recoded(own, {value: place for place, value in enumerate(classes)}), classes)
+        return source.categories(name)
+    if is_stated:
+        return cast(TextColumn, reading.typed_target(source, name, "classification")[0])
+    return reading.numbered_classes(source.numbers(name))
+
+
+def agreed_classes(schema: Schema, least: int, source: Source, name: str) -> TextColumn:
+    """The column of classes that goes with a site's texts."""
+    (classes,) = schema.targets.values()
+    return rare.as_classes(name, _classes_in(source, name, True), classes or [], least)
 
 
 def _statistics(columns: Columns, rows: Rows) -> Statistics:
@@ -193,7 +228,7 @@ def _statistics(columns: Columns, rows: Rows) -> Statistics:
 # At the server.
 
 
-def agree_on_schema(surveys: Mapping[str, Survey]) -> Schema:
+def agree_on_schema(surveys: Mapping[str, Survey], real_values: Sequence[str]) -> Schema:
     """The schema that the pooled table would have. Names are spelt as at the first site."""
     schema = Schema({}, {})
     for name, kinds in _by_column("features", {site: own.features for site, own in surveys.items()}).items():
@@ -204,10 +239,18 @@ def agree_on_schema(surveys: Mapping[str, Survey]) -> Schema:
         values = _in_order({value for own in found.values() for value in own.values})
         filled = sum(own.filled for own in found.values())
         if not filled or (kind == "categories" and len(values) < 2):
-            raise DataError(f"The target {shown(name)} has {listed(values) or 'no value'} alone, at all the sites.")
+            raise DataError(
+                f"The target {shown(name)} has {listed(values) or 'no value'} alone, at all the sites. "
+                "A site tells only of classes that site.min_count of its rows have."
+            )
+        if kind == "empty" and (rare.OTHER in values or len(values) < 2):
+            raise DataError(
+                f"The target {shown(name)} holds whole numbers, of which the sites tell too few (site.min_count) to "
+                "see if they are classes. Set data.target_types at every site."
+            )
         words = {value for own in found.values() if own.kind == "categories" for value in own.values}
         for site, own in found.items():
-            if words and own.kind == "undecided" and words.isdisjoint(own.values):
+            if words and own.kind == "undecided" and own.values and words.isdisjoint(own.values):
                 raise DataError(
                     f"The target {shown(name)} is {listed(own.values)} at the site '{site}', and "
                     f"{listed(sorted(words))} elsewhere. Write the classes alike or, if they do differ, "
@@ -215,6 +258,7 @@ def agree_on_schema(surveys: Mapping[str, Survey]) -> Schema:
                 )
         is_few = kind == "empty" and 2 <= len(values) <= min(reading.MOST_NUMBERED_CLASSES, filled // 2)
         schema.targets[name] = values if kind == "categories" or is_few else None
+        reading.refuse_look_alikes(name, schema.targets[name] or [], real_values)
     return schema
 
 
@@ -245,8 +289,8 @@ def _one_kind(name: str, kinds: Mapping[str, str], key: str) -> str:
 def _in_order(values: set[str]) -> list[str]:
     """As one table's classes are: numbers by their value, and texts, such as 007, by their letters."""
     try:
-        if all(reading.class_name(float(value)) == value for value in values):
-            return sorted(values, key=float)
+        if all(reading.class_name(float(value)) == value for value in values - {rare.OTHER}):
+            return sorted(values, key=lambda value: math.inf if value == rare.OTHER else float(value))
     except ValueError:
         pass
     return sorted(values)
@@ -270,7 +314,7 @@ def agree_on_preprocessing(schema: Schema, parts: Sequence[Statistics]) -> Share
         return _pooled([part.numbers[name] for part in parts], sum(part.rows for part in parts))
 
     features: dict[str, Encoding] = {
-        name: Categories(sorted({value for part in parts for value in part.categories[name]}))
+        name: _with_other(Categories(sorted({value for part in parts for value in part.categories[name]})))
         if is_text
         else scale(name)
         for name, is_text in schema.features.items()
@@ -278,7 +322,7 @@ def agree_on_preprocessing(schema: Schema, parts: Sequence[Statistics]) -> Share
     targets: dict[str, Encoding] = {
         name: scale(name) if classes is None else Categories(classes) for name, classes in schema.targets.items()
     }
-    for name, encoding in (features | targets).items():
+    for name, encoding in features.items():
         if isinstance(encoding, Categories):
             reading.warn_of_look_alikes(name, encoding.values)
     preprocessing = Preprocessing(features, targets)

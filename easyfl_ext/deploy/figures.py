@@ -1,0 +1,106 @@
+"""Test figures across sites: the counts and bins that a site tells in place of its rows, and how they are pooled."""
+
+import math
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from easyfl_ext.datasets.bundle import DataSpec
+from easyfl_ext.metrics import Metrics
+from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
+from easyfl_ext.tasks.scores import Score, in_bins, joined_moments
+
+#: Ends the name of a metric that is the mean of the sites' own values, and not the figure of their pooled rows.
+BY_SITE = "_by_site"
+#: The server unfolds bins into rows.
+MOST_BINNED = 2 * 10**7
+
+
+def told_figures(measured: Metrics, objective: Objective, spec: DataSpec, rows: int, least: int) -> Metrics:
+    """What may leave of an evaluation of `rows` rows: means over them all, and evidence that rests on `least`."""
+    figures, told = objective.figures(measured), Metrics.of_plain({"sums": measured.sums(), "tallies": {}, "kept": {}})
+    for flag in measured.tallies.keys() & {UNTRAINED, *(tag_of(STRAYS, name) for name in objective.tasks)}:
+        told.tally(flag, measured.tallies[flag].clamp(max=1))
+    # The sum of only some tasks' losses would pass for the whole loss.
+    has_whole_loss = any(tag_of("loss", name) in measured.computed for name in objective.tasks)
+    for name, task in objective.tasks.items():
+        if has_whole_loss and (loss := tag_of("loss", name)) in told:
+            told.discard(loss)
+            told.add(tag_of("loss" + BY_SITE, name), *((figures[loss], rows) if loss in figures else (0.0, 0.0)))
+        # Many pixels or tokens may all be one patient's.
+        shape = spec.outputs.get(name, ())
+        is_by_row = len(shape) == 1 and task.kind != "tokens" and (task.kind != "binary" or shape[0] <= 2)
+        for metric, function in task.metrics.items():
+            if (tag := tag_of(metric, name)) not in measured.computed:
+                continue
+            has_rare_class = False
+            if isinstance(function, Score) and (key := tag_of(function.evidence, name)):
+                if key in told.tallies or key in told.kept:
+                    continue
+                evidence, counts = _evidence(measured, key, function.evidence, rows, least, is_by_row or least == 1)
+                has_rare_class = bool(((counts > 0) & (counts < least)).any())
+                if evidence is not None and not has_rare_class:
+                    told.tally(key, evidence) if isinstance(evidence, Tensor) else told.keep(key, evidence)
+                    continue
+            # A weight of zero tells the server only that the pooled figure is not to be had.
+            is_told = not has_rare_class and not math.isnan(figures[tag])
+            told.add(tag_of(metric + BY_SITE, name), *((figures[tag], rows) if is_told else (0.0, 0.0)))
+    return told
+
+
+def _evidence(
+    measured: Metrics, key: str, kind: str, rows: int, least: int, is_by_row: bool
+) -> tuple[Tensor | tuple[Tensor, ...] | None, Tensor]:
+    """A score's evidence in the form that may leave, if it has one, and the numbers of rows on which its parts rest."""
+    parts = [torch.cat(part) for part in zip(*measured.kept.get(key, ()), strict=True)]
+    if kind in ("hits", "surprise") or kind.startswith("top"):
+        return measured.tallies[key], measured.tallies[key][1]
+    if kind == "moments":
+        return joined_moments(*parts), parts[0].sum(0)
+    if kind == "outcomes" and is_by_row:
+        hits, _, misses = outcomes = measured.tallies[key]
+        return outcomes, torch.cat([hits + misses, rows - hits - misses])
+    if kind == "rows" and is_by_row and parts[0].numel() <= MOST_BINNED:
+        bins = in_bins(parts[0], parts[1], least)
+        return (bins,), bins[:, 2]
+    return None, torch.empty(0)
+
+
+def is_evidence(key: str, batches: list[object], objective: Objective) -> bool:
+    """Whether what a site has sent under a key of `kept` is one set of bins or of moments."""
+    kind = next((score.evidence for name, _, score in _scores(objective) if tag_of(score.evidence, name) == key), "")
+    parts = batches[0] if len(batches) == 1 and isinstance(batches[0], tuple | list) else ()
+    if not all(isinstance(part, Tensor) and part.dtype == torch.float64 and part.ndim == 2 for part in parts):
+        return False
+    if kind == "rows" and len(parts) == 1 and parts[0].shape[1] == 5:
+        counts = parts[0][:, 2]
+        return bool((counts >= 1).all() and counts.sum() <= MOST_BINNED)
+    return kind == "moments" and len(parts) == 5 and all(part.shape == (1, parts[0].shape[1]) for part in parts)
+
+
+def make_poolable(evaluations: Collection[tuple[Metrics, int]], objective: Objective) -> None:
+    """Where one site has kept a score's evidence, the others' would give a figure that lacks that site.
+
+    Each evaluation comes with its number of rows.
+    """
+    kinds = {
+        score.evidence
+        for name, metric, score in _scores(objective)
+        if any(tag_of(metric + BY_SITE, name) in measured for measured, _ in evaluations)
+    }
+    for measured, rows in evaluations if kinds else ():
+        figures = objective.figures(measured)
+        for name, metric, score in _scores(objective):
+            if score.evidence in kinds:
+                if not math.isnan(value := figures.get(tag_of(metric, name), math.nan)):
+                    measured.add(tag_of(metric + BY_SITE, name), value, rows)
+                measured.tallies.pop(tag_of(score.evidence, name), None)
+                measured.kept.pop(tag_of(score.evidence, name), None)
+        measured.computed, measured.undefined = {}, {}
+
+
+def _scores(objective: Objective) -> Iterator[tuple[str, str, Score]]:
+    for name, task in objective.tasks.items():
+        yield from ((name, metric, own) for metric, own in task.metrics.items() if isinstance(own, Score))
