@@ -17,6 +17,7 @@ def direction(tag: str, declared: Directions | None = None) -> str | None:
         return "max"
     if tag.split("/")[:2] == ["train", "personal_loss"] or tag.removeprefix("test/") == "attack_success":
         return "min"
+    tag = tag.replace("/subset/", "/", 1) if tag.startswith(tuple(f"{split}subset/" for split in _SPLITS)) else tag
     known = {**(declared or {}), **STANDARD}
     for name in (tag, *(tag.removeprefix(split) for split in _SPLITS)):
         for figure in (name, name.removesuffix("_mean"), name.removesuffix("_worst10")):

@@ -21,6 +21,10 @@ class TurnScope:
     address: tuple[object, ...]
     objective: "Objective | None" = None
     avoid_lone_samples: bool = False
+    #: `site.min_count`, in a run that has it: no batch, and no mean of one class, may rest on fewer rows.
+    min_count: int = 1
+    #: The batches that shuffled loaders have given out, for whatever loop.
+    loaded: int = 0
     channels_last: bool = False
     mixed_precision: bool = False
     shuffles: int = 0

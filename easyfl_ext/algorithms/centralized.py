@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from omegaconf import DictConfig
 
-from easyfl_ext.datasets import DataBundle, IndexedDataset, consecutive_rows
+from easyfl_ext.datasets import ID_BYTES, DataBundle, IndexedDataset, check_fits, consecutive_rows
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import register_algorithm
@@ -19,6 +19,8 @@ class CentralizedServer(BaseServer):
             raise ConfigError(
                 "centralized pools the clients, so it cannot bound what one adds. Set privacy.unit=sample."
             )
+        clients = len(data.train.users)
+        check_fits(clients * ID_BYTES, f"Pooling {clients:,} clients", "Lower data.num_of_clients.")
         data, conf.server.clients_per_round = super().arrange_data(data, conf), 1
         pool = data.train.samples()
         return replace(data, train=IndexedDataset(pool, consecutive_rows({"all": len(pool)}), data.train.augment))

@@ -15,7 +15,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer, settings_on_updates
-from easyfl_ext.training import staged
+from easyfl_ext.training import staged, turn_scope
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
@@ -91,7 +91,8 @@ class FedProtoClient(BaseClient):
 
     def post_train(self) -> None:
         super().post_train()
-        own = {str(label): row[:-1] / row[-1] for label, row in enumerate(self.last_totals.cpu()) if row[-1]}
+        totals, least = enumerate(self.last_totals.cpu()), turn_scope().min_count
+        own = {str(label): row[:-1] / row[-1] for label, row in totals if row[-1] >= least}
         self.extras.update(prototypes=own, holders={label: torch.tensor(1, dtype=torch.uint8) for label in own})
         self.classes = sorted({*self.classes, *own})
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
+from easyfl_ext.datasets import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import is_built_in, register_algorithm
@@ -69,6 +70,8 @@ class IFCAServer(BaseServer):
         if privacy_unit(conf):
             raise ConfigError("Which model a client chooses has no noise, so IFCA cannot be private.")
         super().check_setup(model, conf)
+        clusters, size = conf.ifca.clusters, sum(weight.nbytes + ID_BYTES for weight in model.state_dict().values())
+        check_fits(clusters * size, f"{clusters:,} models", "Lower ifca.clusters.")
         for other in cls.__mro__:
             if is_built_in(other) and other is not BaseServer and "apply_update" in vars(other):
                 raise ConfigError(f"{other.__name__} steps one global model, and IFCA has several. Use one of the two.")

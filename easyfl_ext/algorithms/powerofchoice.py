@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.config import option
+from easyfl_ext.datasets import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import register_algorithm
@@ -30,6 +31,8 @@ class PowerOfChoiceServer(BaseServer):
         super().check_setup(model, conf)
         if privacy_unit(conf) or conf.algorithm == "sgdmf":
             raise ConfigError("Power-of-Choice goes by clients' losses, which have no noise. Drop it, or the privacy.")
+        clients = conf.data.num_of_clients or 0
+        check_fits(clients * ID_BYTES, f"Drawing {clients:,} clients by their sizes", "Lower data.num_of_clients.")
         if (conf.powerofchoice.candidates or conf.server.clients_per_round) < conf.server.clients_per_round:
             raise ConfigError(
                 f"powerofchoice.candidates must be at least server.clients_per_round, {conf.server.clients_per_round}."

@@ -50,6 +50,8 @@ class BaseClient(EasyFLClient):
 
     #: Attributes that are not saved between turns.
     transient: ClassVar[Collection[str]] = ()
+    #: Dotted config keys, or whole sections, of this class's own, so that none is taken for a slip.
+    config_keys: ClassVar[Collection[str]] = ()
     #: Set it on a class whose `compute_loss` and step hooks only compute with tensors, so that a GPU may replay them.
     replayable: ClassVar[bool] = False
     #: Hooks that this class's own `train` does not call, so that a mixin which relies on one gets a warning.

@@ -24,6 +24,7 @@ from easyfl_ext.client.local_parts import load_local
 from easyfl_ext.client.time_limit import time_limit
 from easyfl_ext.client.upload import capture_answer, capture_upload
 from easyfl_ext.compat.client import log_train_accuracy
+from easyfl_ext.config.resolve import built_in_section
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.errors import ClientError, DataError, TurnTimeout, blame
 from easyfl_ext.inspection import is_built_in
@@ -34,12 +35,13 @@ from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.state_store import Location, SavedState
+from easyfl_ext.tasks.measuring import UNTRAINED
 from easyfl_ext.training import rates
 from easyfl_ext.training.kept import KeptModel
 from easyfl_ext.training.lanes import Lane
 from easyfl_ext.training.loop import Learner
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import Layout, snapshot
+from easyfl_ext.weights import Layout, Weights, snapshot
 
 if TYPE_CHECKING:
     from easyfl_ext.client.runtime import ClientRuntime, Download
@@ -70,6 +72,8 @@ class Turn:
     """
 
     client: BaseClient
+    #: Set by `receive`: the personal model has parts of the client's own that have never been trained.
+    is_untrained = False
 
     def __init__(
         self,
@@ -87,6 +91,7 @@ class Turn:
             (runtime.seed, instruction.round_id, cid, purpose, *([instruction.step] if instruction.step else ())),
             objective=runtime.objective,
             avoid_lone_samples=(purpose == "train" or bool(instruction.question)) and download.has_batch_norm,
+            min_count=site["min_count"] if (site := built_in_section(instruction.conf, "site")) else 1,
             channels_last=runtime.uses_channels_last(download),
             mixed_precision=runtime.mixed_precision,
             lane=lane,
@@ -206,6 +211,7 @@ class Turn:
         self._call("encryption")
         self._stage = "upload"
         reply = Reply(self.cid, buffer_weight=self._base_weight, size=self._size, batches=self.scope.batches)
+        reply.loaded = self.scope.loaded
         reply.tracked, reply.warnings = self.scope.metrics, self.scope.warnings
         whole = capture_upload(client, reply, self.runtime, source_of(client), self._beside, self._kept)
         for release in self.scope.after_upload:
@@ -232,6 +238,8 @@ class Turn:
         self._call("test", self.client.conf, self.client.device)
         self._call("post_test")
         measured = self._test_metrics(getattr(self.runtime.data, self._instruction.split).size(self.cid))
+        if self.is_untrained:
+            measured.tally(UNTRAINED, torch.ones((), dtype=torch.long))
         self._call("post_upload")
         self.scope.ledger.read()
         return Reply(self.cid, measured=measured, tracked=self.scope.metrics.settled(), warnings=self.scope.warnings)
@@ -249,8 +257,18 @@ class Turn:
         """The model that the client would evaluate."""
         self._download(self.wake())
         if personal:
+            fresh = {} if "local" in self._beside else self._local_weights()
             self._call("personalize")
+            if self._local and "local" not in self._beside:
+                # `personalize` may train them, as fine-tuning does.
+                tuned = self._local_weights()
+                kept = [name for name, weight in fresh.items() if name in tuned and weight.equal(tuned[name])]
+                self.is_untrained = bool(kept) or not fresh
         return self.client.model
+
+    def _local_weights(self) -> Weights:
+        parameters = self.client.model.named_parameters()
+        return {name: own.detach().clone() for name, own in parameters if own.requires_grad and name in self._local}
 
     def _hides_laters(self) -> bool:
         """Whether `train_loss` is still the property that turns losses on the device into numbers."""

@@ -1,31 +1,30 @@
 """Lays schema defaults, the algorithm's defaults and the user's sources over each other, and checks the result."""
 
 import dataclasses
-import logging
-from typing import cast
+from collections.abc import Collection
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from easyfl_ext import registry
-from easyfl_ext.config import easyfl_keys
-from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, nearest_key, schema_of
+from easyfl_ext.config import easyfl_keys, unknown_keys
+from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, schema_of
+from easyfl_ext.config.references import interpolate
 from easyfl_ext.config.schema import OPTIONAL_SECTIONS, Config
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in, names_in, words_of
+from easyfl_ext.formats import predates
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm, Registry
 from easyfl_ext.types import Tree
 
-logger = logging.getLogger(__name__)
+_TOP_KEYS = frozenset(field.name for field in dataclasses.fields(Config))
 #: Clients get every other top-level key. That includes these two, which a user's own class may read.
-CORE_KEYS = frozenset(field.name for field in dataclasses.fields(Config)) - {"metrics", "init_from"}
-_ONE_CLIENT = (
-    "server.clients_per_round=1.0 means one client a round, not all: it is a count and not a share. "
-    "Give the number of clients, or write 1."
-)
+CORE_KEYS = _TOP_KEYS - {"metrics", "init_from"}
+#: In the migrated config of a stored run, the keys that only its own classes read. No new run can have it.
+PASSED_ON = "passed_on"
 
 
 def load_config(file: Source = None, overrides: Source = None) -> DictConfig:
@@ -33,15 +32,17 @@ def load_config(file: Source = None, overrides: Source = None) -> DictConfig:
 
     `model` and `data.dataset` stay empty unless you name them, so a model or data registered later still applies.
     """
-    conf, warnings = resolve(file, overrides)
-    if _ONE_CLIENT in warnings:  # A run repeats the others, but it will see a plain 1.
-        logger.warning(_ONE_CLIENT)
-    return conf
+    return resolve(file, overrides)[0]
 
 
 def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     """The config that `sources` describe, later ones winning, and the warnings that a run should log."""
     given = read_layers(*sources)
+    if given.pop("own_sections", None):
+        raise ConfigError("own_sections is gone: a built-in key always has its built-in meaning. Rename your section.")
+    if not predates(3):
+        given.pop(PASSED_ON, None)
+    passed_on = given.get(PASSED_ON, [])
     algorithm = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm))
     delays = easyfl_keys.clock_of_delays(given.get(easyfl_keys.DELAYS))
     layered = merge(_defaults_without_names(algorithm), {"clock": delays} if delays else {}, given)
@@ -51,50 +52,60 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     in_use = [
         other
         for other in registry.algorithms.named.values()
-        if other.name in (*layered, algorithm.name) or other.client in classes or other.server in classes
+        if other.name in (*layered, algorithm.name)
+        or other.client in classes
+        or other.server in classes
+        or (has_own_class and is_built_in(other.options))
     ]
-    if has_own_class:
-        in_use += [other for other in registry.algorithms.named.values() if is_built_in(other.options)]
-    words = {word for cls in classes for word in words_of(cls)} if has_own_class else set()
-    yielded = [newer.name for newer in registry.giving_way if newer.name in words and _is_unused(newer, classes)]
-    in_use = [other for other in in_use if other.name not in yielded]
-    schema, unknown = {name: entry for name, entry in full_schema().items() if name not in yielded}, list[str]()
-    optional = [name for name in OPTIONAL_SECTIONS if name in layered and not _is_algorithms(name)]
-    own = as_texts("own_sections", layered.get("own_sections"))
-    if layered.get("own_sections") is None and has_own_class:
-        own = [name for name in optional if _is_users_own(name, layered[name], schema[name], words)]
-        layered |= {"own_sections": own} if own else {}
-    schema = {name: entry for name, entry in schema.items() if name not in own or name not in optional}
-    defaults = defaults_of(_schema(in_use) | {name: schema[name] for name in optional if name not in own})
-    tree = _interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
+    schema, unknown = without_keys(full_schema(), passed_on), list[str]()
+    optional = {name: schema[name] for name in OPTIONAL_SECTIONS if name in layered and name in schema}
+    defaults = defaults_of(without_keys(_schema(in_use), passed_on) | optional)
+    if not _runs_sgdmf(algorithm, classes):
+        # A budget that nobody asked for must not appear in the config, from which another run may start.
+        defaults.get("sgdmf", {}).pop("epsilon", None)
+    typed = interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
+    tree = check_values(typed, schema, unknown)
 
-    for key in _users_server_keys(tree["server"], words):
-        del schema["server"][key]
-    given, tree = tree, check_values(tree, schema, unknown)
-    if delays:
-        unknown.remove(easyfl_keys.DELAYS)
-    warnings = [_judge_unknown(path, schema, algorithm, has_own_class) for path in unknown]
-    if delays:
-        warnings.append(
-            f"EasyFL's {easyfl_keys.DELAYS} stands for clock={delays}. No client sleeps, and total_time is not used: "
-            "a turn's time follows from its steps and bytes, and is logged as clock/seconds."
+    warnings, declared = [], unknown_keys.declared_keys(classes) if has_own_class else None
+    for path in unknown:
+        if path == easyfl_keys.DELAYS and delays:
+            warnings.append(
+                f"EasyFL's {path} stands for clock={delays}. No client sleeps, and total_time is not used: "
+                "a turn's time follows from its steps and bytes, and is logged as clock/seconds."
+            )
+        elif path in (*easyfl_keys.IGNORED, easyfl_keys.DELAYS):
+            warnings.append(f"EasyFL's key {path} means nothing here and is ignored.")
+        elif path not in (*passed_on, PASSED_ON):
+            warnings += unknown_keys.judge(path, tree, schema, declared)
+    if tree["server"]["clients_per_round"] == 1 and isinstance(typed["server"]["clients_per_round"], float):
+        raise ConfigError(
+            "server.clients_per_round is a count, and 1.0 looks like a share. "
+            "Write server.client_share=1.0 for all clients, or server.clients_per_round=1 for one."
         )
-    if tree["server"]["clients_per_round"] == 1 and isinstance(given["server"]["clients_per_round"], float):
-        warnings.append(_ONE_CLIENT)
-    if algorithm.options is not None:
+    if "privacy" in optional:
+        _check_budget(layered["privacy"] or {})
+    if not (predates(3) or _runs_sgdmf(algorithm, classes)) and _asks_only_sgdmf_for_noise(given, schema):
+        raise ConfigError(
+            "sgdmf.epsilon adds noise only under algorithm=sgdmf, so this run would have none. "
+            "Use privacy.epsilon and privacy.clip_norm, or leave it out."
+        )
+    if algorithm.options is not None and algorithm.name not in passed_on:
         _run_own_checks(algorithm.name, algorithm.options, tree[algorithm.name])
-    conf = OmegaConf.create(escaped(tree))
-    if built_in_section(conf, "privacy") is not None and not privacy_unit(conf):
-        warnings.append("This run is not private: the section privacy needs privacy.epsilon and privacy.clip_norm.")
-    return conf, warnings
+    return OmegaConf.create(escaped(tree)), warnings
 
 
 def read_layers(*sources: Source) -> Tree:
     """The keys that `sources` set, with no defaults and no checks."""
     schema = full_schema()
     keys = flatten(schema)
-    trees = (_nest_sections(read_source(source, keys), schema) for source in sources)
-    return merge(*map(easyfl_keys.translate_gpu, trees))
+    given: Tree = {}
+    for source in sources:
+        tree = easyfl_keys.translate_gpu(_nest_sections(read_source(source, keys), schema))
+        if "server.clients_per_round" in flatten(tree) and isinstance(given.get("server"), dict):
+            # Two keys for one number: the later wins.
+            given["server"].pop("client_share", None)
+        given = merge(given, tree)
+    return given
 
 
 def full_schema() -> Schema:
@@ -104,9 +115,18 @@ def full_schema() -> Schema:
     return optional | _schema(list(registry.algorithms.named.values()))
 
 
-def built_in_section(conf: DictConfig, name: str) -> DictConfig | None:
-    """One of the optional sections, if the run has it, and it is not the user's own."""
-    return None if name in (conf.own_sections or ()) or _is_algorithms(name) else conf.get(name)
+def without_keys(schema: Schema, keys: Collection[str], prefix: str = "") -> Schema:
+    """A schema that lacks these dotted keys and sections."""
+    return {
+        name: without_keys(entry, keys, f"{prefix}{name}.") if isinstance(entry, dict) else entry
+        for name, entry in schema.items()
+        if f"{prefix}{name}" not in keys
+    }
+
+
+def built_in_section(conf: DictConfig | Tree, name: str) -> Any:
+    """One of the optional sections, or None if the run lacks it."""
+    return None if name in conf.get(PASSED_ON, ()) else conf.get(name)
 
 
 def privacy_unit(conf: DictConfig) -> str:
@@ -134,7 +154,7 @@ def _schema(algorithms: list[Algorithm]) -> Schema:
     schema = schema_of(Config)
     for algorithm in algorithms:
         if algorithm.options is not None:
-            if algorithm.name in CORE_KEYS:
+            if algorithm.name in (*_TOP_KEYS, *OPTIONAL_SECTIONS):
                 raise ConfigError(f"An algorithm with options cannot be named '{algorithm.name}', a config key.")
             schema[algorithm.name] = schema_of(algorithm.options)
         if algorithm.client_options is not None:
@@ -155,57 +175,25 @@ def _classes(entries: Registry[type], algorithm: Algorithm, tree: Tree) -> list[
     return [*registry.find_mixins(entries, names), *filter(None, [picked])]
 
 
-def _is_algorithms(section: str) -> bool:
-    return section in registry.algorithms and registry.algorithms[section].options is not None
-
-
-def _is_users_own(section: str, given: object, schema: Schema, words: set[str]) -> bool:
-    """Whether a section has keys that ours lacks, or the user's own code names it."""
-    builders = [own for own in (*registry.datasets.named.values(), registry.datasets.unnamed) if not is_built_in(own)]
-    is_named = section in words
-    is_named |= any(section in names_in(builder, with_texts=True) for builder in builders)
-    return is_named or not isinstance(given, dict) or not given.keys() <= schema.keys()
-
-
-def _is_unused(newer: Algorithm, classes: list[type]) -> bool:
-    """Whether no class builds on a built-in algorithm, so that a key of its name which they read is their own."""
-    halves = tuple(filter(None, (newer.client, newer.server)))
-    return registry.algorithms.named.get(newer.name) is newer and not any(issubclass(cls, halves) for cls in classes)
-
-
-def _users_server_keys(server: object, words: set[str]) -> list[str]:
-    """Programs that are older than these keys may have their own of the name, such as a mixing rate."""
-    ours = {"mixing": ("none", "nnm"), "client_share": ("none",)}
-    return [
-        key for key in ours.keys() & words if isinstance(server, dict) and str(server[key]).lower() not in ours[key]
-    ]
-
-
-def _interpolate(tree: Tree) -> Tree:
-    try:
-        return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
-    except OmegaConfBaseException as error:
-        fix = " To mean the letters ${, write \\${." if isinstance(error, GrammarParseError) else ""
-        raise ConfigError(f"{error.full_key} cannot be used: {str(error).splitlines()[0]}{fix}") from None
-
-
-def _judge_unknown(path: str, schema: Schema, algorithm: Algorithm, has_own_class: bool) -> str:
-    """The warning for a key that may pass. Any other is refused."""
-    if path in (*easyfl_keys.IGNORED, easyfl_keys.DELAYS):
-        return f"EasyFL's key {path} means nothing here and is ignored."
-    if path in OPTIONAL_SECTIONS:
-        return (
-            f"The section {path} is only passed on, as your own code seems to read it: the built-in {path} is NOT "
-            "applied. To apply it, set own_sections=[]."
+def _check_budget(privacy: Tree) -> None:
+    """`log_raw_figures` alone asks for no privacy: it is also for an algorithm with noise of its own."""
+    if "epsilon" not in privacy and privacy.keys() != {"log_raw_figures"}:
+        raise ConfigError(
+            "The section privacy has no epsilon, so the run would have no noise. Set privacy.epsilon, "
+            "or write privacy.epsilon=null for a run without noise."
         )
-    nearest = nearest_key(path, flatten(schema))
-    # Whoever wrote an options dataclass has listed that section's keys.
-    is_declared = path.startswith(f"{algorithm.name}.") and not is_built_in(algorithm.options)
-    if has_own_class and not is_declared:
-        return f"Unknown key {path} is passed on, as your own class may read it. The nearest known one is {nearest}."
-    raise ConfigError(
-        f"Unknown key {path}. Did you mean {nearest}? (A key of your own passes once your class is registered.)"
-    )
+
+
+def _runs_sgdmf(algorithm: Algorithm, classes: list[type]) -> bool:
+    client = getattr(registry.algorithms.named.get("sgdmf"), "client", None)
+    return algorithm.name == "sgdmf" or (client is not None and any(issubclass(cls, client) for cls in classes))
+
+
+def _asks_only_sgdmf_for_noise(given: Tree, schema: Schema) -> bool:
+    """An earlier run's config.yaml may have the section with all its defaults, which nobody wrote."""
+    budgets = {key for key, value in flatten(given).items() if key.endswith(".epsilon") and value is not None}
+    is_asked = "sgdmf.epsilon" in budgets and "privacy.epsilon" not in budgets
+    return is_asked and given["sgdmf"] != defaults_of(schema["sgdmf"])
 
 
 def _run_own_checks(name: str, options: type, values: Tree) -> None:

@@ -60,6 +60,7 @@ class TaskonomyConfig:
     inputs: str = option("centred", choices=("centred", "unit"), aliases={"centered": "centred"})
     resize: str = option("area", choices=("area", "bilinear"))
     half_sized_output: bool = False
+    unmasked: bool = False
 
 
 @dataclass
@@ -91,14 +92,15 @@ class DataConfig:
     ignored_label: int | None = None
     decimal: str = option("", choices=("", ".", ","))
     encoding: str = ""
-    # Lists of texts, checked where a table is read: a user's own class may mean something else by these two.
+    # Lists of texts, checked where a table is read.
     columns: Any = option([], holds_names=True)
     missing_values: Any = option([], holds_names=True)
-    # Checked where text is read, for the same reason.
+    # Checked where text is read.
     text_column: Any = option("text", holds_names=True)
     tokenizer: Any = option("", holds_names=True)
     max_length: Any = 128
     min_texts: Any = 1
+    special_tokens: bool = False
     taskonomy: TaskonomyConfig = field(default_factory=TaskonomyConfig)
 
 
@@ -160,7 +162,7 @@ class ClientConfig:
     tasks: list[str] = field(default_factory=list)
     task_str: str = ""
     task_weights: Any = None
-    # Checked when the run is assembled: a user's own class may mean something else by it.
+    # Checked when the run is assembled, as the tasks have a say.
     task_weighting: Any = "fixed"
     task_weighting_lr: float = option(0.025, at_least=0)
     output_item: Any = None
@@ -249,6 +251,7 @@ class PrivacyConfig:
     vectorized: bool = True
     public_statistics: bool = False
     log_raw_figures: bool = False
+    loss_per_sample: bool = False
     noise_seed: int | None = None
 
 
@@ -257,7 +260,7 @@ class SiteConfig:
     min_count: int = option(5, at_least=1)
 
 
-#: Sections that a config has only where it sets them. Programs that are older than one may have their own of its name.
+#: Sections that a config has only where it sets them.
 OPTIONAL_SECTIONS: dict[str, type] = {
     "attack": AttackConfig,
     "clock": ClockConfig,
@@ -272,14 +275,14 @@ class Config:
     algorithm: str = "fedavg"
     model: str = ""
     model_args: Tree = field(default_factory=dict)
-    # Checked when the run is assembled: a user's own class may mean something else by it.
     init_from: Any = option("", holds_names=True)
+    init_except: list[str] = field(default_factory=list)
+    init_tasks: list[str] = field(default_factory=list)
     seed: int = 0
     device: str = "auto"
     test_mode: str = option("test_in_server", choices=("test_in_server", "test_in_client"))
     test_method: str = option("weighted", choices=("weighted", "average"))
     metrics: Any = option([])
-    own_sections: list[str] | None = None
     data: DataConfig = field(default_factory=DataConfig)
     server: ServerConfig = field(default_factory=ServerConfig)
     client: ClientConfig = field(default_factory=ClientConfig)

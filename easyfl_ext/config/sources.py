@@ -18,6 +18,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.types import Tree
 
 Source = Mapping[str, object] | DictConfig | str | os.PathLike[str] | Sequence[str] | None
+DEEPEST = 32
 _TEXT_TYPES = (str, str | None, list[str], list[str] | None, dict[str, str])
 _YAML_FAILURES = (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionError)
 
@@ -57,13 +58,19 @@ def merge(*trees: Mapping[str, object]) -> Tree:
     return merged
 
 
-def _plain(value: Any) -> Any:
+def _check_depth(levels: int) -> None:
+    if levels > DEEPEST:
+        raise ConfigError(f"The config's sections and lists nest over {DEEPEST} deep, which is the limit.")
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    _check_depth(depth)
     if isinstance(value, DictConfig | ListConfig):
-        return _plain(OmegaConf.to_container(value))
+        return _plain(OmegaConf.to_container(value), depth)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _plain(item, depth + 1 + str(key).count(".")) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, depth + 1) for item in value]
     if isinstance(value, os.PathLike):
         return escaped(os.fspath(value)) if os.path.exists(value) else os.fspath(value)
     if isinstance(value, torch.device):
@@ -75,6 +82,7 @@ def nest(tree: Mapping[Any, Any]) -> Tree:
     """Expand dotted keys at the top level, so that {"server.rounds": 3} works."""
     branches = []
     for key, value in tree.items():
+        _check_depth(str(key).count("."))
         for part in reversed(str(key).split(".")):
             value = {part: value}
         branches.append(value)
@@ -91,6 +99,8 @@ def _read_file(path: Path, keys: Tree) -> Tree:
         marks, lines = sorted({m.line for m in (error.context_mark, error.problem_mark) if m}), [*text.splitlines(), ""]
         where = " to ".join(f"line {mark + 1} ({lines[mark][:60]!r})" for mark in marks)
         raise ConfigError(f"{path} is not valid YAML at {where}: {error.problem}.") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is not a valid config: it nests over {DEEPEST} deep, which is the limit.") from None
     except _YAML_FAILURES as error:
         raise ConfigError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
 

@@ -1,7 +1,7 @@
 """Finds the answer in what a model returns: which item of several it is, where its classes lie, and its own loss."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from easyfl_ext.coordinator.inputs import TARGET_NAMES
 from easyfl_ext.coordinator.targets import kind_setting
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.formats import predates
 from easyfl_ext.nested import Batch, Key, Target, entries, entry
 from easyfl_ext.tasks import SINGLE, Objective, Task
 from easyfl_ext.tasks.calling import loss_in, parameters_of
@@ -26,8 +27,13 @@ LOGITS = "logits"
 
 
 @torch.no_grad()
-def locate_answers(trial: nn.Module, batches: Iterable[Batch], objective: Objective, conf: DictConfig) -> None:
-    """Tell `objective` how to read the output of `trial`, a copy of the model, on the first batch that shows it."""
+def locate_answers(
+    trial: nn.Module, batches: Iterable[Batch], objective: Objective, conf: DictConfig, inferred: Collection[str]
+) -> None:
+    """Tell `objective` how to read the output of `trial`, a copy of the model, on the first batch that shows it.
+
+    `inferred` names the tasks whose kind nobody has stated.
+    """
     stated = conf.client.output_item
     if stated is not None:
         objective.items[SINGLE] = stated
@@ -49,7 +55,7 @@ def locate_answers(trial: nn.Module, batches: Iterable[Batch], objective: Object
     for name, part in _by_task(objective, evaluated).items():
         if name not in objective.items:
             _locate_in_evaluation(name, part, target_of(y, name), objective)
-        _locate_classes(name, objective.answer(part, name), target_of(y, name), objective)
+        _locate_classes(name, objective.answer(part, name), target_of(y, name), objective, name in inferred)
     if not _has_loss(objective, trained, y):
         _locate_in_training(trained, evaluated, objective)
     if not objective.is_multi_task and conf.client.model_loss is not False:
@@ -126,7 +132,7 @@ def _take_item(name: str, item: Key, output: object, opening: str, reason: str, 
     )
 
 
-def _locate_classes(name: str, output: object, target: Target, objective: Objective) -> None:
+def _locate_classes(name: str, output: object, target: Target, objective: Objective, is_inferred: bool) -> None:
     task = objective.tasks[name]
     if task.kind != "classification" or not isinstance(output, Tensor) or output.ndim < 3:
         return
@@ -134,10 +140,10 @@ def _locate_classes(name: str, output: object, target: Target, objective: Object
     if class_axis(output, target) == -1:
         objective.tasks[name] = with_classes_last(task)
         logger.info("%s fits the targets only with its classes on the last axis: the task is tokens.", subject)
-    elif _fits_both_ways(output, target):
-        logger.warning(
-            "%s fits the targets in two ways. It is read as (batch, classes, ...). For classes last, set %s.",
-            *(subject, kind_setting(name, "tokens")),
+    elif is_inferred and _fits_both_ways(output, target) and not predates(3):
+        raise ConfigError(
+            f"{subject} fits the targets in two ways. For (batch, classes, ...), set "
+            f"{kind_setting(name, 'classification')}. For classes last, set {kind_setting(name, 'tokens')}."
         )
 
 
@@ -160,8 +166,11 @@ def _locate_loss(
         return
     logger.info("The model returns a loss, and is trained on it. client.model_loss=false takes the task's instead.")
     has_task_loss = _has_loss(objective, evaluated, y)
-    if not (is_stated or objective.call.target_name) and has_task_loss:
-        logger.warning("The model is not given the target, so that loss ignores the labels. Set client.model_loss.")
+    if not (is_stated or objective.call.target_name) and has_task_loss and not predates(3):
+        raise ConfigError(
+            "The model returns a loss without being given the target, so that loss ignores the labels. "
+            "Set client.model_loss=true to train on it, or false to train on the task's."
+        )
     if not has_task_loss:
         if any(isinstance(metric, Score) for metric in task.metrics.values()):
             raise ConfigError("The config's metrics need `logits` that fit the targets, beside the model's `loss`.")

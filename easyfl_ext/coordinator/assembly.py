@@ -2,12 +2,14 @@
 
 import inspect
 import logging
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from omegaconf import DictConfig
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
@@ -18,31 +20,32 @@ from easyfl_ext.coordinator.answers import locate_answers
 from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
 from easyfl_ext.coordinator.inputs import find_call
 from easyfl_ext.coordinator.own_code import code_record
+from easyfl_ext.coordinator.own_losses import settle_losses
 from easyfl_ext.coordinator.share import Share
 from easyfl_ext.datasets import overview
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
-from easyfl_ext.datasets.readers.table.shared import shared_table
 from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.formats import FORMAT, predates
 from easyfl_ext.frozen import FrozenWeights
-from easyfl_ext.inspection import is_built_in, mentions, overrides
+from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
 from easyfl_ext.nested import Batch, Key
 from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
-from easyfl_ext.formats import FORMAT
 from easyfl_ext.storage.starting import load_starting_weights
 from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
+from easyfl_ext.training.trials import try_training
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, floating_type, frozen_tensors
+from easyfl_ext.weights import ModelCopier, floating_type, frozen_tensors, load_weights, named_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -84,17 +87,17 @@ class Assembly:
         """Make `model` the one that round 0 begins with. A run that has a checkpoint never needs this."""
         self.load_starting_weights(self.model)
         self.frozen.take(frozen_tensors(self.model))
+        if self.conf.server.aggregation_content == "parameters" and not predates(3):
+            _check_statistics(self.model, self.client_class.local_keys(self.model, self.client_conf))
 
     def load_starting_weights(self, model: nn.Module, only_by_part: bool = False) -> None:
-        """Fill `model` from `init_from`, unless that key is one that a user's own class reads."""
-        if self.conf.init_from in ("", None):
-            return
-        if reader := next((cls for cls in (self.server_class, self.client_class) if mentions(cls, "init_from")), None):
-            logger.warning("The key init_from is only passed on, as %s reads it.", reader.__name__)
+        """Fill `model` from `init_from`."""
+        # An earlier release made the path absolute, unless it left the key to a user's class.
+        if self.conf.init_from in ("", None) or (predates(3) and not Path(str(self.conf.init_from)).is_absolute()):
             return
         source = Path(str(self.conf.init_from)).expanduser().absolute()
         self.conf.init_from = escaped(str(source))
-        load_starting_weights(model, source, only_by_part)
+        load_starting_weights(model, source, self.conf, only_by_part)
 
     def manifest(self) -> Tree:
         """What a resume must find unchanged, and what `load_model` and `predict` need, beside the config."""
@@ -137,7 +140,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None, share: Share 
     is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)
     source = fingerprint.of_source(data, follows_seed, is_generated)
     data, partition = _divide(data, conf, needs_client_test, partition_file)
-    resolve_client_share(conf, len(data.train.users), (server_class, client_class))
+    resolve_client_share(conf, len(data.train.users))
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
     with seeded(conf.seed, "setup"):
         data = server_class.arrange_data(data, conf)
@@ -151,7 +154,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None, share: Share 
         if objective.is_multi_task and not conf.client.task_str:
             conf.client.tasks = list(objective.tasks)
         assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch, source)
-        targets.complete_objective(objective, data, spec, batch[1], conf, assembly.has_own_classes)
+        targets.complete_objective(objective, data, spec, batch[1], conf)
         _check(assembly, target_key)
     # An algorithm's `check_setup` may have frozen more.
     assembly.frozen.take(frozen_tensors(model))
@@ -184,8 +187,8 @@ def _build_data(conf: DictConfig, share: Share | None) -> tuple[DataBundle, bool
     for key in ("root", "partition_file"):
         if conf.data[key]:
             conf.data[key] = escaped(str(Path(conf.data[key]).expanduser().absolute()))
-    if share and share.table:
-        builder = partial(shared_table, share.table)
+    if share:
+        builder = share.builder(conf) or builder
     with seeded(conf.seed, "data"):
         data, follows_seed = fingerprint.watching_seed(lambda watched: as_bundle(builder(watched)), conf)
     return share.of(data, conf) if share else data, follows_seed
@@ -203,9 +206,10 @@ def _divide(
     return divided, partition
 
 
-def resolve_client_share(conf: DictConfig, clients: int, classes: tuple[type, ...]) -> None:
+def resolve_client_share(conf: DictConfig, clients: int) -> None:
     share = conf.server.client_share
-    if share is None or any(mentions(cls, "client_share") for cls in classes):
+    # A stored run has its count, and under an earlier release the share may have been for its own class.
+    if share is None or predates(3):
         return
     conf.server.clients_per_round = count = max(1, round(share * clients))
     logger.info("server.client_share is %g, so server.clients_per_round is %d of %d clients.", share, count, clients)
@@ -217,6 +221,30 @@ def _check_cohorts(clients: int, conf: DictConfig, evaluates_clients: bool) -> N
     check_fits(cohort * ID_BYTES, f"A round of {cohort:,} clients", "Lower server.clients_per_round.")
     if evaluates_clients and conf.server.test_all:
         check_fits(clients * ID_BYTES, f"Evaluating all {clients:,} clients", "Set server.test_all=false.")
+    watched = conf.stop.metric.removeprefix("val/").partition("/")
+    is_by_clients = watched[0] == "personal" or (
+        conf.stop.metric.startswith("test/") and conf.test_mode != "test_in_server"
+    )
+    if (
+        is_by_clients
+        and not conf.server.test_all
+        and cohort < clients
+        and "subset/" not in watched[2]
+        and not predates(3)
+    ):
+        subset = conf.stop.metric.removesuffix(watched[2]) + f"subset/{watched[2]}"
+        raise ConfigError(f"With server.test_all=false only some clients are tested. Set stop.metric={subset}.")
+
+
+def _check_statistics(model: nn.Module, local: Collection[str]) -> None:
+    """Statistics that are neither averaged nor kept by the clients stay as they are, which only trained ones may."""
+    for name, mean in model.state_dict().items():
+        if name.rpartition(".")[2] == "running_mean" and name not in local and not mean.any():
+            raise ConfigError(
+                f"With server.aggregation_content=parameters, '{name}' would stay 0, and the model be tested and saved "
+                "with statistics that it never trained with. Set server.aggregation_content=all, use GroupNorm "
+                "(model_args.norm=group), or keep the statistics at each client (algorithm=fedbn)."
+            )
 
 
 def _build_model(
@@ -237,7 +265,11 @@ def initial_model(source: object, spec: DataSpec, conf: DictConfig, batch: Batch
         model = build_model(source, spec, as_tree(conf)["model_args"]).cpu()
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
             # A first call gives lazy layers their sizes.
+            built = {name: own.detach().clone() for name, own in named_tensors(model).items() if not is_lazy(own)}
             preflight.try_model(model, find_call(model, batch, target_key, conf, is_quiet=True), batch, "training")
+            if not predates(3):
+                # The call may have left a mark of a client's samples, as `Embedding(max_norm=)` does.
+                load_weights(model, built)
     return model.train()
 
 
@@ -250,7 +282,9 @@ def check_classes(assembly: Assembly) -> None:
     server_class.check_setup(assembly.model, conf)
     client_conf = assembly.client_conf
     client_class.check_setup(assembly.model, client_conf)
-    check_weighting(client_conf, assembly.objective, assembly.has_own_classes)
+    # An earlier release left to a user's class what it could not make of this key, and that run has begun.
+    with suppress(*[ConfigError] * (predates(3) and assembly.has_own_classes)):
+        check_weighting(client_conf, assembly.objective)
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
     if unknown:
         raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")
@@ -260,7 +294,15 @@ def _check(assembly: Assembly, target_key: Key | None) -> None:
     conf, server_class = assembly.conf, assembly.server_class
     check_classes(assembly)
     _adapt_objective(assembly, target_key)
-    preflight.check_fit(assembly.model, assembly.data, assembly.objective, _splits_to_check(assembly))
+    splits = _splits_to_check(assembly)
+    if "train" in splits:
+        model, spec, batch, objective = assembly.model, assembly.spec, assembly.batch, assembly.objective
+        # A user's own optimiser may keep float32 copies of the weights.
+        takes_loss = splits["train"] and not _own_methods(assembly.client_class, "load_optimizer")
+        try_training(model, spec, batch, objective, assembly.client_conf, takes_loss=takes_loss)
+    preflight.check_fit(assembly.model, assembly.data, assembly.objective, splits)
+    if (splits.get("test") or splits.get("client_test")) and not predates(3):
+        settle_losses(assembly.model, assembly.data, assembly.objective)
     if overrides(server_class, BaseServer, "check_batch"):
         x = move_batch(assembly.batch, "cpu", floating_type(assembly.model))[0]
         with TurnScope((), assembly.objective).entered():
@@ -271,7 +313,8 @@ def _adapt_objective(assembly: Assembly, target_key: Key | None) -> None:
     """Find how the model is called, and how its output is read."""
     trial, batch, objective = ModelCopier(assembly.model).copy(), assembly.batch, assembly.objective
     objective.call = find_call(trial, batch, target_key, assembly.conf)
-    locate_answers(trial, targets.probes(assembly.data.train, batch), objective, assembly.conf)
+    inferred = targets.inferred_tasks(objective, assembly.data, assembly.conf)
+    locate_answers(trial, targets.probes(assembly.data.train, batch), objective, assembly.conf, inferred)
 
 
 def _splits_to_check(assembly: Assembly) -> dict[str, bool]:

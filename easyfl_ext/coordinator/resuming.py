@@ -1,22 +1,24 @@
 """What a resumed run may change, and what it must find as it was."""
 
 import logging
-import re
 from collections.abc import Callable
 from contextlib import suppress
 
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
-from easyfl_ext.config.resolve import as_tree, resolve
+from easyfl_ext.config.migration import migrated
+from easyfl_ext.config.resolve import as_tree, privacy_unit, resolve
 from easyfl_ext.config.settings import escaped, flatten
-from easyfl_ext.config.sources import Source, read_source
+from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.choices import class_in_use
-from easyfl_ext.coordinator.result import built_again
+from easyfl_ext.coordinator.outputs import model_notes
+from easyfl_ext.coordinator.result import built_again, stored_spec
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.coordinator.share import SERVER_KEY
+from easyfl_ext.decoding import logged_encoding
 from easyfl_ext.errors import ConfigError, DataError, StorageError
 from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.inspection import is_built_in
@@ -25,6 +27,7 @@ from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.vetting import refuse_resolvers
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import named_tensors
 
@@ -36,7 +39,7 @@ FREE_KEYS = (
     *("execution.graphs", "execution.lanes"),
     *("checkpoint.", "stop.", "tracking.log_level", "data.root", "data.encoding", "client.num_workers"),
     *("metrics", "metrics.", "server.save_model_path", "server.min_sites", "server.reply_limit_mb"),
-    *("tracking.sinks", "tracking.sink_args."),
+    *("tracking.sinks", "tracking.sink_args.", "privacy.log_raw_figures", "data.real_values"),
 )
 #: Keys that change rounding alone.
 ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
@@ -45,9 +48,14 @@ ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
 def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, DictConfig, list[str]]:
     """The run's config as it wrote it, the same with any edits to config.yaml and `overrides`, and warnings to log."""
     written, place = folder.read_config(), {"task_id": escaped(folder.path.name)}
-    before, _ = resolve(written, place)
-    after, warnings = resolve(_with_edits(folder, written), place, overrides)
+    is_own = not {"client", "server"}.isdisjoint(folder.read_json(folder.manifest)["own_classes"])
+    with folder.as_begun():
+        before, _ = resolve(migrated(written, is_own), place)
+        after, warnings = resolve(migrated(_with_edits(folder, written), is_own), place, overrides)
     old, new = flatten(as_tree(before)), flatten(as_tree(after))
+    if "privacy" not in before and not privacy_unit(after):
+        # The section has come for log_raw_figures alone.
+        new = {key: value for key, value in new.items() if not key.startswith("privacy.")}
     for key in _changed_keys(old, new):
         if key not in ROUNDING_KEYS:
             is_deployed = SERVER_KEY in folder.read_json(folder.manifest)
@@ -65,9 +73,11 @@ def _with_edits(folder: RunFolder, written: Tree) -> Tree:
     if not folder.config_was_touched():
         return written
     try:
-        found = read_source(folder.config)
+        found = folder.read_config_file()
     except ConfigError:
         found = {}
+    if not folder.is_trusted:
+        refuse_resolvers(found, folder.config)
     old, new = flatten(written), flatten(found)
     if lost := [key for key in old if key not in new]:
         logger.warning(
@@ -147,7 +157,8 @@ def _write_model(folder: RunFolder, checkpoint: Checkpoint) -> None:
             load_plugins()
             frozen.take(named_tensors(built_again(folder).cpu()))
         weights = weights | FrozenStore(folder).weights(checkpoint.frozen, frozen)
-    folder.write_model(weights, checkpoint.facts["summary"], checkpoint.frozen, ties_once=is_pretrained)
+    notes = model_notes(folder.read_config(), checkpoint.facts["summary"])
+    folder.write_model(weights, notes, checkpoint.frozen, ties_once=is_pretrained)
 
 
 def check_registrations(conf: DictConfig, manifest: Tree, needs_data: bool = True) -> None:
@@ -174,7 +185,7 @@ def as_stored(assembly: Assembly, prepare: Callable[[DictConfig], Assembly], fol
     try:
         check_same_run(assembly, manifest)
     except DataError:
-        if conf.data.encoding or not (encoding := _logged_encoding(folder)):
+        if conf.data.encoding or not (encoding := _stored_encoding(folder)):
             raise
         logger.warning("Trying the encoding %s instead, in which the run first read its data.", encoding)
         conf.data.encoding = encoding
@@ -184,10 +195,11 @@ def as_stored(assembly: Assembly, prepare: Callable[[DictConfig], Assembly], fol
     return assembly
 
 
-def _logged_encoding(folder: RunFolder) -> str:
-    text = folder.log.read_text("utf-8", "replace") if folder.log.is_file() else ""
-    found = re.search(r" is (?:not UTF-8 and is read as|read in the encoding) ([\w-]+)", text)
-    return found[1] if found else ""
+def _stored_encoding(folder: RunFolder) -> str:
+    """The code page in which the run guessed and read its file: a table's record has it, and else the log."""
+    if isinstance(table := stored_spec(folder).extra.get("table"), dict) and table.get("code_page"):
+        return table["code_page"]
+    return logged_encoding(folder.log)
 
 
 def check_same_run(assembly: Assembly, manifest: Tree) -> None:

@@ -12,8 +12,9 @@ from easyfl_ext.config.resolve import as_tree, built_in_section
 from easyfl_ext.coordinator import targets
 from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.datasets.loader import Loader
-from easyfl_ext.datasets.memory import check_fits
+from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in, mentions, names_in, names_reached
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server.aggregation import Rule
@@ -41,6 +42,9 @@ def make_adversary(assembly: Assembly) -> Adversary | None:
         raise ConfigError(f"attack.share={options.share:g} of {len(users)} clients is none of them. Raise it.")
     if attack.uses("poison") and not isinstance(train.loader(1, users[0]), Loader):
         raise ConfigError(f"{options.type} changes batches, which a loader of your own hides. Try sign_flip or noise.")
+    check_fits(
+        len(users) * ID_BYTES, f"Choosing the hostile among {len(users):,} clients", "Lower data.num_of_clients."
+    )
     # A prefix of one order, so that a larger share keeps the smaller one's clients.
     places = numpy_generator(conf.seed, "attack").permutation(len(users))[:count]
     logger.info("Attack %s: %d of %d clients are hostile. summary.json names them.", options.type, count, len(users))
@@ -56,11 +60,11 @@ def check_defence(assembly: Assembly) -> None:
     for name, value in rule.arguments.items() if is_built_in(combine) else ():
         if value is not None and value <= 0:
             raise ConfigError(f"server.aggregation_args.{name} must be above 0, not {value}.")
-    if (rule.holds_updates or rule.transforms) and (hook := _hook_without_rule(assembly.server_class)):
-        logger.warning(
-            "%s.%s seems to combine the uploads by itself, so server.aggregation_strategy, server.mixing and "
-            "server.clip_norm have no effect. To apply them, call super().%s there.",
-            *(assembly.server_class.__name__, hook, hook),
+    hook = _hook_without_rule(assembly.server_class) if rule.holds_updates or rule.transforms else None
+    if hook and not predates(3):
+        raise ConfigError(
+            f"{assembly.server_class.__name__}.{hook} combines the uploads by itself, which bypasses "
+            f"server.aggregation_strategy, server.mixing and server.clip_norm. Call super().{hook} there, or unset them."
         )
     if not rule.holds_updates:
         return

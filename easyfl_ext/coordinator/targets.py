@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from easyfl_ext import registry
-from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.resolve import PASSED_ON, as_tree
 from easyfl_ext.coordinator import choices
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.collation import UnequalSamplesError
@@ -140,23 +140,19 @@ def _is_fully_labelled(data: FederatedDataset) -> bool:
     return labels is not None and not (labels == IGNORED).any()
 
 
-def complete_objective(
-    objective: Objective, data: DataBundle, spec: DataSpec, y: Target, conf: DictConfig, has_own_classes: bool
-) -> None:
+def complete_objective(objective: Objective, data: DataBundle, spec: DataSpec, y: Target, conf: DictConfig) -> None:
     """Say which tasks were inferred, and give them the config's `metrics`."""
     targets = {name: target_of(y, name) for name in objective.tasks}
-    for name, target in targets.items():
-        if _declared_task(name, data, conf) is None and (name or not listed_tasks(conf)):
-            _announce_inferred(name, target, spec)
+    for name in inferred_tasks(objective, data, conf):
+        _announce_inferred(name, targets[name], spec)
     label = conf.data.ignored_label
     if label not in (None, IGNORED) and not any(label in task.ignored for task in objective.tasks.values()):
         raise ConfigError(f"data.ignored_label is {label}, but no task of this run has class labels of your own.")
     try:
         _add_metrics(objective, targets, fitting.listed_metrics(as_tree(conf).get("metrics")))
-    except ConfigError as error:
-        if not has_own_classes and "metrics" not in registry.algorithms:
+    except ConfigError:
+        if "metrics" not in conf.get(PASSED_ON, ()):
             raise
-        logger.warning("The key metrics is only passed on, as your own class may read it. %s", error)
     tags = [tag_of(metric, name) for name, task in objective.tasks.items() for metric in task.metrics]
     if unknown := [tag for tag in tags if direction(tag, objective.directions) is None]:
         logger.info(
@@ -164,6 +160,12 @@ def complete_objective(
             "register_task(..., directions={name: 'min' or 'max'}) declares it.",
             ", ".join(unknown),
         )
+
+
+def inferred_tasks(objective: Objective, data: DataBundle, conf: DictConfig) -> list[str]:
+    """The tasks whose kind follows from their targets' type alone."""
+    undeclared = [name for name in objective.tasks if _declared_task(name, data, conf) is None]
+    return [name for name in undeclared if name or not listed_tasks(conf)]
 
 
 def _announce_inferred(name: str, target: Tensor, spec: DataSpec) -> None:

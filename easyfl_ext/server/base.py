@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -28,6 +29,7 @@ from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError, EasyFLError, TrainingError, blame, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in, is_own_hook, names_reached, overrides
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.nested import Batch
@@ -52,6 +54,13 @@ MODEL = "model"
 DATA_SIZE = "data_size"
 #: In an instruction's summary, the group whose model it carries.
 _GROUP = "group_for_download"
+#: What an evaluation by clients is logged under, by whether it is on validation data and of personal models.
+_CLIENT_PREFIXES = {
+    (False, False): "test",
+    (False, True): "personal",
+    (True, False): "val",
+    (True, True): "val/personal",
+}
 
 
 class BaseServer(EasyFLServer):
@@ -62,6 +71,8 @@ class BaseServer(EasyFLServer):
 
     #: Attributes that checkpoints leave out.
     transient: ClassVar[Collection[str]] = ()
+    #: Dotted config keys, or whole sections, of this class's own, so that none is taken for a slip.
+    config_keys: ClassVar[Collection[str]] = ()
     #: Set it to read every uploaded model in a hook. Overriding `aggregation` or `aggregate` implies it.
     keep_uploads: ClassVar[bool] = False
     #: Set it on a class whose hooks work with `_model`, `mean` and `extras` on a GPU. Else they find them on the CPU.
@@ -106,6 +117,8 @@ class BaseServer(EasyFLServer):
         self._cohort: Cohort | None = None
         self._trains_in_update: bool | None = None
         self._client_figures: dict[str, dict[str, dict[str, float]]] = {}
+        #: What takes a prefix's place while its latest evaluation was of only some of the clients.
+        self._prefixes: dict[str, str] = {}
         self._heat_maps: dict[str, Table] = {}
         self._wants_model_saved = False
 
@@ -308,8 +321,17 @@ class BaseServer(EasyFLServer):
         if self._compressed_model is None and self._current_round >= 0:
             self.compression()
         download = self._download("test", self._compressed_model, split=split, personal=personal)
-        replies = transport.test(download, [cid for cid in users if transport.size(cid, split)], self._tests_left())
+        asked = [cid for cid in users if transport.size(cid, split)]
+        replies = transport.test(download, asked, self._tests_left())
         figures = evaluation.combine(replies, self._federation.objective, self.conf.test_method)
+        everyone = transport.clients(split)
+        # Stops at the first one too many, as there may be millions.
+        holders = itertools.islice((cid for cid in everyone if transport.size(cid, split)), len(asked) + 1)
+        is_subset = len(figures.by_client) + figures.untrained < sum(1 for _ in holders) and not predates(3)
+        prefix = _CLIENT_PREFIXES[split == "val", personal]
+        self._prefixes[prefix] = f"{prefix}/subset" if is_subset else prefix
+        if figures.untrained:
+            self.track(f"{self._prefixes[prefix]}/untrained_clients", figures.untrained)
         if split == "client_test":
             self._client_figures["personal" if personal else "global"] = figures.by_client
         self.round_metrics.update(
@@ -495,6 +517,7 @@ class BaseServer(EasyFLServer):
         federation = self._federation
         if split not in federation.own_splits:
             return {}
+        self._prefixes.pop(split, None)
         metrics = federation.evaluate(self._download(split=split), self.conf.server.batch_size, self._tests_left())
         return evaluation.whole_figures(metrics, federation.objective)
 
@@ -510,7 +533,8 @@ class BaseServer(EasyFLServer):
             )
         for name, value in (figures or {}).items():
             # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
-            self.track(f"{prefix}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
+            figure = name.removeprefix("test_").removeprefix(f"{prefix}/")
+            self.track(f"{self._prefixes.get(prefix, prefix)}/{figure}", value)
 
 
 def has_groups(cls: type[BaseServer]) -> bool:

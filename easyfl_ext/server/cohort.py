@@ -10,7 +10,8 @@ from torch import nn
 from easyfl_ext.client.runtime import Download
 from easyfl_ext.client.upload import payload_bytes
 from easyfl_ext.datasets.finite import first_non_finite
-from easyfl_ext.errors import TrainingError
+from easyfl_ext.errors import DataError, TrainingError
+from easyfl_ext.formats import predates
 from easyfl_ext.messages import Reply
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import derive_seed, seeded
@@ -54,7 +55,6 @@ class Cohort:
         #: The replies that came in time, and those that did not.
         self.answered = self.late = 0
         self._failures: list[str] = []
-        self._bad_data: list[str] = []
         self._waiting: list[tuple[Reply, nn.Module]] = []
 
     def train(self, selected: Sequence[str], download_of: Callable[[str], Download] | None = None) -> None:
@@ -194,21 +194,23 @@ class Cohort:
         self.aggregate.add(reply)
 
     def _note_not_finite(self, cid: str) -> None:
-        logger.warning(
-            "Client '%s' returned NaN or infinity in round %d. Its upload and its new state are dropped.",
-            *(cid, self._round),
-        )
         federation = self._federation
         data = federation.transport.training_data()
-        if data is not None and (found := first_non_finite(data.samples(cid), federation.objective.tasks_with_gaps)):
-            self._bad_data.append(f"the data of client '{cid}' holds {found[1]}")
-            federation.warn_once(f"The likely cause: {self._bad_data[-1]}.")
+        found = data is not None and first_non_finite(data.samples(cid), federation.objective.tasks_with_gaps)
+        # Data that is too large to check beforehand would else keep the client out of every round.
+        if found and self._conf.on_client_error == "raise" and not predates(3):
+            raise DataError(
+                f"Client '{cid}' has {found[1]}, and its weights are not finite. Fill in or remove such samples."
+            )
+        logger.warning(
+            "Client '%s' returned NaN or infinity in round %d. Its upload and its new state are dropped.%s",
+            *(cid, self._round, f" Its data holds {found[1]}." if found else ""),
+        )
 
     def _why_none_counts(self, asked: int) -> str:
         if len(self._failures) == asked:
             return f"Every client of round {self._round} failed. The first: {self._failures[0]}"
-        if self._bad_data:
-            cause = f", and {self._bad_data[0]}. Fill in or remove such samples."
-        else:
-            cause = ": training has diverged. Try a lower learning rate (client.optimizer.lr), or client.clip_grad."
-        return f"No client of round {self._round} returned finite weights{cause}"
+        return (
+            f"No client of round {self._round} returned finite weights: training has diverged. "
+            "Try a lower learning rate (client.optimizer.lr), or client.clip_grad."
+        )

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from easyfl_ext.directions import direction
+from easyfl_ext.errors import DataError
+from easyfl_ext.formats import predates
 from easyfl_ext.messages import Reply
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.tasks import Objective
-from easyfl_ext.tasks.measuring import STRAYS, tag_of
+from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,17 +24,22 @@ class ClientFigures:
     overall: dict[str, float] = field(default_factory=dict)
     by_client: dict[str, dict[str, float]] = field(default_factory=dict)
     tracked: dict[str, float] = field(default_factory=dict)
+    #: The clients that have no personal model yet, and so no figures.
+    untrained: int = 0
 
 
 def combine(replies: Iterable[Reply], objective: Objective, method: str) -> ClientFigures:
     """`method` is `weighted`, a mean over samples, or `average`, a mean over clients."""
-    pooled, tracked, by_client = Metrics(), Metrics(), {}
+    pooled, tracked, by_client, untrained = Metrics(), Metrics(), {}, 0
     for reply in replies:
         if reply.status == "failed":
             logger.warning("Skipped: %s", reply.error)
             continue
         for warning in reply.warnings:
             objective.warn_once(warning)
+        if reply.measured.tallies.pop(UNTRAINED, None) is not None and not predates(3):
+            untrained += 1
+            continue
         tracked.merge(reply.tracked)
         pooled.merge(reply.measured)
         by_client[reply.cid] = objective.figures(reply.measured)
@@ -49,18 +56,18 @@ def combine(replies: Iterable[Reply], objective: Objective, method: str) -> Clie
             overall[tag] = statistics.fmean(values or [math.nan])
         if "/" not in tag and values and all(map(math.isfinite, values)):
             overall.update(_spread(tag, values, direction(tag, objective.directions)))
-    return ClientFigures(overall, by_client, tracked.means())
+    return ClientFigures(overall, by_client, tracked.means(), untrained)
 
 
 def whole_figures(metrics: Metrics, objective: Objective) -> dict[str, float]:
-    """The figures of all the evaluated samples, with a warning for each that has no value or may mislead."""
+    """The figures of all the evaluated samples, with a warning for each that has no value."""
     figures = objective.figures(metrics)
     for tag, reason in metrics.undefined.items():
         objective.warn_once(f"The metric '{tag}' has no value on the evaluated set: {reason}.")
     for name, task in objective.tasks.items():
-        if task.metrics and metrics.tallies.get(tag_of(STRAYS, name)):
-            objective.warn_once(
-                "Some evaluated labels are none of the model's classes, and count as wrong answers. If your loss "
+        if task.metrics and metrics.tallies.get(tag_of(STRAYS, name)) and not predates(3):
+            raise DataError(
+                "Some evaluated labels are none of the model's classes, and would count as wrong answers. If your loss "
                 "passes over them, set data.ignored_label. If the model gives one logit, the task's kind is binary."
             )
     return figures

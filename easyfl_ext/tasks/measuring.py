@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, SupportsFloat, cast
 
 import torch
@@ -20,12 +21,15 @@ from easyfl_ext.tasks.task import Metric, Task
 OUTPUTS = "outputs"
 #: The key under which labels outside the model's classes are counted.
 STRAYS = "strays"
+#: The key under which a client says that parts of its personal model have never been trained.
+UNTRAINED = "untrained"
 #: How the reason begins where a metric has refused a set.
 RAISES = "its function raises"
 #: A batch as it is kept: the output, the target, the number of samples and the labels that are ignored.
 Kept = tuple[object, Tensor, int, tuple[int, ...]]
 #: A number that may still be on the device.
 Number = Tensor | float
+_CLASS_FUNCTIONS = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
 def tag_of(figure: str, task_name: str) -> str:
@@ -38,20 +42,27 @@ def is_own(function: object) -> bool:
 
 
 def needs_outputs(task: Task, metric: str) -> bool:
-    return metric not in task.batch_means and is_own(task.metrics[metric])
+    function = task.metrics[metric]
+    return metric not in task.batch_means and is_own(function.loss if isinstance(function, PassingOver) else function)
 
 
 def add_batch(
     name: str, task: Task, output: object, target: Tensor, samples: int, loss: Tensor, loss_fn: object, into: Metrics
 ) -> None:
     """Add the `loss` that `loss_fn` gave, and what the task's metrics need. Nothing is read from an accelerator."""
+    is_tasks_loss = loss_fn is task.loss
+    is_taken_whole = is_tasks_loss and "loss" in task.metrics and needs_outputs(task, "loss")
     loss_fn = loss_fn.loss if isinstance(loss_fn, PassingOver) else loss_fn
     ignored, labels = task.ignored, target
     count: Number = samples
-    is_class_loss = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
-    class_loss = cast(nn.NLLLoss, loss_fn) if is_class_loss else None
-    if class_loss and class_loss.ignore_index != IGNORED:
-        ignored = (*ignored, class_loss.ignore_index)
+    # What a module of torch's has as attributes, its function has as keywords.
+    options = loss_fn.keywords if isinstance(loss_fn, partial) else getattr(loss_fn, "__dict__", {})
+    is_class_loss = not target.is_floating_point() and (
+        isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) or getattr(loss_fn, "func", None) in _CLASS_FUNCTIONS
+    )
+    class_weights = options.get("weight", getattr(loss_fn, "weight", None)) if is_class_loss else None
+    if is_class_loss and options.get("ignore_index", IGNORED) != IGNORED:
+        ignored = (*ignored, options["ignore_index"])
     if task.kind in ("binary", "multilabel") or _holds_classes(task, output, target):
         labels = with_ignored_as(target, ignored)
         count = _number(count_labelled(labels))
@@ -61,11 +72,12 @@ def add_batch(
         count = _number(task.count(target))
 
     value, weight = _number(loss), count
-    if getattr(loss_fn, "reduction", None) == "sum":
+    if (task.loss_is_sum and is_tasks_loss) or options.get("reduction") == "sum":
         value = value / (count if isinstance(count, Tensor) else max(count, 1))
-    elif class_loss and class_loss.weight is not None:
-        weight = _number((class_loss.weight.double()[labels.clamp(min=0)] * (labels != IGNORED)).sum())
-    _add_mean(into, tag_of("loss", name), value, weight)
+    elif class_weights is not None:
+        weight = _number((class_weights.double()[labels.clamp(min=0)] * (labels != IGNORED)).sum())
+    if not is_taken_whole:
+        _add_mean(into, tag_of("loss", name), value, weight)
 
     if task.classifies and is_own(loss_fn) and isinstance(output, Tensor) and output.ndim > 1:
         # A built-in loss refuses such labels, but a user's may pass over them in a way that cannot be seen.
@@ -117,9 +129,9 @@ def _add_mean(into: Metrics, tag: str, value: Number, weight: Number) -> None:
 
 
 @torch.no_grad()
-def compute(name: str, task: Task, metrics: Metrics, warn: Callable[[str], None]) -> None:
+def compute(name: str, task: Task, metrics: Metrics) -> None:
     """Fill in `metrics.computed` for those of the task's metrics that are no means over batches."""
-    if not metrics.sums().get(tag_of("loss", name), (0, 0))[1]:
+    if not metrics.sums().get(tag_of("loss", name), (0, 1))[1]:
         return
     for metric, function in task.metrics.items():
         tag, value, reason = tag_of(metric, name), math.nan, "its function gives NaN"
@@ -133,7 +145,7 @@ def compute(name: str, task: Task, metrics: Metrics, warn: Callable[[str], None]
                 continue
         elif needs_outputs(task, metric) and tag_of(OUTPUTS, name) in metrics.kept:
             try:
-                value = _own_figure(metric, task, metrics.kept[tag_of(OUTPUTS, name)], warn)
+                value = _own_figure(metric, task, metrics.kept[tag_of(OUTPUTS, name)])
             except (ValueError, ZeroDivisionError) as error:
                 # This is how metrics say that a set, such as a client's with one class, gives them no value.
                 reason = f"{RAISES} {type(error).__name__}: {error}"
@@ -144,17 +156,13 @@ def compute(name: str, task: Task, metrics: Metrics, warn: Callable[[str], None]
             metrics.undefined[tag] = reason
 
 
-def _own_figure(metric: str, task: Task, batches: Sequence[Kept], warn: Callable[[str], None]) -> float:
-    function = cast(Metric, task.metrics[metric])
-    whole = _joined(_labelled_parts(task, batches))
-    if whole is not None:
-        return float(_call(function, *whole))
-    warn(
-        f"The metric '{metric}' is a mean over batches, as the outputs or targets of different batches cannot be "
-        f"joined along their first axis. Give them one shape, or say that it is a mean: batch_means=['{metric}']."
-    )
-    values = [float(_call(function, output, target)) * samples for output, target, samples, _ in batches]
-    return sum(values) / sum(batch[2] for batch in batches)
+def _own_figure(metric: str, task: Task, batches: Sequence[Kept]) -> float:
+    if (whole := _joined(_labelled_parts(task, batches))) is None:
+        raise ValueError(
+            "the outputs or targets of different batches cannot be joined along their first axis. Give them one "
+            f"shape, or say that it is a mean over samples: batch_means=['{metric}']"
+        )
+    return float(_call(cast(Metric, task.metrics[metric]), *whole))
 
 
 def _call(function: Any, output: object, target: object) -> SupportsFloat:

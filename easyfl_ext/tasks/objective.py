@@ -155,7 +155,7 @@ class Objective:
         figures = metrics.means()
         if not metrics.computed:
             for name, task in self.tasks.items():
-                measuring.compute(name, task, metrics, self.warn_once)
+                measuring.compute(name, task, metrics)
         # A mean under the same tag is what a client's own `test` has set.
         figures |= {tag: value for tag, value in metrics.computed.items() if math.isnan(figures.get(tag, math.nan))}
         for key in self.common_scores:

@@ -45,6 +45,8 @@ class Task:
     directions: Mapping[str, str] = field(default_factory=dict)
     #: Those of `metrics` that are means over samples, and so are taken a batch at a time.
     batch_means: Collection[str] = ()
+    #: Whether `loss` adds its samples up. A test gives their mean all the same.
+    loss_is_sum: bool = False
 
     def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks this field, and the class has no default for it.
@@ -71,7 +73,7 @@ def register_task(
     if kind and kind not in KINDS:
         raise ConfigError(f"The kind of task '{name}' cannot be '{kind}'. {suggest(kind, KINDS)}")
     metrics = dict(metrics or {})
-    for metric in (*(directions or {}), *batch_means):
+    for metric in (*(directions or {}), *(name for name in batch_means if name != "loss")):
         if metric not in metrics:
             raise ConfigError(f"Task '{name}' has no metric '{metric}'. {suggest(metric, metrics)}")
     declared = {

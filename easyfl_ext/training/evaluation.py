@@ -39,14 +39,13 @@ def evaluate(
         (forward(batch[:given]), batch[1], sample_count(batch))
         for batch in map(batch_mover(model, device), map(as_pair, batches))
     )
-    # A user's loss may depend on what is in a batch.
-    if (
-        lane
-        and lane.stream
-        and loss_fn in (None, objective)
-        and not objective.takes_model_loss
-        and all(is_built_in(t.loss) for t in objective.tasks.values())
-    ):
+    is_built_in_loss = not objective.takes_model_loss and all(is_built_in(t.loss) for t in objective.tasks.values())
+    if loss_fn not in (None, objective):
+        # A client's own loss function may depend on what is in a batch, so it gets the batches as one.
+        joins = not type(loss_fn).__module__.startswith("torch.")
+    else:
+        joins = bool(lane and lane.stream and is_built_in_loss)
+    if joins:
         answers = _joined(answers)
     for output, target, count in answers:
         objective.measure(output, target, count, metrics, loss_fn)

@@ -13,7 +13,7 @@ import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, load_config, option
 from easyfl_ext.algorithms.fedprox import FedProxClient
 from easyfl_ext.cli import main
-from easyfl_ext.config.resolve import full_schema, read_layers, resolve
+from easyfl_ext.config.resolve import full_schema, read_layers
 from easyfl_ext.config.settings import flatten
 from tests.support import BASE, REPOSITORY, Net, assert_identical, register_problem, run
 
@@ -210,11 +210,10 @@ def test_a_config_in_a_code_page_is_read_with_a_warning(caplog):
 
 
 @pytest.mark.parametrize("source", [{"server.clients_per_round": 1.0}, ["server.clients_per_round=1.0"]])
-def test_clients_per_round_of_1_point_0_is_pointed_out(source, caplog):
-    load_config({"server.clients_per_round": 1}), load_config({"server.clients_per_round": 2.0})
-    assert not caplog.text
-    assert load_config(None, source).server.clients_per_round == 1 and "one client" in caplog.text
-    assert "one client" in resolve(source)[1][0]
+def test_clients_per_round_of_1_point_0_is_refused(source):
+    assert load_config({"server.clients_per_round": 2.0}).server.clients_per_round == 2
+    with pytest.raises(ConfigError, match="looks like a share"):
+        load_config(None, source)
 
 
 @pytest.mark.parametrize("key", ["seed", "server.rounds", "client.optimizer.lr", "model_args.hidden", "task_id"])

@@ -12,7 +12,7 @@ from torch import nn
 
 import easyfl_ext
 from benchmarks import kills
-from easyfl_ext.storage.run_folder import FORMAT
+from easyfl_ext.formats import FORMAT
 
 STORED = Path(__file__).parents[1] / "stored_runs"
 TINY = {"data": {"image_size": 4, "samples_per_client": 8}, "model_args.hidden": [3]}
@@ -44,8 +44,19 @@ class ShiftingServer(easyfl_ext.BaseServer):
         self.shift_frozen("body.weight", self._model.middle.weight[:1].T, self._model.body.weight[:1])
 
 
+class OwnSectionsServer(easyfl_ext.BaseServer):
+    """Format 2 left to a class the built-in sections and keys that it named, and any near miss."""
+
+    def apply_update(self, mean, extras):
+        conf = self.conf
+        scale = conf.privacy.epsilon * conf.attack.share * conf.server.client_share * conf.fedbuff * conf.client.lr
+        assert conf.site == "north" and conf.metrics == ["mine"]
+        super().apply_update({name: weight * scale for name, weight in mean.items()}, extras)
+
+
 def register_cases():
     kills.cases()
+    easyfl_ext.register_algorithm("own_sections", server=OwnSectionsServer)
     easyfl_ext.register_model(pretrained, name="pretrained")
     easyfl_ext.register_algorithm("pretrained", client=kills.StatefulClient, server=ShiftingServer)
 
@@ -70,6 +81,20 @@ def test_a_stored_run_opens_and_resumes(stored):
     assert [row["round"] for row in resumed.history] == list(range(kills.ROUNDS))
     assert resumed.history[:2] == opened.history[:2]
     assert outcome(resumed) == pytest.approx(expected["resumed"], rel=2e-3)
+    assert outcome(easyfl_ext.open_run(folder)) == outcome(resumed)
+
+
+def test_a_stored_runs_own_sections_do_not_pass_to_a_new_run():
+    register_cases()
+    folder = Path(shutil.copytree(STORED / "v2-3dd29e9" / "own_sections", "run"))
+    with pytest.raises(easyfl_ext.ConfigError, match="own_sections is gone"):
+        easyfl_ext.run(folder / "config.yaml")
+    with pytest.raises(easyfl_ext.ConfigError, match=r"Did you mean stop\.patience"):
+        easyfl_ext.resume(folder, ["stop.patiense=2"])
+
+    assert "privacy" not in easyfl_ext.resume(folder).summary
+    with pytest.raises(easyfl_ext.ConfigError):
+        easyfl_ext.run(folder / "config.yaml")
 
 
 def test_the_current_format_has_stored_runs():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from easyfl_ext.training import Draws
+from easyfl_ext.training import Draws, gradients_of, trainable
 
 
 class Lookahead:
@@ -39,7 +39,7 @@ class Lookahead:
         for loss in losses.values():
             stepped = {
                 name: encoder[name].detach() - rate * (gradient + weight_decay * encoder[name].detach())
-                for name, gradient in gradients(loss, encoder).items()
+                for name, gradient in gradients(loss, encoder, self._model).items()
             }
             buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
             # The same draws give the same dropout mask as the training pass had.
@@ -54,11 +54,11 @@ class Cosine:
     """The cosine between two tasks' gradients in the encoder. It needs no step, so no rate can mislead it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._encoder = encoder_parameters(model)
+        self._model, self._encoder = model, encoder_parameters(model)
 
     def measure(self, given: object, losses: Mapping[str, Tensor], *_: object) -> Tensor:
         """By pair in the order of `losses`, and zero where a task has no gradient."""
-        by_task = [gradients(loss, self._encoder) for loss in losses.values()]
+        by_task = [gradients(loss, self._encoder, self._model) for loss in losses.values()]
         products = next(iter(losses.values())).new_zeros(len(losses), len(losses), dtype=torch.float64)
         for name, parameter in self._encoder.items():
             parts = [own[name].to_dense() if name in own else torch.zeros_like(parameter) for own in by_task]
@@ -77,12 +77,12 @@ def encoder_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {name: own for name, own in model.named_parameters() if id(own) in inside and own.requires_grad}
 
 
-def gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For the parameters that the loss has used. Its graph stays for the training step."""
+def gradients(loss: Tensor, parameters: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """For those of the model's `parameters` that the loss has used. Its graph stays for the training step."""
     if not parameters or not loss.requires_grad:
         return {}
-    found = torch.autograd.grad(loss, list(parameters.values()), retain_graph=True, allow_unused=True)
-    return {name: gradient for name, gradient in zip(parameters, found, strict=True) if gradient is not None}
+    found = gradients_of(loss, trainable(model), retain_graph=True)
+    return {name: found[parameter] for name, parameter in parameters.items() if parameter in found}
 
 
 def transference_tag(source: str, target: str) -> str:
