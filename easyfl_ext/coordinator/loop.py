@@ -44,8 +44,10 @@ class RoundLoop:
         progress = Progress(board.rounds, conf.server.rounds, is_timed=not self._outputs.gate.is_closed)
         try:
             while not board.stopped_by:
-                shown = self._outputs.add_round(*self._round(), is_last=bool(board.stopped_by))
-                progress.advance(board.rounds, shown)
+                row = self._round()
+                self._outputs.add_round(row, is_last=bool(board.stopped_by))
+                progress.advance(board.rounds, self._outputs.shown(row))
+                self._driver.cohort = None
                 if not board.stopped_by and self._checkpoint_is_due():
                     self._checkpoint()
         finally:
@@ -53,8 +55,7 @@ class RoundLoop:
         board.ended_under = budgets(conf)
         self._checkpoint()
 
-    def _round(self) -> tuple[Tree, Tree]:
-        """The round's figures, and those that it has released with noise."""
+    def _round(self) -> Tree:
         server, driver, board = self._server, self._driver, self._board
         require_held(self._session.folder.path)
         driver.current_round = board.rounds
@@ -64,8 +65,6 @@ class RoundLoop:
         driver.model.to(driver.federation.server_device).train()
         self._schedule.advance(driver)
         driver.compressed_model = None
-        # A private round leaves nothing else in its cohort.
-        released = driver.cohort.tracked.means() if driver.cohort and driver.federation.private_norm is not None else {}
         if "lr" in row:
             # A mean of equal rates should read as that rate.
             row["lr"] = float(f"{row['lr']:.12g}")
@@ -81,8 +80,7 @@ class RoundLoop:
         if board.stopped_by:
             self._schedule.finish(driver)
         self._driver.run("save_model")
-        driver.cohort = None
-        return row, released
+        return row
 
     def _evaluate(self) -> None:
         self._session.evaluate()

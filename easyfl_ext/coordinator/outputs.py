@@ -57,18 +57,21 @@ class Outputs:
     def gate(self) -> Gate:
         return Gate.of(self._config, self._session.server.summary)
 
-    def add_round(self, row: Tree, released: Tree, is_last: bool) -> Tree:
-        """Log a round, and return what is shown of it. `released` are the figures that it has given noise."""
-        gate = self.gate
-        shown = gate.row(row) | (released if gate.is_closed else {})
-        self.journal.add_round(row if self._stores_all else shown)
-        self._show_round(shown, is_last)
-        return shown
+    def shown(self, row: Tree) -> Tree:
+        """What passes the gate of the round that has just ended."""
+        gate, cohort = self.gate, self._driver.cohort
+        if not gate.is_closed or cohort is None or self._driver.federation.private_norm is None:
+            return gate.row(row)
+        # A private round leaves in its cohort only the figures that it has given noise.
+        return gate.row(row) | cohort.tracked.means()
+
+    def add_round(self, row: Tree, is_last: bool) -> None:
+        self.journal.add_round(row if self._stores_all else self.shown(row))
+        self._show_round(self.shown(row), is_last)
 
     def amend_last_round(self, row: Tree) -> None:
-        shown = self.gate.row(row)
-        self.journal.amend_round(row if self._stores_all else shown)
-        self._show_round(shown, is_last=True)
+        self.journal.amend_round(row if self._stores_all else self.shown(row))
+        self._show_round(self.shown(row), is_last=True)
 
     def _show_round(self, row: Tree, is_last: bool) -> None:
         for name, table in self._driver.heat_maps.items():

@@ -130,7 +130,7 @@ def load_model(run_dir: str | os.PathLike[str], model: ModelSource | None = None
 
 def _kept_by_clients(config: Tree, model: nn.Module) -> Collection[str]:
     """Earlier releases did not note them, so the run's client is asked, if it is registered here."""
-    conf = OmegaConf.create({"task_id": "", **config})
+    conf = OmegaConf.create(config | {"task_id": "", "client": {"mixins": [], **config["client"]}})
     try:
         client = class_in_use(registry.clients, conf)
     except ConfigError:
