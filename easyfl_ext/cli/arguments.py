@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,12 +18,19 @@ CONFIG_HELP = "a YAML file, then key=value overrides; each is optional"
 AddCommand = Callable[[str, Callable[[argparse.Namespace], int | None], str], argparse.ArgumentParser]
 
 
+def add_trust(*commands: argparse.ArgumentParser) -> None:
+    for command in commands:
+        command.add_argument(
+            "--trust", action="store_true", help="let the run's folder call functions that your program does not define"
+        )
+
+
 def import_file(path: Path) -> Path:
     """Run a user's file as a module whose classes can travel to workers that cannot import it."""
     path = path.expanduser().absolute()
     name = path.stem if path.stem not in sys.modules and path.stem.isidentifier() else f"_imported_{abs(hash(path))}"
     spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not os.path.isfile(path) or spec is None or spec.loader is None:
         raise ConfigError(f"--import takes a Python file, and {path} is none.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))
@@ -33,7 +41,8 @@ def import_file(path: Path) -> Path:
 
 def split_config(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """The leading files and the overrides among a command's words."""
-    files = [word for word in words[:1] if "=" not in word or Path(word).is_file()]
+    # Not Path.is_file, which raises for a word that is too long to be a name.
+    files = [word for word in words[:1] if "=" not in word or os.path.isfile(word)]
     return files, list(words[len(files) :])
 
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, read_config
+from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, add_trust, read_config
 from easyfl_ext.cli.commands import from_here, show
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.tracking.console import table
@@ -22,6 +22,7 @@ def add_deploy_commands(add: AddCommand) -> None:
     site.add_argument("--end-with-parent", action="store_true", help=argparse.SUPPRESS)
     local = add("local", _local, "train as run does, with a process for each client and TLS between them")
     local.add_argument("config", nargs="*", help=CONFIG_HELP)
+    add_trust(server, site, local)
 
 
 def _init(options: argparse.Namespace) -> None:
@@ -42,7 +43,7 @@ def _server(options: argparse.Namespace) -> None:
     from easyfl_ext.deploy.flare.kits import Kit
     from easyfl_ext.deploy.flare.parties import run_server
 
-    show(run_server(Kit(options.kit), read_config(options.config)))
+    show(run_server(Kit(options.kit), read_config(options.config), trust=options.trust))
 
 
 def _site(options: argparse.Namespace) -> None:
@@ -52,10 +53,10 @@ def _site(options: argparse.Namespace) -> None:
 
     if options.end_with_parent:
         end_with_parent()
-    run_site(Kit(options.kit), read_config(options.config))
+    run_site(Kit(options.kit), read_config(options.config), trust=options.trust)
 
 
 def _local(options: argparse.Namespace) -> None:
     from easyfl_ext.deploy.flare.parties import run_local
 
-    show(run_local(read_config(options.config)))
+    show(run_local(read_config(options.config), trust=options.trust))

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import itertools
 import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
@@ -31,6 +32,7 @@ from easyfl_ext.storage.frozen_store import FrozenStore, take_apart
 from easyfl_ext.storage.pickling import ObjectPickler, ObjectUnpickler
 from easyfl_ext.storage.run_folder import RunFolder, config_digest
 from easyfl_ext.storage.state_store import StateStore
+from easyfl_ext.storage.vetting import vet_states
 from easyfl_ext.training.numerics import local_device
 from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.types import Tree
@@ -43,6 +45,9 @@ class Session:
     def __init__(self, assembly: Assembly, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
         self.assembly, self.folder, self.scoreboard = assembly, folder, Scoreboard()
         conf, data = assembly.conf, assembly.data
+        # Built-in classes never unpickle.
+        if checkpoint is not None and assembly.has_own_classes and not folder.is_trusted:
+            _vet(checkpoint, folder)
         #: Whether the scoreboard's last figures are those of the model as it is now.
         self.is_evaluated = False
         budget, warn_once = int(conf.execution.state_memory_mb * 2**20), functools.cache(logger.warning)
@@ -205,6 +210,13 @@ class Session:
             del references[name]
         parts = [*model.named_modules(prefix="model"), *model.named_parameters(prefix="model")]
         references.update([*parts, *model.named_buffers(prefix="model")])
+
+
+def _vet(checkpoint: Checkpoint, folder: RunFolder) -> None:
+    """The clients' states too, although each is read only at its client's next turn."""
+    clients = ((f"client '{cid}'", place.read(folder.states)) for cid, place in checkpoint.states.items())
+    states = itertools.chain([("the server", checkpoint.facts["server"])], clients)
+    vet_states(states, checkpoint.facts.get("pickled_model", b""))
 
 
 def _server_config(assembly: Assembly) -> Tree:

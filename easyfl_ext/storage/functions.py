@@ -26,10 +26,12 @@ def reduce_function(function: types.FunctionType, owner: object) -> object:
     # A script's classes reach a worker with globals that belong to no module there, so the class is asked first.
     home = next((name for name, space in _namespaces(type(owner)) if space is function.__globals__), None)
     module = function.__globals__.get("__name__", "")
-    if home is None and not _is_importable(module, function.__globals__):
+    if home is None and getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
         return None
     state = {trait: getattr(function, trait) for trait in _TRAITS}, globals_read(function)
-    arguments = function.__code__, function.__closure__, owner, home, module
+    is_script = module in ("__main__", *cloudpickle.list_registry_pickle_by_value())
+    script = str(function.__globals__.get("__file__")) if is_script else None
+    arguments = function.__code__, function.__closure__, owner, home, module, script
     return new_function, arguments, state, None, None, fill_function
 
 
@@ -49,10 +51,21 @@ def variables_read(function: types.FunctionType) -> list[str]:
 
 
 def new_function(
-    code: types.CodeType, closure: tuple[types.CellType, ...] | None, owner: object, home: str | None, module: str
+    code: types.CodeType,
+    closure: tuple[types.CellType, ...] | None,
+    owner: object,
+    home: str | None,
+    module: str,
+    script: str | None = None,
 ) -> object:
+    """`script` is the file of a module that cannot be imported. A process that does not run it gets copies."""
     space = next((space for name, space in _namespaces(type(owner)) if name == home), None)
-    return types.FunctionType(code, vars(importlib.import_module(module)) if space is None else space, closure=closure)
+    if space is None and script is None:
+        space = vars(importlib.import_module(module))
+    elif space is None:
+        space = getattr(sys.modules.get(module), "__dict__", {})
+        space = space if space and str(space.get("__file__")) == script else {"__name__": module}
+    return types.FunctionType(code, space, closure=closure)
 
 
 def fill_function(function: types.FunctionType, state: tuple[Tree, Tree]) -> None:
@@ -79,11 +92,6 @@ def _namespaces(cls: type) -> Iterator[tuple[str, Tree]]:
         for name, method in vars(base).items():
             if isinstance(method, types.FunctionType):
                 yield f"{base.__name__}.{name}", getattr(inspect.unwrap(method), "__globals__", method.__globals__)
-
-
-def _is_importable(module: str, space: Tree) -> bool:
-    by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    return module not in by_value and getattr(sys.modules.get(module), "__dict__", None) is space
 
 
 @functools.lru_cache(maxsize=256)

@@ -22,6 +22,8 @@ from easyfl_ext.weights import is_frozen_parameter, is_plain_tensor, reduce_scri
 _TOKEN = "__easyfl_ext_token__"
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _definitions: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
+#: The class or the definition that a token of an untrusted folder stands for, whatever a pickle gives with it.
+pinned: dict[str, type | bytes] = {}
 
 
 class ObjectPickler(cloudpickle.Pickler):
@@ -92,12 +94,21 @@ def _with_traits(values: Tensor, is_parameter: bool, trains: bool, marks: Tree |
 
 def find_class(token: str, module: str, name: str, definition: bytes) -> type:
     """The very class if this process has met it, else its namesake, else one made from its definition."""
-    found = _classes.get(token) or _look_up(module, name)
+    found = _look_up(module, name) if (meaning := meaning_of(token)) is None else meaning
     if not isinstance(found, type):
-        if not definition:
+        if not (definition := found if isinstance(found, bytes) else definition):
             raise pickle.UnpicklingError(f"the class {name} is not defined here")
         found = _classes[token] = pickle.loads(definition)
     return found
+
+
+def meaning_of(token: str) -> type | bytes | None:
+    return _classes.get(token) or pinned.get(token)
+
+
+def pinned_definitions() -> dict[str, bytes]:
+    """What a worker must have as `pinned`."""
+    return {token: _defined(one) if isinstance(one, type) else one for token, one in pinned.items()}
 
 
 def _look_up(module: str, name: str) -> object:
@@ -122,9 +133,13 @@ def _token_of(cls: type) -> str:
 
 def _definition_of(cls: type) -> bytes:
     if cls not in _definitions:
-        try:
-            _definitions[cls] = cloudpickle.dumps(cls)
-        except (pickle.PicklingError, TypeError):
-            # The class still serves in this process, and by name in another.
-            _definitions[cls] = b""
+        _definitions[cls] = _defined(cls)
     return _definitions[cls]
+
+
+def _defined(cls: type) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(cls))
+    except (pickle.PicklingError, TypeError):
+        # The class still serves in this process, and by name in another.
+        return b""

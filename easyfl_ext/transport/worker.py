@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from easyfl_ext.client.runtime import ClientRuntime, Download
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.frozen import FrozenWeights
+from easyfl_ext.storage import pickling
 from easyfl_ext.training.numerics import Numerics, use_device
 from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
@@ -22,11 +23,12 @@ class Briefing:
     runtime: ClientRuntime
     numerics: Numerics
     log_levels: dict[str, int]
+    pinned_classes: dict[str, bytes]
 
     @classmethod
     def of(cls, runtime: ClientRuntime) -> "Briefing":
         levels = {name: logging.getLogger(name).getEffectiveLevel() for name in ("", "easyfl_ext")}
-        return cls(runtime, Numerics.current(), levels)
+        return cls(runtime, Numerics.current(), levels, pickling.pinned_definitions())
 
     @classmethod
     def pack(cls, runtime: ClientRuntime) -> Pickled:
@@ -88,6 +90,7 @@ class Worker:
             return
         self._runtime = opened.runtime
         self._runtime.device, self._runtime.writes_states = device or self._runtime.device, writes_states
+        pickling.pinned.update(opened.pinned_classes)
         opened.numerics.apply()
         use_device(self._runtime.device)
         logging.getLogger().handlers = [self._recorder]

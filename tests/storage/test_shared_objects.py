@@ -104,6 +104,23 @@ def test_a_kept_function_has_live_globals_and_its_own_closure(monkeypatch):
         assert (owner.count(), owner.calls()) == (turn, 3 * turn)
 
 
+def test_a_scripts_function_on_a_class_of_another_file_has_the_scripts_globals_and_no_other_programs(monkeypatch):
+    def script(file, rate):
+        monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
+        module.__file__, module.rate = file, rate
+        return module
+
+    main, (owner, keeper) = script("study.py", 1), started()
+    owner.rule = eval("lambda: rate", vars(main))
+    owner, keeper = next_turn(owner, keeper)
+    main.rate = 2
+    assert owner.rule() == 2
+    blob, (later, keeper) = keeper.save(None, {}), started()
+    script("other.py", 3)
+    keeper.restore(blob, None, "cpu", may_unpickle=True)
+    assert later.rule() == 2
+
+
 def test_globals_that_must_be_copied_are_named(caplog):
     owner, keeper = started()
     owner.rule = eval("lambda: rate * torch.ones(1)", {"rate": 2, "torch": torch})
