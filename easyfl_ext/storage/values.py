@@ -26,19 +26,18 @@ class NotPlainError(Exception):
 
 
 def is_storable(tensor: Tensor) -> bool:
-    """Whether safetensors can hold a tensor. Which complex types it can depends on its version."""
-    if tensor.layout is not torch.strided or tensor.is_quantized:
-        return False
-    return not tensor.is_complex() or _holds_type(tensor.dtype)
+    """Whether safetensors can write a tensor and read it back. Which types it can depends on its version."""
+    return tensor.layout is torch.strided and not tensor.is_quantized and _holds_type(tensor.dtype)
 
 
 @functools.cache
 def _holds_type(dtype: torch.dtype) -> bool:
     try:
-        safetensors.torch.save({"trial": torch.zeros(1, dtype=dtype)})
-    except (KeyError, ValueError, safetensors.SafetensorError):
+        trial = torch.zeros(2, 16, dtype=torch.uint8, device="cpu").view(dtype)
+        back = safetensors.torch.load(safetensors.torch.save({"trial": trial}))["trial"]
+    except (KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
         return False
-    return True
+    return (back.dtype, back.shape) == (dtype, trial.shape)
 
 
 def encode(value: Any, tensors: list[Tensor]) -> object:

@@ -44,6 +44,16 @@ def test_tensors_and_arrays_come_back_whatever_they_share():
     assert repr(round_trip(arrays)) == repr(arrays)
 
 
+def test_every_type_of_tensor_either_comes_back_or_is_called_unstorable():
+    kinds = {kind for kind in vars(torch).values() if isinstance(kind, torch.dtype) and "q" not in str(kind)}
+    raw = torch.ones(3, 32, dtype=torch.uint8)
+    stored = {kind for kind in kinds if values.is_storable(raw.view(kind))}
+    assert stored >= {torch.bool, torch.int64, torch.bfloat16, torch.float16, torch.float32, torch.float64}
+    for kind in stored:
+        back = round_trip(raw.view(kind))
+        assert back.dtype == kind and torch.equal(back.view(torch.uint8), raw)
+
+
 def test_attributes_are_kept_by_value_and_only_from_training_turns():
     seen = []
 
