@@ -2,6 +2,7 @@ import os
 import shutil
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -11,7 +12,7 @@ from nvflare.lighter.utils import load_crt
 
 from easyfl_ext import ConfigError, StorageError
 from easyfl_ext.cli import main
-from easyfl_ext.deploy.flare import kits
+from easyfl_ext.deploy.flare import kits, processes
 from easyfl_ext.deploy.flare.kits import Kit, Plan, make_kits, read_settings
 
 
@@ -22,6 +23,20 @@ def init(text="host: fl.example.org\nsites: [north, '007']", *flags):
 
 def keys():
     return {path.parts[1]: path.read_bytes() for path in Path("kits").rglob("*.key")}
+
+
+@pytest.mark.slow
+def test_a_local_link_has_new_keys_and_leaves_none_however_it_ends(tmp_path, monkeypatch):
+    def secrets():
+        return {text for path in tmp_path.rglob("*") if path.is_file() and b"PRIVATE" in (text := path.read_bytes())}
+
+    make_kits(Plan("127.0.0.1", 0, sites=["north"]), tmp_path)
+    left_by_a_kill = secrets()
+    monkeypatch.setattr(processes.subprocess, "Popen", MagicMock())
+    with pytest.raises(KeyboardInterrupt), processes.local_link(tmp_path, {"north": {"password": "PRIVATE"}}, False):
+        assert len(secrets()) == 4 and secrets().isdisjoint(left_by_a_kill)
+        raise KeyboardInterrupt
+    assert not secrets()
 
 
 def test_each_kit_holds_its_own_key_alone_and_init_keeps_what_is_there(capsys):

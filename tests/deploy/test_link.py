@@ -17,7 +17,7 @@ from nvflare.fuel.f3.message import AppIds, Message
 from nvflare.fuel.utils import fobs
 
 from easyfl_ext import ConfigError
-from easyfl_ext.deploy.flare import driver, wire
+from easyfl_ext.deploy.flare import driver, server_end, wire
 from easyfl_ext.deploy.flare.kits import Kit, Plan, make_kits
 from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.flare.site_end import SiteEnd
@@ -55,6 +55,7 @@ def made(tmp_path_factory):
 @pytest.fixture
 def kits(made, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(server_end, "RETURN_SECONDS", 0.2)
     shutil.copytree(made, tmp_path / "kits")
     return make_kits(PLAN, tmp_path / "kits/ours")
 
@@ -157,6 +158,25 @@ def test_a_site_that_comes_back_gets_the_request_again(kits, server):
         assert answers() == {"north": b"ba"}
 
 
+def test_the_server_keeps_to_the_first_of_two_processes_with_one_kit(kits, server, caplog, monkeypatch):
+    monkeypatch.setattr(server_end, "RETURN_SECONDS", 60)
+    first, second = Mirror(), Mirror()
+    with running(kits["north"], first):
+        assert server.ask({"north": b"ab"}, 60, 2) == {"north": b"ba"}
+        with SiteEnd(kits["north"], second) as end, pytest.raises(ConfigError, match="Another process with this site"):
+            end.answer_until_finished()
+        assert server.ask({"north": b"cd"}, 60, 2) == {"north": b"dc"}
+    assert (first.requests, second.requests) == ([b"ab", b"cd"], [])
+    assert "Two processes run with the kit of site north" in caplog.text
+
+
+def test_a_process_that_has_lost_its_seat_never_gets_it_back(monkeypatch):
+    seat = server_end.Seat("first")
+    assert not seat.admits("second")
+    monkeypatch.setattr(server_end, "RETURN_SECONDS", 0)
+    assert [seat.admits(process) for process in ("second", "first", "second", "third")] == [True, False, True, True]
+
+
 def test_a_cut_connection_repeats_no_work(kits, server):
     site = Mirror()
     site.may_answer.clear()
@@ -202,6 +222,22 @@ def test_another_federations_certificate_is_refused(trusts_our_server, complaint
         assert not site.requests and "north" not in server.lines
         with running(kits["north"]):
             assert answers() == {"north": b"ba", "south": b"dc"}
+
+
+@pytest.mark.parametrize("doubter", ["site", "server"])
+def test_an_authority_that_the_machine_trusts_counts_for_nothing(doubter, kits, tmp_path, caplog, monkeypatch):
+    theirs = make_kits(replace(PLAN, sites=["north"]), tmp_path / "kits/theirs")
+    monkeypatch.setenv("SSL_CERT_FILE", str(shutil.copy(theirs["server"].root, tmp_path / "machine.pem")))
+    # The stranger accepts our party, so only ours can object.
+    for stranger in theirs.values():
+        shutil.copy(kits["north"].root, stranger.root)
+    serving, calling = (theirs, kits) if doubter == "site" else (kits, theirs)
+    with ServerEnd(serving["server"]) as server:
+        calling["north"].settings.write_text(f"host: 127.0.0.1\nport: {server.port}\n")
+        with running(calling["north"]):
+            until(lambda: server.lines or "The site keeps trying" in caplog.text)
+    assert not server.lines
+    assert ("Refused the certificate" if doubter == "site" else "did not let this site in") in caplog.text
 
 
 @pytest.mark.parametrize("claim", ["north", "south.north", "server.north"])

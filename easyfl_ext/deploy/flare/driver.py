@@ -1,7 +1,8 @@
-"""FLARE's driver for TLS over TCP, made to say why it fails, to retry at a steady pace, and to stop when told."""
+"""FLARE's driver for TLS over TCP, made to trust one root, say why it fails, retry steadily, and stop when told."""
 
 import asyncio
 import logging
+import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -12,6 +13,7 @@ from nvflare.fuel.f3.drivers import aio_conn
 from nvflare.fuel.f3.drivers.aio_context import AioContext
 from nvflare.fuel.f3.drivers.aio_tcp_driver import AioTcpDriver
 from nvflare.fuel.f3.drivers.connector_info import ConnectorInfo
+from nvflare.fuel.f3.drivers.driver_params import DriverParams
 
 logger = logging.getLogger(__name__)
 RETRY_SECONDS = 1.0
@@ -66,6 +68,15 @@ class Driver(AioTcpDriver):
     def release(self) -> None:
         """Call this once the communicator has stopped."""
         self.aio_ctx.stop_aio_loop()
+
+    async def _tcp_connect(self, host: str, port: int) -> None:
+        """FLARE's own would trust the machine's authorities too. Where it listens, it trusts the kit's root alone."""
+        files = self.connector.params
+        self.ssl_context = context = ssl.create_default_context(cafile=files[DriverParams.CA_CERT.value])
+        context.load_cert_chain(files[DriverParams.CLIENT_CERT.value], files[DriverParams.CLIENT_KEY.value])
+        # A certificate names a party and not a host, and each message is checked against that name.
+        context.check_hostname = False
+        await self._create_connection(*await asyncio.open_connection(host, port, ssl=context))
 
     def _attempt(self, start: Callable[[ConnectorInfo], None], connector: ConnectorInfo) -> None:
         failure = None

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from easyfl_ext.config.resolve import read_layers, resolve
@@ -28,50 +28,52 @@ DEFAULT_TASK_ID = "run"
 LOCAL_KITS = "kits"
 
 
-def run_server(kit: Kit, conf: Source) -> RunResult:
+def run_server(kit: Kit, conf: Source, *, trust: bool = False) -> RunResult:
     """Start the run, or go on with it. Its folder is in the kit, unless `tracking.log_dir` is set."""
     kit.check(as_server=True)
     given, folder = _place(read_layers({"task_id": DEFAULT_TASK_ID}, conf), kit.runs)
     with _noted(folder, kit, is_local=False), ServerEnd(kit) as link:
-        return server.serve(given, link, folder.path)
+        return server.serve(given, link, folder.path, trust=trust)
 
 
-def run_site(kit: Kit, conf: Source) -> None:
+def run_site(kit: Kit, conf: Source, *, trust: bool = False) -> None:
     """Answer the server until it says that the run is over."""
     kit.check(as_server=False)
     level = resolve({"tracking": read_layers(conf).get("tracking")})[0].tracking.log_level
     with kit.locked(), run_logging(level) as log:
         log.open(kit.log)
-        with SiteEnd(kit, Site(kit.name, conf, kit.runs)) as end:
+        with SiteEnd(kit, Site(kit.name, conf, kit.runs, trust=trust)) as end:
             end.answer_until_finished()
 
 
-def run_local(conf: Source) -> RunResult:
+def run_local(conf: Source, *, trust: bool = False) -> RunResult:
     """This process is the server, and each client is a site in a process of its own."""
     given, folder = _place(read_layers(conf))
-    sites, kits = local_sites(given), folder.path / LOCAL_KITS
-    with _noted(folder, Kit(kits / SERVER), is_local=True), local_link(kits, sites) as link:
-        return server.serve(given, link, folder.path)
+    with folder.as_begun() if folder.config.exists() else nullcontext():
+        sites, kits = local_sites(given), folder.path / LOCAL_KITS
+    with _noted(folder, Kit(kits / SERVER), is_local=True), local_link(kits, sites, trust) as link:
+        return server.serve(given, link, folder.path, trust=trust)
 
 
-def resume(run_dir: str | os.PathLike[str], overrides: Source = None) -> RunResult:
+def resume(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: bool = False) -> RunResult:
     """Go on with a deployed run, on the link that it had."""
-    folder = RunFolder.existing(run_dir)
+    folder = RunFolder.existing(run_dir, trust)
     note = folder.read_json(folder.path / KIT_NOTE)
-    kit = Kit((folder.path / note["kit"]).resolve())
+    kit = Kit(folder.path / LOCAL_KITS / SERVER if note["is_local"] else (folder.path / note["kit"]).resolve())
     if not kit.settings.exists():
         raise ConfigError(
             f"The kit that served {folder.path} is no longer at {kit.path}. "
             "Put it back, or repeat the run's easyfl-ext deploy command with the kit's new place."
         )
-    kit.check(as_server=True)
     with kit.locked(), ExitStack() as cleanup:
         if note["is_local"]:
-            sites = local_sites(read_layers(folder.read_config(), overrides))
-            link = cleanup.enter_context(local_link(kit.path.parent, sites))
+            with folder.as_begun():
+                sites = local_sites(read_layers(folder.read_config(), overrides))
+            link = cleanup.enter_context(local_link(kit.path.parent, sites, trust))
         else:
+            kit.check(as_server=True)
             link = cleanup.enter_context(ServerEnd(kit))
-        return server.resume(folder.path, link, overrides)
+        return server.resume(folder.path, link, overrides, trust=trust)
 
 
 def _place(given: Tree, log_dir: Path | None = None) -> tuple[Tree, RunFolder]:

@@ -1,6 +1,7 @@
 """The sites of `deploy local`: a process each, which ends with this one however that ends."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from easyfl_ext.coordinator import runs
-from easyfl_ext.deploy.flare.kits import SERVER, Kit, Plan, make_kits
+from easyfl_ext.deploy.flare.kits import AUTHORITY, SERVER, Kit, Plan, make_kits
 from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.errors import ConfigError, TrainingError
 from easyfl_ext.storage.files import write_atomically, writing
@@ -23,14 +24,18 @@ LAST_LINES = 12
 
 
 @contextmanager
-def local_link(place: Path, sites: Mapping[str, Tree]) -> Iterator[ServerEnd]:
-    """A link on a free port of loopback to a running site for each config. Their kits lie in `place`."""
+def local_link(place: Path, sites: Mapping[str, Tree], trust: bool) -> Iterator[ServerEnd]:
+    """A link on a free port of loopback to a running site for each config. Their kits lie in `place`.
+
+    No state depends on a key, so each start has new ones, which end with it.
+    """
     plan = Plan("127.0.0.1", 0, sites=list(sites))
-    server_kit = make_kits(plan, place)[SERVER]
-    server_kit.check(as_server=True)
-    with ServerEnd(server_kit) as link, ExitStack() as cleanup:
+    _erase_keys(place, plan)
+    with ExitStack() as cleanup:
+        cleanup.callback(_erase_keys, place, plan)
+        link = cleanup.enter_context(ServerEnd(make_kits(plan, place)[SERVER]))
         kits = make_kits(replace(plan, port=link.port), place)
-        started = [cleanup.enter_context(SiteProcess(kits[name], conf)) for name, conf in sites.items()]
+        started = [cleanup.enter_context(SiteProcess(kits[name], conf, trust)) for name, conf in sites.items()]
 
         def check_sites() -> None:
             for site in started:
@@ -38,6 +43,13 @@ def local_link(place: Path, sites: Mapping[str, Tree]) -> Iterator[ServerEnd]:
 
         link.while_waiting = check_sites
         yield link
+
+
+def _erase_keys(place: Path, plan: Plan) -> None:
+    for folder in (place / AUTHORITY, *(Kit(place / name).certificates for name in (SERVER, *plan.sites))):
+        if folder.exists():
+            with writing(folder):
+                shutil.rmtree(folder)
 
 
 def end_with_parent() -> None:
@@ -51,10 +63,13 @@ def end_with_parent() -> None:
 
 
 class SiteProcess:
-    def __init__(self, kit: Kit, conf: Tree) -> None:
+    def __init__(self, kit: Kit, conf: Tree, trust: bool) -> None:
         self._name, self._console = kit.name, kit.path / "console.log"
-        write_atomically(config := kit.path / "config.yaml", yaml.safe_dump(conf, sort_keys=False).encode())
-        words = ["deploy", "site", END_WITH_PARENT, *runs.resume_flags, str(kit.path), str(config)]
+        # It may hold a password or a noise seed, so it lies and goes with the keys.
+        config = kit.certificates / "config.yaml"
+        write_atomically(config, yaml.safe_dump(conf, sort_keys=False).encode(), mode=0o600)
+        flags = [END_WITH_PARENT, *runs.resume_flags, *(["--trust"] if trust else [])]
+        words = ["deploy", "site", *flags, str(kit.path), str(config)]
         with writing(self._console), open(self._console, "wb") as console:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "easyfl_ext", *words], stdin=subprocess.PIPE, stdout=console, stderr=console

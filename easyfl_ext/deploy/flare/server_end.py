@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nvflare.fuel.f3.drivers.connector_info import Mode
 
@@ -16,6 +16,8 @@ from easyfl_ext.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 LOOK_SECONDS, FIRST_REMINDER_SECONDS, REMINDER_SECONDS = 0.5, 5.0, 300.0
+#: How long a site's process has to come back, once another with its kit has pushed it off its connection.
+RETURN_SECONDS = 3.0
 
 
 @dataclass
@@ -25,6 +27,26 @@ class Question:
     largest: int
     answer: bytes | None = None
     is_settled: bool = False
+
+
+@dataclass
+class Seat:
+    """The one process that speaks for a site, those that wait to take over, each since when, and those that lost."""
+
+    holder: str
+    waiting: dict[str, float] = field(default_factory=dict)
+    refused: set[str] = field(default_factory=set)
+
+    def admits(self, process: str) -> bool:
+        """A holder that connects again is alive, and stays. One that does not has been killed."""
+        now = time.monotonic()
+        if process in self.refused:
+            return False
+        if process != self.holder and now - self.waiting.setdefault(process, now) < RETURN_SECONDS:
+            return False
+        self.refused |= {self.holder, *self.waiting} - {process}
+        self.holder, self.waiting = process, {}
+        return True
 
 
 class ServerEnd(End):
@@ -40,6 +62,7 @@ class ServerEnd(End):
         #: A question that has timed out stays. If it is asked again, a slow site need not start over.
         self._questions: dict[str, Question] = {}
         self._failure: Exception | None = None
+        self._seats: dict[str, Seat] = {}
         super().__init__(kit, self.sites, Mode.PASSIVE, self._plan.interface, self._plan.port)
 
     def __enter__(self) -> "ServerEnd":
@@ -81,6 +104,16 @@ class ServerEnd(End):
 
     def on_end(self, error: Exception | None) -> None:
         self._failure = error
+
+    def admits(self, peer: str, headers: Mapping[str, object]) -> bool:
+        process = str(headers.get("process"))
+        seat = self._seats.setdefault(peer, Seat(process))
+        if process in seat.refused:
+            logger.warning(
+                "Two processes run with the kit of site %s. One goes on, and the other is told to stop.", peer
+            )
+            self.post(peer, {"kind": "doubled", "stop": process})
+        return seat.admits(process)
 
     def on_line(self, line: Line) -> None:
         logger.info("Site %s has connected.", line.peer)

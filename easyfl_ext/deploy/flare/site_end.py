@@ -3,6 +3,7 @@
 import logging
 import ssl
 import threading
+from collections.abc import Mapping
 from typing import Protocol
 
 from nvflare.fuel.f3.drivers.connector_info import Mode
@@ -10,6 +11,7 @@ from nvflare.fuel.f3.endpoint import Endpoint, EndpointMonitor
 
 from easyfl_ext.deploy.flare.kits import SERVER, Address, Kit, read_settings
 from easyfl_ext.deploy.flare.wire import End, Incoming, Line
+from easyfl_ext.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 GREETING_SECONDS, KEEP_ALIVE_SECONDS, FAREWELL_SECONDS = 0.2, 10.0, 10.0
@@ -34,7 +36,7 @@ class SiteEnd(End, EndpointMonitor):
         address = read_settings(Address, kit.settings)
         self._site, self._place = site, f"{address.host}:{address.port}"
         self._request: tuple[int, bytes] | None = None
-        self._was_heard, self._trouble = False, ""
+        self._was_heard, self._trouble, self._is_doubled = False, "", False
         self._nudge = threading.Event()
         super().__init__(kit, [SERVER], Mode.ACTIVE, address.host, address.port)
         self._communicator.register_monitor(self)
@@ -52,7 +54,12 @@ class SiteEnd(End, EndpointMonitor):
         answered, answer = -1, b""
         while True:
             with self.changed:
-                self.changed.wait_for(lambda: self._request or self._is_closed)
+                self.changed.wait_for(lambda: self._request or self._is_closed or self._is_doubled)
+                if self._is_doubled:
+                    raise ConfigError(
+                        f"Another process with this site's kit is connected to {self._place}, and the server keeps to "
+                        "it. Stop that one first. If it is not yours, the kit is stolen: tell whoever runs the server."
+                    )
                 if self._request is None:
                     return
                 (number, request), self._request = self._request, None
@@ -87,6 +94,12 @@ class SiteEnd(End, EndpointMonitor):
             is_routine = self._was_heard or isinstance(error, ConnectionRefusedError)
             logger.log(logging.INFO if is_routine else logging.WARNING, "%s The site keeps trying.", trouble)
         self._was_heard, self._trouble = False, trouble
+
+    def admits(self, peer: str, headers: Mapping[str, object]) -> bool:
+        if headers.get("stop") == self.process:
+            self._is_doubled = True
+            self.changed.notify_all()
+        return headers.get("kind") != "doubled"
 
     def on_line(self, line: Line) -> None:
         logger.info("Connected to the server at %s.", self._place)

@@ -5,8 +5,9 @@ has stopped reading costs no memory.
 """
 
 import logging
+import secrets
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -72,6 +73,8 @@ class End(MessageReceiver):
     def __init__(self, kit: Kit, peers: Collection[str], mode: Mode, host: str, port: int) -> None:
         self.changed = threading.Condition()
         self.lines: dict[str, Line] = {}
+        #: In every message, to tell apart two processes that hold one kit.
+        self.process = secrets.token_hex(8)
         self._peers, self._strangers, self._is_closed = peers, set[str](), False
         self._communicator = Communicator(Endpoint(kit.name, conn_props=kit.credentials()))
         self._communicator.register_message_receiver(AppIds.DEFAULT, self)
@@ -92,6 +95,10 @@ class End(MessageReceiver):
 
     def on_end(self, error: Exception | None) -> None:
         """An attempt to listen or to connect is over."""
+
+    def admits(self, peer: str, headers: Mapping[str, object]) -> bool:
+        """Whether to take up a new connection, on which a message has come."""
+        raise NotImplementedError
 
     def on_line(self, line: Line) -> None:
         """The peer has spoken on a new connection."""
@@ -115,7 +122,8 @@ class End(MessageReceiver):
         # What is lost with a connection is sent again on the next.
         with self.changed, suppress(CommError):
             if not self._is_closed:
-                self._communicator.send(Endpoint(peer), AppIds.DEFAULT, Message(headers, payload))
+                message = Message(headers | {"process": self.process}, payload)
+                self._communicator.send(Endpoint(peer), AppIds.DEFAULT, message)
 
     def process_message(self, endpoint: Endpoint, connection: Connection, app_id: int, message: Message) -> None:
         peer = connection.get_conn_properties().get(DriverParams.PEER_CN.value)
@@ -125,7 +133,7 @@ class End(MessageReceiver):
                 return
             line = self.lines.get(peer)
             if line is None or line.connection is not connection:
-                if connection.state != ConnState.CONNECTED:
+                if connection.state != ConnState.CONNECTED or not self.admits(peer, message.headers or {}):
                     return
                 line = self.lines[peer] = Line(peer, connection)
                 self.on_line(line)
