@@ -1,5 +1,6 @@
 """Devices from a trace file: a table with a row for each device, and a further one for each further absence."""
 
+import difflib
 import itertools
 import logging
 import math
@@ -9,6 +10,7 @@ from pathlib import Path
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.readers.table_files import Table, name_key, read_table, shown
 from easyfl_ext.errors import ConfigError, DataError, suggest
+from easyfl_ext.formats import predates
 from easyfl_ext.schedules.devices import Profile, Span
 
 logger = logging.getLogger(__name__)
@@ -52,9 +54,15 @@ def _known_columns(table: Table) -> list[str]:
         raise DataError(f"{table.path} needs a header with at least one of {', '.join((*RATES, *AWAY))}.")
     if sum(name in found for name in AWAY) == 1:
         raise DataError(f"{table.path} needs both away_from and away_until, or neither.")
-    for column in table.columns:
-        if name_key(column) not in map(name_key, COLUMNS):
-            logger.warning("%s: the column %s is not used. %s", table.path, shown(column), suggest(column, COLUMNS))
+    known = list(map(name_key, COLUMNS))
+    for column in (column for column in table.columns if name_key(column) not in known):
+        absent = [name_key(name) for name in COLUMNS if name not in found]
+        if difflib.get_close_matches(name_key(column), absent, cutoff=0.75) and not predates(3):
+            raise DataError(
+                f"{table.path}: the column {shown(column)} would not be used. Rename or remove it. "
+                f"{suggest(column, COLUMNS)}"
+            )
+        logger.warning("%s: the column %s is not used. %s", table.path, shown(column), suggest(column, COLUMNS))
     return found
 
 

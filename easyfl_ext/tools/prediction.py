@@ -2,24 +2,29 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.sources import Source as ConfigSource
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.result import stored_spec
+from easyfl_ext.coordinator.share import SERVER_KEY
 from easyfl_ext.datasets.partition import group_positions
 from easyfl_ext.datasets.readers.files import unpacked_name
-from easyfl_ext.datasets.readers.table.columns import Column, listed
+from easyfl_ext.datasets.readers.table.columns import Column, assignment, code_names, listed, refuse_codes
 from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
-from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing
+from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing, Scale
 from easyfl_ext.datasets.readers.table.source import FORM_KEYS, Source
+from easyfl_ext.datasets.readers.table.suspects import is_plain_code, likely_codes, spelling_key
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
+from easyfl_ext.decoding import logged_encoding
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.run_folder import RunFolder
@@ -35,10 +40,18 @@ GLOBAL, PERSONAL = "global", "personal"
 SERVED_BY = ("none", GLOBAL, PERSONAL)
 #: A batch holds about this many input values, whatever the table's width.
 BATCH_VALUES, LARGEST_BATCH = 2**22, 8192
+#: How many deviations from the training mean make a code of a value that stands apart in its file, and of any other.
+FAR, VERY_FAR = 3, 6
 
 
 def predict(
-    run_dir: PathLike, file: PathLike, out: PathLike | None = None, *, client: str = "", overrides: ConfigSource = None
+    run_dir: PathLike,
+    file: PathLike,
+    out: PathLike | None = None,
+    *,
+    client: str = "",
+    overrides: ConfigSource = None,
+    trust: bool = False,
 ) -> Path:
     """Write the rows of `file`, with a finished table run's predictions for them, to a CSV file. Returns its path.
 
@@ -46,9 +59,11 @@ def predict(
         file: a table, or a folder with a file for each client. It needs the run's features, and no target.
         out: by default `<name of file>_predictions.csv` in the current folder.
         client: whose personal model serves every row, in place of the client column.
-        overrides: `data.decimal`, `columns`, `encoding` or `missing_values` for this file, or what `resume` takes.
+        overrides: `data.decimal`, `columns`, `encoding`, `missing_values` or `real_values` for this file, or what
+            `resume` takes.
+        trust: let the folder's saved objects call functions that your program does not name.
     """
-    folder = finished_run(run_dir)
+    folder = finished_run(run_dir, trust)
     saved = stored_spec(folder).extra.get(EXTRA_KEY)
     if saved is None:
         raise ConfigError(
@@ -58,6 +73,9 @@ def predict(
     changes = read_layers(overrides)
     data = changes["data"] if isinstance(changes.get("data"), dict) else {}
     form = {key: data.pop(key) for key in FORM_KEYS if key in data}
+    for key in folder.read_json(folder.manifest).get(SERVER_KEY, {}).get("unlike_forms", ()):
+        if key not in form:
+            raise ConfigError(f"The sites' files differ in data.{key}. Add data.{key}=... for this file.")
     conf, preprocessing = resuming.stored_config(folder, changes)[1], Preprocessing.from_plain(saved)
     file = Path(file).expanduser()
     out = Path(out or f"{unpacked_name(file.resolve()).stem}_predictions.csv").expanduser()
@@ -65,7 +83,10 @@ def predict(
     models = SavedModels(folder, conf, changes)
     client_column = conf.data.client_column if saved["has_own_clients"] else ""
     expected = [*preprocessing.features, *filter(None, [client_column])]
-    source = Source(file, expected, resolve(as_tree(conf), {"data": form})[0].data)
+    # The run's encoding holds only for a file that is not Unicode, and one that is given here for any file.
+    encoding = conf.data.encoding or (saved["code_page"] if "code_page" in saved else logged_encoding(folder.log))
+    code_page = "" if encoding.lower().startswith("utf") else encoding
+    source = Source(file, expected, resolve(as_tree(conf), {"data": {"encoding": "", **form}})[0].data, code_page)
     clients = _find_clients(source, models, str(client) or models.own_client(), client_column, saved["has_own_clients"])
     answers = Answers(preprocessing, list(conf.client.tasks), len(source), models.objective)
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
@@ -121,15 +142,50 @@ def _find_clients(source: Source, models: SavedModels, given: str, column: str, 
 
 def _read_features(source: Source, preprocessing: Preprocessing) -> dict[str, Column]:
     features: dict[str, Column] = {}
+    suspects = {}
     for name, encoding in preprocessing.features.items():
         source.require(name)
-        if not isinstance(encoding, Categories):
-            features[name] = source.numbers(name)
-            continue
-        features[name] = column = source.categories(name)
-        if unseen := sorted(set(column.values) - set(encoding.values)):
-            logger.warning("Training never saw %s in %s. Such cells count as empty.", listed(unseen, 5), shown(name))
+        if isinstance(encoding, Categories):
+            features[name] = column = source.categories(name)
+            _check_unseen(source, name, column.values, encoding)
+        else:
+            features[name] = values = source.numbers(name)
+            suspects[name] = code_names(_new_codes(values, encoding))
+    refuse_codes(source, suspects)
     return features
+
+
+def _new_codes(values: NDArray[np.float64], scale: Scale) -> list[float]:
+    """The likely codes for a missing value that training had nothing like."""
+    if not scale.deviation:  # The model does not read this column.
+        return []
+    distance, apart = np.abs(scale.standardised(values)), np.isin(values, likely_codes(values))
+    lone = filter(is_plain_code, np.unique(values[distance > VERY_FAR]).tolist())
+    return sorted({*values[apart & (distance > FAR)].tolist(), *lone})
+
+
+def _check_unseen(source: Source, name: str, values: list[str], encoding: Categories) -> None:
+    """A new category is ordinary. One that the model knows under another spelling would get a wrong prediction."""
+    unseen = sorted(set(values) - set(encoding.values))
+    doubtful = [value for value in unseen if value not in source.form["real_values"]]
+    known = {_outline(value): value for value in encoding.values}
+    misspelt = [value for value in doubtful if _outline(value) in known]
+    if misspelt or (doubtful and encoding.values and unseen == values and not encoding.other):
+        usual = [known[_outline(value)] for value in misspelt] or encoding.values
+        meant = assignment("data.real_values", source.form["real_values"] + (misspelt or doubtful)[:12])
+        raise DataError(
+            f"{source.path}: training never saw {listed(misspelt or doubtful, 5)} in {shown(name)}, but "
+            f"{listed(usual, 5)}. Write them as in training, or check data.encoding. If they are new, add {meant}."
+        )
+    if unseen:
+        outcome = shown(encoding.other) if encoding.other else "empty"
+        logger.warning("Training never saw %s in %s. Such cells count as %s.", listed(unseen, 5), shown(name), outcome)
+
+
+def _outline(value: str) -> str:
+    """Equal also for Latin words whose accented letters were read in different encodings."""
+    key = spelling_key(value)
+    return re.sub(r"[^\x00-\x7f]+", "?", key) if re.search("[a-z]{2}", key) else key
 
 
 @torch.no_grad()

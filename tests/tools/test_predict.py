@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import shutil
@@ -119,6 +120,36 @@ def test_an_unseen_category_counts_as_empty_and_a_missing_number_as_the_mean(cap
     assert missing == pytest.approx(average, abs=1e-3) != plain
     assert "never saw 'z' in 'ward'" in caplog.text
     assert "predicted_outcome" not in written[0]
+
+
+@pytest.mark.slow
+def test_a_code_or_a_spelling_that_training_did_not_have_is_refused():
+    rows = write([{**row, "ward": {"a": "Coruña", "b": "Vigo", "c": "Lugo"}[row["ward"]]} for row in visits()])
+    run_dir = train().run_dir
+    for column, cell in (("dose", "-99"), ("age", "999"), ("ward", "VIGO"), ("ward", "Coruńa")):
+        write([rows[1], {**rows[0], column: cell}], "new.csv")
+        with pytest.raises(DataError, match=f"'{cell}' in '{column}'.*data.real_values"):
+            predict(run_dir, "new.csv")
+        assert len(read(predict(run_dir, "new.csv", overrides={"data.real_values": [cell]}))) == 2
+        coded = predictions(read(predict(run_dir, "new.csv", overrides={"data.missing_values": [cell]})))
+        write([rows[1], {**rows[0], column: ""}], "new.csv")
+        assert coded == predictions(read(predict(run_dir, "new.csv")))
+    write([{**row, "ward": row["ward"][0]} for row in rows], "new.csv")
+    with pytest.raises(DataError, match="never saw 'C', 'L', 'V' in 'ward'"):
+        predict(run_dir, "new.csv")
+
+
+def test_a_file_that_is_not_unicode_is_read_in_the_code_page_that_the_run_guessed():
+    towns = {"a": "Нижний Новгород", "b": "Великие Луки", "c": "Ош"}
+    rows = write([{**row, "ward": towns[row["ward"]]} for row in visits()])
+    Path("visits.csv").write_text(Path("visits.csv").read_text("utf-8"), "cp1251")
+    run_dir = train().run_dir
+    write([row := {**rows[0], "ward": "Ош"}], "new.csv")
+    expected = read(predict(run_dir, "new.csv"))
+    Path("old.csv").write_text(Path("new.csv").read_text("utf-8"), "cp1251")
+    Path("old.jsonl").write_text(json.dumps(row, ensure_ascii=False), "cp1251")
+    (run_dir / "run.log").unlink()
+    assert read(predict(run_dir, "old.csv")) == read(predict(run_dir, "old.jsonl")) == expected
 
 
 def test_text_cannot_become_a_formula_and_no_column_is_lost():

@@ -4,6 +4,9 @@ import heapq
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,15 +14,16 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.readers.table.columns import Columns, read_clients
-from easyfl_ext.datasets.readers.table.dataset import TRAINING_SHARE, rows_by_client
+from easyfl_ext.datasets.readers.table.dataset import TRAINING_SHARE, rows_by_client, training_rows
 from easyfl_ext.datasets.readers.table.source import Source
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import ConfigError, DataError, import_extra
+from easyfl_ext.formats import predates
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.tasks.fitting import with_metrics
 from easyfl_ext.tasks.labels import IGNORED, count_labelled
@@ -56,13 +60,9 @@ def tox21(conf: DictConfig) -> DataBundle:
     by_scaffold = data.split_type == "scaffold"
     if by_scaffold and columns.clients:
         raise ConfigError(f"{source.path} has clients of its own. Unset data.split_type to keep them.")
-    fingerprints, scaffolds = _describe(smiles.values, by_scaffold)
+    fingerprints, scaffolds, names = _describe(smiles.values, by_scaffold)
     usable = _usable_rows(source, column, smiles, fingerprints.any(1).numpy())
     columns, codes = columns.select(usable), smiles.codes[usable]
-    if repeats := len(codes) - len(set(codes)):
-        logger.warning(
-            "%s rows repeat an earlier molecule, so a test molecule may be a training one too.", f"{repeats:,}"
-        )
     y = {assay: torch.from_numpy(values[usable]).float().nan_to_num(IGNORED) for assay, values in labels.items()}
     if by_scaffold:
         clients = data.num_of_clients or _Molecules.default_num_of_clients
@@ -76,7 +76,28 @@ def tox21(conf: DictConfig) -> DataBundle:
         tasks=with_metrics(dict.fromkeys(assays, _ASSAY), ["auc"]),
         outputs=dict.fromkeys(assays, (1,)),
         digest=columns.digest(),
+        after_division=None
+        if predates(3)
+        else partial(_held_out_anew, np.unique(names, return_inverse=True)[1][codes]),
     )
+
+
+def _held_out_anew(molecules: np.ndarray, divided: DataBundle) -> DataBundle:
+    """Without the held-out rows whose molecule some client trains on, as those would flatter the model."""
+    is_new = torch.from_numpy(~np.isin(molecules, molecules[training_rows(divided)]))
+
+    def kept(split: FederatedDataset | None) -> IndexedDataset | None:
+        if split is None:
+            return None
+        held = cast(IndexedDataset, split)
+        return IndexedDataset(held.pool, {cid: rows[is_new[rows]] for cid, rows in held.rows.items()})
+
+    test, val = kept(divided.client_test), kept(divided.val)
+    if test and divided.client_test and (repeats := divided.client_test.size() - test.size()):
+        if not test.size():
+            raise DataError("Every test molecule is a training molecule too. Give each molecule one row.")
+        logger.info("%s test rows repeat a training molecule, and count in no figure.", f"{repeats:,}")
+    return replace(divided, test=test, client_test=test, val=val)
 
 
 def _read_labels(source: Source, assay: str) -> np.ndarray:
@@ -91,8 +112,11 @@ def _read_labels(source: Source, assay: str) -> np.ndarray:
     return labels
 
 
-def _describe(smiles: Sequence[str], with_scaffolds: bool) -> tuple[Tensor, list[str]]:
-    """Each molecule's Morgan fingerprint, as log(1 + count), and its Murcko scaffold. What is no molecule has zeros."""
+def _describe(smiles: Sequence[str], with_scaffolds: bool) -> tuple[Tensor, list[str], list[str]]:
+    """Each molecule's Morgan fingerprint, as log(1 + count), its Murcko scaffold, and its one canonical SMILES.
+
+    What is no molecule has zeros.
+    """
     import_extra("rdkit", "chemistry")
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdFingerprintGenerator
@@ -103,12 +127,14 @@ def _describe(smiles: Sequence[str], with_scaffolds: bool) -> tuple[Tensor, list
     # Else a stray space would cut a molecule short.
     rules.parseName = False  # type: ignore[assignment]
     counts, scaffolds = np.zeros((len(smiles), FINGERPRINT_SIZE), np.float32), [""] * len(smiles)
+    names = list(smiles)
     with rdBase.BlockLogs():
         for place, text in enumerate(smiles):
             if molecule := text.isascii() and Chem.MolFromSmiles(text, rules):
                 counts[place] = generator.GetCountFingerprintAsNumPy(molecule)
+                names[place] = Chem.MolToSmiles(molecule)
                 scaffolds[place] = MurckoScaffoldSmiles(mol=molecule) if with_scaffolds else ""
-    return torch.from_numpy(counts).log1p_(), scaffolds
+    return torch.from_numpy(counts).log1p_(), scaffolds, names
 
 
 def _usable_rows(source: Source, column: str, smiles: TextColumn, is_molecule: np.ndarray) -> np.ndarray:

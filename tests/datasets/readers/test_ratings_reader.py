@@ -1,4 +1,5 @@
 import gzip
+import re
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 from easyfl_ext.datasets.readers.table_files import read_ratings
 from easyfl_ext.errors import DataError
+from easyfl_ext.formats import begun_in
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -50,9 +52,11 @@ def test_parquet(tmp_path):
     assert_is_canonical(read_ratings(tmp_path))
 
 
-def test_the_column_order_of_another_headerless_file_is_assumed_with_a_warning(tmp_path, caplog):
-    assert_is_canonical(read_ratings(write(tmp_path, BODY)))
-    assert "no header" in caplog.text
+def test_the_column_order_of_another_headerless_file_must_be_stated(tmp_path):
+    with pytest.raises(DataError, match=r"no header.*data\.columns=\[user,item,rating\]"):
+        read_ratings(write(tmp_path, BODY))
+    with begun_in(2):
+        assert_is_canonical(read_ratings(write(tmp_path, BODY)))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +69,8 @@ def test_the_column_order_of_another_headerless_file_is_assumed_with_a_warning(t
     ],
 )
 def test_spaces_separate_ratings(tmp_path, content):
-    assert_is_canonical(read_ratings(write(tmp_path, content)))
+    names = ["user", "item", "rating", "time"][: len(content.split("\n")[0].split())]
+    assert_is_canonical(read_ratings(write(tmp_path, content), columns=[] if "user" in content else names))
 
 
 def test_a_compressed_file_is_chosen_in_a_folder(tmp_path):
@@ -81,9 +86,11 @@ def test_stated_columns_and_codes(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("spelling", ["2.0", "1.2E+11", "1 000", "NaN"])
-def test_an_id_that_an_export_has_changed_is_pointed_out(tmp_path, caplog, spelling):
-    read_ratings(write(tmp_path, f"{HEADER}{BODY}{spelling},4,1,1\n"))
-    assert f"line 6, column 'userId': the id '{spelling}'" in caplog.text
+def test_an_id_that_an_export_has_changed_is_refused_unless_it_is_meant(tmp_path, spelling):
+    path = write(tmp_path, f"{HEADER}{BODY}{spelling},4,1,1\n1000,4,1,1\n")
+    with pytest.raises(DataError, match=re.escape(f"line 6, column 'userId': the id '{spelling}'")):
+        read_ratings(path)
+    assert spelling in read_ratings(path, real_values=[spelling]).user_ids
 
 
 def test_choosing_the_file_in_a_folder(tmp_path):
@@ -115,7 +122,8 @@ def test_two_usual_names_for_one_role_are_not_guessed_between(tmp_path):
 
 def test_ids_are_text(tmp_path):
     ids = ["007", "7", "7.0", "A", "NA", "a", "null", "é"]
-    ratings = read_ratings(write(tmp_path, "user,item,rating\n" + "".join(f"{i},{i},1\n" for i in reversed(ids))))
+    path = write(tmp_path, "user,item,rating\n" + "".join(f"{i},{i},1\n" for i in reversed(ids)))
+    ratings = read_ratings(path, real_values=["7.0"])
     assert ratings.user_ids == ratings.item_ids == ids
 
 

@@ -45,7 +45,7 @@ def with_gaps():
     [{}, {"data.client_column": "", "data.num_of_clients": 3, "data.split_type": "dir"}, {"data.data_amount": 0.6}],
 )
 def test_held_out_rows_do_not_affect_the_training_data(settings):
-    settings = {**FEATURES, "data.validation_split": 0.2, **settings}
+    settings = {**FEATURES, "data.validation_split": 0.2, "data.real_values": ["-7.5", "1000000000"], **settings}
     rows = write(visits())
     before, plan = load(settings)
     kept = joined(plan.train)
@@ -315,8 +315,7 @@ def test_mistakes_are_refused_with_their_fix(settings, cells, message):
     ("column", "values", "warning"),
     [
         ("site", ["North", "north"], "'North' and 'north' count as different"),
-        ("outcome", ["ill", "well", "well."], "'well' and 'well.' count as different"),
-        ("outcome", ["ill", "well", "NA"], "has a class 'NA'"),
+        ("ward", ["a", "b", "b."], "'b' and 'b.' count as different"),
         ("dose", ["5 mg", "7.5 mg"], "take the unit out"),
         ("ward", ["day care", "day\u00a0care", "18-25"], ""),
     ],

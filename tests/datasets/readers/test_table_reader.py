@@ -177,6 +177,52 @@ def test_other_windows_code_page_is_guessed_with_a_warning(read, caplog):
     assert "cp1251" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("encoding", "towns"),
+    [
+        ("cp1252", ["Genève", "Madrid"]),
+        ("cp1252", ["Coruña", "Málaga", "Zürich", "Besançon", "São Paulo"]),
+        ("cp1250", ["Plzeň", "Třebíč", "České Budějovice", "Brno"]),
+        *((encoding, ["東京都", "丬上", "Genève"]) for encoding in ("utf-8", "utf-16", "utf-16-le")),
+    ],
+)
+def test_numbers_do_not_mislead_the_guess(read, encoding, towns):
+    text = "site,x,y\n" + "".join(f"{towns[n % len(towns)]},{n * 0.37:.2f},{n % 7 * 0.3:.1f}\n" for n in range(60))
+    assert read(text.encode(encoding)).text("site").values == towns
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Soon" is what they say', "plain", '"Hello"'],
+        ['"never closed', "a, b, c", "plain"],
+        ['"opened here', "a whole row", 'and 12"'],
+        [*["plain"] * 300, 'a 12" nail', '"so" late'],
+    ],
+    ids=range(4),
+)
+def test_stray_quotes_in_tab_separated_text_are_text(read, texts, last):
+    rows = [("n", "text"), *((str(at), text) for at, text in enumerate(texts))]
+    table = read("".join("\t".join(row if last else row[::-1]) + "\n" for row in rows), ["text"])
+    assert cells(table, "text") == texts and table.numbers("n").tolist() == list(range(len(texts)))
+
+
+@pytest.mark.parametrize("encoding", ["", "utf-8"])
+@pytest.mark.parametrize("start", [b"a,b\n", b'{"a": "', b"a,b\n" * 30])
+def test_an_endless_line_is_refused_before_its_end(read, start, encoding):
+    # Whoever read on to the end would find the file cut off, and say that.
+    content = gzip.compress(start) + gzip.compress(b"0" * 2**20) * 40
+    with pytest.raises(DataError, match="limit of 4,194,304 characters in one line"):
+        read(content[:-9], encoding=encoding)
+
+
+def test_a_row_far_down_in_a_sheet_is_refused(read, monkeypatch):
+    monkeypatch.setattr("easyfl_ext.datasets.readers.table_files.workbook.MOST_SHEET_ROWS", 3)
+    with pytest.raises(DataError, match="limit of 3 rows in a sheet"):
+        read(workbook(TYPED))
+
+
 def test_an_accent_far_down_still_decides_the_encoding(read):
     assert read(("a,b\n" + "x,1\n" * 300_000 + "Köln,2\n").encode("cp1252")).text("a").values == ["x", "Köln"]
 
@@ -242,11 +288,11 @@ def test_a_sheets_other_cells(read):
         table.numbers("y")
 
 
-def test_the_sheet_with_the_expected_names_is_read_and_a_tie_is_pointed_out(read, caplog):
+def test_the_sheet_with_the_expected_names_is_read_and_a_tie_is_refused(read, caplog):
     assert_is_the_clean_table(read(workbook([["Notes"], ["By", "Ann"]], TYPED), ["id", "income"]))
     assert not caplog.text
-    assert_is_the_clean_table(read(workbook(TYPED, TYPED[:2]), ["id", "income"]))
-    assert "only the sheet 'Sheet'" in caplog.text
+    with pytest.raises(DataError, match="the sheets 'Sheet' and 'Sheet1' fit alike"):
+        read(workbook(TYPED, TYPED[:2]), ["id", "income"])
 
 
 @pytest.mark.parametrize("content", [BODY, CLEAN, "Weights\n\n" + BODY, workbook(TYPED[1:])], ids=range(4))
@@ -397,6 +443,8 @@ REFUSED = {
     "tar": (tar(), "Unpack"),
     **{f"cut {kind}": (SPELLINGS[kind][:-9], "whole copy") for kind in ("gzip", "bz2", "xz", "zip", "workbook")},
     "json": ('[{"a": 1, "b": 2}]', "JSON"),
+    "deep json lines": ('{"a": 1}\n{"a": ' + "[" * 5000 + "]" * 5000 + "}", "line 2 nests .* more than 64 levels"),
+    "printed by python": (f"{ {'a': 1, 'b': None} }\n", r"line 1 is no JSON object.*json\.dumps"),
     "cut parquet": (b"PAR1\x15\x04\x15\x30" + bytes(30), "damaged or incomplete Parquet"),
     "parquet without rows": (pa.table({"a": pa.array([], pa.int64())}), "no rows"),
 }
@@ -429,10 +477,12 @@ def test_limits(read, monkeypatch, unit):
             read(pa.table({name: [1, 2, 3] for name in "abc"}))
 
 
-def test_the_limit_of_bytes_counts_them_unpacked(read, monkeypatch):
+@pytest.mark.parametrize("encoding", ["", "utf-8"])
+@pytest.mark.parametrize("line", [b"1,2\n", b'{"a": 1}\n'])
+def test_the_limit_of_bytes_counts_them_unpacked(read, monkeypatch, line, encoding):
     monkeypatch.setitem(limits.LIMITS, "bytes", 1000)
     with pytest.raises(DataError, match="limit of 1,000 bytes"):
-        read(gzip.compress(b"a,b\n" + b"1,2\n" * 1000))
+        read(gzip.compress(line * 1000), encoding=encoding)
 
 
 def test_without_pyarrow_the_extra_is_named(read, monkeypatch):

@@ -11,6 +11,7 @@ from torch.nn import functional
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError
 from easyfl_ext.coordinator.assembly import load_data
+from easyfl_ext.formats import begun_in
 from tests.support import REPOSITORY, assert_identical, run, shared_data
 
 Chem = pytest.importorskip("rdkit.Chem")
@@ -85,10 +86,20 @@ def test_what_is_no_molecule_is_left_out_with_a_warning(text, caplog):
     torch.testing.assert_close(data.train.pool.fetch(torch.arange(40)), clean.train.pool.fetch(torch.arange(40)))
 
 
-def test_repeated_molecules_get_a_warning(caplog):
-    load([*ROWS, *ROWS[:2]])
+def test_no_held_out_molecule_is_a_training_one_however_it_is_spelt():
+    rows = [*ROWS, *([f"[CH3]{row[0][1:]}", *row[1:]] for row in ROWS)]
 
-    assert "2 rows repeat an earlier molecule" in caplog.text
+    def molecules(split):
+        return sorted(row % 40 for held in split.rows.values() for row in held.tolist())
+
+    data = load(rows, validation_split=0.2)
+    with begun_in(2):
+        before = load(rows, validation_split=0.2)
+
+    trained = molecules(data.train)
+    assert trained == molecules(before.train)
+    for now, then in ((data.test, before.test), (data.client_test, before.test), (data.val, before.val)):
+        assert molecules(now) == [row for row in molecules(then) if row not in trained] != molecules(then)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """Decides which columns are the client, the targets and the features, and reads each as numbers or as text."""
 
 import hashlib
+import json
 import logging
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from omegaconf import DictConfig
 
 from easyfl_ext.datasets.readers.table.source import Source
-from easyfl_ext.datasets.readers.table.suspects import is_likely_id, likely_codes
+from easyfl_ext.datasets.readers.table.suspects import is_likely_id, likely_codes, look_alikes, missing_words
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
-from easyfl_ext.datasets.readers.table_files.numbers import MISSING, code_key
+from easyfl_ext.datasets.readers.table_files.numbers import code_key
 from easyfl_ext.errors import ConfigError, DataError, suggest
+from easyfl_ext.formats import predates
 
 logger = logging.getLogger(__name__)
 Column = NDArray[np.float64] | TextColumn
@@ -37,6 +38,8 @@ class Columns:
     features: dict[str, Column]
     targets: dict[str, Column]
     clients: TextColumn | None
+    #: The encoding of files that are not Unicode.
+    code_page: str = ""
 
     def select(self, rows: NDArray[np.bool_]) -> "Columns":
         def cut(column: Column) -> Column:
@@ -46,6 +49,7 @@ class Columns:
             {name: cut(column) for name, column in self.features.items()},
             {name: cut(column) for name, column in self.targets.items()},
             self.clients and TextColumn(self.clients.codes[rows], self.clients.values),
+            self.code_page,
         )
 
     def __len__(self) -> int:
@@ -83,6 +87,11 @@ def open_table(data: DictConfig, may_lack_targets: bool = False) -> tuple[Source
     if may_lack_targets:
         targets = list(filter(source.has, targets)) or targets
     names = _feature_names(source, data, targets)
+    for table in () if data.features or predates(3) else source.tables:
+        if table.left_out:
+            raise DataError(
+                f"{table.path}: {table.left_out[0]}, cannot be a feature. Mend it, or name the others in data.features."
+            )
     return source, names, _stated_categories(source, names, data)
 
 
@@ -94,8 +103,9 @@ def read_columns(data: DictConfig) -> Columns:
         {name: read_feature(source, name, source.find(name) in categories, bool(data.features)) for name in names},
         {name: read_target(source, name, types.get(name, "")) for name in data.targets},
         read_clients(source, data.client_column),
+        source.code_page,
     )
-    warn_of_suspects(source, columns, bool(data.features))
+    refuse_suspects(source, columns, data)
     return with_targets(columns)
 
 
@@ -103,6 +113,12 @@ def with_targets(columns: Columns) -> Columns:
     usable = np.logical_or.reduce([is_filled(target) for target in columns.targets.values()])
     if usable.all():
         return columns
+    for name, column in () if predates(3) else columns.features.items():
+        if (filled := is_filled(column)).any() and not filled[usable].any():
+            raise DataError(
+                f"The feature {shown(name)} is filled in only in rows that have no target, so nothing would be learnt "
+                "from it. Copy its values to the other rows, or name the other columns in data.features."
+            )
     logger.warning("%s of %s rows have no target, and are left out.", f"{(~usable).sum():,}", f"{len(usable):,}")
     return columns.select(usable)
 
@@ -175,6 +191,7 @@ def read_feature(source: Source, name: str, is_category: bool, is_listed: bool) 
     column = source.categories(name)
     fix = "Turn it into numbers, or name the other columns in data.features."
     _check_categories(source, name, column, is_category or is_listed, fix)
+    warn_of_look_alikes(name, column.values)
     return column
 
 
@@ -189,10 +206,7 @@ def read_target(source: Source, name: str, stated: str, stated_by: str = "data.t
                 f"{source.path}: the target {shown(name)} is {shown(column.values[0])} wherever it is filled in, "
                 "so there is nothing to learn. Write out the other classes, or take it out of data.targets."
             )
-        if words := [value for value in column.values if value.lower() in MISSING]:
-            logger.warning(
-                "Target %s has a class %s. If it means missing, set data.missing_values.", shown(name), listed(words)
-            )
+    _refuse_slips(source, {name: column}, {})
     kind = f"classification into {listed(column.values)}" if isinstance(column, TextColumn) else "regression"
     reason = f"{stated_by} says" if stated else f"{reason} (data.target_types overrules this)"
     gaps = int((~is_filled(column)).sum())
@@ -248,7 +262,6 @@ def _check_categories(source: Source, name: str, column: TextColumn, is_meant: b
     elif not is_meant and count > max(FEW_CATEGORIES, rows / 2):
         problem = "so it holds ids, dates, numbers with units or free text, and not categories"
     else:
-        warn_of_look_alikes(name, column.values)
         if count > 1 and all(map(_NUMBER_WITH_UNIT.fullmatch, column.values)):
             logger.warning(
                 "The column %s is read as categories (%s). If it is a quantity, take the unit out of its cells.",
@@ -261,36 +274,79 @@ def _check_categories(source: Source, name: str, column: TextColumn, is_meant: b
     )
 
 
-def warn_of_suspects(source: Source, columns: Columns, are_features_listed: bool) -> None:
+def refuse_suspects(source: Source, columns: Columns, data: DictConfig) -> None:
+    """Refuse ids among the features, likely codes for a missing value and slips in a target, unless `data` has them."""
     numbers = {name: column for name, column in columns.features.items() if not isinstance(column, TextColumn)}
-    if not are_features_listed and (ids := [name for name in numbers if is_likely_id(name, numbers[name])]):
-        logger.warning(
-            "%s looks like an id or a row number, and is a feature. Name the features in data.features.", listed(ids)
+    ids = [] if data.features else [name for name in numbers if is_likely_id(name, numbers[name])]
+    if ids and not predates(3):
+        others = [name for name in columns.features if name not in ids]
+        example = f", as in {assignment('data.features', others)}" if 0 < len(others) <= 12 else ""
+        raise DataError(
+            f"{source.path}: {listed(ids)} looks like an id or a row number, from which a model would learn who is "
+            f"who. Name the columns to predict from in data.features{example}. Any column that is named there is used."
         )
-    for name, column in columns.targets.items():
+    _refuse_slips(source, columns.targets, numbers)
+
+
+def _refuse_slips(source: Source, targets: Mapping[str, Column], features: Mapping[str, NDArray[np.float64]]) -> None:
+    suspects = {name: code_names(likely_codes(values)) for name, values in features.items()}
+    for name, column in targets.items():
         if not isinstance(column, TextColumn):
-            numbers[name] = column
+            suspects[name] = code_names(likely_codes(column))
         elif source.is_numeric(name) and not _holds_codes(source, name):
-            numbers[name] = source.numbers(name)
-    holders: dict[str, list[str]] = {}
-    for name, values in numbers.items():
-        if codes := likely_codes(values):
-            holders.setdefault(",".join(f"{code:.15g}" for code in codes), []).append(name)
-    for spelled, names in holders.items():
-        logger.warning(
-            "In %s, %s lies apart from the other values. If it means missing, set data.missing_values=[%s].",
-            *(listed(names), spelled, spelled),
+            suspects[name] = code_names(likely_codes(source.numbers(name)))
+        else:
+            suspects[name] = missing_words(column.values)
+    refuse_codes(source, suspects)
+    for name, column in targets.items():
+        if isinstance(column, TextColumn):
+            refuse_look_alikes(name, column.values, source.form["real_values"])
+
+
+def code_names(codes: Iterable[float]) -> list[str]:
+    # Seven digits, as Parquet's float32 puts -999.9 a little beside -999.9.
+    return [class_name(float(f"{code:.7g}") if code % 1 else code) for code in codes]
+
+
+def refuse_codes(source: Source, suspects: Mapping[str, Sequence[str]]) -> None:
+    """`suspects` has each column's likely codes for a missing value. One error names all that are not stated."""
+    form = source.form
+    real = set(map(code_key, form["real_values"]))
+    found = {name: [code for code in codes if code_key(code) not in real] for name, codes in suspects.items()}
+    codes = list(dict.fromkeys(code for codes in found.values() for code in codes))
+    if codes and not predates(3):
+        places = [f"{listed(own)} in {shown(name)}" for name, own in found.items() if own]
+        more = f"; and more in {len(places) - 6:,} other columns" if len(places) > 6 else ""
+        as_missing, as_real = (
+            assignment(f"data.{key}", form[key] + codes) for key in ("missing_values", "real_values")
+        )
+        raise DataError(
+            f"{source.path} seems to hold codes for a missing value: {'; '.join(places[:6])}{more}. If so, set "
+            f"{as_missing}, which empties such cells in every column. If they mean what they say, set {as_real}."
+        )
+
+
+def refuse_look_alikes(name: str, classes: Sequence[str], real_values: Sequence[str]) -> None:
+    groups = [group for group in look_alikes(classes) if len(set(group) - set(real_values)) > 1]
+    if groups and not predates(3):
+        meant = [*real_values, *(value for group in groups for value in group if value not in real_values)]
+        raise DataError(
+            f"The target {shown(name)} has the classes {listed(groups[0])}, which look like one. Write them alike "
+            f"or, if they do differ, set {assignment('data.real_values', meant)}."
         )
 
 
 def warn_of_look_alikes(name: str, values: Sequence[str]) -> None:
-    """Such values stay distinct, as they may be meant to, but more often one is a slip."""
-    firsts: dict[str, str] = {}
-    for value in values:
-        key = code_key("".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip("."))
-        if firsts.setdefault(key, value) != value:
-            logger.warning(
-                "In the column %s, %s and %s count as different values. If they are one, write them alike.",
-                *(shown(name), shown(firsts[key]), shown(value)),
-            )
-            return
+    """Ids often differ in case alone, and a feature's two spellings each get their input, so every figure holds."""
+    for first, second, *_ in look_alikes(values)[:1]:
+        logger.warning(
+            "In the column %s, %s and %s count as different values. If they are one, write them alike.",
+            *(shown(name), shown(first), shown(second)),
+        )
+
+
+def assignment(key: str, values: Sequence[str]) -> str:
+    """A list as a command line takes it. What YAML would read as something else stands in quotes."""
+    plain = r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z]\w*|-?[1-9]\d*(\.\d*[1-9])?"
+    texts = (value if re.fullmatch(plain, value) else json.dumps(value, ensure_ascii=False) for value in values)
+    return f"{key}=[{','.join(texts)}]"

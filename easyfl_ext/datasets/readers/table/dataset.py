@@ -86,6 +86,7 @@ def encode(
     has_own_clients = columns.clients is not None and conf.data.split_type not in SPLIT_TYPES
     # The picture of the partition shows the first classified target.
     classes = next((encoding.values for encoding in encodings.values() if isinstance(encoding, Categories)), [])
+    facts = {**preprocessing.to_plain(), "has_own_clients": has_own_clients, "code_page": columns.code_page}
     return replace(
         divided,
         train=train,
@@ -95,7 +96,7 @@ def encode(
         tasks=tasks,
         outputs={task: (kept.width if isinstance(kept, Categories) else 1,) for task, kept in encodings.items()},
         is_fitted=True,
-        extra={EXTRA_KEY: {**preprocessing.to_plain(), "has_own_clients": has_own_clients}, "classes": classes},
+        extra={EXTRA_KEY: facts, "classes": classes},
         baselines=baselines(train, test, {task: (y[task], encodings[task]) for task in in_use}, weights)
         if test
         else {},

@@ -63,9 +63,10 @@ class Scale:
 
 @dataclass(frozen=True)
 class Categories:
-    """A text column: an input for each value. An empty cell and an unknown value set none."""
+    """A text column: an input for each value. An empty cell sets none, and an unknown value that of `other`, if any."""
 
     values: list[str]
+    other: str = ""
 
     @classmethod
     def fit(cls, column: TextColumn, rows: Rows) -> "Categories":
@@ -78,6 +79,8 @@ class Categories:
     def fill(self, inputs: NDArray[np.float32], column: Column, rows: Rows) -> None:
         assert isinstance(column, TextColumn)
         places = {value: place for place, value in enumerate(self.values)}
+        if self.other:
+            places = dict.fromkeys(column.values, places[self.other]) | places
         codes = recoded(TextColumn(column.codes[rows], column.values), places)
         known = np.flatnonzero(codes >= 0)
         inputs[known, codes[known]] = 1

@@ -15,23 +15,26 @@ from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_sh
 from easyfl_ext.datasets.readers.table_files.names import clean_name, name_key, shown
 from easyfl_ext.datasets.readers.table_files.numbers import code_key
 from easyfl_ext.errors import DataError
+from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
 
 #: The keys of `data` that say how a file is written.
-FORM_KEYS = ("decimal", "columns", "encoding", "missing_values")
+FORM_KEYS = ("decimal", "columns", "encoding", "missing_values", "real_values")
 
 
 def file_form(data: DictConfig) -> Tree:
     """The options of `read_table` that a config's `data` section gives."""
-    lists = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "missing_values")}
+    lists = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "missing_values", "real_values")}
     return {key: lists.get(key, data[key]) for key in FORM_KEYS}
 
 
 class Source:
     """The rows of each file in turn. In a file that lacks a column, that column's cells are missing."""
 
-    def __init__(self, path: str | os.PathLike[str], expected: Sequence[str], data: DictConfig) -> None:
-        form = file_form(data)
+    def __init__(
+        self, path: str | os.PathLike[str], expected: Sequence[str], data: DictConfig, code_page: str = ""
+    ) -> None:
+        self.form = form = file_form(data)
         self.path = Path(path).expanduser()
         self.is_folder = self.path.is_dir()
         files = table_files(self.path) if self.is_folder else [self.path]
@@ -39,7 +42,11 @@ class Source:
             raise DataError(f"{self.path} holds no table. Give a file, or a folder with a file for each client.")
         if self.is_folder:
             check_limit(self.path, "bytes", sum(file.stat().st_size for file in files))
-        self.tables = [read_table(file, expected, **form) for file in files]
+        self.tables = [read_table(file, expected, code_page=code_page, **form) for file in files]
+        pages = list(dict.fromkeys(table.code_page for table in self.tables if table.code_page))
+        #: The encoding of the first file that is not Unicode.
+        self.code_page = pages[0] if pages else ""
+        self._guessed = [] if form["encoding"] or predates(3) else pages
         self._codes = set(map(code_key, form["missing_values"]))
         self._keys = [{name_key(column) for column in table.columns} for table in self.tables]
         self._ends = np.cumsum([len(table) for table in self.tables])
@@ -96,6 +103,7 @@ class Source:
             for table, keys in zip(self.tables, self._keys, strict=True)
         ]
         values = sorted({value for part in parts for value in part.values})
+        self._refuse_two_readings(column, values)
         places = {value: place for place, value in enumerate(values)}
         return TextColumn(np.concatenate([recoded(part, places) for part in parts]), values)
 
@@ -115,6 +123,17 @@ class Source:
         places = {stem: place for place, stem in enumerate(sorted(files))}
         codes = np.array([places[stem] for stem in files], dtype=np.int32)
         return TextColumn(np.repeat(codes, [len(table) for table in self.tables]), list(places))
+
+    def _refuse_two_readings(self, column: str, values: Sequence[str]) -> None:
+        """A wrong guess only changes letters, until one text is read in two ways and so counts as two."""
+        readings: dict[bytes, str] = {}
+        for encoding in [*self._guessed, "utf-8"] if self._guessed else ():
+            for value in values:
+                if (other := readings.setdefault(value.encode(encoding, "backslashreplace"), value)) != value:
+                    raise DataError(
+                        f"{self.path}: {shown(other)} and {shown(value)} in the column {shown(column)} are one text, "
+                        "read in two encodings. Set data.encoding, or save all rows as UTF-8."
+                    )
 
     def _having(self, column: str) -> list[Table]:
         key = name_key(column)

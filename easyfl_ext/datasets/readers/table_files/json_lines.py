@@ -1,28 +1,32 @@
 """JSON lines as a table: an object is a row, and its keys are the columns."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from easyfl_ext.datasets.readers.files import parse_json
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
-from easyfl_ext.datasets.readers.table_files.limits import check_shape
+from easyfl_ext.datasets.readers.table_files.delimited import find_encoding
+from easyfl_ext.datasets.readers.table_files.limits import LIMITS, check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.names import PADDING, check_distinct, clean_name, shown
 from easyfl_ext.datasets.readers.table_files.table import Request, Table
 from easyfl_ext.errors import DataError
 from easyfl_ext.types import Tree
 
+_START = re.compile(r"""\s*((#|//|```).*\n\s*)?\{\s*("|'[^'\n]*'\s*:)""")
 # Numbers stay as they were written, as in any other table. pyarrow's reader would refuse ids such as 7 and "b".
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word)
+_AS_WRITTEN = {"parse_int": str, "parse_float": str, "parse_constant": lambda word: None if word == "NaN" else word}
 
 
 def is_json_lines(head: bytes) -> bool:
-    """Also below a comment or a code fence, which is then named as the fault."""
-    return re.match(r'\s*((#|//|```).*\n\s*)?\{\s*"', head.decode(json.detect_encoding(head), "ignore")) is not None
+    """Also below a comment or a code fence, which is then named as the fault, as Python's single quotes are."""
+    return _START.match(head.decode(json.detect_encoding(head), "ignore")) is not None
 
 
 def read_json_lines(stream: BinaryIO, request: Request) -> Table:
-    path, rows = request.path, dict(_objects(stream.read(), request))
+    path, rows = request.path, dict(_objects(stream, request))
     keys = [key for key in dict.fromkeys(key for row in rows.values() for key in row) if clean_name(key)]
     check_shape(path, len(rows), len(keys))
     check_distinct(str(path), [clean_name(key) for key in keys])
@@ -33,28 +37,40 @@ def read_json_lines(stream: BinaryIO, request: Request) -> Table:
     for name in request.select(list(stored_as)):
         column = pa.chunked_array([[_cell(row.get(stored_as[name])) for row in rows.values()]], pa.string())
         cells[name] = pc.utf8_trim(column, PADDING)
-    return Table(request, cells, ",", skipped=pa.chunked_array([[line - row for row, line in enumerate(rows)]]))
+    table = Table(request, cells, ",", skipped=pa.chunked_array([[line - row for row, line in enumerate(rows)]]))
+    table.left_out = [f"the key {shown(key)}, which holds lists or objects" for key in nested]
+    return table
 
 
-def _objects(content: bytes, request: Request) -> Iterator[tuple[int, Tree]]:
+def _objects(stream: BinaryIO, request: Request) -> Iterator[tuple[int, Tree]]:
     """Each line's number and object."""
-    encoding = request.encoding or json.detect_encoding(content)
-    try:
-        text = content.decode(encoding)
-    except (UnicodeError, LookupError) as error:
-        raise DataError(f"{request.path} cannot be read as {encoding} ({error}). Set data.encoding.") from None
-    # Not `splitlines`, which also splits at marks that a JSON string may hold.
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    for number, line in enumerate(_lines(stream, request), 1):
         if line := line.strip(PADDING):
+            place = f"{request.path}, line {number}"
             try:
-                row, problem = _DECODER.decode(line), "it holds another kind of value"
+                row, problem = parse_json(line, place, **_AS_WRITTEN), "it holds another kind of value"
             except json.JSONDecodeError as error:
                 row, problem = None, f"{error.msg}, column {error.colno}"
             if not isinstance(row, dict):
-                raise DataError(
-                    f"{request.path}, line {number} is no JSON object ({problem}). Write one whole object on each line."
-                )
+                how = "with json.dumps(row), not as Python prints it" if re.match(r"\{\s*'", line) else "on each line"
+                raise DataError(f"{place} is no JSON object ({problem}). Write one whole object {how}.")
             yield number, row
+
+
+def _lines(stream: BinaryIO, request: Request) -> Iterator[str]:
+    # JSON is Unicode, unless the user has said otherwise, of this file or of those that a run was trained on.
+    encoding = request.encoding or (
+        find_encoding(stream, request) if request.code_page else json.detect_encoding(stream.read(4))
+    )
+    stream.seek(0)
+    try:
+        file = io.TextIOWrapper(stream, encoding)
+        while line := file.readline(LIMITS["characters in one line"] + 1):
+            check_limit(request.path, "characters in one line", len(line))
+            check_limit(request.path, "bytes", stream.tell())
+            yield line
+    except (UnicodeError, LookupError) as error:
+        raise DataError(f"{request.path} cannot be read as {encoding} ({error}). Set data.encoding.") from None
 
 
 def _cell(value: str | bool | None) -> bytes:

@@ -18,6 +18,7 @@ from easyfl_ext.datasets.readers.table_files.names import find_name, name_key, s
 from easyfl_ext.datasets.readers.table_files.reader import read_table, table_files
 from easyfl_ext.datasets.readers.table_files.table import Table
 from easyfl_ext.errors import DataError
+from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ USUAL_NAMES = {
     "rating": ("rating", "ratings", "score", "stars", "overall", "bookrating"),
 }
 _USUAL_FILE = re.compile(r"u\.data|ratings(\.[^.]*)?", re.IGNORECASE)
-# What spreadsheets and pandas make of whole numbers: 7.0, 1E+12, 1,000, NaN.
-_NO_PLAIN_ID = re.compile(r"\d+[.,]0+|[\d.,]+[eE]\+\d+|\d{1,3}([ ,.]\d{3})+|[\uff10-\uff19]+|(?i:nan|null|#?n/a)")
+# What spreadsheets and pandas make of whole numbers. 1E+12 and NaN stand for many ids, and 7.0 and 1,000 for one.
+_LOST_ID = re.compile(r"[\d.,]+[eE]\+\d+|NaN|nan|NULL|#N/A")
+_REFORMATTED_ID = re.compile(r"(\d+)[.,]0{1,2}|(\d{1,3}(?:[ ,.]\d{3})+)")
 _MOVIELENS_COLUMNS = ("user", "item", "rating", "timestamp")
 
 
@@ -69,8 +71,8 @@ def read_ratings(
 ) -> Ratings:
     """Read a ratings file, or the one in a folder. A column that is not named is found by its usual names.
 
-    `form` takes `read_table`'s `columns`, `encoding` and `missing_values`. A rating that is such a code is left out.
-    `highest_key` is what errors call `highest`.
+    `form` takes `read_table`'s `columns`, `encoding`, `real_values` and `missing_values`. A rating that is such
+    a code is left out. `highest_key` is what errors call `highest`.
     """
     file = _ratings_file(Path(os.path.expanduser(path)))
     named = {"user": user_column, "item": item_column, "rating": rating_column}
@@ -100,12 +102,17 @@ def _read_rows(file: Path, named: dict[str, str], highest: float, key: str, form
         select=lambda columns: _choose_columns(file, columns, named),
         **form,
     )
-    if not (table.has_header or form.get("columns") or table.separator in ("\t", "::")):
-        logger.warning("%s has no header, so its columns are taken to be user, item and rating (data.columns).", file)
+    if not (table.has_header or form.get("columns") or table.separator in ("\t", "::") or predates(3)):
+        raise DataError(
+            f"{file} has no header, so it does not say which column is the user and which the item. "
+            f"Name each column, in order, as in data.columns=[{','.join(_MOVIELENS_COLUMNS[:3])}]."
+        )
     user, item, rating = table.columns
     values = _values(table, rating, highest, key, bool(form.get("missing_values")))
     if not (rated := ~np.isnan(values)).all():
         logger.info("%s: %s rows have no rating (data.missing_values), and are left out.", file, (~rated).sum())
+    for column in () if predates(3) else (user, item):
+        _refuse_changed_ids(table, column, form.get("real_values", ()))
     user_ids, users = _sorted_ids(table, user, rated)
     item_ids, items = _sorted_ids(table, item, rated)
     return Ratings(user_ids, item_ids, users, items, values[rated])
@@ -152,14 +159,26 @@ def _sorted_ids(table: Table, column: str, rows: NDArray[np.bool_]) -> tuple[lis
     codes, ids = table.text(column)
     if codes.min() < 0:
         raise DataError(f"{table.where(int(codes.argmin()), column)}: the id is empty. Fill it in, or remove the row.")
-    if odd := next(filter(_NO_PLAIN_ID.fullmatch, ids), ""):
-        place = table.where(int((codes == ids.index(odd)).argmax()), column)
-        logger.warning("%s: the id %s is kept as text. Was it reformatted or lost on export?", place, shown(odd))
     codes = codes[rows]
     order = sorted(np.flatnonzero(np.bincount(codes)).tolist(), key=ids.__getitem__)
     rank = np.empty(len(ids), dtype=np.int32)
     rank[order] = np.arange(len(order))
     return [ids[code] for code in order], rank[codes]
+
+
+def _refuse_changed_ids(table: Table, column: str, real_values: Sequence[str]) -> None:
+    """An export that rewrites ids makes one user of several, or two of one."""
+    codes, ids = table.text(column)
+    known = set(ids)
+    for code, cell in enumerate(ids):
+        found = _REFORMATTED_ID.fullmatch(cell)
+        plain = found and (found[1] or re.sub(r"\D", "", found[2]))
+        if (plain in known or _LOST_ID.fullmatch(cell)) and cell not in real_values:
+            likeness = f"{shown(plain)} in another form" if plain else "what an export has left of other ids"
+            raise DataError(
+                f"{table.where(int((codes == code).argmax()), column)}: the id {shown(cell)} looks like {likeness}. "
+                "Export the ids as text or, if it is an id of its own, list it in data.real_values."
+            )
 
 
 def _last_of_each_pair(file: Path, rows: Ratings) -> Ratings:

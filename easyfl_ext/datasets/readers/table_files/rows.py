@@ -178,6 +178,8 @@ def build_table(request: Request, layout: Layout, blocks: Iterable[Block]) -> Ta
         logger.warning("%s: columns without a name are left out (column %s).", path, str(sorted(unnamed))[1:-1])
     columns = {name: pa.chunked_array(parts) for name, parts in chunks.items()}
     table = Table(request, columns, layout.separator, layout.has_header, pa.chunked_array(skipped_lines))
+    # The first is the index that pandas and R write.
+    table.left_out = [f"column {at}, which has no name" for at in sorted(unnamed) if at > 1]
     name, label = next((name, cell) for name, cell in zip(names, last_row, strict=True) if cell)
     # A label that other rows carry too is a category.
     if _TOTAL.fullmatch(label) and (name not in columns or pc.sum(pc.equal(columns[name], label)).as_py() == 1):

@@ -40,6 +40,8 @@ class Request:
     columns: Sequence[str] = ()  # Every column's name, for a file that is known to have no header.
     encoding: str = ""  # When empty, it is guessed.
     missing_values: Sequence[object] = ()  # Codes that stand for a missing value, such as -200.
+    real_values: Sequence[str] = ()  # Cells that mean what they say, whatever they look like.
+    code_page: str = ""  # Takes the place of the guess, unless the file is Unicode.
     is_list: bool = False  # One column will do, so spaces are part of a cell.
     hints: list[str] = field(default_factory=list)  # The guesses so far that could explain a column not being found.
 
@@ -61,6 +63,8 @@ class Table:
     ) -> None:
         self.path, self.columns, self.has_header = request.path, list(cells), has_header
         self.separator = separator  # Empty for Parquet and for a sheet.
+        self.code_page = ""  # The encoding of a text file that is not Unicode.
+        self.left_out: list[str] = []  # The columns that hold something, and cannot be read, as a message names them.
         self._cells, self._hints = cells, request.hints
         self._decimal, self._codes = request.decimal, [str(code) for code in request.missing_values]
         self._skipped = skipped  # Each row's line less its index. Parquet has none.

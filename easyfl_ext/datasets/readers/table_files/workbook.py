@@ -4,23 +4,28 @@ import itertools
 import logging
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
-from easyfl_ext.datasets.readers.table_files.limits import check_shape
+from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.rows import SAMPLE_LINES, as_block, build_table, find_layout, sample_rows
 from easyfl_ext.datasets.readers.table_files.table import Request, Table
 from easyfl_ext.errors import DataError, import_extra
+from easyfl_ext.formats import predates
 
 if TYPE_CHECKING:
     from openpyxl.worksheet.worksheet import Worksheet
 
 logger = logging.getLogger(__name__)
+#: As in Excel. A few bytes can name a row far below, and openpyxl then makes up all those between.
+MOST_SHEET_ROWS = 2**20
 
 
 def read_workbook(stream: BinaryIO, request: Request) -> Table:
     openpyxl, path = import_extra("openpyxl", "tables"), request.path
     try:
+        check_limit(path, "bytes", sum(part.file_size for part in zipfile.ZipFile(stream).infolist()))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # About styles and extensions, which hold no values.
             sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
@@ -35,9 +40,13 @@ def read_workbook(stream: BinaryIO, request: Request) -> Table:
         raise DataError(f"{path} is damaged, or no .xlsx workbook ({error}). Save the sheet as CSV.") from None
     if not best:
         raise DataError(f"{path} is empty.")
+    if len(best) > 1 and (fits[best[0]] or request.columns) and not predates(3):
+        raise DataError(
+            f"{path}: the sheets {best[0].title!r} and {best[1].title!r} fit alike, and only one would be read. "
+            "Hide the others, join them into one, or save each as a file of its own."
+        )
     if len(fits) > 1:
-        level, title = logging.WARNING if len(best) > 1 else logging.INFO, best[0].title
-        logger.log(level, "%s: only the sheet %r is read. Put another first, or in a file of its own.", path, title)
+        logger.info("%s: only the sheet %r is read, which has the most of the run's columns.", path, best[0].title)
     layout = find_layout(request, tops[best[0]], separator="")
     width = max(len(layout.names), *(len(cells) for _, cells in rows))
     check_shape(path, len(rows), width)
@@ -48,6 +57,8 @@ def read_workbook(stream: BinaryIO, request: Request) -> Table:
 def _rows(sheet: "Worksheet", request: Request) -> Iterator[tuple[int, list[str]]]:
     sheet.reset_dimensions()  # Some writers state a wrong size, which would cut the table short.
     for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        if line > MOST_SHEET_ROWS:
+            raise DataError(f"{request.path} is past the limit of {MOST_SHEET_ROWS:,} rows in a sheet. Save it as CSV.")
         check_shape(request.path, line, len(values))
         yield line, [_as_text(value, request.decimal or ".") for value in values]
 
