@@ -178,7 +178,7 @@ class Site:
         return self._run
 
     def _sent(self, content: object, entry: Tree) -> bytes:
-        """What the gate lets out of it, once sent.jsonl has all of that but the weights' values."""
+        """What the gate lets out of it, once sent.jsonl has all of that but the update's and the extras' values."""
         answer, reply = (self._run.gate if self._run else self._gate).let_out(content)
         payload = pack(answer, messages.encode(reply) if reply else b"")
         line = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), **entry, "bytes": len(payload)}

@@ -134,13 +134,14 @@ class Sites(Transport):
         self._round, self._delivered, self._away = -1, dict[str, bool](), set[str]()
 
     def clients(self, split: str) -> Sequence[str]:
-        """With those that withhold their figures, or else the others' would pass for the figures of all."""
-        sharing = [cid for cid in self._sites if split == "train" or self.size(cid, split)]
-        members = self._agreement.members.values()
-        return [own.client for own in members if own.client in sharing or (sharing and split in own.withheld)]
+        return [cid for cid in self._sites if split == "train" or self.size(cid, split)]
 
     def size(self, cid: str, split: str) -> int:
-        return self._agreement.members[self._sites[cid]].sizes.get(split, 0)
+        """A site that withholds its figures counts as having a row, or the others' would pass for those of all."""
+        members = self._agreement.members
+        if split in (own := members[self._sites[cid]]).withheld:
+            return int(any(other.sizes.get(split) for other in members.values()))
+        return own.sizes.get(split, 0)
 
     def exchange(self, instruction: Instruction, cids: Sequence[str]) -> Iterator[Reply]:
         if instruction.round_id != self._round:

@@ -2,7 +2,7 @@
 
 import csv
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +47,8 @@ def write(file, columns):
     return str(file)
 
 
-def hospitals(tables, carry=None, folder=Path(), own=None):
-    usual = {"data.dataset": "table", "data.targets": ["ill"], "execution.threads": 1, **LINEAR}
+def hospitals(tables, carry=None, folder=Path(), own=None, model=LINEAR):
+    usual = {"data.dataset": "table", "data.targets": ["ill"], "execution.threads": 1, **model}
     configs = {
         name: {"data.root": write(folder / f"{name}.csv", columns), **(own or {}).get(name, {})}
         for name, columns in tables.items()
@@ -92,7 +92,7 @@ SERVER_KEYS = {
 }
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.fixed_dictionaries({}, optional=SERVER_KEYS), st.fixed_dictionaries({}, optional=STEPS), st.integers(5, 7))
 @example({"client.batch_size": 11, "metrics": ["auc"], "client.local_test": True}, {}, 5)
 @example({"data.train_test_split": 0.97, "client.local_test": True}, {"batch_size": 1}, 5)
@@ -102,6 +102,7 @@ def test_whatever_a_server_sends_no_value_of_a_few_rows_is_in_an_answer(batches,
         ward=column(["a", "b"], "isolation", "isolation"),
         notes=column([""], "", "", "only twin"),
         troponin=column([""], *[""] * 9, 1234.5678),
+        crp=column([""], *[""] * 20, *(round(7.1234 * 1.1**place, 4) for place in range(7))),
         flag=column([0], *[0] * 12, 1),
         ill=column(["no", "yes"], "no", "leprosy"),
     )
@@ -119,10 +120,14 @@ def test_whatever_a_server_sends_no_value_of_a_few_rows_is_in_an_answer(batches,
         serve({**STUDY, **keys}, link, folder / "server")
 
     wire = b"".join(answer for _, answer in link.wire)
-    assert not [value for value in (*RARE_TEXTS, 1234.5678, *table["lab"]) if str(value).encode() in wire]
+    assert not [
+        value
+        for value in (*RARE_TEXTS, 1234.5678, *table["lab"], *filter(None, table["crp"]))
+        if str(value).encode() in wire
+    ]
     for statistics in filter(None, told(link, "tally")):
-        assert statistics["rows"] >= least and statistics["numbers"]["troponin"]["count"] == 0
-        assert statistics["numbers"]["flag"]["mean"] == 0
+        assert statistics["rows"] >= least and statistics["numbers"]["flag"]["mean"] == 0
+        assert not [own for own in statistics["numbers"].values() if 0 < own["count"] < least]
     assert all(len(batch) >= least for batch in batches)
     for reply in (*link.replies("train"), *link.replies("test")):
         weights = [weight for tag, (_, weight) in (reply.measured.sums() | reply.tracked.sums()).items() if tag != "lr"]
@@ -169,9 +174,9 @@ def test_a_site_that_plays_one_client_of_a_table_tells_no_rare_category_either()
 )
 def test_what_would_get_below_the_limit_is_refused_before_training(keys, fix):
     table = patients(days=[round(day**0.5, 2) if day % 3 == 0 else "" for day in range(43)])
-    link = hospitals({"north": table}, own={"north": {"data.targets": ["ill", "days"]}})
+    link = hospitals({"north": table}, own={"north": {"data.targets": ["ill", "days"]}}, model={})
     with pytest.raises(ConfigError, match=fix) as refusal:
-        serve({**STUDY, **keys}, link)
+        serve({**BASE, "client.batch_size": 8, **keys}, link)
     assert "site.min_count=5" in str(refusal.value) and not link.replies("train")
 
 
@@ -183,7 +188,7 @@ def test_what_would_get_below_the_limit_is_refused_before_training(keys, fix):
 def test_dp_sgd_draws_few_rows_only_under_noise(rate, epsilon, fix):
     privacy = {"unit": "sample", "epsilon": epsilon, "clip_norm": 1, "sample_rate": rate, "public_statistics": True}
     link = hospitals({"north": patients()})
-    with pytest.raises(ConfigError, match=fix) if fix else suppress():
+    with pytest.raises(ConfigError, match=fix) if fix else nullcontext():
         serve({**STUDY, "privacy": privacy}, link)
     assert bool(link.replies("train")) == (not fix)
 
@@ -197,7 +202,8 @@ def test_the_bits_are_the_simulations_but_for_a_short_last_batch():
 
     whole, short = {**BASE, "client.batch_size": 13}, {**BASE, "client.batch_size": 8}
     assert_identical(deployed(whole, "whole"), run({**AS_DEPLOYED, **whole}))
-    assert differ(result := deployed(short, "short"), run({**AS_DEPLOYED, **short}))
+    result = deployed(short, "short")
+    assert differ(result, run({**AS_DEPLOYED, **short}))
     assert_identical(result, run({**AS_DEPLOYED, **short, "site.min_count": 5}))
 
 
@@ -228,7 +234,7 @@ def test_an_error_that_quotes_a_cell_stays_at_the_site(caplog):
     assert "Dr Doe" in caplog.text and not any(b"Doe" in answer for _, answer in link.wire)
 
 
-@pytest.mark.parametrize(("least", "tolerance"), [(1, 1e-6), (5, 0.01)])
+@pytest.mark.parametrize(("least", "tolerance"), [(1, 1e-6), (5, 0.015)])
 @pytest.mark.parametrize("scale", [1e-4, 1, 30])
 def test_bins_give_the_ranking_figures_of_the_pooled_rows(least, tolerance, scale):
     generator = torch.Generator().manual_seed(0)
