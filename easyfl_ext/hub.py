@@ -1,5 +1,6 @@
 """Finds and loads Hugging Face models and tokenizers, by hub name or folder. No code from either is ever run."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,8 @@ class Pretrained:
     def load(self, auto_class: str, **options: object) -> Any:
         """`from_pretrained` of one of transformers' Auto classes, without its report on the weights."""
         transformers = import_extra("transformers", "text")
+        # Kernels from the hub are code too. Some layers fetch theirs only when they first run, so this stays set.
+        os.environ["USE_HUB_KERNELS"] = "NO"
         load, verbosity = getattr(transformers, auto_class).from_pretrained, transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         try:

@@ -2,6 +2,7 @@
 
 import csv
 import random
+import shutil
 from pathlib import Path
 
 import torch
@@ -33,6 +34,13 @@ def save_transformer(folder, kind="gpt2"):
             config.attention_probs_dropout_prob = 0
             transformers.BertForMaskedLM(config).save_pretrained(folder)
     return str(folder)
+
+
+def save_beside_tokenizer(model, source, folder="other"):
+    """Another model, with the tokenizer of one that `save_transformer` wrote."""
+    shutil.copytree(source, folder)
+    model.save_pretrained(folder)
+    return folder
 
 
 def speeches():

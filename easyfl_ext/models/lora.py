@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.errors import ConfigError, import_extra, suggest
+from easyfl_ext.errors import ConfigError, first_line, import_extra, suggest
 from easyfl_ext.weights import named_tensors
 
 if TYPE_CHECKING:
@@ -99,14 +99,21 @@ def with_lora(network: nn.Module, config: "LoraConfig", revision: str | None) ->
 
 def merged_copy(adapted: "PeftModel") -> "PreTrainedModel":
     """The base model, with the adapter added into its weights."""
-    adapted = copy.deepcopy(adapted)
+    # In bfloat16, a small change would be rounded away as it is added.
+    adapted = copy.deepcopy(adapted).float()
     uses = Counter(map(id, named_tensors(adapted).values()))
-    for path, layer in dict[str, Any](adapted.named_modules()).items():
+    is_replicated = getattr(adapted.active_peft_config, "layer_replication", None)
+    for path, layer in adapted.named_modules():
         # PEFT would add the adapter of an embedding to the output layer that is tied to it, and the other way round.
-        if path.endswith(".base_layer") and uses[id(getattr(layer, "weight", None))] > 1:
-            layer.weight = copy.deepcopy(layer.weight)
-            adapted.config.tie_word_embeddings = False
-    return adapted.merge_and_unload()
+        # Replicated layers share all their weights, and a saved model has no way to say so.
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if uses[id(weight)] > 1 and (is_replicated or path.endswith(".base_layer")):
+                setattr(layer, name, copy.deepcopy(weight))
+                adapted.config.tie_word_embeddings = False
+    try:
+        return adapted.merge_and_unload()
+    except (ValueError, RuntimeError, NotImplementedError) as error:
+        raise ConfigError(f"PEFT cannot merge this adapter: {first_line(error).rstrip('.')}. Drop --merge.") from None
 
 
 def _unmatched(key: str, name: object, network: nn.Module) -> ConfigError:

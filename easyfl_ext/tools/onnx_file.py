@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, first_line, import_extra
+from easyfl_ext.models.agreement import disagreement
 from easyfl_ext.nested import Inputs, entries, held_tensors, list_tensors, map_tensors
+from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.types import Tree
@@ -31,8 +33,16 @@ class Example:
     objective: Objective
 
     @classmethod
-    def of_zeros(cls, shape: tuple[int, ...]) -> "Example":
-        return cls(torch.zeros(2, *shape), Objective({}))
+    def made_up(cls, shape: tuple[int, ...]) -> "Example":
+        return cls(torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)), Objective({}))
+
+    @torch.no_grad()
+    def answer(self, model: nn.Module) -> dict[str, Tensor]:
+        """The model's answer in evaluation mode, with the same draws each time."""
+        inputs = move_batch((self.inputs,), "cpu", floating_type(model))[0]
+        with seeded(0, "export"):
+            output = self.objective.call(model.eval(), map_tensors(torch.clone, inputs))
+        return _answer_in(output, self.objective)
 
 
 class _OnTensors(nn.Module):
@@ -44,19 +54,23 @@ class _OnTensors(nn.Module):
 
     def answer(self, *tensors: Tensor) -> dict[str, Tensor]:
         given, objective = iter(tensors), self._objective
-        answer = objective.answer(objective.call(self.model, map_tensors(lambda _: next(given), self._form)))
-        if objective.is_multi_task and isinstance(answer, Mapping):
-            answer = {task: objective.answer(own, task) for task, own in answer.items()}
-        return _by_name(answer, "output")
+        return _answer_in(objective.call(self.model, map_tensors(lambda _: next(given), self._form)), objective)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.answer(*tensors).values())
 
 
+def _answer_in(output: object, objective: Objective) -> dict[str, Tensor]:
+    answer = objective.answer(output)
+    if objective.is_multi_task and isinstance(answer, Mapping):
+        answer = {task: objective.answer(own, task) for task, own in answer.items()}
+    return _by_name(answer, "output")
+
+
 def write_onnx(model: nn.Module, example: Example, path: Path) -> Tree:
     """Returns the shapes of the graph's `inputs` and `outputs`, by name. Raises `NoOnnxError`."""
     try:
-        for module in ("onnx", "onnxscript"):
+        for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "export")
     except ConfigError as error:
         raise NoOnnxError(error) from None
@@ -83,11 +97,56 @@ def write_onnx(model: nn.Module, example: Example, path: Path) -> Tree:
         # Tracebacks, with this machine's paths.
         node.metadata_props.clear()
     program.save(path)
+    if fault := _fault_of(path, function, named):
+        for file in path.parent.glob(f"{path.name}*"):
+            file.unlink()
+        raise NoOnnxError(fault)
     sides = {"inputs": graph.inputs, "outputs": graph.outputs}
     return {
         side: {value.name: [size if isinstance(size, int) else "any" for size in value.shape or ()] for value in values}
         for side, values in sides.items()
     }
+
+
+@torch.no_grad()
+def _fault_of(path: Path, function: _OnTensors, named: dict[str, Tensor]) -> str:
+    """Run the file on the example, and at other sizes of each axis that it calls free. Empty if it is the model."""
+    runtime = import_extra("onnxruntime", "export")
+    runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        shapes = {entry.name: entry.shape for entry in session.get_inputs()}
+        for inputs in _at_other_sizes(named, shapes):
+            try:
+                expected = function(*(tensor.clone() for tensor in inputs.values()))
+            except Exception:
+                continue  # The model does not take that size either.
+            found = session.run(None, {name: inputs[name].contiguous().numpy() for name in shapes})
+            for values, own in zip(found, expected, strict=True):
+                if fault := disagreement(torch.tensor(values), own):
+                    return f"The graph that torch made is not the model: {fault}."
+    except Exception as error:  # ONNX Runtime's kinds have no common base.
+        return f"ONNX Runtime cannot run the graph that torch made: {first_line(error)[:300]}"
+    return ""
+
+
+def _at_other_sizes(named: dict[str, Tensor], shapes: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Tensor]]:
+    yield named
+    free = {
+        (axis, named[name].shape[axis])
+        for name, shape in shapes.items()
+        for axis, size in enumerate(shape)
+        if not isinstance(size, int)
+    }
+    for axis, size in sorted(free):
+        for other in (1, 2 * size + 1):
+            rows = torch.arange(other) % max(size, 1)
+            yield {
+                name: own.index_select(axis, rows) if own.shape[axis : axis + 1] == (size,) else own
+                for name, own in named.items()
+            }
 
 
 def _free_axes(function: _OnTensors, tensors: Sequence[Tensor]) -> list[dict[int, object]]:

@@ -16,7 +16,7 @@ from easyfl_ext.config.settings import as_settings
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.choices import choose_classes
-from easyfl_ext.coordinator.result import load_model
+from easyfl_ext.coordinator.result import stored_model
 from easyfl_ext.coordinator.runs import open_session
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.coordinator.share import SERVER_KEY, Share
@@ -37,9 +37,9 @@ from easyfl_ext.weights import Layout
 logger = logging.getLogger(__name__)
 
 
-def finished_run(run_dir: str | os.PathLike[str]) -> RunFolder:
+def finished_run(run_dir: str | os.PathLike[str], trust: bool = False) -> RunFolder:
     """Open a run whose saved model, clients' states and figures all belong to the same round."""
-    folder = RunFolder.existing(run_dir)
+    folder = RunFolder.existing(run_dir, trust)
     if folder.read_summary()["status"] != "finished":
         raise StorageError(f"{folder.path} has not finished. Finish it first: easyfl-ext resume {folder.path}")
     return folder
@@ -55,7 +55,7 @@ class SavedModels:
         #: It has no tasks, and only finds the answers in a model's output.
         self.objective = Objective({}, items=manifest.get("answer_items", {}))
         self._client_class = client_class = choose_classes(conf)[0]
-        model, client_conf = load_model(folder.path), BaseServer(conf).client_config()
+        model, client_conf = stored_model(folder), BaseServer(conf).client_config()
         layout = Layout.of(model, client_class.local_keys(model, as_settings(client_conf)))
         self._download = Download(Instruction("test", 0, {}, layout, client_conf), model)
         self.shared = None if layout.local else model

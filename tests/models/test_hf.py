@@ -1,7 +1,9 @@
 """`model: hf`, against transformers and PEFT themselves."""
 
+import copy
 import json
 import math
+import os
 import runpy
 import shutil
 import sys
@@ -13,9 +15,10 @@ import torch
 import easyfl_ext
 from easyfl_ext.errors import ConfigError
 from tests.support import CLASSIFICATION_ALGORITHMS, REPOSITORY, assert_same_run, run
-from tests.text_support import run_lora, text_settings
+from tests.text_support import run_lora, save_beside_tokenizer, text_settings
 
 CLASSIFY = {"data.targets": ["mood"]}
+STILL = {"server.rounds": 1, "client.optimizer.lr": 0}
 
 
 def exported(result, name, merged=False):
@@ -61,6 +64,18 @@ def test_the_perplexity_is_over_tokens_and_the_adapter_gives_the_runs_logits(gpt
         pytest.param("gpt2", {"model_args.lora": {"target_modules": "lm_head"}}, True, marks=pytest.mark.slow),
         pytest.param("gpt2", {"algorithm": "fedexlora"}, False, marks=pytest.mark.slow),
         pytest.param("gpt2", {**CLASSIFY, "algorithm": "ffalora"}, False, marks=pytest.mark.slow),
+        pytest.param(
+            "gpt2",
+            {"algorithm": "fedexlora", "model_args.lora": {"r": 2, "lora_alpha": 6, "lora_bias": True}},
+            False,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "bert",
+            {**CLASSIFY, "model_args.lora": {"layer_replication": [[0, 1], [0, 1]]}},
+            True,
+            marks=pytest.mark.slow,
+        ),
         pytest.param("bert", CLASSIFY, True, marks=pytest.mark.slow),
         pytest.param("gpt2", {"model_args.lora": None}, True, marks=pytest.mark.slow),
     ],
@@ -70,6 +85,88 @@ def test_a_stored_runs_export_gives_its_logits(kind, settings, merged, request):
     name = request.getfixturevalue(kind)
     result = run_lora(name, settings)
     assert_same_logits(result, exported(result, name, merged))
+
+
+@pytest.mark.slow
+def test_an_export_that_is_not_the_runs_model_is_refused(bert, monkeypatch):
+    monkeypatch.setattr("easyfl_ext.models.hf.merged_copy", lambda adapted: copy.deepcopy(adapted).unload())
+    with pytest.raises(ConfigError, match="not the run's model"):
+        easyfl_ext.export(run_lora(bert, CLASSIFY).run_dir, "out", merge=True)
+    assert not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_an_adapter_starts_only_one_of_its_own_scale(gpt2):
+    first = run_lora(gpt2, {"server.rounds": 1})
+    again = run_lora(gpt2, STILL, init_from=str(first.run_dir))
+    assert again.metrics["test/loss"] == first.metrics["test/loss"]
+    with pytest.raises(ConfigError, match="Keep its lora_alpha"):
+        run_lora(gpt2, {"model_args.lora": {"r": 2}}, init_from=str(first.run_dir))
+
+
+@pytest.mark.parametrize(
+    ("labels", "rows"), [(["good", "bad"], [1, 0]), (["BAD", "GOOD"], [0, 1]), (["LABEL_0", "LABEL_1"], None)]
+)
+def test_each_class_gets_its_own_row_of_a_trained_head(bert, labels, rows):
+    import transformers
+
+    trained = transformers.BertForSequenceClassification.from_pretrained(bert, id2label=dict(enumerate(labels)))
+    name = save_beside_tokenizer(trained, bert)
+    network = run_lora(name, {**CLASSIFY, **STILL}).model.network
+    assert network.config.id2label == {0: "bad", 1: "good"}
+    head = network.classifier.modules_to_save["default"].weight
+    if rows:
+        assert torch.equal(head, trained.classifier.weight[rows])
+    else:
+        assert not torch.isin(head, trained.classifier.weight).any()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_args.lora": None},
+        pytest.param({**CLASSIFY, "model_args.lora": {"modules_to_save": ["wte", "ln_f"]}}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_weights_of_a_bfloat16_model_take_small_steps(gpt2, settings):
+    settings = {**settings, "server.rounds": 1, "client.optimizer.type": "Adam", "client.optimizer.lr": 1e-4}
+    results = [run_lora(gpt2, {**settings, "model_args.dtype": dtype}) for dtype in ("float32", "bfloat16")]
+    exact, found = (
+        next(own for name, own in result.model.named_parameters() if "ln_f" in name and own.requires_grad) - 1
+        for result in results
+    )
+    assert found.abs().mean().item() == pytest.approx(exact.abs().mean().item(), rel=0.2)
+    easyfl_ext.export(results[1].run_dir, "out")
+
+
+def test_no_kernel_comes_from_the_hub(gpt2, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    config = Path(shutil.copytree(gpt2, "quick"), "config.json")
+    config.write_text(json.dumps({**json.loads(config.read_text()), "attn_implementation": "flash_attention_2"}))
+    model = run_lora("quick", STILL).model
+    assert model.network.config._attn_implementation == "sdpa"
+    assert not any(getattr(module, "use_kernels", False) for module in model.modules())
+    assert os.environ["USE_HUB_KERNELS"] == "NO"
+
+
+def test_a_vision_model_is_refused(gpt2):
+    import transformers
+
+    transformers.Dinov2Config().save_pretrained("dino")
+    with pytest.raises(ConfigError, match=r"model=hf is for texts.*dinov2"):
+        run({"model": "hf", "model_args.name": "dino", "data.num_of_clients": 4, "data.image_size": 4})
+
+
+@pytest.mark.slow
+def test_the_advised_length_leaves_room_for_robertas_first_places(gpt2):
+    import transformers
+
+    sizes = {"vocab_size": 12, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.RobertaConfig(**sizes, num_attention_heads=1, max_position_embeddings=8)
+    name = save_beside_tokenizer(transformers.RobertaModel(config), gpt2)
+    with pytest.raises(ConfigError, match=r"Set data\.max_length=7"):
+        run_lora(name, CLASSIFY)
+    assert run_lora(name, {**CLASSIFY, "data.max_length": 7}).summary["rounds"] == 2
 
 
 def test_padding_does_not_change_a_decoders_class(gpt2):

@@ -109,6 +109,36 @@ def test_a_model_that_onnx_cannot_hold_gets_its_weights_and_the_reason(caplog):
     assert "no ONNX file" in caplog.text
 
 
+class Doubling(Net):
+    def forward(self, x):
+        return super().forward(x) * (2 if torch.compiler.is_exporting() else 1)
+
+
+@pytest.mark.slow
+def test_a_graph_that_gives_other_outputs_is_not_kept():
+    register_problem(seeded_model(Doubling))
+    out = easyfl_ext.export(run(ONE_ROUND).run_dir, "out")
+    assert sorted(path.name for path in out.iterdir()) == ["export.json", "model.safetensors"]
+    assert "is not the model" in facts_in(out)["onnx"]["left_out"]
+
+
+class Projecting(Net):
+    def __init__(self):
+        super().__init__()
+        self.projection = torch.randn(4, 4)
+
+    def forward(self, x):
+        return super().forward(x @ self.projection)
+
+
+def test_weights_that_do_not_give_the_runs_outputs_are_refused(no_onnx):
+    register_problem()
+    easyfl_ext.register_model(Projecting)
+    with pytest.raises(ConfigError, match="register_buffer"):
+        easyfl_ext.export(run(ONE_ROUND).run_dir, "out")
+    assert not Path("out").exists()
+
+
 def test_a_personal_model_is_whole_and_a_missing_extra_is_named(no_onnx, caplog):
     model = seeded_model()
     model.encoder.requires_grad_(False).tied = model.head.bias

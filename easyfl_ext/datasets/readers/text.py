@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -17,6 +18,7 @@ from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.readers.table.columns import (
+    Column,
     Columns,
     listed,
     read_clients,
@@ -31,6 +33,7 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.datasets.samples import Samples, SubsetSamples
 from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.formats import predates
 from easyfl_ext.hub import Pretrained
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.nested import Batch
@@ -82,16 +85,19 @@ class TokenSamples(Samples):
 
 
 @registry.register_dataset(name="text")
-def text(conf: DictConfig) -> DataBundle:
-    """`data.text_column` of `data.root`, by `data.client_column`: classes with `data.targets`, else next tokens."""
+def text(conf: DictConfig, read_classes: Callable[[Source, str], Column] | None = None) -> DataBundle:
+    """`data.text_column` of `data.root`, by `data.client_column`: classes with `data.targets`, else next tokens.
+
+    Real sites give `read_classes`, as they agree on the classes.
+    """
     data = conf.data
     for key, least in (("max_length", 2), ("min_texts", 1)):
         if type(data[key]) is not int or data[key] < least:
             raise ConfigError(f"data.{key} must be a whole number of at least {least}, not {data[key]!r}.")
-    columns, source = _read(data), _find_tokenizer(conf)
+    columns, source = _read(data, read_classes or _read_classes), _find_tokenizer(conf)
     tokenizer, (texts,) = source.tokenizer(), columns.features.values()
     target = cast(TextColumn | None, next(iter(columns.targets.values()), None))
-    pool = _tokenized(cast(TextColumn, texts), target, tokenizer, data.max_length)
+    pool = _tokenized(cast(TextColumn, texts), target, tokenizer, data)
     clients = _usable_rows(pool, columns.clients, data.min_texts)
     if data.train_test_split is None:
         data.train_test_split = TRAINING_SHARE
@@ -112,7 +118,11 @@ def text(conf: DictConfig) -> DataBundle:
     )
 
 
-def _read(data: DictConfig) -> Columns:
+def _read_classes(source: Source, name: str) -> Column:
+    return read_target(source, name, "classification", "data.dataset=text")
+
+
+def _read(data: DictConfig, read_classes: Callable[[Source, str], Column]) -> Columns:
     if not data.root:
         raise ConfigError("data.dataset=text needs data.root: a table, JSON lines, or a folder with a file a client.")
     if len(data.targets) > 1 or "regression" in stated_types(data).values() or data.features:
@@ -132,7 +142,7 @@ def _read(data: DictConfig) -> Columns:
     if len(empty := np.flatnonzero(texts.codes < 0)):
         more = f", as it is in {len(empty) - 1:,} more rows" if len(empty) > 1 else ""
         raise DataError(f"{source.where(int(empty[0]), name)} is empty{more}. Give every row a text, or remove it.")
-    targets = {target: read_target(source, target, "classification", "data.dataset=text") for target in data.targets}
+    targets = {target: read_classes(source, target) for target in data.targets}
     columns = Columns({name: texts}, targets, read_clients(source, data.client_column))
     return with_targets(columns) if targets else columns
 
@@ -152,12 +162,20 @@ def _find_tokenizer(conf: DictConfig) -> Pretrained:
 
 
 def _tokenized(
-    texts: TextColumn, target: TextColumn | None, tokenizer: "PreTrainedTokenizerBase", most: int
+    texts: TextColumn, target: TextColumn | None, tokenizer: "PreTrainedTokenizerBase", data: DictConfig
 ) -> TokenSamples:
     """Each distinct text is kept once."""
-    parts, sizes = [], list[int]()
+    parts, sizes, most = [], list[int](), data.max_length
+    if most <= (frame := tokenizer.num_special_tokens_to_add()) and not predates(3):
+        raise ConfigError(
+            f"The tokenizer frames a text in {frame} tokens, which leaves it none. Raise data.max_length."
+        )
     for start in range(0, len(texts.values), _TEXTS_AT_ONCE):
-        ids = tokenizer(texts.values[start : start + _TEXTS_AT_ONCE], truncation=True, max_length=most)["input_ids"]
+        some = texts.values[start : start + _TEXTS_AT_ONCE]
+        if data.special_tokens or predates(3):
+            ids = tokenizer(some, truncation=True, max_length=most)["input_ids"]
+        else:
+            ids = _as_plain_text(some, tokenizer, most)
         parts.append(np.fromiter(itertools.chain.from_iterable(ids), np.int32))
         sizes += map(len, ids)
     counts, codes = torch.tensor(sizes), torch.from_numpy(texts.codes).long()
@@ -170,6 +188,31 @@ def _tokenized(
         )
     tokens = torch.from_numpy(np.concatenate(parts))
     return TokenSamples(tokens, starts, lengths, tokenizer.pad_token_id, class_indices(target) if target else None)
+
+
+def _as_plain_text(texts: list[str], tokenizer: "PreTrainedTokenizerBase", most: int) -> list[list[int]]:
+    """The texts' tokens, among which `</s>` or `[SEP]` is special only where the tokenizer itself has put it."""
+    encode = partial(tokenizer, split_special_tokens=True)
+    encoded = encode(texts, truncation=True, max_length=most, return_special_tokens_mask=True)
+    # A vocabulary such as SentencePiece's also has them as words, so they are spelt out.
+    spelt = {
+        tokenizer.convert_tokens_to_ids(mark): list(
+            itertools.chain.from_iterable(encode(list(mark), add_special_tokens=False)["input_ids"])
+        )
+        for mark in tokenizer.all_special_tokens
+        if mark != tokenizer.unk_token and len(mark) > 1
+    }
+
+    def plain(ids: list[int], is_frame: list[int]) -> list[int]:
+        if all(is_frame):
+            return ids
+        start, end = is_frame.index(0), len(ids) - is_frame[::-1].index(0)
+        if spelt.keys().isdisjoint(ids[start:end]):
+            return ids
+        inner = [piece for token in ids[start:end] for piece in spelt.get(token, [token])]
+        return [*ids[:start], *inner[: most - sum(is_frame)], *ids[end:]]
+
+    return list(map(plain, encoded["input_ids"], encoded["special_tokens_mask"]))
 
 
 def _usable_rows(pool: TokenSamples, clients: TextColumn | None, min_texts: int) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import torch
 import easyfl_ext
 from easyfl_ext.coordinator.assembly import load_data
 from easyfl_ext.datasets.readers.table_files import read_table
+from easyfl_ext.datasets.readers.text import text
 from easyfl_ext.errors import ConfigError, DataError
 from tests.text_support import WORDS, speeches, text_settings, write_csv
 
@@ -110,3 +111,35 @@ def test_a_model_that_cannot_be_downloaded_is_named(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(ConfigError, match="'nobody/nothing', which is no folder here and cannot be downloaded"):
         load("nobody/nothing")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "<s> a < / s > a </s>"),
+        ({"data.max_length": 5}, "<s> a < / </s>"),
+        ({"data.special_tokens": True}, "<s> a </s> a </s>"),
+    ],
+)
+def test_a_special_tokens_text_stays_text(settings, expected):
+    import tokenizers
+    import transformers
+
+    words = ["<s>", "</s>", "<?>", *"a</s>"]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<?>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 1)])
+    marks = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<?>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **marks).save_pretrained("framing")
+    data = {"data.root": write_csv([{"text": "a </s> a"}]), "data.tokenizer": "framing", "model": "mlp"}
+
+    tokens = text(easyfl_ext.load_config({**data, **settings})).train.pool.base.tokens
+
+    assert " ".join(words[token] for token in tokens) == expected
+
+
+@pytest.mark.parametrize("slip", ["NA", "Good"])
+def test_a_slip_among_the_classes_is_refused(gpt2, slip):
+    write_csv([*speeches(), {"speaker": "Ann", "text": "my lord", "mood": slip}])
+    with pytest.raises((ConfigError, DataError), match=slip):
+        load(gpt2, {"data.targets": ["mood"]})
