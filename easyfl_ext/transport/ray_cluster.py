@@ -9,7 +9,7 @@ import sysconfig
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -35,10 +35,25 @@ PATIENCE_SECONDS = 600.0
 
 def import_ray(address: str) -> ModuleType:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if not address:
-        # Ray's switch, despite its name, for a single node that listens on loopback alone.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     return import_extra("ray", "ray")
+
+
+@contextmanager
+def _on_loopback(ray: ModuleType) -> Iterator[None]:
+    """Ray's switch, despite its name, for a single node that listens on loopback alone.
+
+    Ray reads it once, on import, which a program may have done long before. Its processes read the environment.
+    """
+    constants, switch = ray._private.ray_constants, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+    was_on, was_set = constants.ENABLE_RAY_CLUSTER, os.environ.get(switch)
+    constants.ENABLE_RAY_CLUSTER, os.environ[switch] = False, "0"
+    try:
+        yield
+    finally:
+        # A later run may join a cluster.
+        constants.ENABLE_RAY_CLUSTER = was_on
+        del os.environ[switch]
+        os.environ.update({} if was_set is None else {switch: was_set})
 
 
 def joins_cluster(address: str) -> bool:
@@ -64,7 +79,7 @@ def _connected(address: str, cores: int | None = None) -> Iterator[ModuleType]:
         return
     local = {} if address else {"num_cpus": cores, "include_dashboard": False}
     try:
-        with _keeping_sigterm():
+        with _keeping_sigterm(), nullcontext() if address else _on_loopback(ray):
             try:
                 ray.init(address or "local", configure_logging=False, **local)
             except (ConnectionError, ValueError) as error:

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import easyfl_ext
-from benchmarks.processes import on_loopback
+from benchmarks.processes import can_isolate, on_loopback
 from easyfl_ext import ConfigError, TrainingError
 from easyfl_ext.coordinator.placement import resolve_run_device
 from easyfl_ext.transport import ray_cluster
@@ -123,3 +123,34 @@ def test_sigterm_ends_a_run_on_ray_as_any_other(starter):
     assert finished.returncode == 143, finished.stderr[-3000:]
     assert "SIGTERM received" not in finished.stderr and "Traceback" not in finished.stderr
     assert json.loads(Path("runs/ended/summary.json").read_text())["status"] == "interrupted"
+
+
+IMPORTED_FIRST = """
+import os, subprocess, psutil
+# An address that Ray would take for the machine's own. It leads nowhere: the namespace has loopback alone.
+for words in ("address add 192.0.2.1/32 dev lo", "route add default dev lo src 192.0.2.1"):
+    subprocess.run(["ip", *words.split()], check=True)
+os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
+import ray
+assert ray.util.get_node_ip_address() == "192.0.2.1"
+import easyfl_ext
+
+@easyfl_ext.register_server
+class Server(easyfl_ext.BaseServer):
+    def post_train(self):
+        print("listening:", *{one.laddr.ip for one in psutil.net_connections() if one.status == psutil.CONN_LISTEN})
+
+execution = {"backend": "ray", "workers": 1, "threads": 1}
+easyfl_ext.run({"model": "mlp", "server.rounds": 1, "data.num_of_clients": 1, "execution": execution})
+assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
+"""
+
+
+@pytest.mark.slow
+def test_a_local_ray_listens_on_loopback_alone_although_the_program_imported_it_first():
+    pytest.importorskip("ray")
+    if not can_isolate():
+        pytest.skip("it needs a network namespace")
+    Path("program.py").write_text(IMPORTED_FIRST)
+    (line,) = [line for line in python("program.py", isolated=True).splitlines() if line.startswith("listening:")]
+    assert set() < set(line.split()[1:]) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
