@@ -15,7 +15,7 @@ from easyfl_ext.client.stacking import model_obstacle
 from easyfl_ext.client.turn import TRAIN_RECORD, Turn
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch
-from easyfl_ext.errors import StateError
+from easyfl_ext.errors import ConfigError, StateError
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import preserved_streams
@@ -121,7 +121,13 @@ class Simulation(Transport):
 
     def client_model(self, download: Download, cid: str) -> nn.Module:
         with self._visit(download, cid) as turn:
-            return turn.receive(personal=True)
+            model = turn.receive(personal=True)
+        if turn.is_untrained:
+            raise ConfigError(
+                f"Client {cid!r} never trained, so its personal parts are still as they were built. "
+                "With more server.rounds or server.clients_per_round, every client takes part."
+            )
+        return model
 
     def read_attribute(self, download: Download, cid: str, name: str) -> object:
         with self._visit(download, cid) as turn:
