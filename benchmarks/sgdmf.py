@@ -24,6 +24,8 @@ from easyfl_ext.algorithms.sgdmf.dataset import generate_ratings
 from easyfl_ext.tracking.console import table
 
 COMMON = {"algorithm": "sgdmf", "execution.backend": "inline", "execution.threads": 1, "tracking.log_level": "ERROR"}
+# The ratings are public, and the ids are the file's own.
+COMMON |= {"sgdmf.require_guarantee": False, "privacy.log_raw_figures": True}
 SEEDS, EPSILONS = (0, 1, 2), (None, 8, 4, 1)
 METHODS: dict[str, dict[str, Any]] = {
     "unit: rating": {},

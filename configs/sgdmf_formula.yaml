@@ -2,6 +2,7 @@
 algorithm: sgdmf
 sgdmf:
   calibration: formula
+  require_guarantee: false
   epsilon: 4
 client:
   batch_size: 64

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from easyfl_ext.privacy import key_of_seed as key_of_seed
 from easyfl_ext.privacy import noise_like, secret_streams
 
 

@@ -25,6 +25,8 @@ class SGDMFOptions:
     user_ids: Any = option(None, holds_names=True)
     item_ids: Any = option(None, holds_names=True)
     expected_ratings: int | None = option(None, at_least=1)
+    drop_unlisted: bool = False
+    require_guarantee: bool = True
 
     def __post_init__(self) -> None:
         if self.theta and self.calibration == "accountant" and self.unit == "rating":

@@ -14,6 +14,7 @@ from easyfl_ext.config import escaped
 from easyfl_ext.datasets import ID_BYTES, check_fits
 from easyfl_ext.datasets.readers.table_files import USUAL_NAMES, Ratings, name_key, read_table, shown
 from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.formats import predates
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,11 @@ def on_public_lists(source: Ratings, conf: DictConfig) -> Ratings:
                     f"sgdmf.{role}_ids lists none of the ratings' {role}s, {example}. "
                     f"It begins with {shown(listed[0])}. Spell the ids as the ratings do."
                 )
-            logger.warning(
-                "%d of %d ratings are left out, as sgdmf.%s_ids does not list their %ss, %s.",
-                *(len(unlisted), len(rows), role, role, example),
-            )
+            if not (conf.sgdmf.drop_unlisted or predates(3)):
+                raise DataError(
+                    f"sgdmf.{role}_ids does not list the {role}s of {len(unlisted)} of the {len(rows)} ratings, "
+                    f"{example}. Complete the list, or set sgdmf.drop_unlisted=true to leave those ratings out."
+                )
         sides[role] = listed, moved
     (user_ids, users), (item_ids, items) = sides.values()
     kept = np.flatnonzero((users >= 0) & (items >= 0))

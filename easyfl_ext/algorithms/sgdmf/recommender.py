@@ -14,6 +14,7 @@ class Recommender:
     """The shared table with every client's own rows, from what `run`, `resume` or `open_run` returns.
 
     An id that the data does not have is given the mean row: it stands for an average user or item.
+    So is one whose client never trained.
     """
 
     def __init__(self, result: Any) -> None:
@@ -26,9 +27,17 @@ class Recommender:
         self._places = [{name: place for place, name in enumerate(ids)} for ids in (self.user_ids, self.item_ids)]
         self._tables = [result.model.table(column).detach().clone() for column in (USER, ITEM)]
         column = data.train.owned_column
+        table, is_trained = self._tables[column], torch.zeros(len(self._tables[column]), dtype=torch.bool)
         for cid in result.clients:
             owned = data.train.owned(cid)
-            self._tables[column][owned] = result.client_model(cid).table(column).detach()[owned]
+            rows = result.client_model(cid).table(column).detach()[owned]
+            is_trained[owned], table[owned] = not torch.equal(rows, table[owned]), rows
+        if not is_trained.any():
+            raise ConfigError(
+                f"No client of {result.run_dir} has trained its rows, so there is nothing to recommend by."
+            )
+        table[~is_trained] = table[is_trained].mean(0)
+        self._places[column] = {name: place for name, place in self._places[column].items() if is_trained[place]}
 
     def predict(self, user: object, item: object) -> float:
         """The rating that `user` would give `item`."""

@@ -16,7 +16,16 @@ from easyfl_ext.algorithms.sgdmf.model import project
 from easyfl_ext.algorithms.sgdmf.options import is_accounted, is_per_user
 from easyfl_ext.datasets import DataBundle
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.privacy import Budget, check_resume, describe, epsilon_after, key_of_seed, least_noise, privacy_unit
+from easyfl_ext.privacy import (
+    Budget,
+    check_resume,
+    describe,
+    epsilon_after,
+    key_of_seed,
+    least_noise,
+    portable_key,
+    privacy_unit,
+)
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
@@ -54,6 +63,9 @@ class SGDMFServer(BaseServer):
             largest = max(map(train.size, train.users))
             epoch = largest / client.batch_size if options.calibration == "formula" else 1 / options.sample_rate
             client.local_steps = client.local_epoch * math.ceil(epoch)
+        if options.epsilon is not None:
+            has_public_size = guarantee.expected_size(train, len(train.users), conf) is not None
+            guarantee.require(guarantee.gaps(train, conf, has_public_size), conf)
         return replace(data, train=train)
 
     @classmethod
@@ -96,10 +108,9 @@ class SGDMFServer(BaseServer):
         if options.epsilon is None:
             return
         if options.calibration == "formula":
-            logger.warning("sgdmf.calibration=formula is for comparison, and gives no privacy guarantee.")
             self.noise_std = formula_std(self.conf, cast(nn.Embedding, self._model.embed_user).num_embeddings)
             privacy = dict.fromkeys(("epsilon", "delta", "unit", "noise_multiplier", "sample_rate"))
-            privacy |= {"steps": 0, "guarantee": guarantee.NO_GUARANTEE}
+            privacy |= {"steps": 0, "guarantee": self._claim()["guarantee"]}
         else:
             budget = self._budget()
             noise_multiplier = least_noise(budget, "sgdmf")
@@ -119,7 +130,7 @@ class SGDMFServer(BaseServer):
     def distribution_to_train(self) -> None:
         self._charge_selected()
         # Checkpoints hold the broadcast, so the key is in it for this stage alone.
-        self.broadcast.update(key=self._key(), noise_std=self.noise_std, expected_size=self.expected_size)
+        self.broadcast.update(key=portable_key(self._key()), noise_std=self.noise_std, expected_size=self.expected_size)
         try:
             super().distribution_to_train()
         finally:
@@ -137,14 +148,19 @@ class SGDMFServer(BaseServer):
     def _ratings(self) -> RatingsDataset | None:
         return cast(RatingsDataset | None, self._federation.transport.training_data())
 
-    def _claim(self) -> dict[str, str]:
-        """Worked out once in each process, so that a resume does not take a stored claim on trust."""
+    def _claim(self) -> Tree:
+        """Worked out once in each process, so that a resume does not take a stored claim on trust.
+
+        An epsilon that does not hold becomes None.
+        """
         if not self._verdict:
             gaps = guarantee.gaps(self._ratings(), self.conf, self.expected_size is not None)
+            guarantee.require(gaps, self.conf)
             self._verdict = guarantee.verdict(gaps, self.conf.sgdmf.noise_seed is not None)
             if self._verdict != guarantee.HOLDS:
                 logger.warning("The privacy guarantee is %s.", self._verdict)
-        return {"relation": guarantee.RELATION, "guarantee": self._verdict}
+        claim: Tree = {"relation": guarantee.RELATION, "guarantee": self._verdict}
+        return claim if self._verdict in (guarantee.HOLDS, guarantee.VOID) else claim | {"epsilon": None}
 
     def _key(self) -> bytes:
         options = self.conf.sgdmf
@@ -176,6 +192,7 @@ class SGDMFServer(BaseServer):
         privacy["steps"] = total if composes else max(spent.values(), default=0)
         if is_accounted(self.conf.sgdmf):
             privacy.update(self._claim())
+        if privacy["epsilon"] is not None:
             privacy["epsilon"] = self._epsilon(privacy["steps"], privacy["most_steps"], privacy["noise_multiplier"])
             self.track("privacy/epsilon", privacy["epsilon"])
 

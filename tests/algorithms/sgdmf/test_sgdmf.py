@@ -16,7 +16,10 @@ from tests.support import REPOSITORY, assert_same_run, shared_data
 
 SMALL = generate_ratings(30, 40, 500)
 QUICK = {"algorithm": "sgdmf", "execution.backend": "inline", "execution.threads": 1}
+QUICK |= {"privacy.log_raw_figures": True}
 TINY = {**QUICK, "data.num_of_clients": 3, "server.rounds": 3, "client.local_steps": 2}
+TINY |= {"sgdmf.require_guarantee": False}
+PUBLIC = {"sgdmf.user_ids": SMALL.user_ids, "sgdmf.item_ids": SMALL.item_ids, "sgdmf.expected_ratings": 500}
 NO_NOISE = {"sgdmf.epsilon": None}
 
 
@@ -239,6 +242,16 @@ def test_best_items_and_unseen_ids():
     assert recommender.predict("007", "new") == pytest.approx(np.mean(list(scores.values())), rel=1e-5)
     everyone = [recommender.predict(user, "é 3") for user in recommender.user_ids]
     assert dict(recommender.best_items("new", 99))["é 3"] == pytest.approx(np.mean(everyone), rel=1e-5)
+
+
+def test_the_users_of_a_client_that_never_trained_are_average_users():
+    register()
+    result = run({**NO_NOISE, "server.rounds": 1, "server.clients_per_round": 2, "server.random_selection": False})
+    recommender, train = Recommender(result), result.data.train
+    users = [[train.user_ids[place] for place in train.owned(cid)] for cid in train.users]
+    assert [set(map(recommender.knows_user, own)) for own in users] == [{True}, {True}, {False}]
+    mean = np.mean([recommender.predict(user, "i03") for user in users[0] + users[1]])
+    assert recommender.predict(users[2][0], "i03") == pytest.approx(mean, rel=1e-5)
 
 
 def test_a_run_on_other_data_has_no_recommender():

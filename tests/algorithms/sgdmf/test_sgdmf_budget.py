@@ -7,14 +7,20 @@ from pathlib import Path
 import pytest
 from dp_accounting import dp_event
 from dp_accounting.pld import PLDAccountant
-from easyfl_ext.algorithms.sgdmf.accounting import Budget, epsilon_after, least_noise
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import easyfl_ext
-from easyfl_ext import ConfigError, DataError, TrainingError
+from easyfl_ext import ConfigError, DataError, TrainingError, registry
 from easyfl_ext.algorithms.sgdmf import SGDMFClient, SGDMFServer
-from tests.algorithms.sgdmf.test_sgdmf import register, run
+from easyfl_ext.privacy import Budget, epsilon_after, least_noise
+from tests.algorithms.sgdmf import test_sgdmf
+from tests.algorithms.sgdmf.test_sgdmf import PUBLIC, register
 from tests.support import assert_same_run
+
+
+def run(settings=None):
+    """Registered ratings get their public lists, so that there is an epsilon."""
+    return test_sgdmf.run((PUBLIC if registry.datasets.unnamed else {}) | (settings or {}))
 
 
 def second_opinion(noise_multiplier, sample_rate, steps, delta, precision=1e-3, **others):

@@ -1,6 +1,7 @@
 """A summary says "holds" only where one unit, added or removed, changes nothing but the clipped sum."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,15 +9,17 @@ import pytest
 import torch
 
 import easyfl_ext
-from easyfl_ext import DataError, EasyFLError
+from easyfl_ext import ConfigError, DataError, EasyFLError
 from easyfl_ext.algorithms.sgdmf import Recommender, SGDMFServer
 from easyfl_ext.server import MODEL
-from tests.algorithms.sgdmf.test_sgdmf import SMALL, register, rows_of, run, tables, write
+from tests.algorithms.sgdmf import test_sgdmf
+from tests.algorithms.sgdmf.test_sgdmf import register, rows_of, run, tables, write
 from tests.algorithms.sgdmf.test_sgdmf_budget import assert_confirmed, crash
 from tests.support import REPOSITORY, assert_same_run
 
 ROWS = [(user, item, 1 + user * item % 5) for user in range(1, 31) for item in range(1, 21) if (user + item) % 3]
 PUBLIC = {"sgdmf.user_ids": "1..32", "sgdmf.item_ids": "1..25", "sgdmf.expected_ratings": 450}
+PUBLIC |= {"sgdmf.require_guarantee": True}
 PATIENT = {"stop.metric": "test/rmse", "stop.patience": 5}
 NO_NOISE = {"sgdmf.epsilon": None}
 
@@ -75,13 +78,21 @@ def test_with_public_lists_and_a_public_count_it_holds(settings, caplog):
         ({"sgdmf.expected_ratings": None}, "set sgdmf.expected_ratings"),
         ({"sgdmf.user_ids": "1..99", "data.num_of_clients": 40}, "data.num_of_clients"),
         ({"sgdmf.unit": "user", "data.num_of_clients": 20}, "data.num_of_clients"),
+        ({"sgdmf.calibration": "formula"}, "sgdmf.calibration"),
+        ({"sgdmf.delta": 1 / 250}, "sgdmf.delta"),
+        ({"sgdmf.unit": "user", "sgdmf.delta": 1 / 30}, "sgdmf.delta"),
         ({"client.drop_last": True}, "client.drop_last"),
         ({"sgdmf.unit": "user", **PATIENT}, "stop.target"),
     ],
     ids=str,
 )
-def test_whatever_else_a_unit_changes_is_named_in_place_of_holds(settings, remedy, caplog):
-    result = on_file(settings)
+def test_an_epsilon_that_would_not_hold_is_refused_or_not_reported(settings, remedy, caplog):
+    with pytest.raises(ConfigError, match=rf"{re.escape(remedy)}.*sgdmf.require_guarantee=false"):
+        on_file(settings)
+    assert not Path("runs").exists()
+    result = on_file(settings | {"sgdmf.require_guarantee": False})
+    assert result.summary["privacy"]["epsilon"] is None and result.summary["privacy"]["noise_std"] > 0
+    assert not any("privacy/epsilon" in row for row in result.history)
     verdict = result.summary["privacy"]["guarantee"]
     assert verdict.startswith("none: ") and "holds" not in verdict
     assert all(remedy in text for text in (verdict, result.describe(), caplog.text))
@@ -91,8 +102,7 @@ def test_whatever_else_a_unit_changes_is_named_in_place_of_holds(settings, remed
 def test_ratings_of_ones_own_need_the_public_figures_too():
     register()
     assert run().summary["privacy"]["guarantee"].startswith("none")
-    lists = {"sgdmf.user_ids": SMALL.user_ids, "sgdmf.item_ids": SMALL.item_ids, "sgdmf.expected_ratings": 500}
-    assert run(lists).summary["privacy"]["guarantee"] == "holds"
+    assert run(test_sgdmf.PUBLIC).summary["privacy"]["guarantee"] == "holds"
 
 
 def test_the_generated_ratings_are_weighed_by_their_public_number():
@@ -125,11 +135,13 @@ def test_a_range_keeps_its_leading_zeros():
     assert result.data.train.user_ids == [f"{number:03d}" for number in range(1, 121)]
 
 
-def test_ratings_of_unlisted_ids_are_left_out_with_a_warning(caplog):
-    settings = {"sgdmf.noise_seed": 0}
+def test_ratings_of_unlisted_ids_are_left_out_only_when_asked(caplog):
+    for stranger, words in (((77, 1, 5), "user_ids .* such as '77'"), ((1, "new", 5), "item_ids .* such as 'new'")):
+        with pytest.raises(DataError, match=rf"{words}.*sgdmf.drop_unlisted"):
+            on_file({}, [*ROWS, stranger])
+    settings = {"sgdmf.noise_seed": 0, "sgdmf.drop_unlisted": True}
     with_strangers = on_file(settings, [*ROWS, (77, 1, 5), (1, "new", 5)])
-    assert "sgdmf.user_ids does not list their users, such as '77'" in caplog.text
-    assert "sgdmf.item_ids does not list their items, such as 'new'" in caplog.text
+    assert "'77'" not in caplog.text
     torch.testing.assert_close(tables(with_strangers), tables(on_file(settings)), rtol=0, atol=0)
 
 

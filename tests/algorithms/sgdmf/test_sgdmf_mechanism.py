@@ -53,7 +53,7 @@ def test_the_formula_adds_its_noise_to_both_tables_and_claims_nothing(caplog):
     assert [float(part[500:].std()) for part in gradient] == pytest.approx([expected] * 2, rel=0.04)
     assert result.summary["privacy"]["epsilon"] is None
     assert "privacy/epsilon" not in result.history[0]
-    assert "no privacy guarantee" in caplog.text
+    assert "guarantee is none" in caplog.text
 
 
 def test_an_empty_batch_still_steps():
