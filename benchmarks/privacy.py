@@ -19,6 +19,7 @@ from easyfl_ext.types import Tree
 
 CONFIG = Path(__file__).parents[1] / "configs" / "private_fashion.yaml"
 COMMON = {"execution.backend": "inline", "execution.threads": 1, "tracking.log_level": "ERROR"}
+COMMON |= {"privacy.log_raw_figures": True}
 ORDINARY = {"privacy.epsilon": None, "privacy.clip_norm": None}
 METHODS: dict[str, Tree] = {
     "epsilon 2": {},

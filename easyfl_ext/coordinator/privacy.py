@@ -216,7 +216,12 @@ def _check_uploads(assembly: Assembly) -> None:
     for own, names in names_by_class(cls, BaseClient).items():
         if "extras" in names:
             raise _refuse(f"{own.__name__} sends extras, which have no noise", f"Use another algorithm, {OR_SAMPLE}")
-        if "aggregation_weight" in names and assembly.conf.server.aggregation_strategy != "equal":
+        # The built-in clients that get this far set it to 1.
+        if (
+            "aggregation_weight" in names
+            and not is_built_in(own)
+            and assembly.conf.server.aggregation_strategy != "equal"
+        ):
             raise _refuse(
                 f"{own.__name__} uses aggregation_weight, but the noise is set for clients that weigh equally",
                 f"To accept equal weights set server.aggregation_strategy=equal, {OR_SAMPLE}",

@@ -13,6 +13,7 @@ from tests.support import BASE, Net, register_problem, run, seeded_model
 
 #: One budget for most tests, as each new one takes the accountant a second.
 PRIVATE = {"privacy.epsilon": 2.0, "privacy.clip_norm": 0.5, "server.clients_per_round": 2}
+PRIVATE |= {"privacy.log_raw_figures": True}
 SEEDED = PRIVATE | {"privacy.noise_seed": 1}
 
 

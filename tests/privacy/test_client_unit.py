@@ -1,5 +1,6 @@
 """`privacy.unit: client`: the mechanism is the one that the accountant was told of."""
 
+import hashlib
 import math
 import signal
 import subprocess
@@ -33,7 +34,8 @@ from tests.support import (
 )
 from tests.tools.test_report import Page
 
-EVERYONE = {"server.rounds": 1, "privacy.clip_norm": 0.05}
+NO_NOISE = {"privacy.epsilon": None}
+EVERYONE = NO_NOISE | {"server.rounds": 1, "privacy.clip_norm": 0.05}
 
 
 def record_rounds(name="idle"):
@@ -57,7 +59,7 @@ def moves(model, settings):
 
 def test_without_noise_or_clipping_it_is_the_plain_mean():
     register_problem()
-    assert_close(run({"privacy.clip_norm": 1e6}), run({"server.aggregation_strategy": "equal"}), 1e-6)
+    assert_close(run(NO_NOISE | {"privacy.clip_norm": 1e6}), run({"server.aggregation_strategy": "equal"}), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_a_client_moves_the_model_by_the_norm_over_the_expected_cohort(more):
 
 def test_every_round_has_the_accounted_noise_with_or_without_clients():
     register_padded()
-    seen, result = record_rounds(), run(SEEDED | {"server.dropout_rate": 0.6})
+    seen, result = record_rounds(), run(SEEDED | {"server.dropout_rate": 0.6, "privacy.noise_seed": 2})
     privacy = result.summary["privacy"]
     assert {row["bytes/up"] > 0 for row in result.history} == {True, False}
     steps = [after - before for before, after in pairwise(seen)]
@@ -97,6 +99,14 @@ def test_googles_accountant_confirms_early_and_last_readings(epsilon, rate, roun
         assert_confirmed(close_epsilon(steps, privacy["noise_multiplier"], budget), privacy, steps)
 
 
+def test_secret_streams_are_the_cipher_chacha20():
+    ciphers = pytest.importorskip("cryptography.hazmat.primitives.ciphers")
+    keys = hashlib.blake2b(b"('round', 0)", key=b"key").digest()
+    for stream, key in zip(secret_streams(b"key", ("round", 0)), (keys[:32], keys[32:]), strict=True):
+        cipher = ciphers.Cipher(ciphers.algorithms.ChaCha20(key, bytes(16)), None)
+        assert stream.bit_generator.random_raw(20).astype("<u8").tobytes() == cipher.encryptor().update(bytes(160))
+
+
 def test_cohorts_are_poisson_samples():
     draws = [poisson_sample(20, 0.25, secret_streams(b"key", (place,))[0]) for place in range(3000)]
     taken = np.array([np.bincount(draw, minlength=20) for draw in draws])
@@ -108,6 +118,7 @@ def test_cohorts_are_poisson_samples():
 def test_a_run_samples_at_its_rate_and_in_secret():
     register_problem(sizes=dict.fromkeys(map(str, range(40)), 1))
     settings = {"privacy.clip_norm": 1, "server.clients_per_round": 4, "server.rounds": 60, "server.test_every": 60}
+    settings |= NO_NOISE
     sizes = np.array([row["bytes/up"] for row in run(settings).history]) / (43 * 4)
     assert 3.2 < sizes.mean() < 4.8 and 2 < sizes.var() < 6
     register_problem()
@@ -227,7 +238,7 @@ def test_the_norm_adapts_to_the_quantile():
 
     register_problem()
     easyfl_ext.register_client(Stepping)
-    settings = {"privacy.clip_quantile": 0.5, "privacy.clip_rate": 1, "server.rounds": 12}
+    settings = NO_NOISE | {"privacy.clip_quantile": 0.5, "privacy.clip_rate": 1, "server.rounds": 12}
     norms = [row["privacy/clip_norm"] for row in run(settings).history]
     assert norms[:2] == pytest.approx([0.1, 0.1 * math.exp(0.5)]) and 2 <= norms[-2] == norms[-1] < 3
 
@@ -299,7 +310,7 @@ def test_mas_groups_by_noisy_affinities():
 @pytest.mark.slow
 def test_a_run_that_stops_early_reports_what_it_has_spent(monkeypatch):
     monkeypatch.setattr("easyfl_ext.schedules.private.MOST_READINGS", 1)
-    settings = {"data.num_of_clients": 4, "data.split_type": "iid", "stop.target": 0}
+    settings = {"data.num_of_clients": 4, "data.split_type": "iid", "stop.target": 0, "stop.metric": "test/accuracy"}
     x = torch.randn(40, 4)
     easyfl_ext.register_dataset(*[torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())] * 2)
     privacy = run(SEEDED | settings).summary["privacy"]

@@ -1,4 +1,4 @@
-"""What would void the guarantee is refused before training, and an older program's own section stays its own."""
+"""What would void the guarantee is refused before training."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer
 from easyfl_ext.errors import ConfigError
 from tests.privacy.support import SEEDED
-from tests.support import assert_identical, register_problem, run, seeded_model
+from tests.support import assert_close, register_problem, run, seeded_model
 
 SAMPLE = {"privacy.unit": "sample"}
 
@@ -31,7 +31,7 @@ def assert_refused(settings, reason):
         ({"attack.type": "alie", "attack.share": 0.25}, "wait for the honest"),
         ({"server.random_selection": False}, "sampled at random"),
         ({"stop.seconds": 5}, "stop.seconds"),
-        ({"stop.target": 50}, "stop on a figure"),
+        ({"stop.target": 50, "stop.metric": "test/accuracy"}, "stop on a figure"),
         ({"stop.patience": 2, "stop.metric": "train/loss"}, "stop on a figure"),
         ({"server.turn_timeout": 5, "server.on_client_error": "skip"}, "could not replay"),
         ({"privacy.clip_quantile": 0.5}, "whole budget"),
@@ -68,6 +68,7 @@ def test_a_server_is_refused(members, reason):
     [
         ({"train": lambda self, conf, device: None}, "a way of its own"),
         ({"post_train": lambda self: self.train_data.samples(self.cid)}, "uses train_data"),
+        ({"post_train": lambda self: self.training_loss()}, "uses training_loss"),
         ({"post_train": lambda self: self.train_loss}, "uses train_loss"),
     ],
 )
@@ -100,23 +101,31 @@ def test_batch_norm_is_refused_unless_it_stays_with_the_clients():
 
 
 def test_a_tables_statistics_must_be_declared_public():
-    Path("t.csv").write_text("site,x,y\n" + "".join(f"{'abcd'[row % 4]},{row},{row % 7}.5\n" for row in range(40)))
+    Path("t.csv").write_text(
+        "site,x,y\n" + "".join(f"{'abcd'[row % 4]},{row % 9 / 4},{row % 7}.5\n" for row in range(40))
+    )
     table = {"data.dataset": "table", "data.root": "t.csv", "data.targets": "y", "data.client_column": "site"}
     assert_refused(table, "public_statistics")
     privacy = run(SEEDED | table | {"privacy.public_statistics": True}).summary["privacy"]
     assert "preprocessing" in privacy["outside"] and "test/*" not in privacy["covered"]
 
 
-def test_an_older_programs_own_section_stays_its_own():
-    seen = []
+@pytest.mark.parametrize(("unit", "units"), [("client", 4), ("sample", 48)])
+def test_a_delta_of_one_over_the_units_is_refused(unit, units):
+    register_problem()
+    assert_refused({"privacy.unit": unit, "privacy.delta": 1 / units}, rf"one of the {units} {unit}s.*privacy.delta")
+    below = {"privacy.unit": unit, "privacy.delta": 0.99 / units, "server.rounds": 1}
+    assert run(SEEDED | below).summary["privacy"]["delta"] == 0.99 / units
 
-    class Noising(BaseClient):
+
+def test_a_clients_own_weight_must_be_given_up():
+    class Heavy(BaseClient):
         def post_train(self):
-            seen.append(dict(self.conf.privacy))
+            self.aggregation_weight = 1.0 + (self.cid == "a")
 
     register_problem()
-    plain = run()
-    easyfl_ext.register_client(Noising)
-    result = run(privacy={"epsilon": 1, "clip_norm": 0.01})
-    assert seen[0] == {"epsilon": 1, "clip_norm": 0.01} and "privacy" not in result.summary
-    assert_identical(result, plain)
+    easyfl_ext.register_client(Heavy)
+    assert_refused({}, "aggregation_strategy=equal")
+    given_up = run(SEEDED | {"server.aggregation_strategy": "equal"})
+    easyfl_ext.register_client(BaseClient)
+    assert_close(given_up, run(SEEDED))

@@ -210,15 +210,17 @@ def test_a_mixin_still_changes_the_weighted_loss(settings):
 
 
 @pytest.mark.slow
-def test_a_users_own_loss_gets_a_word_and_keeps_its_own_meaning_of_the_key(caplog):
+def test_a_users_own_loss_gets_a_word_and_a_wrong_name_is_refused_all_the_same(caplog):
     class Own(BaseClient):
         def compute_loss(self, batch):
             return sum(losses_of(self.model, *batch).values())
 
     register_tasks()
     easyfl_ext.register_client(Own)
-    assert_identical(run_with("pcgrad"), run_with("dwa"))
-    assert caplog.text.count("has no effect on Own") == caplog.text.count("task_weighting is only passed on") == 1
+    assert_identical(run_with("pcgrad"), run_with("fixed"))
+    assert caplog.text.count("has no effect on Own") == 1
+    with pytest.raises(ConfigError, match="cannot be 'dwa'"):
+        run_with("dwa")
 
 
 def test_what_cannot_be_right_is_refused():
