@@ -51,7 +51,8 @@ def run(algorithm: str, megabytes: int, is_named: bool) -> int:
     with tempfile.TemporaryDirectory() as place:
         arguments = {"megabytes": megabytes, "is_named": is_named}
         tracking = {"log_dir": place, "log_level": "ERROR"}
-        easyfl_ext.run({**CONFIG, "algorithm": algorithm, "model_args": arguments, "tracking": tracking}).model.eval()
+        result = easyfl_ext.run({**CONFIG, "algorithm": algorithm, "model_args": arguments, "tracking": tracking})
+        (result.client_model(result.clients[0]) if algorithm == "local" else result.model).eval()
         return sum(file.stat().st_size for file in Path(place).rglob("*") if file.is_file())
 
 

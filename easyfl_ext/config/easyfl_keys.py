@@ -58,6 +58,14 @@ def translate_gpu(tree: Tree) -> Tree:
     return merge({"execution": {"workers": count}}, rest) if count > 1 else rest
 
 
+def translate_strategy(tree: Tree) -> Tree:
+    """EasyFL's MAS application misspells `server.aggregation_strategy`."""
+    if not isinstance(server := tree.get("server"), dict) or "aggregation_stragtegy" not in server:
+        return tree
+    rest = dict(server)
+    return tree | {"server": {"aggregation_strategy": rest.pop("aggregation_stragtegy")} | rest}
+
+
 def clock_of_delays(section: object) -> Tree | None:
     """The section `clock` for EasyFL's `resource_heterogeneous`: log-normal speeds that vary as its delays do."""
     if not (isinstance(section, dict) and section.get("simulate")):

@@ -101,6 +101,7 @@ def read_layers(*sources: Source) -> Tree:
     given: Tree = {}
     for source in sources:
         tree = easyfl_keys.translate_gpu(_nest_sections(read_source(source, keys), schema))
+        tree = easyfl_keys.translate_strategy(tree)
         if "server.clients_per_round" in flatten(tree) and isinstance(given.get("server"), dict):
             # Two keys for one number: the later wins.
             given["server"].pop("client_share", None)

@@ -64,7 +64,8 @@ def check_defence(assembly: Assembly) -> None:
     if hook and not predates(3):
         raise ConfigError(
             f"{assembly.server_class.__name__}.{hook} combines the uploads by itself, which bypasses "
-            f"server.aggregation_strategy, server.mixing and server.clip_norm. Call super().{hook} there, or unset them."
+            "server.aggregation_strategy, server.mixing and server.clip_norm. "
+            f"Call super().{hook} there, or unset them."
         )
     if not rule.holds_updates:
         return

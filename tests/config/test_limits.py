@@ -29,7 +29,7 @@ def test_too_many_references_and_too_long_a_chain_are_refused():
         load_config({"model_args.many": ["${seed}"] * 201})
     with pytest.raises(ConfigError, match="through up to 10 others"):
         load_config({"model_args": {f"a{place}": f"${{.a{place + 1}}}" for place in range(30)} | {"a30": 1}})
-    with pytest.raises(ConfigError, match="model_args.a cannot be used"):
+    with pytest.raises(ConfigError, match=r"model_args\.a cannot be used"):
         load_config({"model_args": {"a": "${.b}", "b": "${.a}"}})
 
 

@@ -38,7 +38,7 @@ def test_any_slip_of_one_letter_in_a_privacy_key_is_refused(own_class, others, s
     key, typed = slip
     if own_class:
         easyfl_ext.register_client(own_class)
-    with pytest.raises(ConfigError, match="Unknown key|must be|is a section"):
+    with pytest.raises(ConfigError, match=r"Unknown key|must be|is a section"):
         load_config({**{other: value for other, value in others.items() if other != key}, typed: PRIVACY_KEYS[key]})
 
 
@@ -78,6 +78,13 @@ def test_a_class_may_declare_a_near_miss_but_not_a_key_of_a_feature(caplog):
     assert "Unknown key" not in caplog.text
     with pytest.raises(ConfigError, match=r"Unknown key privacy\.mine"):
         load_config({**BUDGET, "privacy.mine": 1})
+
+
+def test_the_keys_of_easyfls_applications_pass():
+    easyfl_ext.register_client(Mine)
+    client = ["model", "gaussian", "image_size", "random_selection", "momentum_update", "test_every", "buc.batch_size"]
+    keys = dict.fromkeys(["tid", "server.save_predictor", *(f"client.{name}" for name in client)], 1)
+    assert load_config({**keys, "server.aggregation_stragtegy": "equal"}).server.aggregation_strategy == "equal"
 
 
 def test_a_class_that_reads_built_in_keys_changes_none_of_them():

@@ -52,7 +52,7 @@ def test_a_draw_that_takes_everyone_keeps_the_tag_of_all():
 def test_a_run_on_some_clients_stops_on_their_tag():
     register_problem()
     keys = {**FIRST_TWO, "server.rounds": 3, "server.test_all": False, "algorithm": "ditto", "stop.target": 1}
-    with pytest.raises(ConfigError, match="stop.metric=personal/subset/accuracy"):
+    with pytest.raises(ConfigError, match=r"stop\.metric=personal/subset/accuracy"):
         run({**keys, "stop.metric": "personal/accuracy"})
     assert run({**keys, "stop.metric": "personal/subset/accuracy"}).summary["rounds"] == 1
 
