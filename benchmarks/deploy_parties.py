@@ -29,6 +29,8 @@ COMMON = {
     "server": {"rounds": 4, "clients_per_round": 3},
     "data": {"num_of_clients": 3, "image_size": 8},
     "execution": {"threads": 1, "batched": False},
+    # The cases have only a few rows at each site.
+    "site": {"min_count": 1},
 }
 CLASSIFIER = {
     "model": "mlp",

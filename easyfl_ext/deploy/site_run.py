@@ -50,6 +50,8 @@ class SiteRun:
         self.digest, self._config, self._share, self._cid = terms.digest(), config, share, share.client
         self._record = {"run": terms.run, "terms": self.digest, "share": asdict(share)}
         self.folder = folder = _folder_of(terms, home)
+        if folder.config.exists() and not _has_terms(folder, terms):
+            raise MessageError("its settings are not those that the run began with")
         conf.task_id = folder.path.name
         self.assembly = assembly = runs.prepare(conf, share=share)
         check_share(assembly.data, share)
@@ -165,13 +167,14 @@ class SiteRun:
 
 
 def as_begun(terms: Terms, home: Path) -> AbstractContextManager[None]:
-    """A run that the site has stored goes on under the release that began it, and under the same terms alone."""
+    """A run that the site has stored goes on under the release that began it. Other terms get no such allowance."""
     folder = _folder_of(terms, home)
-    if not folder.config.exists():
-        return nullcontext()
-    if folder.read_json(folder.manifest).get(SITE_KEY, {}).get("terms") != terms.digest():
-        raise MessageError("its settings are not those that the run began with")
-    return folder.as_begun()
+    is_stored = folder.config.exists() and _has_terms(folder, terms)
+    return folder.as_begun() if is_stored else nullcontext()
+
+
+def _has_terms(folder: RunFolder, terms: Terms) -> bool:
+    return folder.read_json(folder.manifest).get(SITE_KEY, {}).get("terms") == terms.digest()
 
 
 def check_share(data: DataBundle, share: Share) -> None:

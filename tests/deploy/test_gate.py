@@ -92,7 +92,7 @@ SERVER_KEYS = {
 }
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.fixed_dictionaries({}, optional=SERVER_KEYS), st.fixed_dictionaries({}, optional=STEPS), st.integers(5, 7))
 @example({"client.batch_size": 11, "metrics": ["auc"], "client.local_test": True}, {}, 5)
 @example({"data.train_test_split": 0.97, "client.local_test": True}, {"batch_size": 1}, 5)

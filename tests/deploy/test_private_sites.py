@@ -25,6 +25,7 @@ from tests.support import BASE, assert_identical, differ, register_problem, run
 
 pytestmark = pytest.mark.slow
 PRIVATE = {**BASE, "privacy.unit": "sample", "privacy.epsilon": 3, "privacy.clip_norm": 1.0, "checkpoint.every": 0}
+PRIVATE["privacy.log_raw_figures"] = True
 
 
 @pytest.fixture(autouse=True)

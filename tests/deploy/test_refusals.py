@@ -139,7 +139,7 @@ def test_a_path_in_the_servers_config_is_not_sent_and_a_site_has_its_own():
             self.track(self.conf.own.cache.strip("/"), self.conf.own.rate)
 
     easyfl_ext.register_client(Caching)
-    link = InProcess({name: {"site.client": name, "own.cache": "/here", "own.rate": 1} for name in SIZES})
+    link = InProcess({name: {"site.client": name, "own.cache": "/here"} for name in SIZES})
     result = server.serve({**BASE, "own.cache": "/there", "own.rate": 2, "server.rounds": 1}, link)
     assert result.history[0]["here"] == 2
     assert not any(b"there" in call.payload for call, _ in link.wire)

@@ -138,7 +138,7 @@ def test_each_site_with_only_its_own_data_and_a_server_with_none():
     assert_identical(result, simulated)
     for tag in ("test/accuracy", "test/loss", "val/loss", "test/auc_mean"):
         assert result.metrics[tag] == pytest.approx(simulated.metrics[tag])
-    assert not any(reply.measured.kept for reply in link.replies("test"))
+    assert {key for reply in link.replies("test") for key in reply.measured.kept} == {"rows"}
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from easyfl_ext import ConfigError, DataError
 from easyfl_ext.coordinator.result import stored_spec
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.storage.run_folder import RunFolder
-from tests.deploy.in_process import AS_DEPLOYED, InProcess
+from tests.deploy.in_process import AS_DEPLOYED, InProcess, with_request
 from tests.support import BASE, assert_close, run
 
 HOSPITALS = {"east": 30, "north": 41, "south": 25}
@@ -134,6 +134,19 @@ def test_classes_that_one_site_writes_as_numbers_are_not_taken_for_further_ones(
     write_tables(change)
     with pytest.raises(DataError, match="'0', '1' at the site 'south', and 'ill', 'well' elsewhere"):
         serve({**BASE, **SMALL}, hospitals(["stage", "days"]))
+
+
+def test_a_server_cannot_search_for_a_targets_values_by_calling_them_classes(caplog):
+    def guessing(request, _):
+        if request.step == "tally":
+            request.terms.table.schema.targets["days"] = [str(tenth / 10) for tenth in range(300)]
+
+    write_tables()
+    link = hospitals(["days"], **{"site.min_count": 5})
+    link.carry = lambda call, handle: handle(with_request(call, guessing))
+    with pytest.raises(ConfigError, match="DataError"):
+        serve({**BASE, **SMALL}, link)
+    assert "read the target 'days' as classes" in caplog.text
 
 
 def test_patients_names_stay_at_a_site_where_each_has_several_rows(caplog):

@@ -118,15 +118,19 @@ def survey_target(source: Source, name: str, stated: str, least: int) -> TargetS
         )
         return TargetSurvey("empty", 0, [])
     if not stated and source.is_numeric(name):
-        numbers = source.numbers(name)
-        column = reading.numbered_classes(numbers)
-        if len(column.values) > reading.MOST_NUMBERED_CLASSES or np.nan_to_num(numbers % 1).any():
+        column = reading.numbered_classes(source.numbers(name))
+        if not _may_be_classes(column):
             return TargetSurvey("numbers", filled, [])
         return TargetSurvey("undecided", filled, rare.frequent(column, least))
     if not isinstance(column, TextColumn):
         return TargetSurvey("numbers", filled, [])
     reading.check_classes(source, name, column, bool(stated))
     return TargetSurvey("categories", filled, rare.frequent(column, least))
+
+
+def _may_be_classes(numbered: TextColumn) -> bool:
+    values = numbered.values
+    return len(values) <= reading.MOST_NUMBERED_CLASSES and all(float(value).is_integer() for value in values)
 
 
 def shared_table(shared: SharedTable, least: int, conf: DictConfig) -> DataBundle:
@@ -189,7 +193,7 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
         features[name] = column
     types = {name_key(name): kind for name, kind in reading.stated_types(data).items()}
     found = {
-        name: source.numbers(name) if classes is None else _classes_in(source, name, name_key(name) in types)
+        name: source.numbers(name) if classes is None else _classes_in(source, name, types.get(name_key(name), ""))
         for name, classes in schema.targets.items()
     }
     reading.refuse_suspects(source, Columns(features, found, None), data)
@@ -200,18 +204,20 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
     return reading.with_targets(Columns(features, targets, None, source.code_page))
 
 
-def _classes_in(source: Source, name: str, is_stated: bool) -> TextColumn:
+def _classes_in(source: Source, name: str, stated: str) -> TextColumn:
     if not source.is_numeric(name):
         return source.categories(name)
-    if is_stated:
-        return cast(TextColumn, reading.typed_target(source, name, "classification")[0])
-    return reading.numbered_classes(source.numbers(name))
+    column = reading.typed_target(source, name, stated)[0] if stated else reading.numbered_classes(source.numbers(name))
+    # By naming guesses as classes, a server could else search for a row's value.
+    if not isinstance(column, TextColumn) or not (stated or _may_be_classes(column)):
+        raise DataError(f"The other sites read the target {shown(name)} as classes. Set data.target_types everywhere.")
+    return column
 
 
 def agreed_classes(schema: Schema, least: int, source: Source, name: str) -> TextColumn:
     """The column of classes that goes with a site's texts."""
     (classes,) = schema.targets.values()
-    return rare.as_classes(name, _classes_in(source, name, True), classes or [], least)
+    return rare.as_classes(name, _classes_in(source, name, "classification"), classes or [], least)
 
 
 def _statistics(columns: Columns, rows: Rows) -> Statistics:
