@@ -105,11 +105,6 @@ def names_its_source(data: Fingerprint) -> bool:
     return bool(data.get("digest") or (data.get("contents") and not data["follows_seed"]))
 
 
-def hides_its_source(data: Fingerprint) -> bool:
-    """Whether the data is a user's own, and differs by seed as much as it would by source."""
-    return bool(data.get("contents")) and not names_its_source(data)
-
-
 def is_same_source(first: Fingerprint, second: Fingerprint) -> bool:
     return not _source_difference(first, second)
 

@@ -254,13 +254,12 @@ def test_a_report_averages_partitions_of_one_data_set_and_not_two_data_sets():
 @pytest.mark.parametrize(
     "seed_of", [lambda conf: conf.seed, lambda conf: conf["seed"], lambda _: np.random.randint(99)]
 )
-def test_a_report_averages_data_that_is_drawn_from_the_seed_and_warns(seed_of, caplog):
+def test_a_report_averages_data_that_is_drawn_from_the_seed(seed_of):
     register_problem()
     easyfl_ext.register_dataset(lambda conf: [client_data(seed=seed_of(conf))] * 2)
     for seed in range(2):
         run(ONE_ROUND, seed=seed)
     assert report_rows() == [("fedavg", "2")]
-    assert caplog.text.count("their data follows the seed") == 1
 
 
 def test_a_report_keeps_registered_data_apart_from_the_default():
