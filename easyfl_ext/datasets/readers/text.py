@@ -192,7 +192,7 @@ def _tokenized(
 
 def _as_plain_text(texts: list[str], tokenizer: "PreTrainedTokenizerBase", most: int) -> list[list[int]]:
     """The texts' tokens, among which `</s>` or `[SEP]` is special only where the tokenizer itself has put it."""
-    encode = partial(tokenizer, split_special_tokens=True)
+    encode = partial(tokenizer.__call__, split_special_tokens=True)
     encoded = encode(texts, truncation=True, max_length=most, return_special_tokens_mask=True)
     # A vocabulary such as SentencePiece's also has them as words, so they are spelt out.
     spelt = {
