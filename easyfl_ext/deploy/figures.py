@@ -90,6 +90,11 @@ def make_poolable(evaluations: Collection[tuple[Metrics, int]], objective: Objec
         for name, metric, score in _scores(objective)
         if any(tag_of(metric + BY_SITE, name) in measured for measured, _ in evaluations)
     }
+    for metric in {metric for _, metric, score in _scores(objective) if score.evidence in kinds}:
+        objective.warn_once(
+            f"'{metric}' is not pooled, as some site's counts by class might rest on fewer than site.min_count rows. "
+            f"'{metric}{BY_SITE}' is the mean of the sites that tell their own value, if any does."
+        )
     for measured, rows in evaluations if kinds else ():
         figures = objective.figures(measured)
         for name, metric, score in _scores(objective):

@@ -260,7 +260,7 @@ def held_out(*labels):
 
 
 @pytest.mark.slow
-def test_a_figure_has_the_plain_tag_only_if_it_is_that_of_all_rows():
+def test_a_figure_has_the_plain_tag_only_if_it_is_that_of_all_rows(caplog):
     conf = {**BASE, "client.batch_size": 8, "server.rounds": 1, "metrics": ["auc", "f1"]}
     found = serve(conf, own_data(held_out([0, 1, 2] * 20, [0, 1] * 30))).metrics
     pooled = run({**AS_DEPLOYED, **conf}).metrics
@@ -268,7 +268,7 @@ def test_a_figure_has_the_plain_tag_only_if_it_is_that_of_all_rows():
 
     found = serve(conf, link := own_data(held_out([0, 1, 2] * 20, [0, 1] * 30 + [2]))).metrics
     assert not {"test/auc", "test/f1"} & found.keys() and "test/accuracy" in found
-    assert "test/f1_by_site" in found and "test/auc_by_site" in found
+    assert "test/f1_by_site" in found and "test/auc_by_site" in found and "'auc' is not pooled" in caplog.text
     assert not link.replies("test")[1].measured.kept and "outcomes" not in link.replies("test")[1].measured.tallies
 
     found = serve(conf, link := own_data(held_out([0, 1, 2] * 20, [0, 1, 2, 0]))).metrics
