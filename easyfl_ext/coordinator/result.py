@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from easyfl_ext import registry
+from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator.choices import class_in_use, stored_server
 from easyfl_ext.coordinator.session import Session
@@ -70,11 +71,6 @@ class RunResult:
         session = self._open()
         if not session.assembly.data.train.has_client(str(cid)):
             raise ConfigError(f"The run has no client {cid!r}. {suggest(cid, self.clients[:1000])}")
-        if session.driver.download().layout.local and session.states.get(str(cid)) is None:
-            raise ConfigError(
-                f"Client {cid!r} never trained, so its personal parts are still as they were built. "
-                "With more server.rounds or server.clients_per_round, every client takes part."
-            )
         return session.client_model(str(cid))
 
     def describe(self) -> str:
@@ -132,7 +128,7 @@ def _kept_by_clients(config: Tree, model: nn.Module) -> Collection[str]:
     """Earlier releases did not note them, so the run's client is asked, if it is registered here."""
     conf = OmegaConf.create(config | {"task_id": "", "client": {"mixins": [], **config["client"]}})
     try:
-        client = class_in_use(registry.clients, conf)
+        client: type[BaseClient] = class_in_use(registry.clients, conf)
     except ConfigError:
         return ()
     return Layout.of(model, client.local_keys(model, as_settings(BaseServer(conf).client_config()))).local

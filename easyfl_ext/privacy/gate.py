@@ -19,7 +19,18 @@ _SUMMARY = (
     *("versions", "directions", "hostile_clients", "pretrained", "privacy", "affinity", "groups", "measure", "splits"),
 )
 #: Those of run.json. The data's fingerprint and the sites' sizes are not among them.
-_MANIFEST = ("format", "own_classes", "code", "unnamed", "spec", "answer_items", "pretrained", "filled_in", "configs")
+_MANIFEST = (
+    "format",
+    "own_classes",
+    "code",
+    "code_edits",
+    "unnamed",
+    "spec",
+    "answer_items",
+    "pretrained",
+    "filled_in",
+    "configs",
+)
 #: The loggers, each with those below it, that speak only of the config, the files and what has passed the gate.
 _LOGGERS = tuple(
     f"easyfl_ext.{name}."

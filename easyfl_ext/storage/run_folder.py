@@ -187,7 +187,9 @@ class RunFolder:
         return _read_json(self.private(path) if path == self.manifest and os.path.exists(self.private(path)) else path)
 
     def read_summary(self) -> Tree:
-        summary = self.read_json(self.summary) if self.summary.exists() else {"format": FORMAT, "status": "running"}
+        if not self.summary.exists():
+            return {"format": FORMAT, "status": "running"}
+        summary = self.read_json(self.summary)
         # Earlier releases chose a best round on test data, where there was no other.
         return summary | {"best": None} if (summary.get("best") or {}).get("split") == "test" else summary
 

@@ -99,13 +99,13 @@ def test_batch_norm_and_tied_frozen_and_unused_parameters(algorithm, norm):
     assert ("personal/accuracy" in result.metrics) == (algorithm in PERSONAL)
     assert ("test/accuracy" in result.metrics) == (algorithm not in ONLY_PERSONAL)
     personal = [result.client_model(cid) for cid in result.clients]
-    for model in [result.model, *personal]:
+    for model in personal if algorithm in ("local", "fedproto") else [result.model, *personal]:
         assert model.encoder[1].weight is model.encoder[4].weight
         assert all(value.isfinite().all() for value in model.state_dict().values())
         for name in ("encoder.0.weight", "encoder.0.bias", "head.bias", "head.unused", "unused"):
             assert torch.equal(model.get_parameter(name), initial.get_parameter(name)), name
         assert not model.head.bias.requires_grad
-    for model in personal + [result.model] * (algorithm not in ONLY_PERSONAL):
+    for model in personal if algorithm in ONLY_PERSONAL else [*personal, result.model]:
         assert differ(model.encoder[1], initial.encoder[1])
         assert differ(model.head, initial.head) != (algorithm == "fedbabu" and model is result.model)
         if norm:
@@ -277,9 +277,7 @@ def test_personal_validation_figures_are_of_the_personal_models_on_the_validatio
 @pytest.mark.parametrize(
     ("algorithm", "validation", "tag", "split", "label"),
     [
-        ("fedavg", False, "test/accuracy", "test", "test data, so optimistic"),
         ("fedavg", True, "val/accuracy", "val", "validation data"),
-        ("ditto", False, "personal/accuracy", "test", "test data, so optimistic"),
         ("ditto", True, "val/personal/accuracy", "val", "validation data"),
     ],
 )

@@ -105,7 +105,7 @@ def test_fedproto_follows_a_plain_loop_and_predicts_the_nearest_own_prototype():
         own = data[cid]["y"].unique()
         distances = torch.cdist(model.encoder(x), torch.stack([prototypes[c] for c in own.tolist()]))
         assert torch.equal(nearest.client_model(cid)(x).argmax(1), own[distances.argmin(1)])
-    assert_identical(nearest.model, initial)
+    assert_identical(nearest, initial)
     held = len(data["a"]["y"].unique())
     assert held < 3
     assert [nearest.history[0][tag] for tag in ("bytes/up", "bytes/down")] == [held * (5 * 4 + 1), 0]

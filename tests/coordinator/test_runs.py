@@ -37,7 +37,7 @@ def test_the_run_folder_holds_what_the_result_says():
     assert set(rows[0]) == {"round", "round_seconds", "train/loss", "lr", "bytes/up", "bytes/down"}
     assert (rows[0]["lr"], rows[0]["bytes/up"], rows[0]["bytes/down"]) == (0.1, 4 * 43 * 4, 4 * 43 * 4)
     summary = json.loads(Path("runs/x/summary.json").read_text())
-    assert (summary["format"], summary["status"], summary["rounds"]) == (2, "finished", 3)
+    assert (summary["format"], summary["status"], summary["rounds"]) == (3, "finished", 3)
     assert summary["metrics"] == result.metrics == {tag: rows[2][tag] for tag in ("test/loss", "test/accuracy")}
     events = EventAccumulator("runs/x").Reload()
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx([row["train/loss"] for row in rows])
