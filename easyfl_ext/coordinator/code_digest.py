@@ -149,7 +149,7 @@ class _Walk:
             self._items(getattr(value, name, None) for name in ("dataset", "datasets", "transform", "transforms"))
 
     def _add_array(self, array: torch.Tensor | np.ndarray) -> None:
-        if not self._with_values or isinstance(array, nn.parameter.UninitializedTensorMixin):
+        if not self._with_values or isinstance(array, nn.UninitializedParameter | nn.UninitializedBuffer):
             return
         self._value(tuple(array.shape))
         # A module's initial weights are drawn anew in each process.

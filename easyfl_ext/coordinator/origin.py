@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from easyfl_ext import registry
 from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.coordinator.assembly import Assembly
-from easyfl_ext.coordinator.choices import means_unnamed
+from easyfl_ext.coordinator.choices import is_built_in_data, means_unnamed
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import contents_of
 from easyfl_ext.datasets.user_data import as_bundle
@@ -31,8 +31,9 @@ def origin_record(assembly: Assembly) -> Tree:
     except Exception as error:
         logger.info("The data has no seed 0 (%r), so a report keeps its seeds apart.", error)
         contents = {}
-    # The function may leave something behind, such as a vocabulary, which must be that of the run's own seed.
-    _built(conf, conf.seed)
+    if not is_built_in_data(conf):
+        # The function may leave something behind, such as a vocabulary, which must be that of the run's own seed.
+        _built(conf, conf.seed)
     return {"origin": {"contents": contents}}
 
 

@@ -233,7 +233,7 @@ def test_users_text_stays_text_in_every_format():
         summary = {"groups": [[task], ["b"]], "affinity": {task: {task: 1.0, "b": 0.5}, "b": {task: 0.1, "b": 1.0}}}
         store(str(place), {f"test/rmse/{task}": 1.0}, {"algorithm": name}, history, **({} if place else summary))
     store("red", {}, status="failed", error="\x1b[31m")
-    assert "\x1b" not in easyfl_ext.report("runs", target=1, against=names[0]).text
+    assert "\x1b" not in easyfl_ext.report("runs", target=1).text
     written = {file.suffix: file.read_text(encoding="utf-8") for file in Path("runs/report").glob("report.*")}
 
     page = Page(written[".html"])
@@ -315,11 +315,11 @@ def test_a_failed_seed_shows_in_every_table_and_format():
     assert made.rows[2]["reached target"] == 0.5 and np.isnan(made.rows[2]["accuracy vs fedavg"])
     assert {row["failed"] for row in csv_rows() if row["algorithm"] != "fedavg"} == {"1"}
     written = {file.suffix: file.read_text(encoding="utf-8") for file in Path("runs/report").glob("report.*")}
-    # The figures, the target, the differences and the costs.
+    # The figures, the target, three differences and the costs.
     for text in (made.text, written[".md"], written[".tex"]):
-        assert len(re.findall(r"moon .* failed: 7", text)) == 4
+        assert len(re.findall(r"moon .* failed: 7", text)) == 6
     page = Page(written[".html"])
-    assert page.cells.count("failed: 7") == 4 and "moon (failed: 7)" in page.pictures["Curves"]
+    assert page.cells.count("failed: 7") == 6 and "moon (failed: 7)" in page.pictures["Curves"]
 
 
 def test_figures_of_some_clients_have_a_row_of_their_own():

@@ -22,7 +22,7 @@ class Curve(NamedTuple):
 
 def curve_of(group: Group, tag: str) -> Curve | None:
     """Over the rounds that every seed evaluated, so that no point is a mean of fewer seeds than its neighbours."""
-    if group.failed or not group.runs:
+    if group.failed:
         return None
     by_seed = [_points(run, tag) for run in group.runs]
     rounds = sorted(set.intersection(*map(set, by_seed)))

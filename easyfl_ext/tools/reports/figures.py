@@ -83,7 +83,9 @@ class _Results:
     def _draw_curves(self, panel: Axes, scope: str, metric: str, axis: str) -> list[str]:
         ends = {}
         for row in self._rows_with(scope, metric):
-            curve = curve_of(row.group, row.group.runs[0].tag_of(scope, metric)) if row.group else None
+            curve = (
+                curve_of(row.group, row.group.runs[0].tag_of(scope, metric)) if row.group and row.group.runs else None
+            )
             if curve is None or not curve.spent[axis][-1]:
                 continue
             x, style = curve.spent[axis], self._styles[row.label]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from easyfl_ext.tools.reports.document import Cell, Document, Number, Table, printable
 
-_MARKDOWN_ENTITIES = {letter: f"&#{ord(letter)};" for letter in "$~|@{}"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+_MARKDOWN_ENTITIES = {letter: f"&#{ord(letter)};" for letter in "$~|@"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
     # Braces keep a bracket or a star from being read as an argument of the line break before it.
@@ -86,7 +86,7 @@ def _spell(cell: Cell, has_flags: bool) -> str:
 
 def _markdown(text: str) -> str:
     # An underscore inside a word is no markup.
-    escaped = re.sub(r"[\\`*\[\]#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+    escaped = re.sub(r"[\\`*\[\]#{}]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
     escaped = "".join(_MARKDOWN_ENTITIES.get(letter, letter) for letter in escaped)
     # Nor does an address become a link, or the start of a line a list.
     escaped = re.sub(r"(?i)(?<=www)\.|:(?=//)", lambda found: f"&#{ord(found[0])};", escaped)

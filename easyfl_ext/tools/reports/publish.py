@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from easyfl_ext.config.comparison import essential
 from easyfl_ext.errors import ConfigError, import_extra
 from easyfl_ext.storage.files import write_atomically, writing
+from easyfl_ext.storage.secrets import HIDDEN
 from easyfl_ext.tools.reports.document import Document, printable
 from easyfl_ext.tools.reports.formats import as_latex, as_markdown, as_text
 from easyfl_ext.tools.reports.grouping import Study, group_runs
@@ -107,7 +108,11 @@ def _as_list(names: Sequence[str]) -> list[str]:
 def _chosen(study: Study) -> list[Tree]:
     """Whole configs, as nothing shows which keys a grid set. As they were asked for, so a sweep finds its runs."""
     winners = [essential(group.runs[0].asked) for group in study.groups if group.chosen]
-    return [{key: [value] for key, value in asked.items() if key != "seed"} for asked in winners]
+    # A key with a secret is left to the sweep's own config.
+    return [
+        {key: [value] for key, value in asked.items() if key != "seed" and HIDDEN not in str(value)}
+        for asked in winners
+    ]
 
 
 def _summary(study: Study, results: Results) -> str:

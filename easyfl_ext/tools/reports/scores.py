@@ -58,8 +58,9 @@ class Row:
 
     def unbeaten(self, metric: str) -> list[str]:
         """The baselines that are at least as good as this row, on its own seeds."""
-        if self.scope.endswith("subset"):
-            return []  # The baselines are over all clients.
+        # The baselines are over all clients and seeds.
+        if self.scope.endswith("subset") or (self.group and self.group.failed):
+            return []
         if self.group is None or metric not in self.scores or not (way := shared_direction([self.group], metric)):
             return []
         sign = -1 if way == "min" else 1

@@ -15,12 +15,13 @@ from easyfl_ext.types import Tree
 def as_csv(results: Results) -> str:
     study = results.study
     lines: list[list[object]] = [[*study.keys, "models", "round", "chosen_by", "metric", "mean", "std", "seeds"]]
-    lines[0] += _remarks(study, None)
+    is_private = _is_private(study)
+    lines[0] += _remarks(None, is_private)
 
     def add(row: Row, moment: str) -> None:
         start = [*(row.values.get(key, "") for key in study.keys), row.scope, moment, _chosen_by(row, moment)]
         figures = [[metric, mean, "" if std is None else std] for metric, (mean, std) in row.scores.items()]
-        end = [row.seeds, *_remarks(study, row.group).values()]
+        end = [row.seeds, *_remarks(row.group, is_private).values()]
         lines.extend([*start, *figure, *end] for figure in figures or [["", "", ""]])
 
     for moment, rows in {**results.rows, "": baseline_rows(study)}.items():
@@ -35,12 +36,12 @@ def as_csv(results: Results) -> str:
 
 def as_records(results: Results) -> list[Tree]:
     """A mean is under its metric's name, and a spread under that name and `std`."""
-    records = []
+    records, is_private = [], _is_private(results.study)
     for moment, rows in {**results.rows, "": baseline_rows(results.study)}.items():
         for row in rows:
             record = {key: row.values.get(key) for key in results.study.keys}
             record |= {"models": row.scope, "round": moment, "chosen_by": _chosen_by(row, moment), "seeds": row.seeds}
-            record |= _remarks(results.study, row.group)
+            record |= _remarks(row.group, is_private)
             for metric, score in row.scores.items():
                 record[metric] = score.mean
                 if metric in row.by_seed or score.std is not None:
@@ -55,7 +56,11 @@ def _chosen_by(row: Row, moment: str) -> str:
     return row.group.chosen[row.scope].criterion if row.group and row.group.chosen and moment == "tuned" else ""
 
 
-def _remarks(study: Study, group: Group | None) -> Tree:
+def _is_private(study: Study) -> bool:
+    return any(map(privacy_notice, study.groups))
+
+
+def _remarks(group: Group | None, is_private: bool) -> Tree:
     """How many of a row's seeds fell short in each way, and what its guarantee covers, if any run has one."""
     remarks: Tree = {name: len(group.troubles[name]) if group else 0 for name in TROUBLES}
-    return remarks | ({"privacy": privacy_notice(group)} if any(map(privacy_notice, study.groups)) else {})
+    return remarks | ({"privacy": privacy_notice(group)} if is_private else {})

@@ -74,7 +74,7 @@ class StoredRun:
     def is_finished(self) -> bool:
         return bool(self.summary["status"] == "finished")
 
-    @property
+    @cached_property
     def has_diverged(self) -> bool:
         """Whether it ended with a loss that is not finite, which is stored as null."""
         last = (self.history[-1] if self.history else {}) | (self.summary.get("metrics") or {})
@@ -103,7 +103,9 @@ class StoredRun:
         rows = [row for row in self.history if row["round"] <= number]
         sent = sum((row.get("bytes/up") or 0) + (row.get("bytes/down") or 0) for row in rows)
         rounds = min(number + 1, self.summary["rounds"])
-        spent = {"rounds": rounds, "bytes": sent if len(rows) == rounds and not self.gate.is_closed else math.nan}
+        spent = {"rounds": rounds, "bytes": sent if len(rows) == rounds else math.nan}
+        if self.gate.is_closed:
+            return {"rounds": rounds}
         return spent | ({"seconds": rows[-1][CLOCK]} if rows and rows[-1].get(CLOCK) is not None else {})
 
     def figures(self, scope: str, moment: str | int) -> dict[str, float | None]:

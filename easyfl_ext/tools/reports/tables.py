@@ -185,6 +185,8 @@ def _costs_to_target(results: Results) -> Iterator[Table]:
         reached, cells = round(row.scores[REACHED].mean * row.seeds), [column[place] for column in columns]
         if reached < row.seeds:
             cells = [Number(f"> {cell.mean}") if isinstance(cell, Number) else cell for cell in cells]
+        if row.group and row.group.is_withheld:
+            cells = [cell or WITHHELD for cell in cells]
         count = Number(f"{reached} of {row.seeds}")
         table.rows.append([*_key_cells(study, row.values, row.group), row.scope, count, *cells])
     table.notes.append("Up to the first evaluation that is at least as good, so server.test_every sets the precision.")

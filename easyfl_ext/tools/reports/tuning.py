@@ -102,7 +102,9 @@ def _choose(
             return (figure,)
         costs = [cost_to_reach(run, scope, Target(metric, target.value), sign) for run in runs]
         if any(cost and by not in cost for cost in costs):
-            raise ConfigError(f"The runs of '{group.label}' have no simulated time to tune by. Give them a clock.")
+            what = "bytes" if by == "bytes" else "simulated time"
+            fix = WITHHELD_HINT if group.is_withheld else "Give them a clock."
+            raise ConfigError(f"The runs of '{group.label}' have no {what} to tune by. {fix}")
         reached = [cost[by] for cost in costs if cost]
         return 1 - len(reached) / len(runs), statistics.fmean(reached or [0]), figure
 
