@@ -102,7 +102,7 @@ class _Walk:
         stack: list[Any] = []
         memo: list[Any] = []
         marks, frame_end, previous = [0], 0, 0
-        refusal, stack_then = None, []
+        refusal, stack_then = None, list[Any]()
         for opcode, argument, place in pickletools.genops(data):
             # The unpickler would read an opcode that crosses the end of its frame otherwise than it is read here.
             if place is None or previous < frame_end < place or (opcode.name == "FRAME" and place < frame_end):

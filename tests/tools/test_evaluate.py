@@ -41,10 +41,11 @@ def test_random_draws_in_an_evaluation_are_repeated():
 
 
 def test_a_private_recommender_is_evaluated_without_its_secret():
-    result = easyfl_ext.run(
-        {"algorithm": "sgdmf", "server.rounds": 2, "client.local_steps": 2, "execution.backend": "inline"}
-    )
+    conf = {"algorithm": "sgdmf", "server.rounds": 2, "client.local_steps": 2, "execution.backend": "inline"}
+    result = easyfl_ext.run({**conf, "privacy.log_raw_figures": True})
     assert evaluate(result.run_dir) == result.metrics != {}
+    with pytest.raises(easyfl_ext.ConfigError, match="log_raw_figures=true"):
+        evaluate(result.run_dir, ["privacy.log_raw_figures=false"])
 
 
 def test_the_command_measures_the_saved_model_and_takes_moved_data(capsys):
