@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from torch import nn
 import easyfl_ext
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.coordinator.result import stored_model
+from easyfl_ext.storage.run_folder import RunFolder
 
 ROUNDS = 6
 COMMON = {
@@ -108,7 +111,10 @@ def config(case: str, folder: Path, *settings: dict[str, Any]) -> dict[str, Any]
 def fingerprint(folder: Path) -> dict[str, Any]:
     """All that must be the same, bit for bit: weights, personal models, figures, and the rounds in TensorBoard."""
     result = easyfl_ext.open_run(folder)
-    models = [result.model, *map(result.client_model, result.clients)]
+    models = [stored_model(RunFolder.existing(folder))]
+    for cid in result.clients:
+        with suppress(easyfl_ext.ConfigError):  # Its own parts have never trained.
+            models.append(result.client_model(cid))
     tensors = [tensor.numpy().tobytes() for model in models for tensor in model.state_dict().values()]
     # Without purging, TensorBoard's reader would hide a doubled round.
     events = EventAccumulator(str(folder), {"scalars": 0, "images": 0}, purge_orphaned_data=False).Reload()

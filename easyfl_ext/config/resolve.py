@@ -60,9 +60,6 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     schema, unknown = without_keys(full_schema(), passed_on), list[str]()
     optional = {name: schema[name] for name in OPTIONAL_SECTIONS if name in layered and name in schema}
     defaults = defaults_of(without_keys(_schema(in_use), passed_on) | optional)
-    if not _runs_sgdmf(algorithm, classes):
-        # A budget that nobody asked for must not appear in the config, from which another run may start.
-        defaults.get("sgdmf", {}).pop("epsilon", None)
     typed = interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
     tree = check_values(typed, schema, unknown)
 
@@ -84,11 +81,14 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
         )
     if "privacy" in optional:
         _check_budget(layered["privacy"] or {})
-    if not (predates(3) or _runs_sgdmf(algorithm, classes)) and _asks_only_sgdmf_for_noise(given, schema):
-        raise ConfigError(
-            "sgdmf.epsilon adds noise only under algorithm=sgdmf, so this run would have none. "
-            "Use privacy.epsilon and privacy.clip_norm, or leave it out."
-        )
+    if not _runs_sgdmf(algorithm, classes) and "sgdmf" not in passed_on:
+        if _asks_only_sgdmf_for_noise(given, schema) and not predates(3):
+            raise ConfigError(
+                "sgdmf.epsilon adds noise only under algorithm=sgdmf, so this run would have none. "
+                "Use privacy.epsilon and privacy.clip_norm, or leave it out."
+            )
+        # A config shows no budget that its run does not keep.
+        tree.get("sgdmf", {}).pop("epsilon", None)
     if algorithm.options is not None and algorithm.name not in passed_on:
         _run_own_checks(algorithm.name, algorithm.options, tree[algorithm.name])
     return OmegaConf.create(escaped(tree)), warnings

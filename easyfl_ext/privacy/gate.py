@@ -55,11 +55,13 @@ class Gate:
     @classmethod
     def of(cls, config: Mapping[str, Any], summary: Mapping[str, Any] | None = None) -> "Gate":
         """The gate of a run, live or stored in any format. Without its `summary`, no test figure is covered."""
-        privacy, sgdmf = _section(config, "privacy"), _section(config, "sgdmf")
+        privacy, sgdmf, summary = _section(config, "privacy"), _section(config, "sgdmf"), summary or {}
         # An earlier release let a user's class have a section of this name, with keys of its own.
         has_noise = privacy.get("epsilon") is not None and "figure_share" in privacy
-        has_noise |= sgdmf.get("epsilon") is not None and sgdmf.get("calibration") != "formula"
-        covered = _section(summary or {}, "privacy").get("covered", _ALWAYS)
+        # And beside a user's class it stored SGDMF's default budget, whatever ran. Such a summary has no `privacy`.
+        may_be_sgdmf = config.get("algorithm") == "sgdmf" or "status" not in summary or "privacy" in summary
+        has_noise |= may_be_sgdmf and sgdmf.get("epsilon") is not None and sgdmf.get("calibration") != "formula"
+        covered = _section(summary, "privacy").get("covered", _ALWAYS)
         return cls(has_noise, has_noise and not privacy.get("log_raw_figures"), tuple(covered))
 
     def lets(self, tag: str) -> bool:

@@ -136,7 +136,7 @@ def test_a_budget_needs_its_epsilon_written_out(keys):
 def test_sgdmfs_epsilon_is_refused_where_it_adds_no_noise(epsilon):
     with pytest.raises(ConfigError, match="only under algorithm=sgdmf"):
         load_config({"sgdmf.epsilon": epsilon})
-    assert load_config({**BUDGET, "sgdmf.epsilon": epsilon}).sgdmf.epsilon == epsilon
+    assert "epsilon" not in load_config({**BUDGET, "sgdmf.epsilon": epsilon}).sgdmf
 
 
 def test_another_algorithms_config_keeps_sgdmfs_default_budget():

@@ -97,6 +97,16 @@ def test_a_stored_runs_own_sections_do_not_pass_to_a_new_run():
         easyfl_ext.run(folder / "config.yaml")
 
 
+@pytest.mark.parametrize("case", ["stateful", "own_sections"])
+def test_a_stored_run_without_noise_is_not_taken_for_a_private_one(case):
+    register_cases()
+    folder = shutil.copytree(STORED / "v2-3dd29e9" / case, "run")
+
+    assert "guarantee" not in easyfl_ext.open_run(folder).describe()
+    assert "guarantee" not in easyfl_ext.resume(folder).describe()
+    assert "test/loss" in easyfl_ext.evaluate(folder)
+
+
 def test_the_current_format_has_stored_runs():
     assert {path.name for path in (STORED / f"v{FORMAT}").iterdir()} == set(CASES)
 
