@@ -1,6 +1,7 @@
 """One accountant and secret randomness, for the section `privacy` and for an algorithm that adds its own noise."""
 
 from easyfl_ext.config.resolve import privacy_unit
+from easyfl_ext.formats import predates
 from easyfl_ext.privacy.accounting import Budget, epsilon_after, least_noise
 from easyfl_ext.privacy.guarantee import HOLDS, RELATION, check_resume, describe
 from easyfl_ext.privacy.streams import key_of_seed, noise_like, portable_key, secret_streams
@@ -16,6 +17,7 @@ __all__ = [
     "least_noise",
     "noise_like",
     "portable_key",
+    "predates",
     "privacy_unit",
     "secret_streams",
 ]

@@ -1,6 +1,7 @@
 """Keeps what a pass writes into a model from the upload, and from the other samples' gradients."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -67,4 +68,4 @@ def renorm_all_rows(model: nn.Module) -> None:
     """A lookup then finds what it would have made, and no row shows whether a sample has used it."""
     for layer in renorming(model):
         if layer.weight.requires_grad:
-            layer.weight.data.renorm_(layer.norm_type, 0, layer.max_norm)
+            layer.weight.data.renorm_(layer.norm_type, 0, cast(float, layer.max_norm))

@@ -9,9 +9,9 @@ from omegaconf import DictConfig
 from easyfl_ext.algorithms.sgdmf.dataset import USER, RatingsDataset, training_share
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.formats import predates
 from easyfl_ext.privacy import HOLDS as HOLDS
 from easyfl_ext.privacy import RELATION as RELATION
+from easyfl_ext.privacy import predates
 
 VOID = "void for whoever knows sgdmf.noise_seed"
 

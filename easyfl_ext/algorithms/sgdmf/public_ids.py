@@ -14,7 +14,7 @@ from easyfl_ext.config import escaped
 from easyfl_ext.datasets import ID_BYTES, check_fits
 from easyfl_ext.datasets.readers.table_files import USUAL_NAMES, Ratings, name_key, read_table, shown
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.formats import predates
+from easyfl_ext.privacy import predates
 
 logger = logging.getLogger(__name__)
 
