@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
+from torch.nn.functional import cross_entropy
 
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, DataError, FederatedTensorDataset
@@ -274,6 +275,17 @@ def test_a_figure_has_the_plain_tag_only_if_it_is_that_of_all_rows(caplog):
     found = serve(conf, link := own_data(held_out([0, 1, 2] * 20, [0, 1, 2, 0]))).metrics
     assert "test/subset/loss" in found and "test/loss" not in found
     assert [reply.cid for reply in link.replies("test")] == ["a"]
+
+
+@pytest.mark.slow
+def test_a_loss_over_the_whole_set_is_told_by_site_and_the_scores_are_still_pooled():
+    easyfl_ext.register_task(
+        "worst", lambda output, target: cross_entropy(output, target, reduction="none").max(), kind="classification"
+    )
+    conf = {**BASE, "client.batch_size": 8, "server.rounds": 1, "client.tasks": ["worst"], "metrics": ["f1"]}
+    found = serve(conf, own_data(held_out([0, 1, 2] * 5, [0, 1] * 5))).metrics
+    assert found["test/f1"] == run({**AS_DEPLOYED, **conf}).metrics["test/f1"]
+    assert "test/loss_by_site" in found and "test/loss" not in found
 
 
 @pytest.mark.slow

@@ -50,6 +50,8 @@ def protected(columns: Columns, rows: Rows, least: int) -> Columns:
     changed = []
 
     def protect(name: str, column: Column, is_target: bool) -> Column:
+        before: np.ndarray
+        after: np.ndarray
         if isinstance(column, TextColumn):
             own, values = TextColumn(column.codes[rows], column.values), [*dict.fromkeys([*column.values, OTHER])]
             before, after = own.codes, _labels(own, least) if is_target else _folded(own, values, least)
