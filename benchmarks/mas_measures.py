@@ -28,7 +28,8 @@ class NormalisedStep(Lookahead):
     """A step of one length for every source, so that tasks with large gradients do not decide the groups."""
 
     def measure(self, given: Given, losses: Losses, task_losses: TaskLosses, rate: Rate, weight_decay: float) -> Tensor:
-        by_task = (gradients(loss, encoder_parameters(self._model)).values() for loss in losses.values())
+        encoder = encoder_parameters(self._model)
+        by_task = (gradients(loss, encoder, self._model).values() for loss in losses.values())
         lengths = [torch.cat([part.flatten() for part in parts]).norm().clamp(min=1e-12) for parts in by_task]
         # The same values, with gradients of length 1.
         scaled = {

@@ -75,7 +75,7 @@ def compare_models(x: Tensor, y: dict[str, Tensor], file: Path, models: ModuleTy
     theirs = models.xception(tasks=tasks)
     ours = xception(DataSpec((3, 256, 256), {task: (CHANNELS[task], 256, 256) for task in tasks}))
     save_file(theirs.state_dict(), file)
-    load_starting_weights(ours, file)
+    load_starting_weights(ours, file, easyfl_ext.load_config({"init_tasks": tasks}))
     print("Parameters:", *(f"{sum(map(torch.numel, model.parameters())):,}" for model in (ours, theirs)))
     outputs, their_outputs = ours(x), theirs(x)
     report("Outputs in training", ((outputs[task], their_outputs[task]) for task in tasks))

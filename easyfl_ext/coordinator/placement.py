@@ -63,7 +63,7 @@ def resolve_execution(assembly: Assembly) -> None:
     execution.batched = obstacle is None
     _announce_replay(conf)
     if execution.backend == "ray":
-        import_ray(execution.address)
+        import_ray()
     elif execution.address:
         raise ConfigError("execution.address names a Ray cluster. Set execution.backend=ray too.")
     can_interrupt = hasattr(signal, "setitimer") and (

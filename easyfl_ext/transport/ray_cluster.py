@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 PATIENCE_SECONDS = 600.0
 
 
-def import_ray(address: str) -> ModuleType:
+def import_ray() -> ModuleType:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     return import_extra("ray", "ray")
 
@@ -58,7 +58,7 @@ def _on_loopback(ray: ModuleType) -> Iterator[None]:
 
 def joins_cluster(address: str) -> bool:
     """Whether a run takes a cluster as it finds it, and does not start one on this machine."""
-    return bool(address or import_ray(address).is_initialized())
+    return bool(address or import_ray().is_initialized())
 
 
 def cluster_device(address: str) -> str:
@@ -73,7 +73,7 @@ def cluster_device(address: str) -> str:
 @contextmanager
 def _connected(address: str, cores: int | None = None) -> Iterator[ModuleType]:
     """Ray, on the program's own connection if it has one."""
-    ray = import_ray(address)
+    ray = import_ray()
     if ray.is_initialized():
         yield ray
         return

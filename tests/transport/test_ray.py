@@ -30,7 +30,7 @@ def ray(monkeypatch):
     ray = MagicMock()
     ray.is_initialized.return_value, ray.cluster_resources.return_value = False, {}
     ray.remote()().remote().greet.remote().future.side_effect = Future
-    monkeypatch.setattr(ray_cluster, "import_ray", lambda address: ray)
+    monkeypatch.setattr(ray_cluster, "import_ray", lambda: ray)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     return ray
 
