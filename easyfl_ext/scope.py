@@ -23,6 +23,8 @@ class TurnScope:
     avoid_lone_samples: bool = False
     #: `site.min_count`, in a run that has it: no batch, and no mean of one class, may rest on fewer rows.
     min_count: int = 1
+    #: Whether the personal model has parts of the client's own that never trained. `personalize` may say so too.
+    is_untrained: bool = False
     #: The batches that shuffled loaders have given out, for whatever loop.
     loaded: int = 0
     channels_last: bool = False

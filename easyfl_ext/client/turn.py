@@ -72,8 +72,6 @@ class Turn:
     """
 
     client: BaseClient
-    #: Set by `receive`: the personal model has parts of the client's own that have never been trained.
-    is_untrained = False
 
     def __init__(
         self,
@@ -238,7 +236,7 @@ class Turn:
         self._call("test", self.client.conf, self.client.device)
         self._call("post_test")
         measured = self._test_metrics(getattr(self.runtime.data, self._instruction.split).size(self.cid))
-        if self.is_untrained:
+        if self.scope.is_untrained:
             measured.tally(UNTRAINED, torch.ones((), dtype=torch.long))
         self._call("post_upload")
         self.scope.ledger.read()
@@ -263,7 +261,7 @@ class Turn:
                 # `personalize` may train them, as fine-tuning does.
                 tuned = self._local_weights()
                 kept = [name for name, weight in fresh.items() if name in tuned and weight.equal(tuned[name])]
-                self.is_untrained = bool(kept) or not fresh
+                self.scope.is_untrained |= bool(kept) or not fresh
         return self.client.model
 
     def _local_weights(self) -> Weights:

@@ -54,13 +54,6 @@ MODEL = "model"
 DATA_SIZE = "data_size"
 #: In an instruction's summary, the group whose model it carries.
 _GROUP = "group_for_download"
-#: What an evaluation by clients is logged under, by whether it is on validation data and of personal models.
-_CLIENT_PREFIXES = {
-    (False, False): "test",
-    (False, True): "personal",
-    (True, False): "val",
-    (True, True): "val/personal",
-}
 
 
 class BaseServer(EasyFLServer):
@@ -117,8 +110,8 @@ class BaseServer(EasyFLServer):
         self._cohort: Cohort | None = None
         self._trains_in_update: bool | None = None
         self._client_figures: dict[str, dict[str, dict[str, float]]] = {}
-        #: What takes a prefix's place while its latest evaluation was of only some of the clients.
-        self._prefixes: dict[str, str] = {}
+        #: The latest evaluation, if it was by clients.
+        self._by_clients = evaluation.ClientFigures()
         self._heat_maps: dict[str, Table] = {}
         self._wants_model_saved = False
 
@@ -313,7 +306,7 @@ class BaseServer(EasyFLServer):
 
     def test_in_client(self, personal: bool = False, split: str = "client_test") -> dict[str, float]:
         """The figures of the global model, or of each client's own, on the clients' test data, with their spread."""
-        transport = self._federation.transport
+        transport, self._by_clients = self._federation.transport, evaluation.ClientFigures()
         if not len(users := clients_to_test(self, split)):
             return {}
         if split == "client_test" and is_own_hook(self.get_test_clients):
@@ -327,11 +320,8 @@ class BaseServer(EasyFLServer):
         everyone = transport.clients(split)
         # Stops at the first one too many, as there may be millions.
         holders = itertools.islice((cid for cid in everyone if transport.size(cid, split)), len(asked) + 1)
-        is_subset = len(figures.by_client) + figures.untrained < sum(1 for _ in holders) and not predates(3)
-        prefix = _CLIENT_PREFIXES[split == "val", personal]
-        self._prefixes[prefix] = f"{prefix}/subset" if is_subset else prefix
-        if figures.untrained:
-            self.track(f"{self._prefixes[prefix]}/untrained_clients", figures.untrained)
+        figures.is_subset = len(figures.by_client) + figures.untrained < sum(1 for _ in holders) and not predates(3)
+        self._by_clients = figures
         if split == "client_test":
             self._client_figures["personal" if personal else "global"] = figures.by_client
         self.round_metrics.update(
@@ -514,10 +504,9 @@ class BaseServer(EasyFLServer):
         return generator.choice(population, count, replace=False).tolist()
 
     def _test_global(self, split: str) -> dict[str, float]:
-        federation = self._federation
+        federation, self._by_clients = self._federation, evaluation.ClientFigures()
         if split not in federation.own_splits:
             return {}
-        self._prefixes.pop(split, None)
         metrics = federation.evaluate(self._download(split=split), self.conf.server.batch_size, self._tests_left())
         return evaluation.whole_figures(metrics, federation.objective)
 
@@ -531,10 +520,12 @@ class BaseServer(EasyFLServer):
                 f"A server's test_in_server or test_in_client must return a dict, not a {type(figures).__name__}: "
                 "{'loss': ..., 'accuracy': ...}, with the accuracy in percent."
             )
+        under = f"{prefix}/subset" if self._by_clients.is_subset else prefix
+        if self._by_clients.untrained:
+            self.track(f"{under}/untrained_clients", self._by_clients.untrained)
         for name, value in (figures or {}).items():
             # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
-            figure = name.removeprefix("test_").removeprefix(f"{prefix}/")
-            self.track(f"{self._prefixes.get(prefix, prefix)}/{figure}", value)
+            self.track(f"{under}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
 
 
 def has_groups(cls: type[BaseServer]) -> bool:
@@ -616,6 +607,7 @@ class ServerDriver:
 
     def evaluate(self) -> None:
         for stage in ("pre_test", "test", "post_test"):
+            self.server._by_clients = evaluation.ClientFigures()
             self.run(stage)
 
     def download(self) -> Download:

@@ -26,6 +26,8 @@ class ClientFigures:
     tracked: dict[str, float] = field(default_factory=dict)
     #: The clients that have no personal model yet, and so no figures.
     untrained: int = 0
+    #: Whether further clients have such data, and were not asked or did not answer.
+    is_subset: bool = False
 
 
 def combine(replies: Iterable[Reply], objective: Objective, method: str) -> ClientFigures:

@@ -122,7 +122,7 @@ class Simulation(Transport):
     def client_model(self, download: Download, cid: str) -> nn.Module:
         with self._visit(download, cid) as turn:
             model = turn.receive(personal=True)
-        if turn.is_untrained:
+        if turn.scope.is_untrained:
             raise ConfigError(
                 f"Client {cid!r} never trained, so its personal parts are still as they were built. "
                 "With more server.rounds or server.clients_per_round, every client takes part."

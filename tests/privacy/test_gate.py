@@ -145,7 +145,8 @@ def test_an_errors_text_stays_with_the_owner(told, caplog):
 @pytest.mark.parametrize(
     ("config", "is_closed"),
     [
-        ({"sgdmf": {"epsilon": 1, "calibration": "accountant"}}, True),
+        ({"algorithm": "sgdmf", "sgdmf": {"epsilon": 1, "calibration": "accountant"}}, True),
+        ({"algorithm": "mine", "sgdmf": {"epsilon": 4, "calibration": "accountant"}}, False),
         ({"sgdmf": {"epsilon": 1}, "privacy": {"epsilon": None, "log_raw_figures": True}}, False),
         ({"sgdmf": {"epsilon": 1, "calibration": "formula"}}, False),
         ({"sgdmf": {"epsilon": None}}, False),

@@ -73,6 +73,14 @@ def test_a_personal_model_that_needs_no_earlier_turn_counts(keys):
     assert "personal/untrained_clients" not in run({**FIRST_TWO, **keys}).metrics
 
 
+def test_sgdmf_tags_and_counts_its_clients_alike():
+    keys = {**FIRST_TWO, "algorithm": "sgdmf", "sgdmf.epsilon": None, "data.num_of_clients": 5, "client.local_steps": 1}
+    of_all, of_two = run(keys).metrics, run({**keys, "server.test_all": False}).metrics
+
+    assert of_all["test/untrained_clients"] == 3
+    assert "test/rmse" not in of_two and of_two["test/subset/rmse"] == of_all["test/rmse"]
+
+
 def test_statistics_that_would_never_be_trained_are_refused():
     model, _ = register_problem(seeded_model(norm=True))
     keys = {"server.aggregation_content": "parameters", "server.rounds": 1}

@@ -17,6 +17,7 @@ from easyfl_ext.algorithms.sgdmf.steps import Steps
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.training import turn_scope
 from easyfl_ext.types import CPU, Device
 
 logger = logging.getLogger(__name__)
@@ -88,6 +89,7 @@ class SGDMFClient(BaseClient):
     @torch.no_grad()
     def personalize(self) -> None:
         super().personalize()
+        turn_scope().is_untrained = self.own_rows is None
         if self.own_rows is not None:
             self.model.table(self.train_data.owned_column)[self.train_data.owned(self.cid)] = self.own_rows
 

@@ -1,5 +1,6 @@
 """Predictions from a finished run, by the ratings file's own ids."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,8 +31,9 @@ class Recommender:
         table, is_trained = self._tables[column], torch.zeros(len(self._tables[column]), dtype=torch.bool)
         for cid in result.clients:
             owned = data.train.owned(cid)
-            rows = result.client_model(cid).table(column).detach()[owned]
-            is_trained[owned], table[owned] = not torch.equal(rows, table[owned]), rows
+            with suppress(ConfigError):  # It has never trained.
+                rows = result.client_model(cid).table(column).detach()[owned]
+                is_trained[owned], table[owned] = not torch.equal(rows, table[owned]), rows
         if not is_trained.any():
             raise ConfigError(
                 f"No client of {result.run_dir} has trained its rows, so there is nothing to recommend by."
