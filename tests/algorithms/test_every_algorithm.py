@@ -268,7 +268,7 @@ def test_the_server_tests_on_the_union_of_the_clients_data():
 def test_personal_validation_figures_are_of_the_personal_models_on_the_validation_data():
     _, val = register_twelve(validation=True)
 
-    result = run({"server.rounds": 1}, algorithm="fedper")
+    result = run({"server.rounds": 1, "server.clients_per_round": 12}, algorithm="fedper")
 
     expected = statistics.fmean(figures(result.client_model, val)["loss"])
     assert result.metrics["val/personal/loss"] == pytest.approx(expected, abs=1e-5)

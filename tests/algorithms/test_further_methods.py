@@ -399,7 +399,7 @@ def test_a_model_in_half_precision_stays_near_the_plain_one(algorithm):
     assert_close(*results, 0.03)
 
 
-SAMPLE_PRIVACY = {"privacy.unit": "sample", "privacy.clip_norm": 1}
+SAMPLE_PRIVACY = {"privacy.unit": "sample", "privacy.clip_norm": 1, "privacy.epsilon": None}
 
 
 @pytest.mark.parametrize(
@@ -409,12 +409,12 @@ SAMPLE_PRIVACY = {"privacy.unit": "sample", "privacy.clip_norm": 1}
         ("fedlc", SAMPLE_PRIVACY, "class counts"),
         ("fedavg", {**SAMPLE_PRIVACY, "client.mixins": ["fedlc"]}, "class counts"),
         ("qfedavg", SAMPLE_PRIVACY, "by its loss"),
-        ("qfedavg", {"privacy.clip_norm": 1}, "sends extras"),
+        ("qfedavg", {"privacy.clip_norm": 1, "privacy.epsilon": None}, "sends extras"),
         ("qfedavg", {"server.aggregation_strategy": "median"}, "robust rules"),
         ("qfedavg", {"client.optimizer.type": "Adam"}, "SGD"),
         ("fedexp", {"server.mixing": "nnm"}, "undo a defence"),
         ("fedexp", {"server.clip_norm": 1}, "undo a defence"),
-        ("fedexp", {"privacy.clip_norm": 1}, "before the noise"),
+        ("fedexp", {"privacy.clip_norm": 1, "privacy.epsilon": None}, "before the noise"),
         ("fedbabu", {"fedbabu.head": ["haed"]}, "'haed'.*fedbabu.head"),
         ("fedbabu", {"fedbabu.head": ["encoder", "head"]}, "trainable body"),
         ("fedavg", {"client.mixins": ["fedbabu"]}, "server.mixins"),

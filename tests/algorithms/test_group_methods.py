@@ -407,7 +407,11 @@ def test_dp_sgd_without_noise_or_clipping_is_a_plain_step(algorithm):
     held_out = [IndexedDataset(TensorSamples(**client_data(seed=seed)["c"])) for seed in (1, 2)]
     easyfl_ext.register_dataset(FederatedTensorDataset(client_data()), *held_out)
     settings = {**PLAIN, "algorithm": algorithm, "client.batch_size": 64, "feddf.steps": 2}
-    assert_close(run(settings, privacy={"unit": "sample", "clip_norm": 1e6, "sample_rate": 1}), run(settings), 1e-3)
+    assert_close(
+        run(settings, privacy={"epsilon": None, "unit": "sample", "clip_norm": 1e6, "sample_rate": 1}),
+        run(settings),
+        1e-3,
+    )
 
 
 @slow
@@ -458,7 +462,8 @@ class Fixed(nn.Module):
         return self.last(self.first(x).view(len(x), 6))
 
 
-PRIVATE, PER_SAMPLE = {"privacy.clip_norm": 1}, {"privacy.clip_norm": 1, "privacy.unit": "sample"}
+PRIVATE = {"privacy.clip_norm": 1, "privacy.epsilon": None}
+PER_SAMPLE = {**PRIVATE, "privacy.unit": "sample"}
 
 
 @slow

@@ -146,7 +146,7 @@ def test_get_test_clients_decides_who_is_tested():
     register(Choosing)
     result = run({"server.clients_per_round": 1, "server.random_selection": False}, test_mode="test_in_client")
     x, y = result.data.test.samples("a").fetch(torch.arange(5))
-    assert result.metrics["test/loss"] == pytest.approx(nn.functional.cross_entropy(result.model(x), y).item())
+    assert result.metrics["test/subset/loss"] == pytest.approx(nn.functional.cross_entropy(result.model(x), y).item())
 
 
 def test_track_test_results_gets_easyfls_names_and_no_time_enters_the_history():

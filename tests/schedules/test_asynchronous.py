@@ -216,7 +216,7 @@ def test_a_failing_client_is_skipped_and_divergence_is_named(algorithm):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"privacy.clip_norm": 1}, "privacy"),
+        ({"privacy.clip_norm": 1, "privacy.epsilon": None}, "privacy"),
         ({"clock.deadline": 1}, "clock.deadline"),
         ({"clock.over_selection": 2}, "clock.over_selection"),
         ({"attack": {"type": "ipm", "share": 0.25}}, "honest updates"),

@@ -62,7 +62,9 @@ def test_batch_norm_statistics_are_averaged_over_unequal_clients(strategy, serve
 
 
 def test_aggregation_content_parameters_leaves_buffers_alone():
-    model, _ = register_problem(seeded_model(norm=True))
+    model = seeded_model(norm=True)
+    model.encoder[1].running_mean.fill_(0.1)
+    register_problem(model)
     result = run({"server.aggregation_content": "parameters"})
     assert_identical(dict(result.model.named_buffers()), dict(model.named_buffers()))
     assert differ(result, model)

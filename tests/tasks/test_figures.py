@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import easyfl_ext
-from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, TrainingError, register_dataset, register_task
+from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, register_dataset, register_task
 from easyfl_ext.directions import direction
 from tests.support import Net, assert_close, assert_identical, client_data, register_problem, run, seeded_model
 
@@ -106,8 +106,8 @@ def test_own_metrics_get_nested_outputs_whole_and_batch_means_a_batch(caplog):
     register_task("own", lambda output, y: functional.cross_entropy(output["scores"], y), sizes, batch_means=["batch"])
     for wide in (False, True):
         metrics = run({**ONE_ROUND, "client.tasks": ["own"], "server.batch_size": 6}).metrics
-        assert (metrics["test/whole"], metrics["test/batch"]) == (6 if wide else 48, 6)
-        assert ("'whole' is a mean over batches" in caplog.text) == wide
+        assert (metrics["test/whole"], metrics["test/batch"]) == (None if wide else 48, 6)
+        assert ("batch_means=['whole']" in caplog.text) == wide
 
 
 def test_metrics_go_to_the_tasks_that_they_fit():
@@ -140,16 +140,6 @@ def test_settings_that_cannot_be_right_are_refused_before_training(settings, mes
     assert not Path("runs").exists()
 
 
-def test_an_own_class_still_reads_its_own_key_called_metrics():
-    @easyfl_ext.register_client
-    class Reading(BaseClient):
-        def post_train(self):
-            self.track("read", self.conf.metrics == ["mine"])
-
-    register_problem()
-    assert run({**ONE_ROUND, "metrics": ["mine"]}).history[0]["read"] == 1
-
-
 @pytest.mark.parametrize("how", ["minus_100", "stated", "registered", "clients_loss"])
 def test_ignored_labels_train_and_measure_as_if_they_were_not_there(how):
     settings = {"client.batch_size": 100, "server.aggregation_strategy": "equal", **AT_CLIENTS}
@@ -177,7 +167,7 @@ def test_ignored_labels_train_and_measure_as_if_they_were_not_there(how):
     assert result.metrics == pytest.approx(expected.metrics, rel=1e-4)
 
 
-def test_labels_that_only_a_users_loss_passes_over_do_not_count_in_silence(caplog):
+def test_labels_that_only_a_users_loss_passes_over_do_not_count_in_silence():
     def loss(output, y):
         return functional.cross_entropy(output, y, ignore_index=255)
 
@@ -187,9 +177,8 @@ def test_labels_that_only_a_users_loss_passes_over_do_not_count_in_silence(caplo
         run({"client.tasks": ["own"], "metrics": ["f1"]})
     easyfl_ext.register_client(type("Own", (BaseClient,), {"load_loss_fn": lambda self, conf: loss}))
     run({**ONE_ROUND, **AT_CLIENTS, "data.ignored_label": 255})
-    assert "wrong answers" not in caplog.text
-    run({**ONE_ROUND, **AT_CLIENTS})
-    assert "wrong answers" in caplog.text
+    with pytest.raises(DataError, match="wrong answers"):
+        run({**ONE_ROUND, **AT_CLIENTS})
 
 
 def test_an_ignored_label_is_no_class_of_the_default_model():
@@ -334,7 +323,7 @@ def test_samples_that_make_no_batch_are_refused_as_such(samples, message):
 
 @pytest.mark.parametrize("is_lazy", [False, True])
 @pytest.mark.parametrize(("part", "value"), [("x", torch.nan), ("y", torch.inf)])
-def test_values_that_are_not_finite_are_blamed_on_the_data(part, value, is_lazy, caplog):
+def test_values_that_are_not_finite_are_blamed_on_the_data(part, value, is_lazy):
     def spoil(cids):
         data = with_targets(lambda y: y.float())
         for cid in cids:
@@ -343,11 +332,9 @@ def test_values_that_are_not_finite_are_blamed_on_the_data(part, value, is_lazy,
 
     easyfl_ext.register_model(nn.Linear(4, 1))
     spoil("c")
-    run(ONE_ROUND)
-    assert [line for line in caplog.messages if "client 'c'" in line and f"in {part} of sample 5" in line]
-    spoil("abcd")
-    with pytest.raises(TrainingError if is_lazy else DataError, match=f"client 'a'.* in {part} of sample 5") as caught:
+    with pytest.raises(DataError, match=f"client 'c'.* in {part} of sample 5") as caught:
         run(ONE_ROUND)
+    assert not Path("runs").exists()
     assert "learning rate" not in str(caught.value)
 
 

@@ -18,7 +18,6 @@ from tests.support import (
     CLASSIFICATION_ALGORITHMS,
     SIZES,
     assert_close,
-    assert_identical,
     assert_same_run,
     client_data,
     differ,
@@ -221,20 +220,6 @@ def test_a_bad_attack_is_refused(attack, message):
     register_problem()
     with pytest.raises(ConfigError, match=message):
         run(attack=attack)
-
-
-def test_a_section_that_the_users_class_reads_stays_its_own(caplog):
-    class Mine(BaseClient):
-        def post_train(self):
-            self.track("mine", self.conf.attack.share)
-
-    register_problem()
-    plain = run()
-    easyfl_ext.register_client(Mine)
-    own = run(attack={"type": "sign_flip", "share": 25})
-    assert own.history[0]["mine"] == 25 and "built-in attack is NOT applied" in caplog.text
-    assert_identical(own, plain)
-    assert differ(run(attack={"type": "sign_flip", "share": 0.25}, own_sections=[]), plain)
 
 
 def test_a_report_sets_attacks_against_defences():
