@@ -24,7 +24,8 @@ from easyfl_ext.storage.functions import globals_read
 #: On a class or a function, the user's word for its version, which takes the place of all that it holds and reads.
 DECLARED = "code_version"
 _PLAIN = (type(None), bool, int, float, complex, bytes, range, np.generic, torch.dtype, enum.Enum)
-_HOLDERS = (nn.Module, argparse.Namespace, types.SimpleNamespace)
+_HOLDERS = (argparse.Namespace, types.SimpleNamespace)
+_HOOKS = {name for name, held in vars(nn.Module()).items() if "hooks" in name and isinstance(held, dict)}
 #: Where values do not count, so many of a container's items are searched for code.
 _SEARCHED_ITEMS = 64
 #: Objects may form long chains. The bound keeps far from Python's own.
@@ -47,6 +48,8 @@ class _Walk:
         #: Each is held, so that no other object gets its id.
         self._met: dict[tuple[int, tuple[str, ...]], object] = {}
         self._own_packages: set[str] = set()
+        #: The ids of a model's tensors, which may be drawn anew in each process.
+        self._initial: set[int] = set()
 
     def add(self, value: object, names: Collection[str] = ()) -> None:
         """`names` are those in the code that reads `value`. Of a module or of parsed arguments, only they count."""
@@ -91,7 +94,7 @@ class _Walk:
         elif isinstance(value, set | frozenset):
             self._value(*sorted(repr(item) for item in value if isinstance(item, (str, tuple, *_PLAIN))))
         elif isinstance(value, dict):
-            self._items(pair for pair in value.items() if not _is_seed(pair[0]))
+            self._items(pair for pair in value.items() if not _is_seed(*pair))
         elif isinstance(value, list | tuple):
             self._items(value)
         elif OmegaConf.is_config(value):
@@ -142,24 +145,34 @@ class _Walk:
         """A library's object, such as a logger or an open file, has a state that is nobody's setting."""
         self.add(cls := type(value))
         is_open = isinstance(value, _HOLDERS) or dataclasses.is_dataclass(cls) or is_built_in(cls)
-        if is_open or self._is_own(cls.__module__):
-            self._members({name: held for name, held in getattr(value, "__dict__", {}).items() if name != "training"})
+        if isinstance(value, nn.Module):
+            self._add_module(value)
+        elif is_open or self._is_own(cls.__module__):
+            self._members(getattr(value, "__dict__", {}))
         elif not self._with_values:
             # Such as torchvision's data sets and Compose, which hold the user's transforms.
             self._items(getattr(value, name, None) for name in ("dataset", "datasets", "transform", "transforms"))
 
+    def _add_module(self, module: nn.Module) -> None:
+        if next(module.parameters(), None) is not None:
+            self._initial.update(id(held) for part in module.modules() for held in vars(part).values())
+            self._initial.update(map(id, module.buffers()))
+        # Hooks lie under numbers that rise with each module that a process builds.
+        hooks = {name: list(held.values()) for name, held in vars(module).items() if name in _HOOKS}
+        self._members(vars(module) | hooks | {"training": None})
+
     def _add_array(self, array: torch.Tensor | np.ndarray) -> None:
         if not self._with_values or isinstance(array, nn.UninitializedParameter | nn.UninitializedBuffer):
             return
-        self._value(tuple(array.shape))
-        # A module's initial weights are drawn anew in each process.
-        if not isinstance(array, nn.Parameter):
+        self._value(tuple(array.shape), str(array.dtype))
+        if not (isinstance(array, nn.Parameter) or id(array) in self._initial):
             with suppress(TypeError, ValueError, RuntimeError):  # It holds objects, or no values at all.
-                values = array.detach().to_dense().cpu().double().numpy() if isinstance(array, torch.Tensor) else array
-                self.hash.update(np.ascontiguousarray(values, "<f8").data)
+                if isinstance(array, torch.Tensor):
+                    array = array.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+                self.hash.update(np.ravel(array).view(np.uint8).data)
 
     def _members(self, members: Mapping[str, object], names: Collection[str] = ()) -> None:
-        for name in sorted(itertools.filterfalse(_is_seed, members)):
+        for name in sorted(name for name in members if not _is_seed(name, members[name])):
             self._value(name)
             self.add(members[name], names)
 
@@ -185,9 +198,9 @@ class _Walk:
         return not is_installed and package != "easyfl_ext"
 
 
-def _is_seed(name: object) -> bool:
+def _is_seed(name: object, value: object) -> bool:
     """Runs that differ in a seed alone are the ones to average."""
-    return isinstance(name, str) and name.lower() == "seed"
+    return isinstance(name, str) and name.lower().endswith("seed") and type(value) in (int, np.int64)
 
 
 def _is_written(name: str, value: object) -> bool:

@@ -12,10 +12,13 @@ from easyfl_ext.coordinator.choices import is_built_in_data, means_unnamed
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import contents_of
 from easyfl_ext.datasets.user_data import as_bundle
+from easyfl_ext.errors import DataError
 from easyfl_ext.seeding import seeded
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
+_CALLED_AGAIN = "The data function follows the seed, so a run calls it more than once"
+_WAY_OUT = 'Mend that, or have it called once: return DataBundle(train, test, digest="v1").'
 
 
 def origin_record(assembly: Assembly) -> Tree:
@@ -26,6 +29,8 @@ def origin_record(assembly: Assembly) -> Tree:
     if conf.seed == 0:
         return {"origin": {"contents": source.contents}}
     logger.info("The data follows the seed, so it is also built at seed 0. A digest in its DataBundle saves that time.")
+    # Twice, as samples that come from a generator of their own differ in any case.
+    before, again = assembly.data_record(), assembly.data_record()
     try:
         contents = contents_of(_built(conf, 0))
     except Exception as error:
@@ -33,7 +38,12 @@ def origin_record(assembly: Assembly) -> Tree:
         contents = {}
     if not is_built_in_data(conf):
         # The function may leave something behind, such as a vocabulary, which must be that of the run's own seed.
-        _built(conf, conf.seed)
+        try:
+            _built(conf, conf.seed)
+        except Exception as error:
+            raise DataError(f"{_CALLED_AGAIN}, and then it fails: {error!r}. {_WAY_OUT}") from error
+        if before == again and fingerprint.difference(before, assembly.data_record()):
+            raise DataError(f"{_CALLED_AGAIN}, and then it changes in place what it gave before. {_WAY_OUT}")
     return {"origin": {"contents": contents}}
 
 

@@ -13,8 +13,8 @@ from easyfl_ext.datasets.samples import Samples, TensorSamples
 from easyfl_ext.nested import Batch, Inputs, Target, held_tensors
 from easyfl_ext.seeding import seeded
 
-#: Samples that a user's code makes are all read before training, if they are no more than this.
-MOST_SAMPLES, MOST_BYTES = 100_000, 2**28
+#: Samples that a user's code makes are all read before training, if that takes about a second.
+MOST_SAMPLES, MOST_BYTES = 20_000, 2**25
 _BATCH_SIZE = 256
 
 

@@ -194,7 +194,10 @@ def check_target_is_clear(data: FederatedDataset) -> None:
     with preserved_streams():
         if len(pool.fetch(torch.zeros(2, dtype=torch.long))) == 2:
             return
-        batches = [batch for _, batch in pool.scan(torch.arange(min(len(pool), _INDEX_SAMPLES)), 32)]
+        # Each client's Dataset counts from 0 again, so the largest is looked at alone.
+        ends = pool.dataset.cumulative_sizes if isinstance(pool.dataset, ConcatDataset) else [len(pool)]
+        rows = max(map(range, [0, *ends], ends), key=len)[:_INDEX_SAMPLES]
+        batches = [batch for _, batch in pool.scan(torch.tensor(rows), 32)]
     for place in range(2, len(batches[0])):
         items = [tensor.flatten() for batch in batches for tensor in held_tensors(batch[place])]
         if not items:

@@ -1,6 +1,7 @@
 """Data that would give wrong figures, or never finish loading, is refused before a run folder exists."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,9 @@ from easyfl_ext.datasets import finite
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.readers.files import MOST_JSON_LEVELS, parse_json
 from easyfl_ext.datasets.readers.leaf import read_leaf
-from easyfl_ext.datasets.user_data import as_bundle
+from easyfl_ext.datasets.user_data import as_bundle, check_target_is_clear
 from easyfl_ext.formats import begun_in
+from easyfl_ext.scope import TurnScope
 from tests.support import Net, client_data, run
 
 ONE_ROUND = {"server.rounds": 1, "tracking.sinks": []}
@@ -180,3 +182,28 @@ def test_a_dataset_of_absurd_length_is_refused():
     refused("__len__", error=ConfigError)
     easyfl_ext.register_dataset(Endless())
     refused("too much to read")
+
+
+@pytest.mark.parametrize("third", [torch.arange, lambda size: torch.arange(size) % 3])
+def test_an_index_that_starts_anew_at_each_client_is_no_target(third):
+    data = {cid: TensorDataset(*own.values(), third(len(own["y"]))) for cid, own in client_data().items()}
+    with nullcontext() if third is torch.arange else pytest.raises(DataError, match="could be its target"):
+        check_target_is_clear(as_bundle([data]).train)
+
+
+def test_the_partition_of_a_private_run_is_found_among_its_checkpoints():
+    x, y = client_data({"a": 20})["a"].values()
+    easyfl_ext.register_dataset(TensorDataset(x, y))
+    easyfl_ext.register_model(Net)
+    folder = run(ONE_ROUND | {"data.num_of_clients": 2}).run_dir
+    written = json.loads((folder / "partition.json").read_text())
+    (folder / "partition.json").rename(folder / "checkpoints/partition.json")
+    assert {cid: rows.tolist() for cid, rows in Partition.load(folder).train.items()} == written["train"]
+
+
+@pytest.mark.parametrize(("batch_size", "sizes"), [(4, None), (5, [5, 7]), (7, [7, 5])])
+def test_no_batch_at_a_site_is_below_its_least_count(batch_size, sizes):
+    loader = as_bundle([client_data({"a": 12})]).train.loader(batch_size, "a", shuffle=True)
+    outcome = nullcontext() if sizes else pytest.raises(DataError, match=r"site\.min_count=5")
+    with TurnScope((0,), min_count=5).entered(), outcome:
+        assert [len(y) for _, y in loader] == sizes

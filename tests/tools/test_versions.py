@@ -10,10 +10,12 @@ import sys
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, registry
@@ -234,3 +236,50 @@ def test_data_that_follows_the_seed_is_averaged_until_its_file_changes():
         run(ONE_ROUND, seed=seed)
         assert left_behind == {"seed": seed}
     assert sorted(seeds for _, seeds in last_rows("data version")) == [1, 2]
+
+
+def hooked():
+    layer = torch.nn.Linear(3, 3)
+    layer.register_forward_hook(lambda module, given, output: output * 2)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "build", [hooked, lambda: torch.nn.LazyLinear(3), lambda: torch.nn.utils.spectral_norm(torch.nn.Linear(3, 3))]
+)
+def test_a_model_that_is_built_again_for_each_seed_has_one_digest(build):
+    assert digest_of(build()) == digest_of(build()) != digest_of(torch.nn.Linear(3, 3))
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda value: torch.nn.CrossEntropyLoss(torch.tensor([1.0, value])),
+        lambda value: torch.tensor(value, dtype=torch.bfloat16),
+        lambda value: torch.tensor([[0, 1], [value, 1]])[:, 0],
+        lambda value: np.array(["a", str(value)]),
+        lambda value: {"seed_share": value},
+        lambda value: {"set_seed": scaling(value)},
+    ],
+)
+def test_values_count_but_for_a_seeds(holding):
+    first, again, other = ({"held": holding(value), "random_seed": seed} for seed, value in enumerate([2, 2, 3]))
+    assert digest_of(first) == digest_of(again) != digest_of(other)
+
+
+@pytest.mark.parametrize("message", ["changes in place", "FileExistsError"])
+def test_a_data_function_that_cannot_be_called_again_needs_a_digest(message):
+    x, y = client_data()["a"].values()
+
+    def build(conf):
+        x.add_(torch.randn_like(x))
+        Path(f"split{conf.seed}").mkdir(exist_ok=message != "FileExistsError")
+        return easyfl_ext.DataBundle({"a": TensorDataset(x, y)}, None, digest=digest)
+
+    digest = ""
+    register_problem()
+    easyfl_ext.register_dataset(build)
+    with pytest.raises(easyfl_ext.DataError, match=f"{message}.*digest"):
+        run(ONE_ROUND, seed=1)
+    digest = "v1"
+    assert run(ONE_ROUND, seed=2).summary["status"] == "finished"

@@ -41,7 +41,8 @@ def read_images(name: str, root: str) -> tuple[Images, Images]:
     cache = cache_folder()
     # EasyFL keeps each set in a folder of its name, by default under ./data.
     files = (_find(name, given) if given else None) or _find(name, (given or Path("data")) / name)
-    if files is None and (given is None or predates(3)):
+    # Its configs name that folder too, which so is no choice of other files.
+    if files is None and (given is None or given.resolve() == Path("data").resolve() or predates(3)):
         files = (_find(name, DEBIAN_FASHION_MNIST) if name == "fashion_mnist" else None) or _find(name, cache)
     files = files or _download(name, given or cache, given)
     if name.startswith("cifar"):

@@ -4,6 +4,7 @@ import socket
 import struct
 import sys
 from fractions import Fraction
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.nn import functional
 from easyfl_ext.datasets.builtin import vision
 from easyfl_ext.datasets.pixels import CropAndFlip
 from easyfl_ext.datasets.readers import vision_files
-from easyfl_ext.errors import DataError
+from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.formats import begun_in
 from tests.datasets.data_support import data_conf, read, write_idx_set
 
@@ -103,7 +104,8 @@ def test_the_binary_cifar_is_read(tmp_path, classes, folder, files, coarse):
 def test_fashion_mnist_comes_from_debian_only_without_a_root(tmp_path):
     write_idx_set(tmp_path / "debian", count=8)
     write_idx_set(tmp_path / "mine", count=4)
-    assert [vision.fashion_mnist(data_conf(root=root)).train.size() for root in (tmp_path / "mine", "")] == [4, 8]
+    roots = tmp_path / "mine", "", "./data", Path("data").absolute()
+    assert [vision.fashion_mnist(data_conf(root=root)).train.size() for root in roots] == [4, 8, 8, 8]
     with pytest.raises(DataError, match=r"typo.*unset it"):
         vision.fashion_mnist(data_conf(root=tmp_path / "typo"))
     with begun_in(2):
@@ -118,6 +120,20 @@ def test_an_idx_file_is_unpacked_no_further_than_its_header_says(tmp_path, count
     (tmp_path / "train-images-idx3-ubyte").write_bytes(packed[:-20])
     with pytest.raises(DataError, match=message):
         vision.mnist(data_conf(root=tmp_path))
+
+
+def test_a_cifar_file_is_unpacked_no_further_than_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(vision_files, "_MOST_CIFAR_BYTES", 2**20)
+    for name in ("train.gz", "test.gz"):
+        (tmp_path / name).write_bytes(gzip.compress(bytes(2**21))[:-20])
+    with pytest.raises(DataError, match="more than 1 MiB"):
+        vision.cifar100(data_conf(root=tmp_path))
+
+
+def test_an_absurd_image_size_is_refused(tmp_path):
+    write_idx_set(tmp_path)
+    with pytest.raises(ConfigError, match=r"Lower data\.image_size"):
+        vision.mnist(data_conf(root=tmp_path, image_size=10**7))
 
 
 def test_a_download_goes_to_the_cache_once(tmp_path, downloads):

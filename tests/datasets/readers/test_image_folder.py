@@ -1,5 +1,6 @@
 import pickle
 import struct
+import zlib
 from contextlib import nullcontext
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 
 from easyfl_ext.datasets.readers.image_folder import image_folder
-from easyfl_ext.errors import DataError
+from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.formats import begun_in
 from tests.datasets.data_support import data_conf, read
 
@@ -153,6 +154,23 @@ def test_unused_bits_are_refused_and_a_key_restores_the_contrast(tmp_path, caplo
         image_folder(data_conf(root=tmp_path))
     with pytest.raises(DataError, match=r"data\.image_bits"):
         read(image_folder(data_conf(root=tmp_path, image_bits=8)).test)
+
+
+def test_dark_16_bit_colour_is_refused_as_no_key_scales_it(tmp_path):
+    write_images(tmp_path, "train/a", "train/b", "test/a")
+    # Pillow cannot write such a file.
+    chunks = b"IHDR" + struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(b"\0" + b"\3\0" * 3), b"IEND"
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    (tmp_path / "train/a/deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    with pytest.raises(DataError, match=r"deep\.png.* 768 of 65535.*only grey"):
+        image_folder(data_conf(root=tmp_path, image_bits=10))
+    assert image_folder(data_conf(root=tmp_path, image_bits=16)).train.size() == 3
+
+
+def test_an_absurd_image_size_is_refused(tmp_path):
+    write_images(tmp_path, "a", "b")
+    with pytest.raises(ConfigError, match=r"Lower data\.image_size"):
+        image_folder(data_conf(root=tmp_path, image_size=10**7))
 
 
 def test_a_tiff_that_states_12_bits_is_scaled_by_them(tmp_path, caplog):

@@ -46,6 +46,8 @@ MEASURES = {
     "uric acid": np.arange(30) ** 2 * 7 % 1009,
     "pascals": 101_000 + np.arange(30) * 37 % 601,
     "year": np.arange(200) // 10 + 2000,
+    "key": np.arange(200) * 7 % 12,
+    "NO": np.arange(200) ** 2 % 83,
 }
 
 
@@ -78,6 +80,8 @@ def test_codes_are_found(name, codes):
         ("n", np.arange(60)),
         ("n", RNG.permutation(60)),
         ("row", np.tile(np.arange(40), 3)),
+        ("No", np.tile(np.arange(40), 3)),
+        ("code", np.arange(60) ** 2 % 1009),
         ("n", 700_000 + np.sort(RNG.choice(9000, 60, replace=False))),
         ("case_no", RNG.choice(10**6, 60, replace=False)),
         ("subject#", np.arange(60) // 4),

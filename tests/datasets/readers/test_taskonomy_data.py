@@ -13,7 +13,7 @@ from PIL import Image
 from easyfl_ext import registry
 from easyfl_ext.config.schema import Config
 from easyfl_ext.datasets.readers import taskonomy
-from easyfl_ext.errors import DataError
+from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.tasks.task import MASK
 
 LAYOUTS = ["{task}/{building}", "{building}/{task}", "{task}/taskonomy/{building}"]
@@ -185,6 +185,16 @@ def test_limits_on_buildings_and_images(tmp_path):
     assert (limited.train.size("b"), limited.val.size("b"), limited.test.size("b")) == (5, 1, 1)
     assert set(identities(limited.train)) < set(identities(whole.train))
     assert set(identities(limited.test)) < set(identities(whole.test))
+
+
+def test_a_named_building_without_labels_and_an_absurd_image_size_are_refused(tmp_path):
+    write_numbered(tmp_path, ("a", "b"))
+    for path in tmp_path.glob("depth_zbuffer/a/*"):
+        path.unlink()
+    with pytest.raises(DataError, match="names a, which has no training image"):
+        load(tmp_path, "d", taskonomy={"buildings": ["a", "b"]})
+    with pytest.raises(ConfigError, match=r"Lower data\.image_size"):
+        load(tmp_path, "d", image_size=10**7)
 
 
 def test_images_without_a_label_are_left_out_with_one_warning(tmp_path, caplog):

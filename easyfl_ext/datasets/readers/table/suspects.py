@@ -90,8 +90,10 @@ def is_likely_id(name: str, values: NDArray[np.float64]) -> bool:
     distinct = np.unique(values)
     if _ID_WORD.search(name) and len(distinct) > 2:
         return True
-    if _NUMBERING.fullmatch(name_key(name)):
-        return len(distinct) >= _FEWEST_IDS
+    if named := _NUMBERING.fullmatch(name_key(name)):
+        # Alone, "NO" may be a gas, and "key" or "index" a measure.
+        counts_rows = len(distinct) == len(values) or (np.diff(values) == 1).mean() > 0.8
+        return len(distinct) >= _FEWEST_IDS and bool(named[1] or counts_rows)
     if len(distinct) < max(len(values), _FEWEST_UNNAMED_IDS) or _SERIES_WORD.search(name):
         return False
     span = distinct[-1] - distinct[0]
