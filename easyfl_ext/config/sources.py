@@ -26,6 +26,13 @@ _YAML_FAILURES = (yaml.YAMLError, OmegaConfBaseException, ValueError, RecursionE
 class _AsTyped(yaml.SafeLoader):
     """Reads `1.10`, `010` and `no` as the texts that they are."""
 
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """A blank epsilon is read as an empty text, and not as null."""
+        for key, value in node.value:
+            if value.value == "" and str(key.value).endswith("epsilon"):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
 
 for _tag in ("int", "float", "bool", "timestamp"):
     _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
@@ -113,6 +120,8 @@ def _read_override(text: str, keys: Tree) -> Tree:
         return {key: value}
     try:
         return _parse(f"{key!r}:\n " + value.replace("\n", "\n "), keys)
+    except ConfigError:
+        raise
     except _YAML_FAILURES:
         raise ConfigError(f"The value in '{text}' cannot be read. Close its brackets and quotes.") from None
 
@@ -127,6 +136,9 @@ def _parse(text: str, keys: Tree) -> Tree:
 
 
 def _keep_texts(value: Any, typed: Any, keys: Tree, path: str) -> Any:
+    if path in ("privacy.epsilon", "sgdmf.epsilon") and typed == "":
+        # To YAML a blank is null, but it is likelier to be an unset variable of the shell.
+        raise ConfigError(f"{path} is left blank. Give the budget, or write null for a run without noise.")
     if path in keys and keys[path].field.metadata.get("holds_names") and isinstance(value, list | int | float):
         return value if (list(map(str, value)) if isinstance(value, list) else str(value)) == typed else typed
     if path in keys:

@@ -175,7 +175,7 @@ def model_notes(config: Tree, summary: Tree) -> Tree:
 
 def _for_trackers(config: Tree) -> Tree:
     return {
-        key: _for_trackers(value) if isinstance(value, dict) else without_secrets(value)
+        key: _for_trackers(value) if isinstance(value, dict) else without_secrets(value, (str(key),))
         for key, value in config.items()
         if key not in ("sink_args", "noise_seed")
     }

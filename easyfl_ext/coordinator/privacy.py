@@ -21,6 +21,7 @@ from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in, names_by_class, overrides
 from easyfl_ext.privacy import dpsgd, guarantee, trials
 from easyfl_ext.privacy.accounting import Budget, least_noise
+from easyfl_ext.privacy.gate import KEY, Gate
 from easyfl_ext.privacy.gaussian import GaussianRound
 from easyfl_ext.schedules.private import ClientPrivateRounds, PrivateRounds, SamplePrivateRounds
 from easyfl_ext.scope import TurnScope
@@ -88,6 +89,8 @@ def schedule(assembly: Assembly) -> PrivateRounds:
 
 
 def check_resume(before: DictConfig, after: DictConfig) -> None:
+    if Gate.of(as_tree(after)).is_closed and not Gate.of(as_tree(before)).is_closed:
+        raise ConfigError(f"{KEY} cannot be turned off on resume: the run's files hold raw figures already.")
     if privacy_unit(before) and before.privacy.epsilon is not None:
         guarantee.check_resume(before, after, "privacy", "data", "execution.batched")
 

@@ -17,6 +17,7 @@ from easyfl_ext.coordinator.untrained import guarded
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.frozen import FrozenWeights
+from easyfl_ext.inspection import is_built_in
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.plugins import load_plugins
 from easyfl_ext.privacy import guarantee
@@ -80,7 +81,11 @@ class RunResult:
         summary = gate.summary(self.summary)
         seconds = f", {summary['seconds']:.1f} s" if "seconds" in summary else ""
         parts = [f"{summary['status'].capitalize()} after {summary.get('rounds', 0)} rounds{seconds}."]
-        parts += [_figures(summary), stored_server(config).describe(summary)]
+        server = stored_server(config)
+        if gate.is_closed:
+            # A user's own text would look for fields that have been held back.
+            server = next(cls for cls in server.__mro__ if "describe" in vars(cls) and is_built_in(cls))
+        parts += [_figures(summary), server.describe(summary)]
         if guarantee.is_of_section(summary.get("privacy")):
             parts.append(guarantee.describe(summary["privacy"]))
         parts.append(gate.notice())

@@ -27,6 +27,7 @@ from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.secrets import without_secrets
 from easyfl_ext.storage.vetting import refuse_resolvers
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import named_tensors
@@ -60,9 +61,11 @@ def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, Dic
         if key not in ROUNDING_KEYS:
             is_deployed = SERVER_KEY in folder.read_json(folder.manifest)
             how = "give it another task_id" if is_deployed else f"easyfl-ext run {folder.config} {key}={new.get(key)}"
+            is_secret = without_secrets(old).get(key) != old.get(key)
+            change = "" if is_secret else f" ({old.get(key)!r} to {new.get(key)!r})"
             raise ConfigError(
-                f"{key} cannot change on resume ({old.get(key)!r} to {new.get(key)!r}): the rounds so far would not "
-                f"belong to the run. Start a new one: {how}"
+                f"{key} cannot change on resume{change}: the rounds so far would not belong to the run. "
+                f"Start a new one: {how}"
             )
         warnings.append(f"With another {key} the run goes on correctly, but not bit for bit as an unbroken one would.")
     return before, after, warnings

@@ -164,7 +164,7 @@ def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
         resolve_device(conf.device)
     except ConfigError:
         conf.device = "cpu"
-    with folder.as_begun():
+    with folder.as_begun(), gated_logging(folder, overrides):
         return _prepare_again(folder, conf)
 
 

@@ -47,7 +47,7 @@ _HELD_BACK = "The reason may tell of a client's data, so it is in checkpoints/ru
 class Gate:
     """An open gate, as for a run without noise, lets everything pass."""
 
-    has_noise: bool
+    has_guarantee: bool
     is_closed: bool
     #: Patterns of tags, and other outputs in words.
     covered: tuple[str, ...]
@@ -58,11 +58,14 @@ class Gate:
         privacy, sgdmf, summary = _section(config, "privacy"), _section(config, "sgdmf"), summary or {}
         # An earlier release let a user's class have a section of this name, with keys of its own.
         has_noise = privacy.get("epsilon") is not None and "figure_share" in privacy
-        # And beside a user's class it stored SGDMF's default budget, whatever ran. Such a summary has no `privacy`.
-        may_be_sgdmf = config.get("algorithm") == "sgdmf" or "status" not in summary or "privacy" in summary
+        # And beside a user's class it stored SGDMF's default budget, whatever ran. Then the summary must tell.
+        claim = _section(summary, "privacy")
+        may_be_sgdmf = config.get("algorithm") == "sgdmf" or "status" not in summary
+        may_be_sgdmf |= "privacy" in summary and "covered" not in claim
         has_noise |= may_be_sgdmf and sgdmf.get("epsilon") is not None and sgdmf.get("calibration") != "formula"
-        covered = _section(summary, "privacy").get("covered", _ALWAYS)
-        return cls(has_noise, has_noise and not privacy.get("log_raw_figures"), tuple(covered))
+        has_guarantee = has_noise and not str(claim.get("guarantee")).startswith("none")
+        is_closed = has_noise and not privacy.get("log_raw_figures")
+        return cls(has_guarantee, is_closed, tuple(claim.get("covered", _ALWAYS)))
 
     def lets(self, tag: str) -> bool:
         """Whether a figure may leave."""
@@ -103,9 +106,11 @@ class Gate:
     def notice(self) -> str:
         """What a reader of the run's outputs must know."""
         covered = ", ".join(self.covered)
+        if not self.has_guarantee:
+            return f"Figures without noise are held back. {KEY}=true shows them." if self.is_closed else ""
         if self.is_closed:
             return f"Only what the guarantee covers is shown: {covered}. {KEY}=true shows the rest."
-        return f"The guarantee covers {covered}, and none of the other figures ({KEY})." if self.has_noise else ""
+        return f"The guarantee covers {covered}, and none of the other figures ({KEY})."
 
 
 def _section(tree: Mapping[str, Any], name: str) -> Mapping[str, Any]:

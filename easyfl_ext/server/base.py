@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import torch
@@ -210,7 +211,7 @@ class BaseServer(EasyFLServer):
         if cohort.aggregate.groups and self._federation.private_norm is not None:
             raise ConfigError("A client has joined a group, and privacy.unit=client sets its noise for one sum.")
         self._cohort = cohort
-        for tag, value in cohort.tracked.means().items():
+        for tag, value in self._tracked_by_clients(cohort.tracked.means()).items():
             self.track(tag, value)
         _count_bytes(self.round_metrics, cohort.bytes_up, cohort.bytes_down)
 
@@ -324,9 +325,8 @@ class BaseServer(EasyFLServer):
         self._by_clients = figures
         if split == "client_test":
             self._client_figures["personal" if personal else "global"] = figures.by_client
-        self.round_metrics.update(
-            {tag: value for tag, value in figures.tracked.items() if tag not in self.round_metrics}
-        )
+        for tag, value in self._tracked_by_clients(figures.tracked).items():
+            self.round_metrics.setdefault(tag, value)
         return Figures(figures.overall)
 
     def post_test(self) -> None:
@@ -502,6 +502,15 @@ class BaseServer(EasyFLServer):
             return list(range(count))
         generator = numpy_generator(self.conf.seed, self._current_round, purpose)
         return generator.choice(population, count, replace=False).tolist()
+
+    def _tracked_by_clients(self, figures: dict[str, float]) -> dict[str, float]:
+        """A private run lets a figure out by its tag, so these get none that its guarantee covers."""
+        privacy = self.summary.get("privacy")
+        covered = privacy.get("covered", ()) if isinstance(privacy, dict) and privacy.get("noise_multiplier") else ()
+        return {
+            f"clients/{tag}" if any(fnmatchcase(tag, pattern) for pattern in covered) else tag: value
+            for tag, value in figures.items()
+        }
 
     def _test_global(self, split: str) -> dict[str, float]:
         federation, self._by_clients = self._federation, evaluation.ClientFigures()

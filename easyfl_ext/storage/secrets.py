@@ -9,6 +9,8 @@ from easyfl_ext.config.settings import flatten
 HIDDEN = "***"
 #: Any setting of a tracker may be a password, but for these.
 _HARMLESS = ("dir", "entity", "experiment", "group", "job_type", "mode", "name", "notes", "project", "tags", "uri")
+#: The name of a key that holds a password, wherever it stands.
+_PASSWORD = re.compile(r"(.*_)?(password|passwd|api_key|secret_key|(access|api|auth|hf)_token)", re.IGNORECASE)
 #: What stands before the host of an address, with or without a scheme, and a secret in its query.
 _CREDENTIALS = re.compile(
     r"(?<=://)(?:[^\s/@:]*:\S*|[^\s/]*)(?=@)|^[^\s/@:]+:(?!//)\S+(?=@)"
@@ -30,7 +32,8 @@ def without_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
     if isinstance(value, list | tuple):
         return [without_secrets(item, path) for item in value]
     setting = path[path.index("sink_args") + 2 :] if "sink_args" in path else ()
-    if setting and setting[0] not in _HARMLESS and not isinstance(value, bool | None):
+    is_password = (setting and setting[0] not in _HARMLESS) or (path and value and _PASSWORD.fullmatch(path[-1]))
+    if is_password and not isinstance(value, bool | None):
         return HIDDEN
     return without_credentials(value) if isinstance(value, str) else value
 

@@ -152,3 +152,15 @@ def test_a_count_of_clients_is_not_taken_for_a_share_nor_hidden_by_one():
     one = load_config(load_config({"server.client_share": 1.0}), ["server.clients_per_round=1"]).server
     assert (one.client_share, one.clients_per_round) == (None, 1)
     assert load_config({"server.clients_per_round": 1}, ["server.client_share=0.5"]).server.client_share == 0.5
+
+
+@pytest.mark.parametrize("section", ["privacy", "sgdmf"])
+def test_a_blank_budget_is_not_taken_for_null(section, tmp_path):
+    file, algorithm = tmp_path / "budget.yaml", ["algorithm=sgdmf"] * (section == "sgdmf")
+    for text in (f"{section}:\n  epsilon:\n  delta: 0.001", f"{section}.epsilon:", f"{section}: {{epsilon}}"):
+        file.write_text(text)
+        with pytest.raises(ConfigError, match=f"{section}.epsilon is left blank"):
+            load_config(file, algorithm)
+    with pytest.raises(ConfigError, match=f"^{section}.epsilon is left blank"):
+        load_config(None, [*algorithm, f"{section}.epsilon="])
+    assert load_config(None, [*algorithm, f"{section}.epsilon=null"])[section].epsilon is None

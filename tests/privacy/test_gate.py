@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import easyfl_ext
-from easyfl_ext import BaseClient, BaseServer, ClientError, Tracker
+from easyfl_ext import BaseClient, BaseServer, ClientError, ConfigError, Tracker
 from easyfl_ext.privacy.gate import Gate
 from tests.coordinator.test_resume import interrupted
 from tests.support import assert_identical, client_data, register_problem, run, seeded_model
@@ -25,10 +25,14 @@ NOISE = {"round", "privacy/epsilon", "privacy/clip_norm", "privacy/noise_std"}
 
 @pytest.fixture
 def told():
-    told = SimpleNamespace(rows=[], pictures=[], summary=None)
+    told = SimpleNamespace(rows=[], pictures=[], summary=None, config=None)
 
     @easyfl_ext.register_tracker("spy")
     class Spy(Tracker):
+        def start(self, run):
+            told.config = run.config
+            return super().start(run)
+
         def log(self, rows):
             told.rows += rows
 
@@ -65,6 +69,10 @@ def register_talkers():
         def post_train(self):
             self.summary["gossip"] = dict(self.round_metrics)
             self.track_heat_map("gossip", {"a": {"b": 1.0}})
+
+        @classmethod
+        def describe(cls, summary):
+            return str(summary["gossip"])
 
 
 @pytest.mark.slow
@@ -162,3 +170,65 @@ def test_a_stored_summary_is_gated_by_its_config(config, is_closed):
         assert shown == {"status": "failed", "metrics": {}, "best": None, "privacy": {}}
     else:
         assert shown == stored | {"privacy": {}}
+
+
+def test_no_guarantee_is_claimed_or_enforced_that_a_run_lacks():
+    budget = {"sgdmf": {"epsilon": 4, "calibration": "accountant"}}
+    gate = Gate.of({"algorithm": "sgdmf", **budget}, {"status": "finished", "privacy": {"guarantee": "none: ids"}})
+    assert gate.is_closed and "guarantee" not in gate.notice()
+    # Beside a user's class, an earlier release stored SGDMF's default budget.
+    clipped = {"status": "finished", "privacy": {"epsilon": None, "covered": ["privacy/*"]}}
+    assert not Gate.of({"algorithm": "fedavg", "privacy": {"epsilon": None}, **budget}, clipped).is_closed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", ["client", "sample"])
+def test_a_clients_figure_does_not_pass_under_a_covered_tag(unit):
+    @easyfl_ext.register_client
+    class Measuring(BaseClient):
+        def post_train(self):
+            self.track("test/mine", 1.0)
+            self.track("privacy/mine", 1.0)
+
+    easyfl_ext.register_model(seeded_model())
+    easyfl_ext.register_dataset(client_data({"all": 40})["all"], client_data({"all": 9}, seed=1)["all"])
+    settings = PRIVATE | {"privacy.unit": unit, "data.num_of_clients": 4, "data.min_size": 1}
+    result = run(settings)
+    assert "test/loss" in result.metrics
+    assert not [name for name, content in readable(result.run_dir).items() if b"/mine" in content]
+    assert {"clients/test/mine", "clients/privacy/mine"} <= tags(run(settings | RAW, task_id="raw").history)
+
+
+@pytest.mark.slow
+def test_a_resume_neither_tells_a_secret_nor_passes_raw_files_for_gated_ones(told):
+    easyfl_ext.register_client(type("Mine", (BaseClient,), {"config_keys": ("store",)}))
+    register_problem(sizes=SIZES)
+    secrets = {
+        "privacy.noise_seed": 918273,
+        "store.db_password": "opensesame",
+        "tracking.sinks": ["tensorboard", "spy"],
+    }
+    interrupted(lambda: run(PRIVATE | RAW | secrets | {"checkpoint.every": 1}), after_rounds=1)
+    outside = []
+    for change in ("privacy.noise_seed=1", "store.db_password=other", "privacy.log_raw_figures=false"):
+        with pytest.raises(ConfigError, match=f"{change.partition('=')[0]} cannot") as raised:
+            easyfl_ext.resume("runs/a", [change])
+        outside.append(raised.value)
+    outside += [*readable(easyfl_ext.resume("runs/a").run_dir).values(), told.config]
+    assert told.config["store"] == {"db_password": "***"}
+    assert not [text for text in map(str, outside) if "918273" in text or "opensesame" in text]
+
+
+@pytest.mark.slow
+def test_opening_a_private_runs_data_logs_nothing_of_it(caplog):
+    @easyfl_ext.register_server
+    class Arranging(BaseServer):
+        @classmethod
+        def arrange_data(cls, data, conf):
+            logging.getLogger("study").warning("anna-x is an outlier")
+            return super().arrange_data(data, conf)
+
+    register_problem(sizes=SIZES)
+    folder = run(PRIVATE | {"privacy.public_statistics": True}).run_dir
+    assert easyfl_ext.open_run(folder).clients == list(SIZES)
+    assert "outlier" in (folder / "checkpoints" / "run.log").read_text() and "outlier" not in caplog.text
