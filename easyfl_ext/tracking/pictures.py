@@ -1,6 +1,7 @@
 """Heat maps and sample predictions, as PNG files' bytes."""
 
 import io
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LABEL: Tree = {"fontsize": 8, "parse_math": False}
+#: A heat map grows, and has a number in each cell, up to this many rows or columns. Beyond, it names only some.
+MOST_CELLS = 20
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -34,15 +37,16 @@ def heat_map(table: Mapping[str, Mapping[str, float]], title: str) -> "Figure":
     cells = np.array([[table[row].get(column, np.nan) for column in columns] for row in rows], dtype=float)
     others = np.abs([cells[i, j] for i, row in enumerate(rows) for j, column in enumerate(columns) if row != column])
     reach = float(np.nan_to_num(others).max(initial=0)) or 1.0
-    figure = new_figure(2.5 + 0.6 * len(columns), 2 + 0.45 * len(rows))
+    figure = new_figure(2.5 + 0.6 * min(len(columns), MOST_CELLS), 2 + 0.45 * min(len(rows), MOST_CELLS))
     figure.set_layout_engine("constrained")
     axes = figure.add_subplot()
     axes.imshow(cells, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
-    axes.set_xticks(range(len(columns)), columns, rotation=35, ha="right", **LABEL)
-    axes.set_yticks(range(len(rows)), rows, **LABEL)
+    across, down = (math.ceil(len(names) / (3 * MOST_CELLS)) for names in (columns, rows))
+    axes.set_xticks(range(0, len(columns), across), columns[::across], rotation=35, ha="right", **LABEL)
+    axes.set_yticks(range(0, len(rows), down), rows[::down], **LABEL)
     axes.set(xlabel="target", ylabel="source")
     axes.set_title(title, parse_math=False)
-    for (i, j), value in np.ndenumerate(cells):
+    for (i, j), value in np.ndenumerate(cells) if max(cells.shape) <= MOST_CELLS else ():
         colour = "white" if abs(value) > 0.6 * reach else "black"
         axes.text(j, i, f"{value:.2g}", ha="center", va="center", fontsize=7, color=colour)
     return figure

@@ -15,10 +15,13 @@ PATTERN = "failed-*.json"
 def note_outcome(run: PlannedRun, error: str, was_killed: bool) -> None:
     folder = run.folder
     note = Path(folder.path.parent, PATTERN.replace("*", folder.path.name.rpartition("-")[2]))
-    failure = Gate.of(run.tree).summary({"status": "failed", "error": error.strip().rpartition("\n")[2]})
+    gate = Gate.of(run.tree)
+    failure = gate.summary({"status": "failed", "error": error.strip().rpartition("\n")[2]})
     # The sweep's result has the failure in any case.
     with suppress(EasyFLError, OSError):
         if not run.is_started:
+            if gate.is_closed:
+                failure["error"] = "This private run failed before it had a log. Run it alone to see why."
             note.parent.mkdir(parents=True, exist_ok=True)
             folder.write_json(note, without_secrets(failure | {"settings": run.settings, "code": run.code}))
             return
