@@ -106,6 +106,10 @@ def make_poolable(evaluations: Collection[tuple[Metrics, int]], objective: Objec
         measured.computed, measured.undefined = {}, {}
 
 
+def tags_by_class(objective: Objective) -> list[str]:
+    return [tag_of(metric, name) for name, metric, own in _scores(objective) if own.evidence in ("outcomes", "rows")]
+
+
 def _scores(objective: Objective) -> Iterator[tuple[str, str, Score]]:
     for name, task in objective.tasks.items():
         yield from ((name, metric, own) for metric, own in task.metrics.items() if isinstance(own, Score))

@@ -11,7 +11,7 @@ from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table.shared import Statistics
 from easyfl_ext.deploy.counts import RowCounts
-from easyfl_ext.deploy.figures import told_figures
+from easyfl_ext.deploy.figures import tags_by_class, told_figures
 from easyfl_ext.deploy.protocol import Answer, Description, Greeting, Holdings
 from easyfl_ext.deploy.site_config import SiteConfig
 from easyfl_ext.errors import first_line
@@ -134,10 +134,12 @@ class Gate:
             told.code, told.update = own.code, {name: own.update[name] for name in instruction.layout.buffers}
         is_noisy = turn.is_private and instruction.action == "train"
         rows = self.sizes(turn.counts)[instruction.split]
+        # A training turn has no evidence by which to tell whether a class is rare.
+        by_class = {f"local/{tag}" for tag in tags_by_class(assembly.objective) if self.least > 1}
         sums = {
             tag: value
             for tag, value in own.tracked.sums().items()
-            if (tag == "lr" if is_noisy else rows or not tag.startswith("local/"))
+            if (tag == "lr" if is_noisy else (rows and tag not in by_class) or not tag.startswith("local/"))
         }
         told.tracked = Metrics.of_plain({"sums": sums, "tallies": {}, "kept": {}})
         if instruction.action == "test":

@@ -27,6 +27,7 @@ from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.files import json_ready
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.vetting import addresses
 from easyfl_ext.tracking.console import run_logging
 from easyfl_ext.training.numerics import repeatable, resolve_device
 from easyfl_ext.transforms.codecs import make_codec
@@ -56,7 +57,7 @@ def serve(conf: Source, link: Link, folder: Path | None = None, *, trust: bool =
     if resolved.task_id and earlier.config.exists():
         before = _record(RunFolder.existing(earlier.path))["asked"]
         changes = {key: value for key, value in asked.items() if before.get(key) != value}
-        return resume(earlier.path, link, changes, trust=trust)
+        return resume(earlier.path, link, changes | addresses(as_tree(resolved)), trust=trust)
     with runs.logged(resolved, warnings) as log:
         run_folder = RunFolder.reserve(resolved, beside=ENGINE_FILES)
         session = runs.begin(resolved, run_folder, partial(_prepare, link, run_folder.path.name, asked), log)

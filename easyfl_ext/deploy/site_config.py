@@ -8,7 +8,16 @@ from omegaconf import DictConfig
 from easyfl_ext import registry
 from easyfl_ext.config.checking import check_values, defaults_of, schema_of
 from easyfl_ext.config.migration import migrated
-from easyfl_ext.config.resolve import CORE_KEYS, as_tree, full_schema, privacy_unit, read_layers, resolve
+from easyfl_ext.config.resolve import (
+    CORE_KEYS,
+    PASSED_ON,
+    as_tree,
+    full_schema,
+    privacy_unit,
+    read_layers,
+    resolve,
+    without_keys,
+)
 from easyfl_ext.config.schema import SiteConfig as SiteSection
 from easyfl_ext.config.schema import option
 from easyfl_ext.config.settings import escaped, flatten
@@ -52,9 +61,11 @@ class SiteOptions(SiteSection):
 
 class SiteConfig:
     def __init__(self, source: Source) -> None:
-        self._own = own = read_layers(source)
-        self._section = own.pop("site", None) or {}
+        self._own = read_layers(source)
+        self._section = self._own.pop("site", None) or {}
         self.options = _read_options(self._section)
+        # `deploy local` passes on the keys that an earlier release left to a user's class.
+        own = without_keys(self._own, self._own.get(PASSED_ON, ()))
         if "privacy" in own and "epsilon" not in (own["privacy"] or ()):
             raise ConfigError(
                 "The site's section privacy has no epsilon, so the site would take part without noise. Set "
@@ -76,7 +87,7 @@ class SiteConfig:
         own, flat, sent = dict(self._own), flatten(self._own), flatten(settings)
         kept, limit = escaped(self._stated), {"site": {"min_count": self.options.min_count}}
         if predates(3):
-            settings = migrated(settings, has_own_classes=True)
+            settings = migrated(settings, has_own_classes=True) | {key: own[key] for key in own if key == PASSED_ON}
             kept = nest({key: flat[key] for key in ("algorithm", *_ONCE_OWN) if key in flat})
             limit = limit if "min_count" in self._section else {}
         for key, value in flatten(kept).items():

@@ -40,7 +40,9 @@ _LISTED = {
     "uuid": "UUID",
     "cloudpickle.cloudpickle": "_empty_cell_value _make_cell _make_dict_items _make_dict_keys _make_dict_values "
     "_make_empty_cell _make_function",
-    "numpy": "argmax dtype max mean median min ndarray std sum",
+    "numpy": "argmax argmin average clip dtype max mean median min ndarray std sum var",
+    "numpy.linalg": "norm",
+    "numpy.ma.core": "MaskedArray _mareconstruct",
     **dict.fromkeys(("numpy.core.multiarray", "numpy._core.multiarray"), "_reconstruct scalar"),
     **dict.fromkeys(("numpy.core.numeric", "numpy._core.numeric"), "_frombuffer"),
     "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
@@ -49,7 +51,12 @@ _LISTED = {
     "torch._tensor": "_rebuild_from_type_v2",
     "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_qtensor _rebuild_sparse_tensor "
     "_rebuild_tensor_v2 _rebuild_tensor_v3",
+    "torch.amp.grad_scaler": "_refresh_per_optimizer_state",
     "torch.serialization": "_get_layout",
+    "torch.torch_version": "TorchVersion",
+    "torch.utils.data._utils.collate": "default_collate default_convert",
+    "torch.utils.data.dataloader": "DataLoader",
+    "easyfl_ext.client.penalty": "Penalty",
     "easyfl_ext.server.handles": "ClientHandle",
     "easyfl_ext.storage.attributes": "to_device",
     "easyfl_ext.storage.functions": "fill_cell new_cell",
@@ -60,12 +67,14 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme, np.
 _FUNCTIONS = (
     *("math", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch.functional", "torch.nn.functional"),
     *("torch.nn.init", "easyfl_ext.metrics", "easyfl_ext.tasks", "easyfl_ext.training.rates"),
+    *("torch.nn.utils.clip_grad", "torchmetrics.metric", "torchmetrics.utilities.data"),
 )
 #: Packages whose classes may be called.
 _CLASSES = (
     *("numpy.random", "numpy.dtypes", "torch.distributions", "torch.nn.modules", "torch.nn.parameter"),
     *("torch.nn.utils", "torch.optim", "torch.amp", "torch.utils.data.dataset", "torch.utils.data.sampler"),
     *("easyfl_ext.config.settings", "easyfl_ext.ledger", "easyfl_ext.metrics", "easyfl_ext.tasks"),
+    *("torch.return_types", "torchmetrics.aggregation", "torchmetrics.classification", "torchmetrics.regression"),
 )
 #: Packages whose classes may be given a state, but not be called.
 _STATES = (

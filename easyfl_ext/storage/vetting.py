@@ -17,11 +17,14 @@ from typing import Any
 
 import torch
 
+from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.storage import allowed, pickling, values
+from easyfl_ext.types import Tree
 
 _ADVICE = "If you trust whoever made the folder, add --trust, or trust=True in Python."
 _RESOLVER = re.compile(r"(?<!\\)(\\\\)*\$\{.*:", re.DOTALL)
+_REMOTE = re.compile(r"://(?<!^sqlite://)(?<!^file://)")
 #: The opcodes of protocol 5. Older ones have other ways to name and to call.
 _LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT", "NONE"),
@@ -74,6 +77,25 @@ def refuse_resolvers(tree: object, source: Path, key: str = "") -> None:
             refuse_resolvers(value, source, f"{key}.{name}".lstrip("."))
     elif isinstance(tree, str) and _RESOLVER.search(tree):
         raise ConfigError(f"{key} in {source} calls a resolver: {tree[:80]}. {_ADVICE}")
+
+
+def addresses(conf: Tree) -> Tree:
+    """By key, the servers that a run under this config would call. W&B's settings can also name a program."""
+    execution, tracking = conf["execution"], conf["tracking"]
+    arguments = flatten({name: tracking["sink_args"].get(name) for name in tracking["sinks"]}, "tracking.sink_args.")
+    found = {
+        key: value
+        for key, value in arguments.items()
+        if _REMOTE.search(str(value)) or (".wandb.settings." in key and not isinstance(value, int | float))
+    }
+    is_named = execution["backend"] == "ray" and execution["address"] not in ("", "auto", "local")
+    return found | ({"execution.address": execution["address"]} if is_named else {})
+
+
+def refuse_addresses(conf: Tree, given: Tree, source: Path) -> None:
+    """A cluster's answers are unpickled, and a tracker's server gets the reader's credentials."""
+    if keys := [key for key in addresses(conf) if key not in flatten(given)]:
+        raise ConfigError(f"Only {source} names the address in {', '.join(keys)}. Give that again. {_ADVICE}")
 
 
 def _vet(data: bytes, label: str, program: allowed.Program) -> None:

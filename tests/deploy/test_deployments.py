@@ -16,12 +16,15 @@ import easyfl_ext
 from benchmarks.deploy_parties import CASES, OWN_CLIENT, Parties, config, start_command
 from easyfl_ext import load_config
 from easyfl_ext.cli import main
+from easyfl_ext.config.migration import migrated
 from easyfl_ext.deploy.agreeing import settings_of
 from easyfl_ext.deploy.flare.kits import Plan, make_kits, read_settings
 from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.protocol import ALLOWANCE, Answer, Request, Terms, pack, unpack
 from easyfl_ext.deploy.server import serve
+from easyfl_ext.deploy.site_config import SiteConfig
+from easyfl_ext.formats import begun_in
 from tests.deploy.in_process import InProcess
 from tests.support import REPOSITORY, assert_identical, assert_same_run, has_ended, wait_until
 
@@ -189,3 +192,14 @@ def test_strangers_code_paths_and_bad_replies_are_refused_and_the_run_goes_on(tm
 
     without_them = serve(conf, InProcess(local_sites(conf), lose_theirs), Path("without"))
     assert_identical(easyfl_ext.open_run(parties.run_dir), without_them)
+
+
+def test_the_sites_of_an_earlier_local_run_leave_its_own_sections_to_its_classes():
+    easyfl_ext.register_client(type("Own", (easyfl_ext.BaseClient,), {"__module__": __name__}))
+    stored = {"own_sections": ["clock"], "clock": {"mine": 3}, "data": {"num_of_clients": 1, "samples_per_client": 8}}
+    with begun_in(2):
+        (own,) = local_sites(migrated(stored, has_own_classes=True)).values()
+    site = SiteConfig(own)
+    with begun_in(2):
+        conf = site.with_settings({"algorithm": "fedavg", "own_sections": ["clock"]})
+    assert conf.clock == {"mine": 3} and "clock" in conf.passed_on

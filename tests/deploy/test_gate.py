@@ -278,6 +278,14 @@ def test_a_figure_has_the_plain_tag_only_if_it_is_that_of_all_rows(caplog):
 
 
 @pytest.mark.slow
+def test_a_training_turn_tells_no_figure_by_class():
+    conf = {**BASE, "client.batch_size": 8, "server.rounds": 1, "metrics": ["f1"], "client.local_test": True}
+    serve(conf, link := own_data(held_out([0, 1] * 5 + [2], [0, 1] * 5 + [2])))
+    tags = {tag for reply in link.replies("train") for tag in reply.tracked.sums() if "local" in tag}
+    assert tags == {"local/loss", "local/accuracy"}
+
+
+@pytest.mark.slow
 def test_a_loss_over_the_whole_set_is_told_by_site_and_the_scores_are_still_pooled():
     easyfl_ext.register_task(
         "worst", lambda output, target: cross_entropy(output, target, reduction="none").max(), kind="classification"

@@ -13,6 +13,7 @@ import random
 import subprocess
 import sys
 import types
+from contextlib import nullcontext
 from pathlib import Path
 
 import cloudpickle
@@ -25,9 +26,10 @@ from torch import nn
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError
 from easyfl_ext.cli import main
+from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.storage import pickling, values
 from easyfl_ext.storage.attributes import AttributeKeeper, to_device
-from easyfl_ext.storage.vetting import vet_states
+from easyfl_ext.storage.vetting import refuse_addresses, vet_states
 from easyfl_ext.tools import evaluate
 from tests.support import REPOSITORY, Net, assert_identical, register_problem, run
 
@@ -100,6 +102,10 @@ ORDINARY = {
     "functions": lambda: [torch.tanh, functools.partial(nn.functional.dropout, p=0.1), nn.Tanh().forward, list.append],
     "lambdas": lambda: [lambda x: [np.sqrt(one) for one in x if one in {1, 2}], collections.defaultdict(lambda: 0.0)],
     "schedulers": scheduled,
+    "training": lambda: [
+        *(torch.utils.data.DataLoader([1, 2], shuffle=True), torch.amp.GradScaler("cpu"), easyfl_ext.Penalty(0.1)),
+        *(torch.ones(2).topk(1), np.linalg.norm, np.ma.array([1])),
+    ],
     "config": lambda: OmegaConf.create({"a": [1, {"b": "${a}"}]}),
 }
 
@@ -107,6 +113,13 @@ ORDINARY = {
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_what_ordinary_classes_keep_passes(kind):
     vet_states([("it", state_with(ORDINARY[kind]()))])
+
+
+@pytest.mark.slow
+def test_torchmetrics_objects_pass():
+    import torchmetrics
+
+    vet_states([("it", state_with([torchmetrics.Accuracy("binary"), torchmetrics.MeanMetric()]))])
 
 
 def touching():
@@ -247,6 +260,27 @@ def test_a_stored_config_calls_no_resolver(files, monkeypatch):
     with pytest.raises(ConfigError, match=r"server\.rounds in .* calls a resolver.*--trust"):
         easyfl_ext.resume(folder, ["tracking.log_level=WARNING"])
     assert easyfl_ext.resume(folder, ["tracking.log_level=WARNING"], trust=True).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "is_refused"),
+    [
+        ("execution.address", "localhost:1", True),
+        ("execution.address", "auto", False),
+        ("tracking.sink_args.mlflow.uri", "http://localhost:1", True),
+        ("tracking.sink_args.mlflow.uri", "sqlite:///runs.db", False),
+        ("tracking.sink_args.wandb.settings.x_executable", "program", True),
+        ("tracking.sink_args.wandb.settings.quiet", True, False),
+        ("tracking.sink_args.unused.uri", "http://localhost:1", False),
+    ],
+)
+def test_an_address_in_a_stored_config_must_be_given_again(key, value, is_refused):
+    conf = as_tree(
+        easyfl_ext.load_config({"execution.backend": "ray", "tracking.sinks": ["mlflow", "wandb"], key: value})
+    )
+    refuse_addresses(conf, {key: value}, MARKER)
+    with pytest.raises(ConfigError, match=key) if is_refused else nullcontext():
+        refuse_addresses(conf, {}, MARKER)
 
 
 SCRIPT = """

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from easyfl_ext.config.resolve import read_layers, resolve
+from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import RunResult
+from easyfl_ext.coordinator import RunResult, resuming
 from easyfl_ext.deploy import KIT_NOTE, server
 from easyfl_ext.deploy.flare.kits import SERVER, Kit
 from easyfl_ext.deploy.flare.processes import local_link
@@ -68,7 +68,7 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: 
     with kit.locked(), ExitStack() as cleanup:
         if note["is_local"]:
             with folder.as_begun():
-                sites = local_sites(read_layers(folder.read_config(), overrides))
+                sites = local_sites(as_tree(resuming.stored_config(folder, overrides)[1]))
             link = cleanup.enter_context(local_link(kit.path.parent, sites, trust))
         else:
             kit.check(as_server=True)
