@@ -32,6 +32,7 @@ from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.files import PRIVATE, keep_private, require_held, to_json, write_atomically, writing
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.storage.vetting import addresses, refuse_addresses
 from easyfl_ext.tracking.console import details, run_logging, withholding
 from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
@@ -121,6 +122,8 @@ def go_on(
     before, conf, warnings = resuming.stored_config(folder, overrides)
     if summary["status"] == "finished" and budgets(conf) == budgets(before):
         return None
+    if not folder.is_trusted:
+        refuse_addresses(as_tree(conf), read_layers(overrides), folder.config)
     with logged(conf, warnings) as log, folder.locked(), folder.as_begun(), watching_code(conf):
         assembly = preparing(folder, conf)
         assembly.server_class.check_resume(before, conf)
@@ -253,7 +256,7 @@ def _note_stop(outputs: Outputs, session: Session, error: BaseException) -> None
     # The folder that is there now may be another run's.
     require_held(folder.path)
     # All that the folder holds has been written or vetted by this process.
-    trust = ["--trust"] * session.assembly.has_own_classes
+    trust = ["--trust"] * bool(session.assembly.has_own_classes or addresses(as_tree(session.assembly.conf)))
     command = shlex.join(["easyfl-ext", "resume", *resume_flags, str(folder.path), *trust])
     logger.warning(
         "The run %s. To go on from its last checkpoint: %s", "failed" if has_failed else "was stopped", command

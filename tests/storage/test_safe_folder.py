@@ -61,7 +61,7 @@ def test_secrets_are_for_the_owner_alone_and_a_resume_finds_them(caplog):
     with pytest.raises(ConfigError, match=r"sink_args\.remote\.uri is hidden"):
         easyfl_ext.run(config)
     config.write_text(config.read_text().replace("rounds: 1", "rounds: 2"))
-    assert easyfl_ext.resume(folder).summary["rounds"] == 2
+    assert easyfl_ext.resume(folder, trust=True).summary["rounds"] == 2
 
     assert set(given) == {tuple(secrets.values())} and "The tracker 'remote' failed" in caplog.text
     words = (b"hunter2", b"73914628", b"91827364")

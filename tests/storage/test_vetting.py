@@ -283,6 +283,25 @@ def test_an_address_in_a_stored_config_must_be_given_again(key, value, is_refuse
         refuse_addresses(conf, {}, MARKER)
 
 
+def test_a_resume_calls_no_server_that_only_the_folder_names():
+    called = []
+
+    @easyfl_ext.register_tracker("noting")
+    class Noting(easyfl_ext.Tracker):
+        def __init__(self, uri):
+            called.append(uri)
+
+    register_problem()
+    address = {"tracking.sink_args.noting.uri": "mock://localhost"}
+    folder = run({"server.rounds": 1, "tracking.sinks": ["noting"], **address}).run_dir
+    called.clear()
+    with pytest.raises(ConfigError, match=r"sink_args\.noting\.uri.*--trust"):
+        easyfl_ext.resume(folder, ["server.rounds=2"])
+    assert not called and evaluate(folder) and not called
+    assert len(easyfl_ext.resume(folder, {"server.rounds": 2, **address}).history) == 2
+    assert len(easyfl_ext.resume(folder, ["server.rounds=3"], trust=True).history) == 3
+
+
 SCRIPT = """
 import dataclasses, sys, torch, easyfl_ext
 

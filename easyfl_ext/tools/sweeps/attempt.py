@@ -15,6 +15,7 @@ from easyfl_ext.coordinator import runs
 from easyfl_ext.coordinator.own_code import watching_code
 from easyfl_ext.errors import EasyFLError
 from easyfl_ext.storage.secrets import without_credentials
+from easyfl_ext.storage.vetting import addresses
 from easyfl_ext.tools.sweeps.plan import PlannedRun
 from easyfl_ext.tracking.console import is_for_console
 from easyfl_ext.training.numerics import warm_up_optimizers
@@ -33,7 +34,7 @@ def attempt(run: PlannedRun, trust: bool) -> Attempt:
         try:
             with watching_code(OmegaConf.create(run.tree), run.code):
                 if run.is_started:
-                    runs.resume(run.folder.path, _present_root(run.tree), trust=trust)
+                    runs.resume(run.folder.path, _present_root(run.tree) | addresses(run.tree), trust=trust)
                 else:
                     runs.run(run.tree)
         except EasyFLError as error:
