@@ -9,10 +9,10 @@ demo: $(VENV)/.has-core
 	$(BIN)/easyfl-ext run algorithm=mas
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n auto -m "not slow"
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow"
 
 test-slow: $(VENV)/.has-dev
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -267,7 +267,7 @@ def test_wandb_gets_figures_and_config_alone_and_a_new_project_gets_every_round(
     try:
         result = run({"tracking.sinks": ["wandb"], "tracking.sink_args.wandb": {"settings": loud, "save_code": True}})
         first = set(result.run_dir.glob("wandb/offline-run-*/*.wandb"))
-        easyfl_ext.resume(result.run_dir, {"server.rounds": 4, "tracking.sink_args.wandb.project": "other"})
+        easyfl_ext.resume(result.run_dir, {"server.rounds": 4, "tracking.sink_args.wandb.project": "other"}, trust=True)
     finally:
         wandb.teardown()
     (second,) = set(result.run_dir.glob("wandb/offline-run-*/*.wandb")) - first

@@ -14,6 +14,7 @@ from tests.support import (
     register_problem,
     run,
     seeded_model,
+    weights,
 )
 
 VECTORS = st.builds(
@@ -104,7 +105,7 @@ def test_codecs_work_with_every_algorithm(algorithm):
         for name in ("none", "int8", "topk")
     )
     assert_close(rounded, exact, tolerance=0.05)
-    assert (sparse.model.encoder[1].running_var > 0).all()
+    assert (weights(sparse)["encoder.1.running_var"] > 0).all()
     if algorithm != "local":
         assert differ(rounded, exact)
         assert sparse.history[-1]["bytes/up"] < rounded.history[-1]["bytes/up"] < exact.history[-1]["bytes/up"]

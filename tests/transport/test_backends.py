@@ -185,7 +185,8 @@ FORKING = """
             execution = {"execution": {"backend": backend, "workers": 2}, "tracking.log_level": "INFO"}
             result = easyfl_ext.run(kills.config(case, kills.Path(case, backend), execution))
         assert kills.fingerprint(kills.Path(case, "inline")) == kills.fingerprint(kills.Path(case, "auto"))
-        inline, pooled = (kills.Path(case, name, "run.log").read_text().splitlines() for name in ("inline", "auto"))
+        log = "checkpoints/run.log" if case == "sgdmf" else "run.log"
+        inline, pooled = (kills.Path(case, name, log).read_text().splitlines() for name in ("inline", "auto"))
         assert [line for line in pooled if "Starting 2 workers" in line] and len(pooled) == len(inline) + 1
 
     class Tempered(support.Net):
