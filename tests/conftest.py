@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -32,6 +33,9 @@ def clean_slate(tmp_path, monkeypatch):
     before = [dict(entries.named) for entries in registry.ALL]
     yield
     easyfl_ext.reset()
+    if hasattr(wandb := sys.modules.get("wandb"), "teardown"):
+        # Its service would outlive the test, and a later test's kills or forks could leave it broken.
+        wandb.teardown()
     for entries, named in zip(registry.ALL, before, strict=True):
         entries.named = named
 

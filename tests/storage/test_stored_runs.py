@@ -125,7 +125,7 @@ def write_stored_runs():
         expected = {"stored": outcome(easyfl_ext.open_run(case))}
         expected["resumed"] = outcome(easyfl_ext.resume(shutil.copytree(case, "copy")))
         shutil.rmtree("copy")
-        for name in ("run.log", ".lock"):
+        for name in ("run.log", "checkpoints/run.log", ".lock"):
             Path(case, name).unlink(missing_ok=True)
         Path(case, "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
