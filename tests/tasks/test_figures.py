@@ -332,7 +332,7 @@ def test_values_that_are_not_finite_are_blamed_on_the_data(part, value, is_lazy)
 
     easyfl_ext.register_model(nn.Linear(4, 1))
     spoil("c")
-    with pytest.raises(DataError, match=f"client 'c'.* in {part} of sample 5") as caught:
+    with pytest.raises(DataError, match=f"in {part} of sample 5 of client 'c'") as caught:
         run(ONE_ROUND)
     assert not Path("runs").exists()
     assert "learning rate" not in str(caught.value)
