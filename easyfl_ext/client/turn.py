@@ -255,9 +255,10 @@ class Turn:
         """The model that the client would evaluate."""
         self._download(self.wake())
         if personal:
-            fresh = {} if "local" in self._beside else self._local_weights()
+            is_new = bool(self._local) and "local" not in self._beside
+            fresh = self._local_weights() if is_new else {}
             self._call("personalize")
-            if self._local and "local" not in self._beside:
+            if is_new:
                 # `personalize` may train them, as fine-tuning does.
                 tuned = self._local_weights()
                 kept = [name for name, weight in fresh.items() if name in tuned and weight.equal(tuned[name])]

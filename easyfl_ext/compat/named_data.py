@@ -24,14 +24,13 @@ from easyfl_ext.errors import DataError
 from easyfl_ext.formats import predates
 from easyfl_ext.nested import list_tensors
 from easyfl_ext.registry import register_dataset
+from easyfl_ext.tasks.labels import IGNORED
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 #: LEAF's 80 characters, numbered in the order of their codes.
 ALPHABET = "".join(sorted(string.ascii_letters + string.digits + "\n !\"&'(),-.:;>?[]}"))
 _NUMBERS = {letter: number for number, letter in enumerate(ALPHABET)}
-#: What losses and figures pass over.
-_NO_LABEL = -100
 _MOST_STRAYS = 0.01
 
 
@@ -113,7 +112,7 @@ def _read_text(data: object, owner: str, targets: Counter[str]) -> TensorSamples
         return np.frombuffer(joined.translate(table).encode("ascii"), np.uint8)
 
     targets.update(y)
-    stray = _NUMBERS[" "] if predates(3) else _NO_LABEL
+    stray = _NUMBERS[" "] if predates(3) else IGNORED
     labels = np.array([_NUMBERS.get(letter, stray) for letter in y], np.int64)
     return to_samples({"x": numbered(x).reshape(len(x), len(x[0]) if x else 0), "y": labels}, owner)
 

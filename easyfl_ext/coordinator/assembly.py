@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -142,6 +142,7 @@ def assemble(conf: DictConfig, partition_file: Path | None = None, share: Share 
     data, partition = _divide(data, conf, needs_client_test, partition_file)
     resolve_client_share(conf, len(data.train.users))
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
+    _check_stop_metric(len(data.train.users), conf)
     with seeded(conf.seed, "setup"):
         data = server_class.arrange_data(data, conf)
         batch, target_key = targets.first_batch(data.train), find_target(data.train)
@@ -221,18 +222,17 @@ def _check_cohorts(clients: int, conf: DictConfig, evaluates_clients: bool) -> N
     check_fits(cohort * ID_BYTES, f"A round of {cohort:,} clients", "Lower server.clients_per_round.")
     if evaluates_clients and conf.server.test_all:
         check_fits(clients * ID_BYTES, f"Evaluating all {clients:,} clients", "Set server.test_all=false.")
-    watched = conf.stop.metric.removeprefix("val/").partition("/")
-    is_by_clients = watched[0] == "personal" or (
-        conf.stop.metric.startswith("test/") and conf.test_mode != "test_in_server"
-    )
-    if (
-        is_by_clients
-        and not conf.server.test_all
-        and cohort < clients
-        and "subset/" not in watched[2]
-        and not predates(3)
-    ):
-        subset = conf.stop.metric.removesuffix(watched[2]) + f"subset/{watched[2]}"
+
+
+def _check_stop_metric(clients: int, conf: DictConfig) -> None:
+    """Where only some clients are tested, their figures have other tags, so the plain one would never come."""
+    if conf.server.test_all or conf.server.clients_per_round >= clients or predates(3):
+        return
+    tag = conf.stop.metric
+    scope, _, metric = tag.removeprefix("val/").partition("/")
+    is_by_clients = scope == "personal" or (tag.startswith("test/") and conf.test_mode != "test_in_server")
+    if is_by_clients and "subset/" not in metric:
+        subset = tag.removesuffix(metric) + f"subset/{metric}"
         raise ConfigError(f"With server.test_all=false only some clients are tested. Set stop.metric={subset}.")
 
 
@@ -283,7 +283,7 @@ def check_classes(assembly: Assembly) -> None:
     client_conf = assembly.client_conf
     client_class.check_setup(assembly.model, client_conf)
     # An earlier release left to a user's class what it could not make of this key, and that run has begun.
-    with suppress(*[ConfigError] * (predates(3) and assembly.has_own_classes)):
+    with suppress(ConfigError) if predates(3) and assembly.has_own_classes else nullcontext():
         check_weighting(client_conf, assembly.objective)
     unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
     if unknown:

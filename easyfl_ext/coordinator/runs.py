@@ -33,7 +33,7 @@ from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.files import PRIVATE, keep_private, require_held, to_json, write_atomically, writing
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.vetting import addresses, refuse_addresses
-from easyfl_ext.tracking.console import details, run_logging, withholding
+from easyfl_ext.tracking.console import RunLog, details, run_logging, withholding
 from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
 from easyfl_ext.transforms.codecs import make_codec
@@ -167,7 +167,7 @@ def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
         resolve_device(conf.device)
     except ConfigError:
         conf.device = "cpu"
-    with folder.as_begun(), gated_logging(folder, overrides):
+    with folder.as_begun(), gated_logging(conf):
         return _prepare_again(folder, conf)
 
 
@@ -266,10 +266,7 @@ def _note_stop(outputs: Outputs, session: Session, error: BaseException) -> None
 @contextmanager
 def logged(conf: DictConfig, warnings: list[str]) -> Iterator[OpenLog]:
     gate = Gate.of(as_tree(conf))
-    with (
-        run_logging(conf.tracking.log_level) as log,
-        withholding(gate.lets_line) if gate.is_closed else nullcontext() as whole,
-    ):
+    with run_logging(conf.tracking.log_level) as log, gated_logging(conf) as whole:
 
         def open_log(folder: RunFolder) -> None:
             log.open(folder.log)
@@ -288,9 +285,9 @@ def logged(conf: DictConfig, warnings: list[str]) -> Iterator[OpenLog]:
         yield open_log
 
 
-def gated_logging(folder: RunFolder, overrides: Source = None) -> AbstractContextManager[object]:
-    """For work on a stored run that is no resume: a private one's lines are held back as they were in training."""
-    gate = Gate.of(as_tree(resuming.stored_config(folder, overrides)[1]))
+def gated_logging(conf: DictConfig) -> AbstractContextManager[RunLog | None]:
+    """Hold back a private run's lines, in training and in any later work on it. Gives the log that gets them all."""
+    gate = Gate.of(as_tree(conf))
     return withholding(gate.lets_line) if gate.is_closed else nullcontext()
 
 

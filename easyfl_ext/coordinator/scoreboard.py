@@ -14,16 +14,18 @@ from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
 EVALUATION_PREFIXES = ("test/", "val/", "personal/")
-_METRICS = ("accuracy", "rmse", "loss")
+DECIDING_METRICS = ("accuracy", "rmse", "loss")
 #: The best round is chosen by the first of these that a run has. A choice on test data would flatter the test figures.
 DECIDING_TAGS = tuple(
     f"{prefix}/{metric}"
     for prefix in ("val/personal", "val", "val/personal/subset", "val/subset")
-    for metric in _METRICS
+    for metric in DECIDING_METRICS
 )
 #: What the runs of earlier releases go on watching, where they have none of those and no `stop.metric`.
 _TEST_TAGS = tuple(
-    f"{prefix}/{metric}" for prefix in ("personal", "personal/subset", "test", "test/subset") for metric in _METRICS
+    f"{prefix}/{metric}"
+    for prefix in ("personal", "personal/subset", "test", "test/subset")
+    for metric in DECIDING_METRICS
 )
 _SPLIT_WORDS = ("train", "test", "val", "personal", "local")
 

@@ -58,11 +58,9 @@ def faults(samples: Samples, with_gaps: Collection[str] = ()) -> list[Fault]:
     return sorted(found, key=lambda fault: fault.row)
 
 
-def first_non_finite(samples: Samples, with_gaps: Collection[str] = ()) -> tuple[int, str] | None:
-    """The first row that holds NaN or infinity, and words for where."""
-    return next(
-        ((row, f"NaN or infinity in {part} of sample {row}") for row, part, _ in faults(samples, with_gaps)), None
-    )
+def first_non_finite(samples: Samples, with_gaps: Collection[str] = ()) -> str | None:
+    """Words for the first place that holds NaN or infinity."""
+    return next((f"NaN or infinity in {part} of sample {row}" for row, part, _ in faults(samples, with_gaps)), None)
 
 
 def _faults_in(rows: Tensor, batch: Batch, with_gaps: Collection[str]) -> Iterator[Fault]:

@@ -73,9 +73,10 @@ def resume(run_dir: str | os.PathLike[str], link: Link, overrides: Source = None
     if session is None and not _untold(folder):
         return runs.open_run(run_dir, trust=trust)
     level = folder.read_config()["tracking"]["log_level"]
-    with run_logging(level), runs.gated_logging(folder), preserved_streams(), folder.as_begun():
+    conf = resuming.stored_config(folder, None)[1]
+    with run_logging(level), runs.gated_logging(conf), preserved_streams(), folder.as_begun():
         if session is None:
-            assembly = _prepare_again(link, folder, resuming.stored_config(folder, None)[1])
+            assembly = _prepare_again(link, folder, conf)
             session = Session(assembly, folder, CheckpointShelf(folder).final())
             session.announce_resume()
         _tell_sites(session)

@@ -200,11 +200,11 @@ class Cohort:
         # Data that is too large to check beforehand would else keep the client out of every round.
         if found and self._conf.on_client_error == "raise" and not predates(3):
             raise DataError(
-                f"Client '{cid}' has {found[1]}, and its weights are not finite. Fill in or remove such samples."
+                f"Client '{cid}' has {found}, and its weights are not finite. Fill in or remove such samples."
             )
         logger.warning(
             "Client '%s' returned NaN or infinity in round %d. Its upload and its new state are dropped.%s",
-            *(cid, self._round, f" Its data holds {found[1]}." if found else ""),
+            *(cid, self._round, f" Its data holds {found}." if found else ""),
         )
 
     def _why_none_counts(self, asked: int) -> str:

@@ -4,6 +4,7 @@ import os
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import Source
+from easyfl_ext.coordinator.resuming import stored_config
 from easyfl_ext.coordinator.runs import gated_logging, open_session
 from easyfl_ext.coordinator.scoreboard import EVALUATION_PREFIXES
 from easyfl_ext.errors import ConfigError
@@ -23,7 +24,7 @@ def evaluate(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust
     """
     folder = finished_run(run_dir, trust)
     folder.read_model_notes()  # A lost model should not wait for the data to load.
-    with gated_logging(folder, overrides):
+    with gated_logging(stored_config(folder, overrides)[1]):
         session = open_session(folder, overrides)
         server, conf = session.server, session.assembly.conf
         load_exactly(session.driver.model, FrozenStore(folder).read_model(session.assembly.frozen)[0])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from easyfl_ext.config.comparison import Flat
+from easyfl_ext.coordinator.scoreboard import DECIDING_METRICS
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tools.reports.grouping import Choice, Group, Study, is_condition
 from easyfl_ext.tools.reports.scores import WITHHELD_HINT, better_sign
@@ -15,7 +16,6 @@ from easyfl_ext.tools.reports.targets import Target, cost_to_reach
 
 #: Keys that make a method another, so that each of their values is tuned on its own.
 _METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class", "* code", "heterofl.rates")
-_DECIDING_METRICS = ("accuracy", "rmse", "loss")
 _NO_VALIDATION = "Run the sweep with data.validation_split=0.1, or register validation data."
 
 
@@ -71,7 +71,7 @@ def _without(values: Flat, keys: list[str]) -> Flat:
 def _choose(
     groups: list[Group], scope: str, by: str, target: Target | None, tried: list[Group]
 ) -> tuple[Group, Choice] | None:
-    names = [plain_name(target.metric if target and by in COSTS else by)] if by else _DECIDING_METRICS
+    names = [plain_name(target.metric if target and by in COSTS else by)] if by else DECIDING_METRICS
     metrics = (f"val/{name.removeprefix('val/')}" for name in names)
     metric = next((name for name in metrics if any(_series(group.runs[0], scope, name) for group in groups)), None)
     if metric is None:
