@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hin
 from torch import Tensor
 
 from easyfl_ext.errors import TrainingError
-from easyfl_ext.metrics import Metrics
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.storage import values
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, Weights
@@ -44,7 +44,7 @@ class Instruction:
     personal: bool = False
     #: In an asynchronous run, how many steps the global model has taken in this round.
     step: int = 0
-    #: The weights that a client has already, each as the digests and the factors of a `Recipe`.
+    #: The weights that a client has already, each as the digests and the factors of a `FrozenReference`.
     frozen: dict[str, tuple[tuple[str, ...], tuple[Tensor, ...]]] = field(default_factory=dict)
     #: Which of the server's models this is, where it has several.
     group: str = ""

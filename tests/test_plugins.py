@@ -9,8 +9,9 @@ import pytest
 from safetensors.torch import load_file
 
 import easyfl_ext
-from easyfl_ext import plugins, registry
+from easyfl_ext import registry
 from easyfl_ext.cli import main
+from easyfl_ext.config import plugins
 from tests.support import Net, register_problem, run
 
 

@@ -10,29 +10,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from easyfl_ext.client.penalty import Penalty
-from easyfl_ext.compat.client import EasyFLClient
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch
+from easyfl_ext.easyfl.client import EasyFLClient
 from easyfl_ext.errors import TrainingError
+from easyfl_ext.figures.ledger import settle
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.inspection import is_built_in, is_own_hook, lacks_consent
-from easyfl_ext.ledger import settle
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.scope import TurnScope, turn_scope
 from easyfl_ext.tasks import CLASSIFICATION, SINGLE, Objective, get_losses
+from easyfl_ext.tasks.scope import TurnScope, turn_scope
 from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import batch_mover, is_pair, model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
-from easyfl_ext.training.kept import KeptModel
+from easyfl_ext.training.fast.kept import KeptModel
+from easyfl_ext.training.fast.replay import Program
 from easyfl_ext.training.optimizers import make_optimizer
-from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, losses_code
 from easyfl_ext.training.task_weighting import TaskWeighting, weighted, weighting_of
 from easyfl_ext.types import CPU, Device, Tree
 from easyfl_ext.weights import Weights, difference, load_weights, named_tensors
 
 if TYPE_CHECKING:
-    from easyfl_ext.client.runtime import Download
+    from easyfl_ext.client.runtime import ReceivedModel
 
 STEP_HOOKS = ("pre_step", "post_step", "step_kind")
 #: A zero that can be told by identity from any figure that a `test` sets.
@@ -102,7 +102,7 @@ class BaseClient(EasyFLClient):
         #: The optimiser steps of `run_epochs` in this turn.
         self.steps_taken = 0
         self._objective: Objective | None = turn_scope().objective
-        self._global_source = cast("Download", None)
+        self._global_source = cast("ReceivedModel", None)
         self._test_metrics, self._built_in_test_seconds = Metrics(), 0.0
         self._loss_tag = "train/loss"
         if sleep_time:
@@ -412,14 +412,14 @@ class BaseClient(EasyFLClient):
         return Objective({SINGLE: CLASSIFICATION})
 
 
-def attach(client: BaseClient, download: "Download", scope: TurnScope) -> None:
+def attach(client: BaseClient, download: "ReceivedModel", scope: TurnScope) -> None:
     """Make a new client the one of this turn."""
     client._global_source, scope.adapt_step = download, client._adapt_step
     if isinstance(weighting := getattr(client, "_task_weighting", None), TaskWeighting):
         scope.task_weighting = weighting
 
 
-def source_of(client: BaseClient) -> "Download":
+def source_of(client: BaseClient) -> "ReceivedModel":
     """What the client's update is measured from."""
     return client._global_source
 

@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.turn import Outcome, Turn
 from easyfl_ext.config.settings import Settings, settings_copier
-from easyfl_ext.copy_on_write import actual_device
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.frozen import FrozenWeights, Recipe
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.state_store import SavedState, StateStore
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.decoders import decoder_paths
-from easyfl_ext.training.cuda import Stream
-from easyfl_ext.training.kept import Blueprint, KeptModel
-from easyfl_ext.training.lanes import Engine, Lane
+from easyfl_ext.training.fast.cuda import Stream
+from easyfl_ext.training.fast.kept import Blueprint, KeptModel
+from easyfl_ext.training.fast.lanes import Engine, Lane
 from easyfl_ext.transforms import Transform
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import (
+from easyfl_ext.weights.copy_on_write import actual_device
+from easyfl_ext.weights.frozen import FrozenReference, FrozenWeights
+from easyfl_ext.weights.named import (
     ModelCopier,
     Weights,
     has_batch_norm,
@@ -79,7 +79,7 @@ class ClientRuntime:
         """
         model = self.build_model(instruction.summary) if model is None else model
         self.fill(model, instruction)
-        download = Download(instruction, model).at(self)
+        download = ReceivedModel(instruction, model).at(self)
         with preserved_streams(), self.engine.lane(0).occupied() as lane:
             turn = Turn(self, download, cid, self.states.get(cid), lane)
             outcome = turn.run().judged(turn.scope.ledger)
@@ -94,7 +94,7 @@ class ClientRuntime:
     def fill(self, model: nn.Module, instruction: Instruction) -> None:
         """Give a new model the instruction's weights, of which those train that its layout lists."""
         layout = instruction.layout
-        frozen = {name: self.frozen.build(Recipe(*recipe)) for name, recipe in instruction.frozen.items()}
+        frozen = {name: self.frozen.build(FrozenReference(*recipe)) for name, recipe in instruction.frozen.items()}
         load_exactly(model, instruction.weights | frozen, "the server sent")
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in layout.parameters or name in layout.local)
@@ -135,7 +135,7 @@ class ClientRuntime:
         device = torch.device(self.device)
         return replace(self.data, **{name: data.move_to(device) for name, data in splits.items() if data})
 
-    def uses_channels_last(self, download: "Download") -> bool:
+    def uses_channels_last(self, download: "ReceivedModel") -> bool:
         """Not once a server has brought in a class that was never tried, whose `view` might break."""
         return self.channels_last_classes is not None and download.own_classes <= self.channels_last_classes
 
@@ -144,7 +144,7 @@ class ClientRuntime:
         return {name: value for name, value in vars(self).items() if name not in left_behind}
 
 
-class Download:
+class ReceivedModel:
     """An instruction, with its weights as a model.
 
     A simulation hands over the server's own module, so there a server may send any architecture.
@@ -160,19 +160,19 @@ class Download:
         sent = {name: tensor for name, tensor in self.weights.items() if name not in named}
         self.instruction = replace(instruction, weights=sent, frozen=named)
         self.blueprint: Blueprint | None = None
-        self._placed: Download | None = None
+        self._placed: ReceivedModel | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         # The module stands for the weights and for the shape.
-        return Download, (replace(self.instruction, weights={}, summary={}, frozen={}), self.model, self.device)
+        return ReceivedModel, (replace(self.instruction, weights={}, summary={}, frozen={}), self.model, self.device)
 
-    def at(self, runtime: ClientRuntime) -> "Download":
+    def at(self, runtime: ClientRuntime) -> "ReceivedModel":
         """The same with the model on the runtime's device, and ready to fill the engine's models."""
         if self._placed is None:
             model, device = self.model, actual_device(runtime.device)
             if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
                 model = ModelCopier(model).copy(device, copy_frozen=runtime.frozen.placed)
-            self._placed = Download(self.instruction, model, runtime.device)
+            self._placed = ReceivedModel(self.instruction, model, runtime.device)
             # Tensors that all lanes use are made before any of them starts.
             _ = self.instruction.action == "train" and self._placed.starts, runtime.device_data
         self._placed.blueprint = runtime.engine.blueprint(self._placed.copier)

@@ -12,17 +12,17 @@ from easyfl_ext.client.turn import Turn
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import first_line
 from easyfl_ext.inspection import overrides
-from easyfl_ext.nested import Batch
 from easyfl_ext.seeding import RandomState, preserved_streams
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.training import rates
 from easyfl_ext.training.batches import move_batch
-from easyfl_ext.training.kept import Blueprint
-from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.fast.kept import Blueprint
+from easyfl_ext.training.fast.lanes import Lane
+from easyfl_ext.training.fast.stacked_sgd import StepRule
+from easyfl_ext.training.fast.stacked_trainer import ParameterStack, StackedTrainer, stack_parameters
 from easyfl_ext.training.loop import run_steps
-from easyfl_ext.training.stacked_sgd import StepRule
-from easyfl_ext.training.stacked_trainer import Bench, StackedTrainer, stack_parameters
-from easyfl_ext.weights import ModelCopier, floating_type, has_batch_norm
+from easyfl_ext.weights.named import ModelCopier, floating_type, has_batch_norm
 
 #: Whoever overrides one of these may train in a way that the stack would not follow.
 TRAINING_METHODS = (
@@ -141,7 +141,7 @@ def train_together(turns: Sequence[Turn], lane: Lane) -> None:
     runtime, download = turns[0].runtime, turns[0].download
     # In order of size, clients with equal batches are neighbours at every step.
     turns = sorted(turns, key=lambda turn: -runtime.data.train.size(turn.cid))
-    bench, penalties = Bench.of(lane, cast(Blueprint, download.blueprint), len(turns)), []
+    bench, penalties = ParameterStack.of(lane, cast(Blueprint, download.blueprint), len(turns)), []
     for place, turn in enumerate(turns):
         with turn.active():
             turn.begin(bench.models[place], bench.kept[place] if bench.kept else None)

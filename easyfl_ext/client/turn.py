@@ -23,28 +23,28 @@ from easyfl_ext.client.base import (
 from easyfl_ext.client.local_parts import load_local
 from easyfl_ext.client.time_limit import time_limit
 from easyfl_ext.client.upload import capture_answer, capture_upload
-from easyfl_ext.compat.client import log_train_accuracy
 from easyfl_ext.config.resolve import built_in_section
 from easyfl_ext.datasets.samples import list_tensors
+from easyfl_ext.easyfl.client import log_train_accuracy
 from easyfl_ext.errors import ClientError, DataError, TurnTimeout, blame
+from easyfl_ext.figures.ledger import Ledger, PendingNumber, settle
+from easyfl_ext.figures.metrics import Metrics, prefixed
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.ledger import Later, Ledger, settle
 from easyfl_ext.messages import Reply
-from easyfl_ext.metrics import Metrics, prefixed
-from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.state_store import Location, SavedState
 from easyfl_ext.tasks.measuring import UNTRAINED
+from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training import rates
-from easyfl_ext.training.kept import KeptModel
-from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.fast.kept import KeptModel
+from easyfl_ext.training.fast.lanes import Lane
 from easyfl_ext.training.loop import Learner
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, Weights, snapshot
 
 if TYPE_CHECKING:
-    from easyfl_ext.client.runtime import ClientRuntime, Download
+    from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
     from easyfl_ext.datasets.federated import FederatedDataset
 
 TRAIN_RECORD = ("train_loss", "train_time")
@@ -76,7 +76,7 @@ class Turn:
     def __init__(
         self,
         runtime: "ClientRuntime",
-        download: "Download",
+        download: "ReceivedModel",
         cid: str,
         state: SavedState | None,
         lane: Lane | None = None,
@@ -318,12 +318,12 @@ class Turn:
         return metrics
 
 
-def _as_number(loss: object) -> float | Later:
-    if type(loss) is float or type(loss) is Later:
+def _as_number(loss: object) -> float | PendingNumber:
+    if type(loss) is float or type(loss) is PendingNumber:
         return loss
     return float(torch.as_tensor(loss, dtype=torch.float64).detach().mean())
 
 
-def _log_unless_logged(metrics: Metrics, losses: list[float | Later], size: int) -> None:
+def _log_unless_logged(metrics: Metrics, losses: list[float | PendingNumber], size: int) -> None:
     if "train/loss" not in metrics:
         metrics.add("train/loss", sum(map(float, losses)) / len(losses), size)

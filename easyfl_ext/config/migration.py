@@ -5,8 +5,8 @@ from easyfl_ext.config.checking import check_values
 from easyfl_ext.config.resolve import PASSED_ON, full_schema, without_keys
 from easyfl_ext.config.schema import OPTIONAL_SECTIONS
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 
 def migrated(stored: Tree, has_own_classes: bool) -> Tree:

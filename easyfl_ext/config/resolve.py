@@ -9,16 +9,16 @@ from omegaconf import DictConfig, OmegaConf
 from easyfl_ext import registry
 from easyfl_ext.config import easyfl_keys, unknown_keys
 from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, schema_of
+from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.references import interpolate
 from easyfl_ext.config.schema import OPTIONAL_SECTIONS, Config
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest, read_source
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.plugins import load_plugins
 from easyfl_ext.registry import Algorithm, Registry
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 _TOP_KEYS = frozenset(field.name for field in dataclasses.fields(Config))
 #: Clients get every other top-level key. That includes these two, which a user's own class may read.

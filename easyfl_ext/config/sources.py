@@ -12,8 +12,8 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from easyfl_ext.config.decoding import guess_encoding
 from easyfl_ext.config.settings import escaped
-from easyfl_ext.decoding import guess_encoding
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.types import Tree
 

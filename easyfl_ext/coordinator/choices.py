@@ -8,10 +8,10 @@ from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.compat.attributes import uncalled_methods
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.coordinator.mixins import clashes, compose
+from easyfl_ext.easyfl.attributes import uncalled_methods
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.registry import Registry

@@ -10,8 +10,8 @@ from omegaconf import DictConfig
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import contents_of, division_of
 from easyfl_ext.datasets.digest import Summary
-from easyfl_ext.nested import held_tensors
 from easyfl_ext.seeding import RandomState, seeded
+from easyfl_ext.tasks.nested import held_tensors
 from easyfl_ext.types import Tree
 
 #: As run.json holds it. Every field but `sizes` and `means` may be absent.

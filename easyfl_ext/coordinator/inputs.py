@@ -8,10 +8,10 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.nested import Batch, Inputs, Key, entries, entry, is_movable
 from easyfl_ext.tasks.calling import Call, Style, has_entries, parameters_of, style_by_signature
+from easyfl_ext.tasks.nested import Batch, Inputs, Key, entries, entry, is_movable
 from easyfl_ext.training.batches import move_batch
-from easyfl_ext.weights import floating_type
+from easyfl_ext.weights.named import floating_type
 
 logger = logging.getLogger(__name__)
 TARGET_NAMES = ("labels", "label", "targets", "target", "y")

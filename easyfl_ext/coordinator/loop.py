@@ -24,7 +24,7 @@ def budgets(conf: DictConfig) -> Tree:
 class RoundLoop:
     def __init__(self, session: Session, schedule: Schedule, shelf: CheckpointShelf, outputs: Outputs) -> None:
         self._session, self._schedule, self._shelf, self._outputs = session, schedule, shelf, outputs
-        self._server, self._board, self._conf = session.server, session.scoreboard, session.assembly.conf
+        self._server, self._board, self._conf = session.server, session.scoreboard, session.plan.conf
         self._driver, self._clock = session.driver, time.perf_counter()
         # Until one has been timed, a checkpoint is taken to cost what a few syncs do.
         self._next_checkpoint = self._clock + CHECKPOINT_SPACING * 0.01
@@ -98,7 +98,7 @@ class RoundLoop:
         self._outputs.amend_last_round(row)
 
     def _reason_to_stop(self, evaluated: bool) -> str:
-        directions = self._session.assembly.objective.directions
+        directions = self._session.plan.objective.directions
         spent = self._board.spent_budget(self._server.round_metrics, self._conf.stop, evaluated, directions)
         wants_to_stop = self._driver.run("should_stop") or self._driver.is_stop
         if self._board.rounds >= self._conf.server.rounds:

@@ -7,8 +7,8 @@ from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.coordinator import fingerprint
-from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.choices import is_built_in_data, means_unnamed
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import contents_of
 from easyfl_ext.datasets.user_data import as_bundle
@@ -21,16 +21,16 @@ _CALLED_AGAIN = "The data function follows the seed, so a run calls it more than
 _WAY_OUT = 'Mend that, or have it called once: return DataBundle(train, test, digest="v1").'
 
 
-def origin_record(assembly: Assembly) -> Tree:
+def origin_record(plan: RunPlan) -> Tree:
     """For run.json. Empty unless the data's own fingerprint differs by seed as much as it would by source."""
-    conf, source = assembly.conf, assembly.source
-    if assembly.sites is not None or not (source.follows_seed and source.contents):
+    conf, source = plan.conf, plan.source
+    if plan.sites is not None or not (source.follows_seed and source.contents):
         return {}
     if conf.seed == 0:
         return {"origin": {"contents": source.contents}}
     logger.info("The data follows the seed, so it is also built at seed 0. A digest in its DataBundle saves that time.")
     # Twice, as samples that come from a generator of their own differ in any case.
-    before, again = assembly.data_record(), assembly.data_record()
+    before, again = plan.data_record(), plan.data_record()
     try:
         contents = contents_of(_built(conf, 0))
     except Exception as error:
@@ -42,7 +42,7 @@ def origin_record(assembly: Assembly) -> Tree:
             _built(conf, conf.seed)
         except Exception as error:
             raise DataError(f"{_CALLED_AGAIN}, and then it fails: {error!r}. {_WAY_OUT}") from error
-        if before == again and fingerprint.difference(before, assembly.data_record()):
+        if before == again and fingerprint.difference(before, plan.data_record()):
             raise DataError(f"{_CALLED_AGAIN}, and then it changes in place what it gave before. {_WAY_OUT}")
     return {"origin": {"contents": contents}}
 

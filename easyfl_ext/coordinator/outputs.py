@@ -11,9 +11,7 @@ from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.choices import displacing_classes, stored_server
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.formats import FORMAT, predates
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.nested import list_tensors
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically
@@ -21,14 +19,15 @@ from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import KEPT
 from easyfl_ext.storage.secrets import secrets_of, without_credentials, without_secrets
 from easyfl_ext.storage.starting import DECODERS, numbered_decoders
+from easyfl_ext.tasks.nested import list_tensors
 from easyfl_ext.tracking import pictures
 from easyfl_ext.tracking.delivery import Delivery
 from easyfl_ext.tracking.journal import Journal
 from easyfl_ext.tracking.trackers import TrackedRun, make_trackers, wants_tensorboard
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.types import Tree
-from easyfl_ext.version import __version__
-from easyfl_ext.weights import ModelCopier, floating_type
+from easyfl_ext.version import FORMAT, __version__, predates
+from easyfl_ext.weights.named import ModelCopier, floating_type
 
 #: Drawing takes about a second, so a run draws its predictions this rarely, and at its end.
 PICTURE_SECONDS = 60.0
@@ -38,7 +37,7 @@ PICTURE_SAMPLES = 3
 class Outputs:
     def __init__(self, session: Session, log_sizes: dict[str, int]) -> None:
         self._session, self._driver, self._folder = session, session.driver, session.folder
-        self._config = config = as_tree(session.assembly.conf)
+        self._config = config = as_tree(session.plan.conf)
         trackers, has_events = make_trackers(config["tracking"]), wants_tensorboard(config["tracking"])
         self.journal = Journal(self._folder, session.scoreboard.rounds, log_sizes, has_events, not self.gate.is_closed)
         self._last_picture, self._store = time.monotonic(), FrozenStore(self._folder)
@@ -101,7 +100,7 @@ class Outputs:
         self.write_summary("finished")
 
     def write_summary(self, status: str, error: str = "") -> None:
-        board, conf = self._session.scoreboard, self._session.assembly.conf
+        board, conf = self._session.scoreboard, self._session.plan.conf
         versions = {"easyfl_ext": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
         summary = {
             "format": FORMAT,
@@ -116,10 +115,10 @@ class Outputs:
             "best": board.best,
             "seconds": board.seconds,
             "versions": {**versions, "python": platform.python_version()},
-            **({"baselines": baselines} if (baselines := self._session.assembly.data.baselines) else {}),
-            **({"directions": ways} if (ways := self._session.assembly.objective.directions) else {}),
-            **({"hostile_clients": sorted(foe.hostile)} if (foe := self._session.assembly.adversary) else {}),
-            **({"pretrained": source} if (source := self._session.assembly.frozen.pretrained) else {}),
+            **({"baselines": baselines} if (baselines := self._session.plan.data.baselines) else {}),
+            **({"directions": ways} if (ways := self._session.plan.objective.directions) else {}),
+            **({"hostile_clients": sorted(foe.hostile)} if (foe := self._session.plan.adversary) else {}),
+            **({"pretrained": source} if (source := self._session.plan.frozen.pretrained) else {}),
             **({"error": without_credentials(error)} if error else {}),
         }
         added = {key: value for key, value in self._session.server.summary.items() if key not in summary}
@@ -142,23 +141,23 @@ class Outputs:
 
     def _write_model(self, is_final: bool = False) -> None:
         notes = model_notes(self._config, self._session.server.summary)
-        self._store.write_model(self._driver.model, self._session.assembly.frozen, notes, is_final)
+        self._store.write_model(self._driver.model, self._session.plan.frozen, notes, is_final)
 
     @torch.no_grad()
     def _draw_predictions(self, round_id: int) -> None:
         """For multi-task runs on images whose global model is whole."""
-        assembly, server = self._session.assembly, self._session.server
-        is_on_images = any(tensor.ndim == 4 for tensor in list_tensors(assembly.batch[0])[:1])
-        if not (assembly.objective.is_multi_task and is_on_images and "test/loss" in self._session.scoreboard.last):
+        plan, server = self._session.plan, self._session.server
+        is_on_images = any(tensor.ndim == 4 for tensor in list_tensors(plan.batch[0])[:1])
+        if not (plan.objective.is_multi_task and is_on_images and "test/loss" in self._session.scoreboard.last):
             return
-        if assembly.data.test is None or not is_built_in(type(server).test_in_server):
+        if plan.data.test is None or not is_built_in(type(server).test_in_server):
             return
-        samples, model = assembly.data.test.samples(), ModelCopier(self._driver.model).copy().eval()
-        with seeded(assembly.conf.seed, "predictions"):
+        samples, model = plan.data.test.samples(), ModelCopier(self._driver.model).copy().eval()
+        with seeded(plan.conf.seed, "predictions"):
             rows = torch.linspace(0, len(samples) - 1, PICTURE_SAMPLES).long()
             x, y = move_batch(samples.fetch(rows), "cpu", floating_type(model))[:2]
-            output = assembly.objective.call(model, x, y)
-        pairs = {name: assembly.objective.compared(output, y, name) for name in assembly.objective.tasks}
+            output = plan.objective.call(model, x, y)
+        pairs = {name: plan.objective.compared(output, y, name) for name in plan.objective.tasks}
         shown = {name: cast(torch.Tensor, pair[0]).float() for name, pair in pairs.items() if _is_comparable(*pair)}
         png = pictures.as_png(pictures.predictions(list_tensors(x)[0].float(), cast(Tree, y), shown))
         self._add_picture("predictions", png, round_id)

@@ -16,7 +16,7 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.types import Tree
 
 if TYPE_CHECKING:
-    from easyfl_ext.coordinator.assembly import Assembly
+    from easyfl_ext.coordinator.plan import RunPlan
 
 #: A digest for each of `KINDS` in which a run has code of the user's.
 Code = dict[str, str]
@@ -33,8 +33,8 @@ def code_of(conf: DictConfig) -> Code:
     return _digests(_own_entries(conf))
 
 
-def code_record(assembly: "Assembly") -> Code:
-    used, (named, at_start) = _own_entries(assembly.conf, assembly.objective.tasks), _at_start.get() or ({}, {})
+def code_record(plan: "RunPlan") -> Code:
+    used, (named, at_start) = _own_entries(plan.conf, plan.objective.tasks), _at_start.get() or ({}, {})
     known = {kind: digest for kind, digest in at_start.items() if len(named.get(kind, ())) == len(used.get(kind, ()))}
     return _digests({kind: entries for kind, entries in used.items() if kind not in known}) | known
 
@@ -58,9 +58,9 @@ def watching_code(conf: DictConfig, code: Code | None = None) -> Iterator[None]:
         note_changes()
 
 
-def note_resume(folder: RunFolder, assembly: "Assembly", rounds: int) -> None:
+def note_resume(folder: RunFolder, plan: "RunPlan", rounds: int) -> None:
     """Record it where a run goes on after `rounds` with other code than it had."""
-    manifest, code = folder.read_json(folder.manifest), code_record(assembly)
+    manifest, code = folder.read_json(folder.manifest), code_record(plan)
     if "code" in manifest and code != code_versions(manifest)[-1]:
         edits = [*manifest.get("code_edits", ()), {"round": rounds, "code": code}]
         folder.add_to_manifest({"code_edits": edits})

@@ -10,12 +10,12 @@ from torch import nn
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.memory import check_fits
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.nested import Batch, list_tensors
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective, Task
 from easyfl_ext.tasks.labels import PassingOver
 from easyfl_ext.tasks.measuring import OUTPUTS, is_own, tag_of
+from easyfl_ext.tasks.nested import Batch, list_tensors
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.weights import ModelCopier
 

@@ -13,23 +13,23 @@ from easyfl_ext.client import stacking
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings
-from easyfl_ext.coordinator.assembly import Assembly, uses_channels_last
+from easyfl_ext.coordinator.plan import RunPlan, uses_channels_last
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, lacks_consent
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.state_store import StateStore
-from easyfl_ext.training import cuda
+from easyfl_ext.training.fast import cuda
+from easyfl_ext.training.fast.watch import StateWatcher
 from easyfl_ext.training.numerics import allowed_cores, local_device, resolve_device
 from easyfl_ext.training.optimizers import check_optimizer
 from easyfl_ext.training.step import losses_code
-from easyfl_ext.training.watch import Watch
 from easyfl_ext.transforms import transforms_of
 from easyfl_ext.transport.auto import AutoBackend
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.process import ProcessBackend
 from easyfl_ext.transport.ray_cluster import RayBackend, cluster_device, import_ray, joins_cluster
-from easyfl_ext.weights import ModelCopier, own_classes
+from easyfl_ext.weights.named import ModelCopier, own_classes
 
 logger = logging.getLogger(__name__)
 LANES = 8
@@ -44,16 +44,16 @@ def resolve_run_device(conf: DictConfig) -> str:
     return resolve_device(conf.device, must_be_here=False)
 
 
-def resolve_execution(assembly: Assembly) -> None:
+def resolve_execution(plan: RunPlan) -> None:
     """Replace `auto` for the keys that affect rounding, from the run and the cores alone, never from timings."""
-    conf, execution = assembly.conf, assembly.conf.execution
+    conf, execution = plan.conf, plan.conf.execution
     if execution.threads is None:
         # A cluster's nodes need not be like this machine, and one thread a worker fits any.
-        execution.threads = 1 if execution.address else max(1, allowed_cores() // assembly.cohort)
-    check_optimizer(assembly.model, as_settings(as_tree(conf.client.optimizer)))
-    if assembly.sites is not None:
+        execution.threads = 1 if execution.address else max(1, allowed_cores() // plan.cohort)
+    check_optimizer(plan.model, as_settings(as_tree(conf.client.optimizer)))
+    if plan.sites is not None:
         return
-    obstacle = _batching_obstacle(assembly)
+    obstacle = _batching_obstacle(plan)
     if obstacle and execution.batched is True:
         logger.warning("execution.batched is on, but clients take the ordinary path: %s.", obstacle)
     elif obstacle:
@@ -73,25 +73,25 @@ def resolve_execution(assembly: Assembly) -> None:
         raise ConfigError("server.turn_timeout needs Linux or macOS, and the main thread or execution.backend=process.")
 
 
-def build_runtime(assembly: Assembly, states: StateStore) -> ClientRuntime:
-    conf, adversary, restore = assembly.conf, assembly.adversary, assembly.server_class.restore_architecture
+def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
+    conf, adversary, restore = plan.conf, plan.adversary, plan.server_class.restore_architecture
     return ClientRuntime(
-        client_class=assembly.client_class,
-        data=replace(assembly.data, train=adversary.poisoned(assembly.data.train)) if adversary else assembly.data,
-        objective=assembly.objective,
+        client_class=plan.client_class,
+        data=replace(plan.data, train=adversary.poisoned(plan.data.train)) if adversary else plan.data,
+        objective=plan.objective,
         seed=conf.seed,
         device=local_device(conf.device),
         states=states,
-        build_model=lambda summary: restore(ModelCopier(assembly.model).copy(), summary),
+        build_model=lambda summary: restore(ModelCopier(plan.model).copy(), summary),
         transforms=transforms_of(conf, "before_sending", adversary),
-        frozen=assembly.frozen,
+        frozen=plan.frozen,
         weighs_equally=conf.server.aggregation_strategy == "equal",
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
-        channels_last_classes=own_classes(assembly.model) if uses_channels_last(assembly) else None,
+        channels_last_classes=own_classes(plan.model) if uses_channels_last(plan) else None,
         mixed_precision=conf.execution.mixed_precision,
-        may_unpickle=assembly.has_own_classes,
-        keeps_train_record=not is_built_in(assembly.server_class),
+        may_unpickle=plan.has_own_classes,
+        keeps_train_record=not is_built_in(plan.server_class),
         streams=cuda.stream_class(conf.device),
         lanes=conf.execution.lanes or LANES,
         graphs=_replay_obstacle(conf) is None,
@@ -112,31 +112,31 @@ def server_device(server_class: type, device: str) -> str:
     return device
 
 
-def build_backend(assembly: Assembly, runtime: ClientRuntime) -> Backend:
-    execution = assembly.conf.execution
+def build_backend(plan: RunPlan, runtime: ClientRuntime) -> Backend:
+    execution = plan.conf.execution
     if execution.backend == "inline":
         return InlineBackend(runtime)
     if execution.backend == "ray":
-        classes = [*assembly.client_class.__mro__, *set(map(type, assembly.model.modules()))]
-        classes += [type(assembly.adversary.attack)] if assembly.adversary else []
-        return RayBackend(runtime, execution.address, execution.workers, assembly.cohort, classes, assembly.conf.device)
+        classes = [*plan.client_class.__mro__, *set(map(type, plan.model.modules()))]
+        classes += [type(plan.adversary.attack)] if plan.adversary else []
+        return RayBackend(runtime, execution.address, execution.workers, plan.cohort, classes, plan.conf.device)
     if runtime.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
     else:
         most = torch.cuda.device_count() if runtime.device == "cuda" else 1
-    workers = execution.workers or min(most, assembly.cohort)
+    workers = execution.workers or min(most, plan.cohort)
     if execution.backend == "process":
         return ProcessBackend(runtime, workers)
-    if not _holds_no_open_file(assembly):
+    if not _holds_no_open_file(plan):
         return AutoBackend(runtime, workers)
-    watch = Watch([*ModelCopier(assembly.model).code, *losses_code(assembly.objective)], follows_code=True)
+    watch = StateWatcher([*ModelCopier(plan.model).code, *losses_code(plan.objective)], follows_code=True)
     return AutoBackend(runtime, workers, may_fork=lambda: not (watch.blind_spot or watch.has_changed()))
 
 
-def _holds_no_open_file(assembly: Assembly) -> bool:
+def _holds_no_open_file(plan: RunPlan) -> bool:
     """Whether turns run built-in clients on data that no `Dataset` of the user's reads."""
-    splits = [data for name in SPLITS if (data := getattr(assembly.data, name))]
-    return is_built_in(assembly.client_class) and all(
+    splits = [data for name in SPLITS if (data := getattr(plan.data, name))]
+    return is_built_in(plan.client_class) and all(
         is_built_in(type(data)) and not data.samples(next(iter(data.users), None)).draws_random for data in splits
     )
 
@@ -159,8 +159,8 @@ def _announce_replay(conf: DictConfig) -> None:
         logger.info("Steps are not replayed: %s. Up to %d lanes are used (execution.lanes).", obstacle, lanes)
 
 
-def _batching_obstacle(assembly: Assembly) -> str | None:
-    conf = assembly.conf
+def _batching_obstacle(plan: RunPlan) -> str | None:
+    conf = plan.conf
     if conf.execution.batched is False:
         return "execution.batched is off"
     if conf.server.turn_timeout is not None:
@@ -169,12 +169,12 @@ def _batching_obstacle(assembly: Assembly) -> str | None:
         return "DP-SGD clips each sample's gradient"
     if conf.execution.mixed_precision:
         return "execution.mixed_precision is on"
-    if assembly.data.train.samples().is_ragged:
+    if plan.data.train.samples().is_ragged:
         return "batches that are padded or collated one by one may differ in shape"
     is_auto = conf.execution.batched == "auto"
     return (
-        stacking.client_obstacle(assembly.client_class)
+        stacking.client_obstacle(plan.client_class)
         or stacking.config_obstacle(conf.client)
-        or (stacking.lack_of_gain(assembly.model, conf.client.batch_size, assembly.cohort) if is_auto else None)
-        or stacking.model_obstacle(assembly.model, assembly.objective, assembly.batch, local_device(conf.device))
+        or (stacking.lack_of_gain(plan.model, conf.client.batch_size, plan.cohort) if is_auto else None)
+        or stacking.model_obstacle(plan.model, plan.objective, plan.batch, local_device(conf.device))
     )

@@ -9,29 +9,29 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from easyfl_ext.compat.datasets import check_image_folders
 from easyfl_ext.coordinator.targets import PROBE_SAMPLES, first_batch, kind_setting, label_extremes, label_range
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.finite import faults, may_hold_non_finite
 from easyfl_ext.datasets.samples import TorchSamples
 from easyfl_ext.datasets.user_data import check_target_is_clear
+from easyfl_ext.easyfl.datasets import check_image_folders
 from easyfl_ext.errors import ConfigError, DataError, first_line
-from easyfl_ext.formats import predates
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.nested import Batch, Inputs, Target, entries, held_tensors, list_tensors
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.storage.values import is_storable
 from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task
 from easyfl_ext.tasks.calling import Call, has_entries, parameters_of
 from easyfl_ext.tasks.labels import class_axis
 from easyfl_ext.tasks.measuring import RAISES, is_own, needs_outputs
+from easyfl_ext.tasks.nested import Batch, Inputs, Target, entries, held_tensors, list_tensors
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.training.batches import move_batch, sample_count
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, floating_type, named_tensors
+from easyfl_ext.version import predates
+from easyfl_ext.weights.named import ModelCopier, floating_type, named_tensors
 
 logger = logging.getLogger(__name__)
 #: Outputs that are kept for whole-set metrics get a warning above this size.

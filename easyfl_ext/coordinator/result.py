@@ -9,17 +9,16 @@ from torch import nn
 
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
+from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator.choices import class_in_use, stored_server
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.share import SERVER_KEY
+from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.coordinator.untrained import guarded
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.models.factory import build_model
-from easyfl_ext.plugins import load_plugins
 from easyfl_ext.privacy import guarantee
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.seeding import seeded
@@ -29,6 +28,7 @@ from easyfl_ext.storage.run_folder import KEPT, RunFolder
 from easyfl_ext.tracking.console import table
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, ModelCopier, load_exactly
+from easyfl_ext.weights.frozen import FrozenWeights
 
 ModelSource = nn.Module | Callable[..., nn.Module]
 
@@ -52,7 +52,7 @@ class RunResult:
         """The final global model, on the CPU, in evaluation mode. Parts that clients keep are as in `load_model`."""
         if not isinstance(self._session, Session):
             return load_model(self.run_dir)
-        driver, frozen = self._session.driver, self._session.assembly.frozen
+        driver, frozen = self._session.driver, self._session.plan.frozen
         return guarded(ModelCopier(driver.model).copy(copy_frozen=frozen.placed).eval(), driver.download().layout.local)
 
     @property
@@ -60,17 +60,17 @@ class RunResult:
         """The clients' ids."""
         if record := self._folder.read_json(self._folder.manifest).get(SERVER_KEY):
             return [member["client"] for member in record["members"].values()]
-        return self._open().assembly.data.train.users
+        return self._open().plan.data.train.users
 
     @property
     def data(self) -> DataBundle:
         """The run's data, as it was divided among the clients."""
-        return self._open().assembly.data
+        return self._open().plan.data
 
     def client_model(self, cid: str) -> nn.Module:
         """The final global model with that client's personal parts, on the CPU, in evaluation mode."""
         session = self._open()
-        if not session.assembly.data.train.has_client(str(cid)):
+        if not session.plan.data.train.has_client(str(cid)):
             raise ConfigError(f"The run has no client {cid!r}. {suggest(cid, self.clients[:1000])}")
         return session.client_model(str(cid))
 

@@ -7,22 +7,21 @@ from contextlib import suppress
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
+from easyfl_ext.config.decoding import logged_encoding
 from easyfl_ext.config.migration import migrated
+from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.resolve import as_tree, privacy_unit, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import fingerprint
-from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.choices import class_in_use
 from easyfl_ext.coordinator.outputs import model_notes
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.coordinator.result import built_again, stored_spec
 from easyfl_ext.coordinator.scoreboard import Scoreboard
-from easyfl_ext.coordinator.share import SERVER_KEY
-from easyfl_ext.decoding import logged_encoding
+from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.errors import ConfigError, DataError, StorageError
-from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.plugins import load_plugins
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.frozen_store import FrozenStore
@@ -31,6 +30,7 @@ from easyfl_ext.storage.secrets import without_secrets
 from easyfl_ext.storage.vetting import refuse_resolvers
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import named_tensors
+from easyfl_ext.weights.frozen import FrozenWeights
 
 logger = logging.getLogger(__name__)
 #: Keys, and whole sections, that do not affect the weights of the rounds still to come.
@@ -182,20 +182,20 @@ def check_registrations(conf: DictConfig, manifest: Tree, needs_data: bool = Tru
             )
 
 
-def as_stored(assembly: Assembly, prepare: Callable[[DictConfig], Assembly], folder: RunFolder) -> Assembly:
-    """`assembly`, if it is the stored run. It is prepared again where another release guessed another encoding."""
-    conf, manifest = assembly.conf, folder.read_json(folder.manifest)
+def as_stored(plan: RunPlan, prepare: Callable[[DictConfig], RunPlan], folder: RunFolder) -> RunPlan:
+    """`plan`, if it is the stored run. It is prepared again where another release guessed another encoding."""
+    conf, manifest = plan.conf, folder.read_json(folder.manifest)
     try:
-        check_same_run(assembly, manifest)
+        check_same_run(plan, manifest)
     except DataError:
         if conf.data.encoding or not (encoding := _stored_encoding(folder)):
             raise
         logger.warning("Trying the encoding %s instead, in which the run first read its data.", encoding)
         conf.data.encoding = encoding
-        check_same_run(assembly := prepare(conf), manifest)
+        check_same_run(plan := prepare(conf), manifest)
         # Stored, it would set the run apart from its sweep, and apply to the files given to `predict`.
         conf.data.encoding = ""
-    return assembly
+    return plan
 
 
 def _stored_encoding(folder: RunFolder) -> str:
@@ -205,8 +205,8 @@ def _stored_encoding(folder: RunFolder) -> str:
     return logged_encoding(folder.log)
 
 
-def check_same_run(assembly: Assembly, manifest: Tree) -> None:
-    now = assembly.manifest()
+def check_same_run(plan: RunPlan, manifest: Tree) -> None:
+    now = plan.manifest()
     if difference := fingerprint.difference(manifest["data"], now["data"]):
         raise DataError(
             f"The data is not what the run was started on: {difference}. Restore it, or point data.root at it."
@@ -218,8 +218,8 @@ def check_same_run(assembly: Assembly, manifest: Tree) -> None:
         )
     stored_model = manifest["own_classes"].get("model")
     if stored_model != now["own_classes"].get("model"):
-        raise _unregistered(f"the model {stored_model or assembly.conf.model}")
-    assembly.frozen.require(manifest.get("pretrained"))
+        raise _unregistered(f"the model {stored_model or plan.conf.model}")
+    plan.frozen.require(manifest.get("pretrained"))
 
 
 def _unregistered(what: str) -> ConfigError:

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree, built_in_section
 from easyfl_ext.coordinator import targets
-from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in, mentions, names_in, names_reached
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.rules import MEANS, count_of, weighted_mean
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 from easyfl_ext.weights import Layout, named_tensors
 
 logger = logging.getLogger(__name__)
@@ -28,15 +28,15 @@ logger = logging.getLogger(__name__)
 COPIES = 3
 
 
-def make_adversary(assembly: Assembly) -> Adversary | None:
-    conf, train = assembly.conf, assembly.data.train
+def make_adversary(plan: RunPlan) -> Adversary | None:
+    conf, train = plan.conf, plan.data.train
     options = built_in_section(conf, "attack")
     if options is None or options.type == "none":
         return None
     kind, arguments = registry.attacks[options.type], as_tree(options)["args"]
     _check_arguments("attack.args", options.type, kind, arguments)
     attack = kind(**arguments)
-    attack.prepare(assembly.batch, _classes(assembly) if attack.uses("poison") or attack.uses("prepare") else {})
+    attack.prepare(plan.batch, _classes(plan) if attack.uses("poison") or attack.uses("prepare") else {})
     users, count = train.users, round(options.share * len(train.users))
     if options.share and not count:
         raise ConfigError(f"attack.share={options.share:g} of {len(users)} clients is none of them. Raise it.")
@@ -51,8 +51,8 @@ def make_adversary(assembly: Assembly) -> Adversary | None:
     return Adversary(attack, frozenset(users[place] for place in places.tolist()))
 
 
-def check_defence(assembly: Assembly) -> None:
-    rule = Rule.of(assembly.conf)
+def check_defence(plan: RunPlan) -> None:
+    rule = Rule.of(plan.conf)
     combine: Callable[..., object] = (
         weighted_mean if rule.strategy in MEANS else registry.aggregations[rule.strategy].combine
     )
@@ -60,24 +60,24 @@ def check_defence(assembly: Assembly) -> None:
     for name, value in rule.arguments.items() if is_built_in(combine) else ():
         if value is not None and value <= 0:
             raise ConfigError(f"server.aggregation_args.{name} must be above 0, not {value}.")
-    hook = _hook_without_rule(assembly.server_class) if rule.holds_updates or rule.transforms else None
+    hook = _hook_without_rule(plan.server_class) if rule.holds_updates or rule.transforms else None
     if hook and not predates(3):
         raise ConfigError(
-            f"{assembly.server_class.__name__}.{hook} combines the uploads by itself, which bypasses "
+            f"{plan.server_class.__name__}.{hook} combines the uploads by itself, which bypasses "
             "server.aggregation_strategy, server.mixing and server.clip_norm. "
             f"Call super().{hook} there, or unset them."
         )
     if not rule.holds_updates:
         return
-    cohort = assembly.cohort
+    cohort = plan.cohort
     if cohort < rule.fewest(cohort):
         raise ConfigError(
             f"{rule.strategy} needs {rule.fewest(cohort)} clients a round to withstand "
             f"{count_of(rule.hostile_share, cohort)} hostile ones, and there are {cohort}. "
             "Raise server.clients_per_round, or lower server.hostile_share."
         )
-    tensors = named_tensors(assembly.model)
-    size = cohort * sum(max(tensors[name].nbytes, 4 * tensors[name].numel()) for name in Layout.of(assembly.model).sent)
+    tensors = named_tensors(plan.model)
+    size = cohort * sum(max(tensors[name].nbytes, 4 * tensors[name].numel()) for name in Layout.of(plan.model).sent)
     if rule.takes_whole_updates:
         size *= COPIES
         check_fits(size, f"The rule {rule.strategy} on {cohort:,} updates", "Lower server.clients_per_round.")
@@ -109,11 +109,11 @@ def _check_arguments(key: str, name: str, function: Callable[..., object], argum
             raise ConfigError(f"{key}.{argument} must be a {'' if float in kinds else 'whole '}number, not {value!r}.")
 
 
-def _classes(assembly: Assembly) -> dict[str, int]:
+def _classes(plan: RunPlan) -> dict[str, int]:
     """The number of classes of each task that has some."""
-    tasks, spec = assembly.objective.tasks, assembly.spec
+    tasks, spec = plan.objective.tasks, plan.spec
     if not all(spec.outputs[name][0] for name, task in tasks.items() if task.classifies):
-        spec = targets.describe_data(assembly.data, assembly.batch, assembly.objective, reads_all=True)
+        spec = targets.describe_data(plan.data, plan.batch, plan.objective, reads_all=True)
     return {
         name: spec.outputs[name][0] if task.classifies else 2
         for name, task in tasks.items()

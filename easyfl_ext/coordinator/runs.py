@@ -11,21 +11,21 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
-from easyfl_ext.compat import initial
 from easyfl_ext.config.comparison import filled_in
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import placement, privacy, resuming, robustness, scheduling
-from easyfl_ext.coordinator.assembly import Assembly, announce, assemble
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.origin import origin_record
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.own_code import note_resume, watching_code
+from easyfl_ext.coordinator.plan import RunPlan, announce, build_plan
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.share import SERVER_KEY, SITE_KEY, Share
+from easyfl_ext.coordinator.site_part import SERVER_KEY, SITE_KEY, SitePart
+from easyfl_ext.easyfl import initial
 from easyfl_ext.errors import ConfigError, DataError, StorageError
 from easyfl_ext.privacy.gate import KEY, Gate
 from easyfl_ext.seeding import preserved_streams
@@ -69,32 +69,32 @@ def run(conf: Source = None) -> RunResult:
         return RunResult(folder, begin(resolved, folder, prepare, log))
 
 
-def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig], Assembly], log: OpenLog) -> Session:
+def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig], RunPlan], log: OpenLog) -> Session:
     """Carry out a new run in a folder that has been reserved for it."""
     asked = flatten(as_tree(conf))
     make_trackers(as_tree(conf.tracking))
-    assembly = preparing(conf)
-    origin = origin_record(assembly)
+    plan = preparing(conf)
+    origin = origin_record(plan)
     with numerics(conf):
-        session = Session(assembly, folder, None)
+        session = Session(plan, folder, None)
         with folder.locked():
             folder.refuse_if_used()
-            _write_record(assembly, folder, {"filled_in": filled_in(asked, flatten(as_tree(conf)))} | origin)
+            _write_record(plan, folder, {"filled_in": filled_in(asked, flatten(as_tree(conf)))} | origin)
             folder.write_config(conf)
             return _carry_out(session, None, log, is_resumed=False)
 
 
-def _write_record(assembly: Assembly, folder: RunFolder, notes: Tree) -> None:
+def _write_record(plan: RunPlan, folder: RunFolder, notes: Tree) -> None:
     """What a new run notes of its data and its classes."""
-    gate, manifest = Gate.of(as_tree(assembly.conf)), assembly.manifest() | notes
+    gate, manifest = Gate.of(as_tree(plan.conf)), plan.manifest() | notes
     folder.clear_leftovers()
     folder.write_manifest(manifest, gate.manifest(manifest))
     if not gate.is_closed:
-        write_atomically(folder.outline, to_json(assembly.outline()).encode())
-    if assembly.partition is not None:
+        write_atomically(folder.outline, to_json(plan.outline()).encode())
+    if plan.partition is not None:
         file = folder.private(folder.partition) if gate.is_closed else folder.partition
         with writing(file):
-            assembly.partition.save(file)
+            plan.partition.save(file)
         if gate.is_closed:
             keep_private(file)
 
@@ -111,7 +111,7 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: 
 
 
 def go_on(
-    folder: RunFolder, overrides: Source, preparing: Callable[[RunFolder, DictConfig], Assembly]
+    folder: RunFolder, overrides: Source, preparing: Callable[[RunFolder, DictConfig], RunPlan]
 ) -> Session | None:
     """Carry out the rest of a stored run. None if it has no rest."""
     summary = folder.read_summary()
@@ -125,19 +125,19 @@ def go_on(
     if not folder.is_trusted:
         refuse_addresses(as_tree(conf), read_layers(overrides), folder.config)
     with logged(conf, warnings) as log, folder.locked(), folder.as_begun(), watching_code(conf):
-        assembly = preparing(folder, conf)
-        assembly.server_class.check_resume(before, conf)
+        plan = preparing(folder, conf)
+        plan.server_class.check_resume(before, conf)
         privacy.check_resume(before, conf)
         checkpoint = resuming.checkpoint_to_resume(folder, conf)
         if checkpoint is None:
-            assembly.start()
+            plan.start()
         logger.info("Resuming from round %d.", checkpoint.rounds if checkpoint else 0)
         with numerics(conf):
-            session = Session(assembly, folder, checkpoint)
+            session = Session(plan, folder, checkpoint)
             if checkpoint is not None:
                 stop = checkpoint.facts.get("stop", as_tree(before.stop))
                 resuming.restart_patience(session.scoreboard, stop, as_tree(conf.stop))
-            note_resume(folder, assembly, checkpoint.rounds if checkpoint else 0)
+            note_resume(folder, plan, checkpoint.rounds if checkpoint else 0)
             return _carry_out(session, checkpoint, log, is_resumed=True)
 
 
@@ -149,12 +149,12 @@ def open_run(run_dir: str | os.PathLike[str], *, trust: bool = False) -> RunResu
 
 def open_session(folder: RunFolder, overrides: Source = None) -> Session:
     """A stored run as of its newest checkpoint, in this process alone and not to be trained."""
-    assembly, checkpoint = open_assembly(folder, overrides), CheckpointShelf(folder).final()
+    plan, checkpoint = open_plan(folder, overrides), CheckpointShelf(folder).final()
     with preserved_streams(), folder.as_begun():
-        return Session(assembly, folder, checkpoint)
+        return Session(plan, folder, checkpoint)
 
 
-def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
+def open_plan(folder: RunFolder, overrides: Source = None) -> RunPlan:
     """A stored run's data, tasks and initial model, on whatever device is here."""
     if SERVER_KEY in folder.read_json(folder.manifest):
         raise DataError(
@@ -171,37 +171,37 @@ def open_assembly(folder: RunFolder, overrides: Source = None) -> Assembly:
         return _prepare_again(folder, conf)
 
 
-def prepare(conf: DictConfig, folder: RunFolder | None = None, share: Share | None = None) -> Assembly:
+def prepare(conf: DictConfig, folder: RunFolder | None = None, share: SitePart | None = None) -> RunPlan:
     """Everything that can be refused before training starts. A real site gives its `share`, or its folder has it."""
     conf.device = device = placement.resolve_run_device(conf)
     make_codec(conf.compression.upload, conf.compression.ratio)
-    share = Share.stored_in(folder.read_json(folder.manifest)) if folder else share
+    share = SitePart.stored_in(folder.read_json(folder.manifest)) if folder else share
     # One thread, so that generated data and initial weights do not depend on the machine's cores.
     with repeatable(1, device), preserved_streams():
-        assembly = assemble(conf, folder.partition if folder and folder.partition.exists() else None, share)
+        plan = build_plan(conf, folder.partition if folder and folder.partition.exists() else None, share)
         if share is None:
-            announce(assembly)
+            announce(plan)
         if folder is None:
-            assembly.start()
-        assembly.adversary = robustness.make_adversary(assembly)
-        check_run(assembly, folder)
-    return assembly
+            plan.start()
+        plan.adversary = robustness.make_adversary(plan)
+        check_run(plan, folder)
+    return plan
 
 
-def check_run(assembly: Assembly, folder: RunFolder | None) -> None:
+def check_run(plan: RunPlan, folder: RunFolder | None) -> None:
     """Refuse what the config's sections cannot do together, and fill in the rest. A new run has no `folder` yet."""
-    conf = assembly.conf
-    check_budgets(conf.stop, assembly.data.val is not None)
-    check_direction(conf.stop, assembly.objective.directions, folder.read_config().get("stop") if folder else None)
-    privacy.prepare(assembly)
-    robustness.check_defence(assembly)
-    scheduling.check(assembly)
+    conf = plan.conf
+    check_budgets(conf.stop, plan.data.val is not None)
+    check_direction(conf.stop, plan.objective.directions, folder.read_config().get("stop") if folder else None)
+    privacy.prepare(plan)
+    robustness.check_defence(plan)
+    scheduling.check(plan)
     if folder is None:
-        scheduling.make_fleet(assembly)
-    placement.resolve_execution(assembly)
+        scheduling.make_fleet(plan)
+    placement.resolve_execution(plan)
 
 
-def _prepare_to_train(folder: RunFolder, conf: DictConfig) -> Assembly:
+def _prepare_to_train(folder: RunFolder, conf: DictConfig) -> RunPlan:
     manifest = folder.read_json(folder.manifest)
     if SERVER_KEY in manifest:
         raise ConfigError(f"This run needs its sites. With them running, go on by: easyfl-ext resume {folder.path}")
@@ -212,7 +212,7 @@ def _prepare_to_train(folder: RunFolder, conf: DictConfig) -> Assembly:
     return _prepare_again(folder, conf)
 
 
-def _prepare_again(folder: RunFolder, conf: DictConfig) -> Assembly:
+def _prepare_again(folder: RunFolder, conf: DictConfig) -> RunPlan:
     manifest = folder.read_json(folder.manifest)
     if "data" not in manifest:
         raise StorageError(f"This needs what a private run keeps in {folder.checkpoints}, for its owner alone.")
@@ -233,7 +233,7 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: OpenLog, is
             # In this order, a kill cannot leave a run that is marked finished under a config that it has not met.
             outputs.write_summary("running")
             if is_resumed:
-                folder.write_config(session.assembly.conf)
+                folder.write_config(session.plan.conf)
             shelf.discard_after(session.scoreboard.rounds, session.states)
             with session.running(), sparing_collections():
                 RoundLoop(session, scheduling.schedule(session), shelf, outputs).run()
@@ -256,7 +256,7 @@ def _note_stop(outputs: Outputs, session: Session, error: BaseException) -> None
     # The folder that is there now may be another run's.
     require_held(folder.path)
     # All that the folder holds has been written or vetted by this process.
-    trust = ["--trust"] * bool(session.assembly.has_own_classes or addresses(as_tree(session.assembly.conf)))
+    trust = ["--trust"] * bool(session.plan.has_own_classes or addresses(as_tree(session.plan.conf)))
     command = shlex.join(["easyfl-ext", "resume", *resume_flags, str(folder.path), *trust])
     logger.warning(
         "The run %s. To go on from its last checkpoint: %s", "failed" if has_failed else "was stopped", command

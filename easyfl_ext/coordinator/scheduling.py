@@ -13,11 +13,10 @@ from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
 from easyfl_ext.config.schema import ClockConfig
 from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import privacy
-from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError, DataError, suggest
-from easyfl_ext.formats import predates
 from easyfl_ext.inspection import names_by_class, overrides
 from easyfl_ext.schedules import AsynchronousServer, Schedule, SynchronousRounds
 from easyfl_ext.schedules.asynchronous import AsynchronousRounds
@@ -27,6 +26,7 @@ from easyfl_ext.schedules.trace import read_trace
 from easyfl_ext.seeding import derive_seed
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.base import BaseServer
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 GENERATED = ("equal", "lognormal")
@@ -46,11 +46,11 @@ SYNCHRONOUS_HOOKS = {
 }
 
 
-def check(assembly: Assembly) -> None:
+def check(plan: RunPlan) -> None:
     """Runs before training starts."""
-    conf = assembly.conf
-    if issubclass(assembly.server_class, AsynchronousServer):
-        _check_asynchronous(assembly, assembly.server_class)
+    conf = plan.conf
+    if issubclass(plan.server_class, AsynchronousServer):
+        _check_asynchronous(plan, plan.server_class)
     if (options := built_in_section(conf, "clock")) is None:
         return
     if options.speeds.lower() in GENERATED:
@@ -66,9 +66,9 @@ def check(assembly: Assembly) -> None:
         )
 
 
-def make_fleet(assembly: Assembly) -> Fleet | None:
+def make_fleet(plan: RunPlan) -> Fleet | None:
     """The devices of a run that has a clock. A stored run opens without them, and so without its trace file."""
-    conf, is_asynchronous = assembly.conf, issubclass(assembly.server_class, AsynchronousServer)
+    conf, is_asynchronous = plan.conf, issubclass(plan.server_class, AsynchronousServer)
     section = built_in_section(conf, "clock")
     if section is None and not is_asynchronous:
         return None
@@ -77,7 +77,7 @@ def make_fleet(assembly: Assembly) -> Fleet | None:
         devices, has_absences, digest = generated_devices(options, conf.seed), False, ""
     else:
         profiles, is_by_client = read_trace(options)
-        devices = _assigned(profiles, is_by_client, assembly.data.train.users, conf)
+        devices = _assigned(profiles, is_by_client, plan.data.train.users, conf)
         has_absences = any(profile.present for profile in profiles.values())
         digest = hashlib.sha256(repr(profiles).encode()).hexdigest()
     if options.away_share:
@@ -89,20 +89,20 @@ def make_fleet(assembly: Assembly) -> Fleet | None:
             "This run cannot be private: who is away in a round would depend on how long the others' data took. "
             "Leave out clock.away_share and a trace's absences."
         )
-    clients = len(assembly.data.train.users)
+    clients = len(plan.data.train.users)
     if has_absences and clients > MOST_ASKED and not predates(3):
         raise ConfigError(
             f"Absences can be simulated for up to {MOST_ASKED:,} clients, and there are {clients:,}. "
             "Lower data.num_of_clients, or leave out clock.away_share and a trace's absences."
         )
-    started = int(min(options.over_selection * assembly.cohort, clients))
+    started = int(min(options.over_selection * plan.cohort, clients))
     check_fits(started * ID_BYTES, f"A round that starts {started:,} clients", "Lower clock.over_selection.")
     return Fleet(options, devices, has_absences, digest)
 
 
 def schedule(session: Session) -> Schedule:
     federation = session.federation
-    if fleet := make_fleet(session.assembly):
+    if fleet := make_fleet(session.plan):
         federation.clock = clock = Clock(federation, fleet)
         options, digest = fleet.options, fleet.digest
         if digest and federation.schedule_state.setdefault("trace", digest) != digest:
@@ -111,7 +111,7 @@ def schedule(session: Session) -> Schedule:
         if isinstance(session.server, AsynchronousServer):
             federation.is_asynchronous = True
             return AsynchronousRounds(clock)
-    return privacy.schedule(session.assembly) if federation.is_private else SynchronousRounds()
+    return privacy.schedule(session.plan) if federation.is_private else SynchronousRounds()
 
 
 def _assigned(profiles: Mapping[str, Profile], is_by_client: bool, clients: Sequence[str], conf: DictConfig) -> Devices:
@@ -133,26 +133,26 @@ def _drawn(pool: Sequence[Profile], seed: int, cid: str) -> Profile:
     return pool[derive_seed(seed, cid, "device") % len(pool)]
 
 
-def _check_asynchronous(assembly: Assembly, cls: type[AsynchronousServer]) -> None:
-    conf = assembly.conf
-    if reason := _obstacle(assembly, cls):
+def _check_asynchronous(plan: RunPlan, cls: type[AsynchronousServer]) -> None:
+    conf = plan.conf
+    if reason := _obstacle(plan, cls):
         raise ConfigError(f"This run cannot be asynchronous: {reason}, or use a synchronous algorithm.")
     if conf.execution.batched is True:
         logger.warning("execution.batched is on, but clients that start from different models cannot be stacked.")
     conf.execution.batched = False
-    concurrency = min(cls.concurrency(conf), len(assembly.data.train.users))
+    concurrency = min(cls.concurrency(conf), len(plan.data.train.users))
     section = f" ({conf.algorithm}.concurrency)" if "concurrency" in conf.get(conf.algorithm, ()) else ""
     check_fits(concurrency * ID_BYTES, f"{concurrency:,} clients at once", f"Lower the concurrency{section}.")
-    logger.info("%d clients train at once%s, and a round is %d arrivals.", concurrency, section, assembly.cohort)
+    logger.info("%d clients train at once%s, and a round is %d arrivals.", concurrency, section, plan.cohort)
 
 
-def _obstacle(assembly: Assembly, cls: type[AsynchronousServer]) -> str | None:
-    conf, clock, rule = assembly.conf, built_in_section(assembly.conf, "clock"), Rule.of(assembly.conf)
+def _obstacle(plan: RunPlan, cls: type[AsynchronousServer]) -> str | None:
+    conf, clock, rule = plan.conf, built_in_section(plan.conf, "clock"), Rule.of(plan.conf)
     if privacy_unit(conf):
         return "the privacy accountants count rounds with one cohort each. Leave out privacy"
     if clock is not None and (clock.deadline is not None or clock.over_selection > 1):
         return "no round waits, so none has a deadline or spare clients. Drop clock.deadline and clock.over_selection"
-    if assembly.adversary and assembly.adversary.attack.uses("collude"):
+    if plan.adversary and plan.adversary.attack.uses("collude"):
         return f"the attack {conf.attack.type} waits for a round's honest updates. Choose another"
     if hooks := overrides(cls, BaseServer, *SYNCHRONOUS_HOOKS):
         return f"{cls.__name__}.{hooks[0]} assumes that {SYNCHRONOUS_HOOKS[hooks[0]]}. Leave that hook out"
@@ -160,7 +160,7 @@ def _obstacle(assembly: Assembly, cls: type[AsynchronousServer]) -> str | None:
         return f"{cls.__name__} keeps whole models, which here are of different versions. Drop keep_uploads"
     if any("shift_frozen" in names for names in names_by_class(cls, BaseServer).values()):
         return f"{cls.__name__} changes frozen weights, of which there is only one version. Leave that out"
-    size = min(cls.buffer_size(conf), assembly.cohort)
-    if rule.holds_updates and (smallest := assembly.cohort % size or size) < max(2, rule.fewest(smallest)):
+    size = min(cls.buffer_size(conf), plan.cohort)
+    if rule.holds_updates and (smallest := plan.cohort % size or size) < max(2, rule.fewest(smallest)):
         return f"{rule.strategy} compares updates, and a step here may have only {smallest}. Use fedbuff"
     return None

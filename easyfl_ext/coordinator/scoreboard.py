@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from omegaconf import DictConfig
 
-from easyfl_ext.directions import STANDARD, Directions, direction
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.formats import predates
+from easyfl_ext.figures.directions import STANDARD, Directions, direction
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 EVALUATION_PREFIXES = ("test/", "val/", "personal/")

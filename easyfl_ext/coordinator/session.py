@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from easyfl_ext.config.easyfl_keys import with_easyfl_keys
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.coordinator.assembly import Assembly
 from easyfl_ext.coordinator.placement import build_backend, build_runtime, server_device
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, StateError
-from easyfl_ext.frozen import Recipe, ShiftLog
 from easyfl_ext.inspection import is_built_in, is_own_hook
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer, ServerDriver
-from easyfl_ext.server.federation import Federation
+from easyfl_ext.server.federation import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.checkpoints import Checkpoint
@@ -36,56 +35,57 @@ from easyfl_ext.storage.vetting import vet_states
 from easyfl_ext.training.numerics import local_device
 from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, frozen_tensors, load_exactly, share_weights, structure
+from easyfl_ext.weights.frozen import FrozenReference, ShiftLog
+from easyfl_ext.weights.named import ModelCopier, frozen_tensors, load_exactly, share_weights, structure
 
 logger = logging.getLogger(__name__)
 
 
 class Session:
-    def __init__(self, assembly: Assembly, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
-        self.assembly, self.folder, self.scoreboard = assembly, folder, Scoreboard()
-        conf, data = assembly.conf, assembly.data
+    def __init__(self, plan: RunPlan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        self.plan, self.folder, self.scoreboard = plan, folder, Scoreboard()
+        conf, data = plan.conf, plan.data
         # Built-in classes never unpickle.
-        if checkpoint is not None and assembly.has_own_classes and not folder.is_trusted:
+        if checkpoint is not None and plan.has_own_classes and not folder.is_trusted:
             _vet(checkpoint, folder)
         #: Whether the scoreboard's last figures are those of the model as it is now.
         self.is_evaluated = False
         budget, warn_once = int(conf.execution.state_memory_mb * 2**20), functools.cache(logger.warning)
         self.states = StateStore(folder.states, budget, checkpoint.states if checkpoint else None)
-        device, batch = local_device(conf.device), assembly.batch if conf.execution.batched else None
-        self.transport = assembly.sites or Simulation(build_runtime(assembly, self.states), batch, warn_once)
+        device, batch = local_device(conf.device), plan.batch if conf.execution.batched else None
+        self.transport = plan.sites or Simulation(build_runtime(plan, self.states), batch, warn_once)
         with seeded(conf.seed, "server"):
-            self.server = server = _build_server(assembly)
+            self.server = server = _build_server(plan)
         if "round_metrics" not in vars(server):
             raise ConfigError(
                 f"{type(server).__name__}.__init__ must call super().__init__(conf, test_data, val_data)."
             )
         self.driver = driver = ServerDriver(server)
-        self.federation = federation = Federation(
+        self.federation = federation = RunContext(
             transport=self.transport,
-            client_class=assembly.client_class,
-            objective=assembly.objective,
+            client_class=plan.client_class,
+            objective=plan.objective,
             seed=conf.seed,
             device=device,
             server_device=server_device(type(server), device),
             own_splits=frozenset(split for split in ("test", "val") if getattr(data, split) is not None),
             evaluate=self.transport.evaluate,
             current_download=driver.download,
-            start_parts=functools.partial(assembly.load_starting_weights, only_by_part=True),
+            start_parts=functools.partial(plan.load_starting_weights, only_by_part=True),
             secret=folder.secret,
             warn_once=warn_once,
-            colluders=assembly.adversary if assembly.adversary and assembly.adversary.attack.uses("collude") else None,
-            frozen=assembly.frozen,
+            colluders=plan.adversary if plan.adversary and plan.adversary.attack.uses("collude") else None,
+            frozen=plan.frozen,
             is_private=bool(privacy_unit(conf)),
         )
         references: Tree = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
-        references |= {"clients": federation.clients, "objective": assembly.objective}
-        self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references, assembly.frozen)
+        references |= {"clients": federation.clients, "objective": plan.objective}
+        self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references, plan.frozen)
         # What cannot be saved is named now, and not by the first checkpoint.
         self._keeper.save(None, {})
         driver.federation, driver.clients = federation, federation.clients
         if checkpoint is None:
-            driver.model = self._on_server(assembly.model)
+            driver.model = self._on_server(plan.model)
         else:
             self._restore(checkpoint)
 
@@ -93,12 +93,12 @@ class Session:
         """For the rounds: a simulation has its workers meanwhile."""
         if not isinstance(self.transport, Simulation):
             return nullcontext()
-        return self.transport.running_on(build_backend(self.assembly, self.transport.runtime))
+        return self.transport.running_on(build_backend(self.plan, self.transport.runtime))
 
     def evaluate(self) -> None:
         """The server's test stages, and how far an attack has got with the global model."""
         self.driver.evaluate()
-        adversary, test, federation = self.assembly.adversary, self.assembly.data.test, self.federation
+        adversary, test, federation = self.plan.adversary, self.plan.data.test, self.federation
         if adversary is None or not adversary.attack.uses("succeeds"):
             return
         if test is None or self.driver.download().layout.local:
@@ -136,29 +136,29 @@ class Session:
         if self.driver.clients is not self.federation.clients:
             facts["server_clients"] = list(map(cid_of, self.driver.clients))
         if not is_built_in(type(server)):
-            given = flatten(_server_config(self.assembly))
+            given = flatten(_server_config(self.plan))
             now = flatten(as_tree(server.conf))
             facts["config_changes"] = {
                 key: value for key, value in now.items() if key not in given or given[key] != value
             }
-            if structure(model) != structure(self.assembly.model):
+            if structure(model) != structure(self.plan.model):
                 file = io.BytesIO()
-                ObjectPickler(file, frozen=self.assembly.frozen).dump(model)
+                ObjectPickler(file, frozen=self.plan.frozen).dump(model)
                 facts["pickled_model"] = file.getvalue()
-        weights, digests, pieces = take_apart(model, self.assembly.frozen)
-        initial = self.assembly.frozen.initial
+        weights, digests, pieces = take_apart(model, self.plan.frozen)
+        initial = self.plan.frozen.initial
         return Checkpoint(self.scoreboard.rounds, weights, facts, log_sizes, {}, digests, initial, pieces)
 
     @cached_property
     def _made_under(self) -> Tree:
-        return {"config": config_digest(self.folder.written_configs()[-1]), "stop": as_tree(self.assembly.conf.stop)}
+        return {"config": config_digest(self.folder.written_configs()[-1]), "stop": as_tree(self.plan.conf.stop)}
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         server, facts, is_own = self.server, checkpoint.facts, not is_built_in(type(self.server))
         self.scoreboard = Scoreboard(**facts["scoreboard"])
         self.is_evaluated = facts.get("is_evaluated", self.scoreboard.ended_under is not None)
         self.federation.shifts = ShiftLog(**facts.get("shifts", {}))
-        frozen, store = self.assembly.frozen, FrozenStore(self.folder)
+        frozen, store = self.plan.frozen, FrozenStore(self.folder)
         if checkpoint.initial is not None:
             self._restore_initial(checkpoint.initial, store)
         if "pickled_model" in facts:
@@ -166,7 +166,7 @@ class Session:
                 raise StateError("This run's model was changed by a server of the user's own. Register it first.")
             model = ObjectUnpickler(facts["pickled_model"], frozen).load()
         else:
-            model = type(server).restore_architecture(ModelCopier(self.assembly.model).copy(), facts["summary"])
+            model = type(server).restore_architecture(ModelCopier(self.plan.model).copy(), facts["summary"])
         load_exactly(model.cpu(), checkpoint.weights | store.weights(checkpoint.frozen, frozen))
         self.driver.model = model if self.federation.server_device == "cpu" else self._on_server(model)
         self._refer_to(self.driver.model)
@@ -186,16 +186,16 @@ class Session:
 
     def _restore_initial(self, initial: dict[str, str], store: FrozenStore) -> None:
         """The stored frozen weights take the place of those that the model was built with, where they differ."""
-        frozen, model = self.assembly.frozen, self.assembly.model
+        frozen, model = self.plan.frozen, self.plan.model
         frozen.restore(initial, store.read)
-        stored = {name: frozen.build(Recipe((digest,))) for name, digest in initial.items()}
+        stored = {name: frozen.build(FrozenReference((digest,))) for name, digest in initial.items()}
         built = frozen_tensors(model)
         share_weights(
             model, {name: own for name, own in stored.items() if name in built and built[name].shape == own.shape}
         )
 
     def _on_server(self, model: nn.Module) -> nn.Module:
-        return ModelCopier(model).copy(self.federation.server_device, copy_frozen=self.assembly.frozen.placed)
+        return ModelCopier(model).copy(self.federation.server_device, copy_frozen=self.plan.frozen.placed)
 
     def _move_server_state(self, device: str) -> None:
         """A checkpoint may come from a run whose server computed on the CPU."""
@@ -219,15 +219,15 @@ def _vet(checkpoint: Checkpoint, folder: RunFolder) -> None:
     vet_states(states, checkpoint.facts.get("pickled_model", b""))
 
 
-def _server_config(assembly: Assembly) -> Tree:
-    tree = as_tree(assembly.conf)
-    return tree if is_built_in(assembly.server_class) else with_easyfl_keys(tree)
+def _server_config(plan: RunPlan) -> Tree:
+    tree = as_tree(plan.conf)
+    return tree if is_built_in(plan.server_class) else with_easyfl_keys(tree)
 
 
-def _build_server(assembly: Assembly) -> BaseServer:
-    cls, data = assembly.server_class, assembly.data
+def _build_server(plan: RunPlan) -> BaseServer:
+    cls, data = plan.server_class, plan.data
     # Its own config: a server may change it, as EasyFL's do to schedule a rate.
-    conf = OmegaConf.create(_server_config(assembly))
+    conf = OmegaConf.create(_server_config(plan))
     try:
         # EasyFL passes the data by keyword, so its servers often take (conf, **kwargs).
         inspect.signature(cls).bind(conf, test_data=data.test, val_data=data.val)

@@ -14,13 +14,13 @@ from easyfl_ext.coordinator import choices
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.collation import UnequalSamplesError
 from easyfl_ext.datasets.federated import FederatedDataset
-from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, DataError, suggest
+from easyfl_ext.figures.directions import direction
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.nested import Batch, Target, held_tensors, is_movable, list_tensors
 from easyfl_ext.tasks import MASK, SINGLE, Objective, Task, fitting
 from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 from easyfl_ext.tasks.measuring import tag_of
+from easyfl_ext.tasks.nested import Batch, Target, held_tensors, is_movable, list_tensors
 from easyfl_ext.tasks.objective import read_weights
 from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.tasks.taskonomy import task_names, taskonomy_tasks

@@ -1,6 +1,5 @@
 """Federated data sets. Importing the built-in ones registers them."""
 
-from easyfl_ext.compat.datasets import FederatedImageDataset, data_simulation
 from easyfl_ext.datasets.builtin import multi_fashion, rooms, synthetic, vision  # noqa: F401
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
@@ -10,7 +9,8 @@ from easyfl_ext.datasets.readers import image_folder, leaf, table, taskonomy, te
 from easyfl_ext.datasets.readers.table.source import file_form
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.datasets.user_data import FederatedTensorDataset, FederatedTorchDataset
-from easyfl_ext.nested import Batch, Inputs, Target
+from easyfl_ext.easyfl.datasets import FederatedImageDataset, data_simulation
+from easyfl_ext.tasks.nested import Batch, Inputs, Target
 
 __all__ = [
     "ID_BYTES",

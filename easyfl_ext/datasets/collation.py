@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from easyfl_ext.errors import DataError, EasyFLError, first_line
-from easyfl_ext.nested import Batch, Key, entries, entry
+from easyfl_ext.tasks.nested import Batch, Key, entries, entry
 
 #: From a list of samples to their batch, as for a `DataLoader`.
 CollateFunction = Callable[[list[Any]], object]

@@ -28,10 +28,10 @@ from easyfl_ext.datasets.samples import (
     TransformedSamples,
 )
 from easyfl_ext.errors import DataError
-from easyfl_ext.formats import predates
-from easyfl_ext.nested import held_tensors
 from easyfl_ext.seeding import seeded
+from easyfl_ext.tasks.nested import held_tensors
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 SPLITS = ("train", "test", "val", "client_test")

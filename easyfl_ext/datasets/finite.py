@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.samples import Samples, TensorSamples
-from easyfl_ext.nested import Batch, Inputs, Target, held_tensors
 from easyfl_ext.seeding import seeded
+from easyfl_ext.tasks.nested import Batch, Inputs, Target, held_tensors
 
 #: Samples that a user's code makes are all read before training, if that takes about a second.
 MOST_SAMPLES, MOST_BYTES = 20_000, 2**25

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from easyfl_ext.compat.arrays import with_other_transform
 from easyfl_ext.datasets.samples import Batch, Samples, list_tensors
+from easyfl_ext.easyfl.arrays import with_other_transform
 from easyfl_ext.errors import DataError
-from easyfl_ext.scope import TurnScope, current_turn
 from easyfl_ext.seeding import seeded, torch_generator
+from easyfl_ext.tasks.scope import TurnScope, current_turn
 
 if TYPE_CHECKING:
     from easyfl_ext.datasets.federated import FederatedDataset

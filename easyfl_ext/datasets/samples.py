@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from easyfl_ext.datasets.collation import Collation, UnequalSamplesError
 from easyfl_ext.errors import DataError
-from easyfl_ext.nested import Batch, Target, list_tensors, map_tensors
+from easyfl_ext.tasks.nested import Batch, Target, list_tensors, map_tensors
 
 #: A function of one sample's input, or of its target.
 Transform = Callable[..., object]

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
-from easyfl_ext.compat.arrays import ArraySamples, transformed
-from easyfl_ext.compat.own_loader import in_fixed_order, with_samples
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.collation import CollateFunction, Collation
 from easyfl_ext.datasets.conversion import Process, join_samples, to_samples
@@ -22,12 +20,14 @@ from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, chec
 from easyfl_ext.datasets.memory import allowed_memory, check_rows
 from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, Split, apportion, client_id, partition
 from easyfl_ext.datasets.samples import Samples, TorchSamples, Transform
+from easyfl_ext.easyfl.arrays import ArraySamples, transformed
+from easyfl_ext.easyfl.own_loader import in_fixed_order, with_samples
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.formats import predates
-from easyfl_ext.nested import Key, entries, held_tensors, is_movable
 from easyfl_ext.registry import WithCollation
 from easyfl_ext.seeding import numpy_generator, preserved_streams
+from easyfl_ext.tasks.nested import Key, entries, held_tensors, is_movable
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 #: An iterable data set without a length is taken for endless beyond so many samples.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.datasets.bundle import DataSpec
-from easyfl_ext.metrics import Metrics
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
 from easyfl_ext.tasks.scores import Score, in_bins, joined_moments

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 from omegaconf import DictConfig
 
-from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table.shared import Statistics
 from easyfl_ext.deploy.counts import RowCounts
@@ -15,8 +15,8 @@ from easyfl_ext.deploy.figures import tags_by_class, told_figures
 from easyfl_ext.deploy.protocol import Answer, Description, Greeting, Holdings
 from easyfl_ext.deploy.site_config import SiteConfig
 from easyfl_ext.errors import first_line
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, Reply
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -32,12 +32,12 @@ class FinishedTurn:
     instruction: Instruction
     reply: Reply
     state: str
-    assembly: Assembly
+    plan: RunPlan
     counts: RowCounts
     is_private: bool
 
 
-class Gate:
+class SiteGate:
     """`least` is the run's `site.min_count`. A table's rare values are gone before anything is computed from it."""
 
     def __init__(self, config: SiteConfig, least: int) -> None:
@@ -126,7 +126,7 @@ class Gate:
         return f"{type(error).__name__}{f' {where[0]}' if where else ''}. The site's own log has the cause"
 
     def _reply(self, turn: FinishedTurn) -> Reply:
-        own, instruction, assembly = turn.reply, turn.instruction, turn.assembly
+        own, instruction, plan = turn.reply, turn.instruction, turn.plan
         told = Reply(own.cid, own.status, update=own.update, weights=own.weights, extras=own.extras, group=own.group)
         for name in ("weight", "buffer_weight", "shares", "size", "bytes", "batches"):
             setattr(told, name, getattr(own, name))
@@ -135,7 +135,7 @@ class Gate:
         is_noisy = turn.is_private and instruction.action == "train"
         rows = self.sizes(turn.counts)[instruction.split]
         # A training turn has no evidence by which to tell whether a class is rare.
-        by_class = {f"local/{tag}" for tag in tags_by_class(assembly.objective) if self.least > 1}
+        by_class = {f"local/{tag}" for tag in tags_by_class(plan.objective) if self.least > 1}
         sums = {
             tag: value
             for tag, value in own.tracked.sums().items()
@@ -145,9 +145,9 @@ class Gate:
         if instruction.action == "test":
             # Runs of earlier releases have no limit, but never told a row's output either.
             least = self._options.min_count
-            told.measured = told_figures(own.measured, assembly.objective, assembly.spec, rows, least)
+            told.measured = told_figures(own.measured, plan.objective, plan.spec, rows, least)
         for warning in own.warnings:
-            assembly.objective.warn_once(warning)
+            plan.objective.warn_once(warning)
         told.warnings = own.warnings if self._options.shares_errors and not is_noisy else []
         return told
 

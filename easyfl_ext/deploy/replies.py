@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from easyfl_ext import messages
-from easyfl_ext.deploy.describing import first_difference, kinds_of
+from easyfl_ext.deploy.description import first_difference, kinds_of
 from easyfl_ext.deploy.figures import is_evidence
 from easyfl_ext.deploy.protocol import printable
+from easyfl_ext.figures.ledger import all_finite
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, Reply
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.tasks import Objective
 from easyfl_ext.transforms.codecs import Coding
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import Weights, all_finite, sum_type
+from easyfl_ext.weights.named import Weights, sum_type
 
 MOST_TAGS, LONGEST_TAG, MOST_WARNINGS, DEEPEST_EXTRAS = 100_000, 300, 20, 8
 

@@ -11,16 +11,16 @@ from easyfl_ext.config.resolve import as_tree, built_in_section, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import resuming, runs
-from easyfl_ext.coordinator.assembly import Assembly, announce, resolve_client_share
 from easyfl_ext.coordinator.choices import choose_classes
+from easyfl_ext.coordinator.plan import RunPlan, announce, resolve_client_share
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.share import SERVER_KEY
+from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.deploy import obstacles, without_data
-from easyfl_ext.deploy.agreeing import Start, settings_of
-from easyfl_ext.deploy.describing import model_facts
+from easyfl_ext.deploy.description import model_facts
+from easyfl_ext.deploy.handshake import Start, settings_of
 from easyfl_ext.deploy.link import Link
-from easyfl_ext.deploy.settable import split
+from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Sites
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.seeding import preserved_streams
@@ -76,8 +76,8 @@ def resume(run_dir: str | os.PathLike[str], link: Link, overrides: Source = None
     conf = resuming.stored_config(folder, None)[1]
     with run_logging(level), runs.gated_logging(conf), preserved_streams(), folder.as_begun():
         if session is None:
-            assembly = _prepare_again(link, folder, conf)
-            session = Session(assembly, folder, CheckpointShelf(folder).final())
+            plan = _prepare_again(link, folder, conf)
+            session = Session(plan, folder, CheckpointShelf(folder).final())
             session.announce_resume()
         _tell_sites(session)
     return RunResult(folder, session)
@@ -95,7 +95,7 @@ def _record(folder: RunFolder) -> Tree:
     return record
 
 
-def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> Assembly:
+def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> RunPlan:
     _fit_to_sites(conf, link)
     classes = choose_classes(conf)
     resolve_client_share(conf, len(link.sites))
@@ -103,19 +103,19 @@ def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> Assembly:
     start = Start(link, conf, name)
     agreement = start.agree(classes[1])
     with repeatable(1, conf.device), preserved_streams():
-        assembly = without_data.assemble(conf, classes, agreement)
-        start.check_models(model_facts(assembly), agreement.members)
-        assembly.asked = asked
-        assembly.start()
-        _complete(assembly, link, None)
+        plan = without_data.build_plan(conf, classes, agreement)
+        start.check_models(model_facts(plan), agreement.members)
+        plan.asked = asked
+        plan.start()
+        _complete(plan, link, None)
     # The checks may have changed how clients weigh.
     agreement.terms.settings["server"] = settings_of(conf)["server"]
-    if not set(assembly.frozen.initial.values()) <= set(agreement.description.frozen):
+    if not set(plan.frozen.initial.values()) <= set(agreement.description.frozen):
         logger.warning("Some site has built other frozen weights than the server, so every request carries them.")
-    return assembly
+    return plan
 
 
-def _prepare_again(link: Link, folder: RunFolder, conf: DictConfig) -> Assembly:
+def _prepare_again(link: Link, folder: RunFolder, conf: DictConfig) -> RunPlan:
     manifest, record = folder.read_json(folder.manifest), _record(folder)
     agreement = Agreement.stored(record)
     if as_tree(conf)["metrics"] != folder.read_config()["metrics"]:
@@ -126,10 +126,10 @@ def _prepare_again(link: Link, folder: RunFolder, conf: DictConfig) -> Assembly:
     _fit_to_sites(conf, link)
     resuming.check_registrations(conf, manifest, needs_data=False)
     with repeatable(1, conf.device), preserved_streams():
-        assembly = without_data.assemble(conf, choose_classes(conf), agreement)
-        _complete(assembly, link, folder)
-    resuming.check_same_run(assembly, manifest)
-    return assembly
+        plan = without_data.build_plan(conf, choose_classes(conf), agreement)
+        _complete(plan, link, folder)
+    resuming.check_same_run(plan, manifest)
+    return plan
 
 
 def _fit_to_sites(conf: DictConfig, link: Link) -> None:
@@ -156,10 +156,10 @@ def _tell_of_unsent_keys(conf: DictConfig) -> None:
         logger.info("The attack runs at the sites whose own config has it. Its success is not measured.")
 
 
-def _complete(assembly: without_data.ServerAssembly, link: Link, folder: RunFolder | None) -> None:
-    assembly.sites = Sites(link, assembly.agreement, assembly)
-    announce(assembly)
-    runs.check_run(assembly, folder)
+def _complete(plan: without_data.ServerAssembly, link: Link, folder: RunFolder | None) -> None:
+    plan.sites = Sites(link, plan.agreement, plan)
+    announce(plan)
+    runs.check_run(plan, folder)
 
 
 def _untold(folder: RunFolder) -> list[str]:

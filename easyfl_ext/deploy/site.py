@@ -15,14 +15,14 @@ from easyfl_ext import messages
 from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import targets
-from easyfl_ext.coordinator.assembly import load_data
-from easyfl_ext.coordinator.share import Share
+from easyfl_ext.coordinator.plan import load_data
+from easyfl_ext.coordinator.site_part import SitePart
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.source import file_form
 from easyfl_ext.deploy.counts import RowCounts, frequent_outputs
-from easyfl_ext.deploy.describing import describe, kinds_of, require_like
-from easyfl_ext.deploy.gate import Gate
+from easyfl_ext.deploy.description import describe, kinds_of, require_like
+from easyfl_ext.deploy.gate import SiteGate
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
     FORM,
@@ -39,8 +39,8 @@ from easyfl_ext.deploy.protocol import (
 from easyfl_ext.deploy.site_config import SiteConfig
 from easyfl_ext.deploy.site_run import SiteRun, as_begun, check_share
 from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import MessageError, parsed
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, writing
 from easyfl_ext.training.numerics import repeatable
@@ -62,7 +62,7 @@ class Site:
         self.name, self._config, self._folder = name, SiteConfig(conf), Path(folder).absolute()
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-        self._gate = Gate(self._config, self._config.options.min_count)
+        self._gate = SiteGate(self._config, self._config.options.min_count)
         self._run: SiteRun | None = None
         self._model_bytes = 0
         #: The run folders whose states have been vetted. What this object adds to them needs no check.
@@ -114,9 +114,9 @@ class Site:
         with as_begun(terms, self._folder):
             run = self._run_under(terms)
             if request.step == "build":
-                return describe(run.assembly, terms.settings)
+                return describe(run.plan, terms.settings)
             if request.expected:
-                require_like(parsed(Description, request.expected), describe(run.assembly, terms.settings))
+                require_like(parsed(Description, request.expected), describe(run.plan, terms.settings))
             if request.step == "turn":
                 return run.turn(request, message, entry)
             run.finish(request, message)
@@ -138,7 +138,7 @@ class Site:
             self._gate.check_data(RowCounts.of(data, share.client), conf.data.dataset == "table")
             return data.extra[shared.STATISTICS] if step == "tally" else self._holdings(data, share, conf)
 
-    def _holdings(self, data: DataBundle, share: Share, conf: DictConfig) -> Holdings:
+    def _holdings(self, data: DataBundle, share: SitePart, conf: DictConfig) -> Holdings:
         with seeded(conf.seed, "setup"):
             batch = targets.first_batch(data.train)
             objective = targets.build_objective(data, batch[1], targets.listed_tasks(conf), conf)
@@ -149,9 +149,9 @@ class Site:
         sizes = self._gate.sizes(counts)
         return Holdings(sizes, outputs, [split for split, size in counts.sizes.items() if size and not sizes[split]])
 
-    def _share(self, terms: Terms, conf: DictConfig) -> Share:
+    def _share(self, terms: Terms, conf: DictConfig) -> SitePart:
         client = self._config.options.client
-        share = Share(client or self.name, not client, terms.table, terms.outputs)
+        share = SitePart(client or self.name, not client, terms.table, terms.outputs)
         if terms.table and not share.needs_table(conf):
             raise MessageError("the other sites each read a table of their own, and this one does not")
         is_table = share.needs_table(conf) and conf.data.dataset == "table"
@@ -172,8 +172,8 @@ class Site:
                 self._vetted.add(run.folder.path)
             if own := self._config.differences(terms.settings):
                 logger.info("The site's own config holds against the server's: %s.", ", ".join(own))
-            self._run, self._model_bytes = run, sum(own.nbytes for own in named_tensors(run.assembly.model).values())
-            size = run.assembly.data.train.size(share.client)
+            self._run, self._model_bytes = run, sum(own.nbytes for own in named_tensors(run.plan.model).values())
+            size = run.plan.data.train.size(share.client)
             logger.info("Run %s: %s on %s training samples.", terms.name, conf.algorithm, f"{size:,}")
         return self._run
 

@@ -16,18 +16,17 @@ from easyfl_ext.coordinator import privacy, resuming, runs
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.placement import build_runtime
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.share import SITE_KEY, Share, min_count
+from easyfl_ext.coordinator.site_part import SITE_KEY, SitePart, min_count
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.deploy.budget import Account
 from easyfl_ext.deploy.counts import SPLITS, RowCounts
-from easyfl_ext.deploy.describing import first_difference, kinds_of
-from easyfl_ext.deploy.gate import FinishedTurn, Gate
+from easyfl_ext.deploy.description import first_difference, kinds_of
+from easyfl_ext.deploy.gate import FinishedTurn, SiteGate
 from easyfl_ext.deploy.protocol import Request, Terms
 from easyfl_ext.deploy.site_config import SiteConfig, require_settable
 from easyfl_ext.deploy.states import StagedStates
 from easyfl_ext.deploy.turn_key import turn_terms
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.frozen import Recipe
 from easyfl_ext.messages import Instruction, MessageError
 from easyfl_ext.privacy import dpsgd
 from easyfl_ext.privacy import gate as private_outputs
@@ -40,42 +39,43 @@ from easyfl_ext.storage.vetting import vet_states
 from easyfl_ext.transforms.codecs import Coding
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import named_tensors
+from easyfl_ext.weights.frozen import FrozenReference
 
 logger = logging.getLogger(__name__)
 _ANY_SIZE = 2**62
 
 
 class SiteRun:
-    def __init__(self, config: SiteConfig, conf: DictConfig, terms: Terms, share: Share, home: Path) -> None:
+    def __init__(self, config: SiteConfig, conf: DictConfig, terms: Terms, share: SitePart, home: Path) -> None:
         self.digest, self._config, self._share, self._cid = terms.digest(), config, share, share.client
         self._record = {"run": terms.run, "terms": self.digest, "share": asdict(share)}
         self.folder = folder = _folder_of(terms, home)
         if folder.config.exists() and not _has_terms(folder, terms):
             raise MessageError("its settings are not those that the run began with")
         conf.task_id = folder.path.name
-        self.assembly = assembly = runs.prepare(conf, share=share)
-        check_share(assembly.data, share)
+        self.plan = plan = runs.prepare(conf, share=share)
+        check_share(plan.data, share)
         if folder.config.exists():
-            resuming.check_same_run(assembly, folder.read_json(folder.manifest))
-        self.gate = gate = Gate(config, min_count(conf))
+            resuming.check_same_run(plan, folder.read_json(folder.manifest))
+        self.gate = gate = SiteGate(config, min_count(conf))
         with preserved_streams():
-            self._counts = RowCounts.of(assembly.data, self._cid, assembly.objective if gate.least > 1 else None)
+            self._counts = RowCounts.of(plan.data, self._cid, plan.objective if gate.least > 1 else None)
         gate.check_data(self._counts, conf.data.dataset == "table")
         self._states = StagedStates(folder.checkpoints / "turns")
-        runtime = build_runtime(assembly, StateStore(folder.states, _ANY_SIZE))
+        runtime = build_runtime(plan, StateStore(folder.states, _ANY_SIZE))
         transforms = (replace(one, keeps_code=True) if isinstance(one, Coding) else one for one in runtime.transforms)
         self._runtime = replace(runtime, transforms=tuple(transforms), keeps_train_record=False)
         self._is_private, self._account = privacy_unit(conf) == "sample", None
         if self._is_private:
-            self._account = Account(home / "privacy.json", self.digest, privacy.schedule(assembly), config.budget)
+            self._account = Account(home / "privacy.json", self.digest, privacy.schedule(plan), config.budget)
             self._account.admit()
             gate.check_sampling(conf.privacy, self._account.noise_multiplier, self._counts)
         else:
-            gate.check_batches(assembly.client_conf, self._counts)
+            gate.check_batches(plan.client_conf, self._counts)
 
     def vet_states(self) -> None:
         """A site's folder may come from someone else, and its states are unpickled."""
-        if self.assembly.has_own_classes:
+        if self.plan.has_own_classes:
             vet_states((f"client '{self._cid}'", state) for state in self._states.all_whole())
 
     def turn(self, request: Request, message: bytes, entry: Tree) -> FinishedTurn:
@@ -86,11 +86,11 @@ class SiteRun:
         runtime, state, is_training = self._runtime, self._states.read(request.state), instruction.action == "train"
         self._open_folder()
         self._states.keep_only({request.state, *request.keep}, instruction.round_id)
-        with runs.numerics(self.assembly.conf):
+        with runs.numerics(self.plan.conf):
             if self._account and is_training:
                 privacy.check_steps(as_settings(instruction.conf))
                 instruction.broadcast[dpsgd.TERMS] = turn_terms(
-                    self._account, self.folder, self.assembly.conf, message, state
+                    self._account, self.folder, self.plan.conf, message, state
                 )
             runtime.states.put(self._cid, state)
             reply, name = runtime.answer(instruction, self._cid, model), ""
@@ -98,14 +98,14 @@ class SiteRun:
             runtime.commit(self._cid)
             staged = cast(bytes | Held | None, runtime.states.get(self._cid))
             name = self._states.stage(None if staged is None else bytes(staged), instruction.round_id)
-        return FinishedTurn(instruction, reply, name, self.assembly, self._counts, self._is_private)
+        return FinishedTurn(instruction, reply, name, self.plan, self._counts, self._is_private)
 
     def finish(self, request: Request, message: bytes) -> None:
         """Make the folder a finished run's, with the final model and this client's last accepted state."""
         (instruction, model), state = self._received(message), self._states.read(request.state)
         self._open_folder()
-        with runs.numerics(self.assembly.conf), self.folder.locked():
-            session, shelf = Session(self.assembly, self.folder, None), CheckpointShelf(self.folder)
+        with runs.numerics(self.plan.conf), self.folder.locked():
+            session, shelf = Session(self.plan, self.folder, None), CheckpointShelf(self.folder)
             # As of round 0: the rounds' figures are the server's, so the log here stays empty.
             outputs = Outputs(session, {})
             outputs.journal.close()
@@ -124,10 +124,10 @@ class SiteRun:
         """Not before the first turn, as a server may start over until then."""
         if not self.folder.config.exists():
             with self.folder.locked():
-                whole, own = self.assembly.manifest(), {SITE_KEY: self._record}
-                shown = private_outputs.Gate.of(as_tree(self.assembly.conf)).manifest(whole)
+                whole, own = self.plan.manifest(), {SITE_KEY: self._record}
+                shown = private_outputs.SiteGate.of(as_tree(self.plan.conf)).manifest(whole)
                 self.folder.write_manifest(whole | own, shown | own)
-                self.folder.write_config(self.assembly.conf)
+                self.folder.write_config(self.plan.conf)
 
     def _received(self, message: bytes) -> tuple[Instruction, nn.Module]:
         """The instruction once it is checked, with this site's own keys, and a model of its shape."""
@@ -135,7 +135,7 @@ class SiteRun:
         if not isinstance(instruction, Instruction) or instruction.round_id < 0:
             raise MessageError("it holds no instruction")
         require_settable(instruction.conf)
-        own = self.assembly.client_conf
+        own = self.plan.client_conf
         conf = _laid_over(_laid_over(own, instruction.conf), self._config.for_clients())
         conf |= {"privacy": own.privacy} if self._is_private else {}
         model, layout = self._runtime.build_model(instruction.summary), instruction.layout
@@ -145,14 +145,14 @@ class SiteRun:
         if not tensors.keys() >= {*layout.sent, *layout.local}:
             raise MessageError("it asks for tensors that the model lacks")
         # What was personal when the run began stays so, whatever this instruction's keys say.
-        local_keys = self.assembly.client_class.local_keys
+        local_keys = self.plan.client_class.local_keys
         personal = {id(tensors[name]) for keys in (own, conf) for name in local_keys(model, as_settings(keys))}
         if wanted := [name for name in layout.sent if id(tensors[name]) in personal]:
             raise MessageError(f"it asks for '{wanted[0]}', which stays at the site")
         return replace(instruction, conf=conf), model
 
     def _frozen(self, instruction: Instruction) -> Tree:
-        frozen, recipes = self.assembly.frozen, {name: Recipe(*own) for name, own in instruction.frozen.items()}
+        frozen, recipes = self.plan.frozen, {name: FrozenReference(*own) for name, own in instruction.frozen.items()}
         if lacking := [name for name, own in recipes.items() if not own.digests or own.digests[0] not in frozen]:
             raise MessageError(f"the site has built another '{lacking[0]}', which is frozen. Build the same model")
         return {name: frozen.build(recipe) for name, recipe in recipes.items()}
@@ -177,7 +177,7 @@ def _has_terms(folder: RunFolder, terms: Terms) -> bool:
     return folder.read_json(folder.manifest).get(SITE_KEY, {}).get("terms") == terms.digest()
 
 
-def check_share(data: DataBundle, share: Share) -> None:
+def check_share(data: DataBundle, share: SitePart) -> None:
     if not data.train.has_client(share.client):
         raise ConfigError(f"site.client is '{share.client}'. {suggest(share.client, data.train.users[:1000])}")
     if share.takes_all and data.is_fitted and share.table is None:

@@ -9,16 +9,15 @@ from omegaconf import DictConfig
 
 from easyfl_ext import messages
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.deploy import replies
-from easyfl_ext.deploy.describing import model_facts
+from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.figures import make_poolable
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import ALLOWANCE, MB, Answer, Description, Request, Step, Terms, pack, printable, unpack
-from easyfl_ext.deploy.settable import split
+from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.states import NAME
 from easyfl_ext.errors import ClientError, TrainingError
-from easyfl_ext.frozen import Recipe
 from easyfl_ext.inspection import names_by_class, overrides
 from easyfl_ext.messages import Instruction, MessageError, Reply, parsed
 from easyfl_ext.privacy import dpsgd
@@ -26,6 +25,7 @@ from easyfl_ext.server.base import BaseServer
 from easyfl_ext.transforms.codecs import Coding, make_codec
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
+from easyfl_ext.weights.frozen import FrozenReference
 
 logger = logging.getLogger(__name__)
 #: A reply may hold its update, and extras of three times that size.
@@ -114,16 +114,16 @@ class Poll:
 
 
 class Sites(Transport):
-    def __init__(self, link: Link, agreement: Agreement, assembly: Assembly) -> None:
-        self._link, self._agreement, self._assembly = link, agreement, assembly
-        self._options: DictConfig = assembly.conf.server
+    def __init__(self, link: Link, agreement: Agreement, plan: RunPlan) -> None:
+        self._link, self._agreement, self._plan = link, agreement, plan
+        self._options: DictConfig = plan.conf.server
         self._sites = {member.client: site for site, member in agreement.members.items()}
-        codec = make_codec(assembly.conf.compression.upload, assembly.conf.compression.ratio)
+        codec = make_codec(plan.conf.compression.upload, plan.conf.compression.ratio)
         self._coding = None if codec is None else Coding(codec, error_feedback=False)
-        self._expected = asdict(replace(agreement.description, model=model_facts(assembly), frozen=[]))
+        self._expected = asdict(replace(agreement.description, model=model_facts(plan), frozen=[]))
         #: A site that could name a group of its own would be beyond the reach of a robust rule.
-        self._joins_groups = bool(overrides(assembly.server_class, BaseServer, "combine_groups")) or any(
-            "join_group" in names for names in names_by_class(assembly.client_class, BaseClient).values()
+        self._joins_groups = bool(overrides(plan.server_class, BaseServer, "combine_groups")) or any(
+            "join_group" in names for names in names_by_class(plan.client_class, BaseClient).values()
         )
         #: By site, the name of the state that goes with its last reply, and with its last accepted one.
         self._staged: dict[str, str] = {}
@@ -154,7 +154,7 @@ class Sites(Transport):
         poll = self._poll(instruction, [site for site in asked if site not in silent])
         poll.faults |= {site: f"Site '{site}' tells no figure of its held-out rows." for site in silent}
         sized = [(reply.measured, self.size(reply.cid, instruction.split)) for reply in poll.answers.values()]
-        make_poolable(sized, self._assembly.objective)
+        make_poolable(sized, self._plan.objective)
         for cid, site in zip(cids, sites, strict=True):
             yield poll.answers.pop(site, None) or Reply(cid, "failed", poll.why_not(site))
 
@@ -164,7 +164,7 @@ class Sites(Transport):
 
     def remember(self, rounds: int) -> Tree:
         latest = sorted((self._at_checkpoints | {rounds: dict(self._accepted)}).items())
-        self._at_checkpoints = dict(latest[-self._assembly.conf.checkpoint.keep :])
+        self._at_checkpoints = dict(latest[-self._plan.conf.checkpoint.keep :])
         return {"states": self._at_checkpoints}
 
     def recall(self, memory: Tree) -> None:
@@ -190,7 +190,7 @@ class Sites(Transport):
             if not NAME.fullmatch(answer.state):
                 raise MessageError("it names no state")
             client = self._agreement.members[site].client
-            reply = replies.checked(message, client, instruction, self._coding, self._assembly.objective)
+            reply = replies.checked(message, client, instruction, self._coding, self._plan.objective)
             if reply.status == "done" and is_training and reply.group != instruction.group and not self._joins_groups:
                 raise MessageError("it names another group than it was sent")
             self._staged.update({site: answer.state} if is_training else {})
@@ -237,9 +237,11 @@ class Sites(Transport):
 
     def _for_sites(self, instruction: Instruction) -> Instruction:
         """Without the keys and the noise that are a site's own, and with the frozen weights that a site lacks."""
-        frozen, built = self._assembly.frozen, set(self._agreement.description.frozen)
+        frozen, built = self._plan.frozen, set(self._agreement.description.frozen)
         named = {name: own for name, own in instruction.frozen.items() if own[0][0] in built}
-        whole = {name: frozen.build(Recipe(*own)) for name, own in instruction.frozen.items() if name not in named}
+        whole = {
+            name: frozen.build(FrozenReference(*own)) for name, own in instruction.frozen.items() if name not in named
+        }
         broadcast = {key: value for key, value in instruction.broadcast.items() if key != dpsgd.TERMS}
         conf = split(instruction.conf)[0]
         return replace(instruction, weights=instruction.weights | whole, frozen=named, broadcast=broadcast, conf=conf)

@@ -10,11 +10,11 @@ from omegaconf import DictConfig
 from easyfl_ext import messages
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.deploy.budget import Account
-from easyfl_ext.formats import predates
 from easyfl_ext.privacy.streams import key_of_seed, portable_key
 from easyfl_ext.storage.files import to_json
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 
 def turn_terms(account: Account, folder: RunFolder, conf: DictConfig, message: bytes, state: bytes | None) -> Tree:

@@ -11,20 +11,20 @@ from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.coordinator import fingerprint
-from easyfl_ext.coordinator.assembly import Assembly, check_classes, initial_model
 from easyfl_ext.coordinator.choices import choose_named
-from easyfl_ext.coordinator.share import SERVER_KEY
+from easyfl_ext.coordinator.plan import RunPlan, check_classes, initial_model
+from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Samples
-from easyfl_ext.deploy.describing import objective_of, open_keys
-from easyfl_ext.deploy.settable import split
+from easyfl_ext.deploy.description import objective_of, open_keys
+from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement
 from easyfl_ext.errors import DataError
 from easyfl_ext.models.factory import default_model_name
 from easyfl_ext.seeding import seeded
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import frozen_tensors
+from easyfl_ext.weights.named import frozen_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class AtSites(FederatedDataset):
 
 
 @dataclass
-class ServerAssembly(Assembly):
+class ServerAssembly(RunPlan):
     agreement: Agreement = field(kw_only=True)
     #: The config as it was given, by dotted key. What differs when it is given again is an override.
     asked: Tree = field(kw_only=True, default_factory=dict)
@@ -71,7 +71,7 @@ class ServerAssembly(Assembly):
         }
 
 
-def assemble(conf: DictConfig, classes: tuple[type, type], agreement: Agreement) -> ServerAssembly:
+def build_plan(conf: DictConfig, classes: tuple[type, type], agreement: Agreement) -> ServerAssembly:
     """The initial model is built as a simulation's is, so it has the same weights."""
     problem, members = agreement.description.problem, agreement.members.values()
     train, test, val = (
@@ -87,11 +87,11 @@ def assemble(conf: DictConfig, classes: tuple[type, type], agreement: Agreement)
     blank = torch.zeros(()).expand(2, *problem.spec.input_shape), torch.zeros(2)
     with seeded(conf.seed, "setup"):
         model, no_source = initial_model(source, problem.spec, conf, blank, None), fingerprint.Source({}, False)
-        assembly = ServerAssembly(
+        plan = ServerAssembly(
             conf, *classes, data, None, objective, problem.spec, model, blank, no_source, agreement=agreement
         )
-        check_classes(assembly)
-    assembly.frozen.take(frozen_tensors(model))
+        check_classes(plan)
+    plan.frozen.take(frozen_tensors(model))
     for key in set(open_keys(as_tree(conf))) & split(problem.filled_in)[0].keys():
         OmegaConf.update(conf, key, problem.filled_in[key])
-    return assembly
+    return plan

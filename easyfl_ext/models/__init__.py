@@ -1,6 +1,6 @@
 """Built-in models. Importing the modules registers them."""
 
-from easyfl_ext.compat.models import BaseModel
+from easyfl_ext.easyfl.models import BaseModel
 from easyfl_ext.models import xception
 from easyfl_ext.models.classifiers import Classifier
 from easyfl_ext.models.hf import HuggingFaceModel

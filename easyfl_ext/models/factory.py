@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from easyfl_ext.copy_on_write import shared_copy
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.errors import ConfigError, EasyFLError, suggest
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.weights import ModelCopier
+from easyfl_ext.weights.copy_on_write import shared_copy
 
 
 def build_model(source: Any, spec: DataSpec, arguments: Mapping[str, Any]) -> nn.Module:

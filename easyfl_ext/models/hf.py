@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.datasets.bundle import DataSpec
+from easyfl_ext.datasets.hub import Pretrained
 from easyfl_ext.datasets.readers.text import EXTRA_KEY
 from easyfl_ext.errors import ConfigError, import_extra, suggest
-from easyfl_ext.formats import predates
-from easyfl_ext.hub import Pretrained
 from easyfl_ext.models.agreement import disagreement
 from easyfl_ext.models.lora import dense_layers, factors_since, lora_config, merged_copy, with_lora
 from easyfl_ext.registry import register_model
+from easyfl_ext.version import predates
 from easyfl_ext.weights import load_weights, named_tensors
 
 if TYPE_CHECKING:

@@ -17,12 +17,12 @@ from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.errors import ConfigError, import_extra
 from easyfl_ext.privacy.steady import SteadyModels, renorm_all_rows
 from easyfl_ext.privacy.streams import noise_like, poisson_sample, secret_streams
-from easyfl_ext.scope import turn_scope
 from easyfl_ext.seeding import seed_globals
+from easyfl_ext.tasks.scope import turn_scope
 from easyfl_ext.training import gradients_of, loop
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.step import Step
-from easyfl_ext.weights import ModelCopier, sum_type
+from easyfl_ext.weights.named import ModelCopier, sum_type
 
 #: Where in the broadcast a turn finds its `key`, its `noise_multiplier` and the `steps` that it was charged for.
 TERMS = "privacy/terms"

@@ -6,8 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.copy_on_write import is_shared, memory_of
-from easyfl_ext.training.watch import Watch
+from easyfl_ext.training.fast.watch import StateWatcher
+from easyfl_ext.weights.copy_on_write import is_shared, memory_of
 
 
 class SteadyModels:
@@ -15,7 +15,7 @@ class SteadyModels:
 
     def __init__(self, models: Iterable[nn.Module], unwatched: Iterable[object] = ()) -> None:
         self._models = list(models)
-        self._watch = Watch(self._models, unwatched=unwatched)
+        self._watch = StateWatcher(self._models, unwatched=unwatched)
         tensors = {own: name for model in self._models for name, own in _tensors_of(model)}
         self._kept = [(name, own, own.data, _copy(own.data)) for own, name in tensors.items()]
 

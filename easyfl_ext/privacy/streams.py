@@ -9,7 +9,7 @@ from numpy.random import Generator
 from randomgen import ChaCha
 from torch import Tensor
 
-from easyfl_ext.formats import predates
+from easyfl_ext.version import predates
 
 #: Marks the key of a run from before format 3, whose lost rounds must get the noise that Philox gave them.
 _FOR_PHILOX = b"a key for Philox:"

@@ -8,12 +8,12 @@ from torch.utils import _pytree as pytree
 
 from easyfl_ext.client import BaseClient
 from easyfl_ext.datasets.samples import Batch
-from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.privacy.dpsgd import SampleGradients
 from easyfl_ext.privacy.steady import SteadyModels, renorming
 from easyfl_ext.training import gradients_of, trainable
 from easyfl_ext.training.batches import batch_mover, model_output
+from easyfl_ext.version import predates
 from easyfl_ext.weights import named_tensors
 
 #: Gradients are compared at about this many places, and may differ by this share, as bfloat16's do.

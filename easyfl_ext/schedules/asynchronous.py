@@ -12,8 +12,8 @@ from omegaconf import DictConfig
 
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.errors import TrainingError
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Reply, encode
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.schedules.clock import Clock
 from easyfl_ext.schedules.flights import Flights
 from easyfl_ext.seeding import numpy_generator
@@ -21,7 +21,7 @@ from easyfl_ext.server.base import BaseServer, ServerDriver
 from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.transforms import Transform
-from easyfl_ext.weights import Weights, difference, structure
+from easyfl_ext.weights.named import Weights, difference, structure
 
 #: After this many random draws for each free place, the free clients are so few that all are looked through.
 DRAWS_A_PLACE = 20

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from easyfl_ext.config.settings import Settings, as_settings
-from easyfl_ext.formats import predates
 from easyfl_ext.messages import Reply
 from easyfl_ext.schedules.devices import Fleet
 from easyfl_ext.server.aggregation import Aggregate
 from easyfl_ext.server.cohort import Cohort
-from easyfl_ext.server.federation import Federation
+from easyfl_ext.server.federation import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
-from easyfl_ext.transport.apart import Apart
 from easyfl_ext.transport.base import Delivery, add_to_sum
+from easyfl_ext.transport.single_uploads import Apart
+from easyfl_ext.version import predates
 
 #: A backward pass takes about twice the work of a forward pass.
 FORWARD_SHARE = 1 / 3
@@ -25,7 +25,7 @@ FORWARD_SHARE = 1 / 3
 class Clock:
     """The time is in the federation's `schedule_state`, so checkpoints keep it."""
 
-    federation: Federation
+    federation: RunContext
     fleet: Fleet
     #: In a synchronous round, how many clients the server wants.
     places: int = 0

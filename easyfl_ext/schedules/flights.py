@@ -6,7 +6,7 @@ A turn is a function, so a flight is only a few numbers until it is nearly due, 
 import heapq
 from typing import NamedTuple, cast
 
-from easyfl_ext.client.runtime import Download
+from easyfl_ext.client.runtime import ReceivedModel
 from easyfl_ext.messages import Instruction, Reply, decode
 from easyfl_ext.schedules.clock import Clock
 from easyfl_ext.weights import Weights
@@ -60,7 +60,7 @@ class Flights:
         self._users[version] += 1
         self.cids.add(cid)
 
-    def advance(self, download: Download, repeats: float) -> tuple[Flight, Reply, Weights] | None:
+    def advance(self, download: ReceivedModel, repeats: float) -> tuple[Flight, Reply, Weights] | None:
         """Let the time pass until the next event. An arrival gives its flight, its reply and the weights it got."""
         flight = self._heap[0]
         # The server may have waited for answers to a question meanwhile.

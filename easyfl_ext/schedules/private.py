@@ -7,7 +7,7 @@ import torch
 
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.metrics import Metrics
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.privacy import dpsgd, guarantee
 from easyfl_ext.privacy.accounting import Budget, close_epsilon
 from easyfl_ext.privacy.gaussian import GaussianRound

@@ -10,8 +10,8 @@ from pathlib import Path
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.readers.table_files import Table, name_key, read_table, shown
 from easyfl_ext.errors import ConfigError, DataError, suggest
-from easyfl_ext.formats import predates
 from easyfl_ext.schedules.devices import Profile, Span
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 IDS, RATES, AWAY = (

@@ -15,9 +15,13 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.runtime import Download
+from easyfl_ext.client.runtime import ReceivedModel
 from easyfl_ext.client.upload import payload_bytes
-from easyfl_ext.compat.server import (
+from easyfl_ext.config.resolve import CORE_KEYS, as_tree, privacy_unit
+from easyfl_ext.config.settings import as_settings
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.easyfl.server import (
     EasyFLServer,
     Figures,
     clients_to_test,
@@ -25,26 +29,22 @@ from easyfl_ext.compat.server import (
     report_test,
     save_state_dict,
 )
-from easyfl_ext.config.resolve import CORE_KEYS, as_tree, privacy_unit
-from easyfl_ext.config.settings import as_settings
-from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError, EasyFLError, TrainingError, blame, suggest
-from easyfl_ext.formats import predates
 from easyfl_ext.inspection import is_built_in, is_own_hook, names_reached, overrides
 from easyfl_ext.messages import Instruction, Reply
-from easyfl_ext.nested import Batch
-from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import numpy_generator, seed_globals
 from easyfl_ext.server import evaluation
 from easyfl_ext.server.aggregation import Aggregate, Group, Rule, mean_of_holders
 from easyfl_ext.server.cohort import Cohort
-from easyfl_ext.server.federation import Federation
+from easyfl_ext.server.federation import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
+from easyfl_ext.tasks.nested import Batch
+from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.types import CPU, Device, Tree
-from easyfl_ext.weights import Layout, Weights, frozen_tensors, load_weights, moved, named_tensors
+from easyfl_ext.version import predates
+from easyfl_ext.weights.named import Layout, Weights, frozen_tensors, load_weights, moved, named_tensors
 
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -76,7 +76,7 @@ class BaseServer(EasyFLServer):
     #: Set it on a class that trains on `val_data`, so that a server which holds no data refuses it.
     needs_own_data: ClassVar[bool] = False
     #: The way to the clients: its `client_class`, its `transport`, and the run's `objective`.
-    _federation: Federation
+    _federation: RunContext
 
     def __init__(
         self,
@@ -249,7 +249,7 @@ class BaseServer(EasyFLServer):
                     "Aggregate the whole models, and take the part from the result."
                 )
             layout = Layout.of(models[0], with_buffers=self.conf.server.aggregation_content == "all")
-            download = Download(replace(download.instruction, layout=layout), models[0])
+            download = ReceivedModel(replace(download.instruction, layout=layout), models[0])
         aggregate = Aggregate(download.layout, rule, self._federation.server_device)
         for model, weight in zip(models, weights, strict=True):
             # An upload at its own weight counts as it does when streamed, where buffers and decoders may weigh apart.
@@ -372,7 +372,7 @@ class BaseServer(EasyFLServer):
             raise ConfigError(f"In a private run a server cannot ask clients for '{question}', which has no noise.")
         common = self._download(split="train", question=question)
         download_of = self._downloads_by_client(common)
-        asked: dict[Download, list[str]] = {}
+        asked: dict[ReceivedModel, list[str]] = {}
         for cid in dict.fromkeys(map(cid_of, clients)):
             if transport.size(cid, "train") > common.has_batch_norm:
                 asked.setdefault(common if whole else download_of(cid), []).append(cid)
@@ -462,22 +462,22 @@ class BaseServer(EasyFLServer):
 
     def _download(
         self, action: Literal["train", "test"] = "test", model: nn.Module | None = None, **details: Any
-    ) -> Download:
+    ) -> ReceivedModel:
         """An instruction on `model`, or else on the global one."""
         model, conf, round_id = self._model if model is None else model, self.client_config(), self._current_round
         layout = self._layout(model, conf)
         instruction = Instruction(action, max(round_id, 0), {}, layout, conf, self.broadcast, self.summary, **details)
-        return Download(instruction, model, frozen=self._federation.frozen)
+        return ReceivedModel(instruction, model, frozen=self._federation.frozen)
 
-    def _downloads_by_client(self, common: Download) -> Callable[[str], Download]:
+    def _downloads_by_client(self, common: ReceivedModel) -> Callable[[str], ReceivedModel]:
         """What each client gets in place of `common`: one object for all the clients of a group."""
 
         @functools.cache
-        def of_group(group: str) -> Download:
+        def of_group(group: str) -> ReceivedModel:
             model, instruction = self.model_for_group(common.model, group), common.instruction
             layout, summary = self._layout(model, instruction.conf), {**instruction.summary, _GROUP: group}
             instruction = replace(instruction, layout=layout, summary=summary, group=group)
-            return Download(instruction, model, frozen=self._federation.frozen)
+            return ReceivedModel(instruction, model, frozen=self._federation.frozen)
 
         return lambda cid: of_group(group) if (group := self.group_for_download(cid)) else common
 
@@ -553,7 +553,7 @@ def _keeps_models(cls: type[BaseServer]) -> bool:
     return cls.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
 
 
-def _is_part(model: nn.Module, download: Download, cohort: Cohort | None) -> bool:
+def _is_part(model: nn.Module, download: ReceivedModel, cohort: Cohort | None) -> bool:
     """Whether a module is neither an upload nor shaped like the global model."""
     if cohort and id(model) in cohort.replies:
         return False
@@ -593,7 +593,7 @@ class ServerDriver:
     clients = _Protected[Sequence[ClientHandle]]()
     current_round = _Protected[int]()
     is_stop = _Protected[bool]()
-    federation = _Protected[Federation]()
+    federation = _Protected[RunContext]()
     cohort = _Protected[Cohort | None]()
     client_figures = _Protected[dict[str, dict[str, dict[str, float]]]]()
     heat_maps = _Protected[dict[str, Table]]()
@@ -619,7 +619,7 @@ class ServerDriver:
             self.server._by_clients = evaluation.ClientFigures()
             self.run(stage)
 
-    def download(self) -> Download:
+    def download(self) -> ReceivedModel:
         return self.server._download()
 
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.client.runtime import Download
+from easyfl_ext.client.runtime import ReceivedModel
 from easyfl_ext.client.upload import payload_bytes
 from easyfl_ext.datasets.finite import first_non_finite
 from easyfl_ext.errors import DataError, TrainingError
-from easyfl_ext.formats import predates
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Reply
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
-from easyfl_ext.server.federation import Federation
+from easyfl_ext.server.federation import RunContext
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Delivery, Sum, Summing, add_to_sum
+from easyfl_ext.version import predates
 from easyfl_ext.weights import Weights, all_finite, load_weights, moved, named_tensors
 
 logger = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ class Cohort:
 
     def __init__(
         self,
-        federation: Federation,
-        download: Download,
+        federation: RunContext,
+        download: ReceivedModel,
         conf: DictConfig,
         decompress: Callable[[nn.Module], nn.Module | None] | None,
         keeps_models: bool,
@@ -38,7 +38,7 @@ class Cohort:
         """`decompress` is the server's hook, if it has one. With `keeps_models` the uploads are listed, not summed."""
         self._federation, self.download, self._conf = federation, download, conf.server
         self._round, self._decompress, self._keeps_models = download.instruction.round_id, decompress, keeps_models
-        self.download_of: Callable[[str], Download] = lambda cid: download
+        self.download_of: Callable[[str], ReceivedModel] = lambda cid: download
         #: The weights that were sent out, from which the updates are measured.
         self.start, self.layout = download.weights, download.layout
         self.aggregate = Aggregate(download.layout, Rule.of(conf, federation.private_norm), federation.server_device)
@@ -57,7 +57,7 @@ class Cohort:
         self._failures: list[str] = []
         self._waiting: list[tuple[Reply, nn.Module]] = []
 
-    def train(self, selected: Sequence[str], download_of: Callable[[str], Download] | None = None) -> None:
+    def train(self, selected: Sequence[str], download_of: Callable[[str], ReceivedModel] | None = None) -> None:
         """`download_of` gives a client's download, where not all get the same. Equal ones must be one object."""
         self.download_of = download_of or self.download_of
         cids, clock = self.admit(selected), self._federation.clock
@@ -106,8 +106,8 @@ class Cohort:
         self.aggregate.add(Reply("", update=update, buffer_weight=1.0))
         self.sizes, self.weights, self.tracked_by, self.tracked = {}, {}, {}, tracked
 
-    def _by_download(self, cids: Sequence[str]) -> dict[Download, list[str]]:
-        groups: dict[Download, list[str]] = {}
+    def _by_download(self, cids: Sequence[str]) -> dict[ReceivedModel, list[str]]:
+        groups: dict[ReceivedModel, list[str]] = {}
         for cid in cids:
             groups.setdefault(self.download_of(cid), []).append(cid)
         return groups

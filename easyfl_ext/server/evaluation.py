@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from easyfl_ext.directions import direction
 from easyfl_ext.errors import DataError
-from easyfl_ext.formats import predates
+from easyfl_ext.figures.directions import direction
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Reply
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.runtime import Download
-from easyfl_ext.frozen import FrozenWeights, ShiftLog
-from easyfl_ext.metrics import Metrics
+from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
+from easyfl_ext.weights.frozen import FrozenWeights, ShiftLog
 
 if TYPE_CHECKING:
     from easyfl_ext.schedules.clock import Clock
 
 
 @dataclass(eq=False)
-class Federation:
+class RunContext:
     """A server's `_federation`. It holds no client's data or state: those are behind `transport`."""
 
     transport: Transport
@@ -33,9 +33,9 @@ class Federation:
     server_device: str
     #: Which of `test` and `val` the server holds itself, and what evaluates a model on one, given a batch size.
     own_splits: frozenset[str]
-    evaluate: Callable[[Download, int, float], Metrics]
+    evaluate: Callable[[ReceivedModel, int, float], Metrics]
     #: Gives what the server would send out now.
-    current_download: Callable[[], Download]
+    current_download: Callable[[], ReceivedModel]
     #: Before round 0, gives each part of a model that has been split its own weights, if `init_from` has parts too.
     start_parts: Callable[[nn.Module], None]
     #: Gives the run's secret key.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, overload
 from easyfl_ext.errors import ConfigError
 
 if TYPE_CHECKING:
-    from easyfl_ext.server.federation import Federation
+    from easyfl_ext.server.federation import RunContext
 
 
 class ClientHandle:
@@ -16,10 +16,10 @@ class ClientHandle:
     """
 
     __slots__ = ("_federation", "cid")
-    _federation: "Federation"
+    _federation: "RunContext"
     cid: str
 
-    def __init__(self, federation: "Federation", cid: str) -> None:
+    def __init__(self, federation: "RunContext", cid: str) -> None:
         object.__setattr__(self, "_federation", federation)
         object.__setattr__(self, "cid", cid)
 
@@ -59,7 +59,7 @@ def cid_of(client: object) -> str:
 class ClientList(MutableSequence[ClientHandle]):
     """Every client, in the data set's order. It holds only their ids, and a server may treat it as a list."""
 
-    def __init__(self, federation: "Federation", cids: Sequence[str]) -> None:
+    def __init__(self, federation: "RunContext", cids: Sequence[str]) -> None:
         self._federation, self._cids = federation, cids
         self.is_changed = False
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from easyfl_ext import registry
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 #: The two rules that are sums, and so stream.
 MEANS = ("FedAvg", "equal")

@@ -66,14 +66,14 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme, np.
 #: Modules of arithmetic, whose public functions may be called.
 _FUNCTIONS = (
     *("math", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch.functional", "torch.nn.functional"),
-    *("torch.nn.init", "easyfl_ext.metrics", "easyfl_ext.tasks", "easyfl_ext.training.rates"),
+    *("torch.nn.init", "easyfl_ext.figures.metrics", "easyfl_ext.tasks", "easyfl_ext.training.rates"),
     *("torch.nn.utils.clip_grad", "torchmetrics.metric", "torchmetrics.utilities.data"),
 )
 #: Packages whose classes may be called.
 _CLASSES = (
     *("numpy.random", "numpy.dtypes", "torch.distributions", "torch.nn.modules", "torch.nn.parameter"),
     *("torch.nn.utils", "torch.optim", "torch.amp", "torch.utils.data.dataset", "torch.utils.data.sampler"),
-    *("easyfl_ext.config.settings", "easyfl_ext.ledger", "easyfl_ext.metrics", "easyfl_ext.tasks"),
+    *("easyfl_ext.config.settings", "easyfl_ext.figures.ledger", "easyfl_ext.figures.metrics", "easyfl_ext.tasks"),
     *("torch.return_types", "torchmetrics.aggregation", "torchmetrics.classification", "torchmetrics.regression"),
 )
 #: Packages whose classes may be given a state, but not be called.

@@ -19,14 +19,14 @@ from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.samples import Samples
 from easyfl_ext.errors import StateError
-from easyfl_ext.frozen import FrozenWeights, Recipe
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.scope import current_turn
 from easyfl_ext.storage import functions, sharing, values
 from easyfl_ext.storage.optimizers import named_trainables, own_attributes, swap_parameters
 from easyfl_ext.storage.pickling import ObjectPickler, ObjectUnpickler
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.scope import current_turn
 from easyfl_ext.types import Tree
+from easyfl_ext.weights.frozen import FrozenReference, FrozenWeights
 
 logger = logging.getLogger(__name__)
 #: Before a name, it marks the state of what `__init__` put there, once the object goes by another name alone.
@@ -108,7 +108,7 @@ class AttributeKeeper:
         """Set the saved attributes, with kept optimisers bound to `model`. Returns what was saved beside them."""
         tree, tensors = values.split(blob)
         for place, digest in tree.get("frozen", ()):
-            tensors[place] = self._frozen.build(Recipe((digest,)))
+            tensors[place] = self._frozen.build(FrozenReference((digest,)))
         saved = {name: values.decode(item, tensors, device) for name, item in tree.get("plain", {}).items()}
         if "pickled" in tree:
             if not may_unpickle:
@@ -136,7 +136,7 @@ class AttributeKeeper:
             swap_parameters(self._optimizers, self._bound_parameters, new)
             self._bound_parameters.update(new)
 
-    def _recipe_of(self, tensor: Tensor) -> Recipe | None:
+    def _recipe_of(self, tensor: Tensor) -> FrozenReference | None:
         """Only a user's class copies frozen weights, as by `deepcopy`. Shifted ones are not kept for ever."""
         recipe = self._frozen.recipe_of(tensor, compares=not is_built_in(type(self._owner)))
         return None if recipe is None or recipe.factors else recipe
@@ -294,7 +294,9 @@ class _Placeholder:
 
 
 class _StatePickler(ObjectPickler):
-    def __init__(self, references: Tree, model: nn.Module | None, recipe_of: Callable[[Tensor], Recipe | None]) -> None:
+    def __init__(
+        self, references: Tree, model: nn.Module | None, recipe_of: Callable[[Tensor], FrozenReference | None]
+    ) -> None:
         self.file, self._recipe_of = io.BytesIO(), recipe_of
         super().__init__(self.file)
         self.met: set[int] = set()
@@ -306,7 +308,7 @@ class _StatePickler(ObjectPickler):
         }
         self._named_copies: dict[int, tuple[object, object]] = {}
 
-    def recipe_of(self, tensor: Tensor) -> Recipe | None:
+    def recipe_of(self, tensor: Tensor) -> FrozenReference | None:
         return self._recipe_of(tensor)
 
     def persistent_id(self, value: object) -> object:

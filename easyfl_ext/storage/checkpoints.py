@@ -8,16 +8,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import StorageError
-from easyfl_ext.formats import FORMAT
 from easyfl_ext.storage import values
 from easyfl_ext.storage.files import PARTIAL_SUFFIX, PRIVATE, require_held, write_atomically
 from easyfl_ext.storage.frozen_store import FrozenStore, all_of
 from easyfl_ext.storage.run_folder import Digests, RunFolder, check_format, config_digest
 from easyfl_ext.storage.state_store import Location, StateStore
 from easyfl_ext.types import Tree
+from easyfl_ext.version import FORMAT
 from easyfl_ext.weights import Weights
+from easyfl_ext.weights.copy_on_write import memory_of
 
 logger = logging.getLogger(__name__)
 _CHECKSUM = struct.Struct("<I")

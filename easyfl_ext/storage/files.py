@@ -16,10 +16,10 @@ import filelock
 import safetensors.torch
 import torch
 
-from easyfl_ext.copy_on_write import raw_bytes
 from easyfl_ext.errors import StorageError
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
+from easyfl_ext.weights.copy_on_write import raw_bytes
 
 logger = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".partial"

@@ -7,13 +7,13 @@ from pathlib import Path
 import safetensors
 from torch import Tensor, nn
 
-from easyfl_ext.copy_on_write import shared_copy
 from easyfl_ext.errors import StorageError
-from easyfl_ext.frozen import FrozenWeights, Recipe, digest_of, shifted
 from easyfl_ext.storage.files import sync_folder, write_weights, writing
 from easyfl_ext.storage.run_folder import Digests, RunFolder
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import Weights, frozen_tensors, named_tensors
+from easyfl_ext.weights.copy_on_write import shared_copy
+from easyfl_ext.weights.frozen import FrozenReference, FrozenWeights, digest_of, shifted
+from easyfl_ext.weights.named import Weights, frozen_tensors, named_tensors
 
 _UNREADABLE = (safetensors.SafetensorError, OSError, StorageError)
 
@@ -32,7 +32,7 @@ def take_apart(model: nn.Module, frozen: FrozenWeights) -> tuple[Weights, Digest
 
 
 def initial_pieces(frozen: FrozenWeights) -> Weights:
-    return {digest: frozen.build(Recipe((digest,))) for digest in frozen.to_store(frozen.initial.values())}
+    return {digest: frozen.build(FrozenReference((digest,))) for digest in frozen.to_store(frozen.initial.values())}
 
 
 def all_of(digests: Digests) -> set[str]:
@@ -75,7 +75,7 @@ class FrozenStore:
         """Undo `take_apart` for the frozen tensors."""
         weights = {}
         for name, chain in digests.items():
-            recipe = Recipe(tuple(chain), tuple(map(self.read, chain[1:])))
+            recipe = FrozenReference(tuple(chain), tuple(map(self.read, chain[1:])))
             is_held = chain[0] in frozen
             weights[name] = (
                 frozen.build(recipe) if is_held else shared_copy(shifted(self.read(chain[0]), recipe.factors))

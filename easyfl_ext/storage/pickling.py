@@ -14,10 +14,10 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.copy_on_write import raw_bytes
-from easyfl_ext.frozen import FrozenWeights, Recipe
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import is_frozen_parameter, is_plain_tensor, reduce_script
+from easyfl_ext.weights.copy_on_write import raw_bytes
+from easyfl_ext.weights.frozen import FrozenReference, FrozenWeights
+from easyfl_ext.weights.named import is_frozen_parameter, is_plain_tensor, reduce_script
 
 _TOKEN = "__easyfl_ext_token__"
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -44,7 +44,7 @@ class ObjectPickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._defines_classes, self._frozen = defines_classes, frozen
 
-    def recipe_of(self, tensor: Tensor) -> Recipe | None:
+    def recipe_of(self, tensor: Tensor) -> FrozenReference | None:
         return self._frozen.recipe_of(tensor, compares=is_frozen_parameter(tensor)) if self._frozen else None
 
     def reducer_override(self, value: object) -> Any:
@@ -75,7 +75,7 @@ class ObjectUnpickler(pickle.Unpickler):
 def rebuild_frozen(
     frozen: FrozenWeights, digests: tuple[str, ...], factors: tuple[Tensor, ...], *traits: Any
 ) -> Tensor:
-    return _with_traits(frozen.build(Recipe(digests, factors)), *traits)
+    return _with_traits(frozen.build(FrozenReference(digests, factors)), *traits)
 
 
 def rebuild_tensor(raw: bytes, dtype: torch.dtype, shape: tuple[int, ...], *traits: Any) -> Tensor:

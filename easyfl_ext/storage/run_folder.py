@@ -16,9 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import read_source
-from easyfl_ext.copy_on_write import memory_of
 from easyfl_ext.errors import ConfigError, StorageError
-from easyfl_ext.formats import FORMAT, begun_in
 from easyfl_ext.storage.files import (
     PRIVATE,
     holding,
@@ -33,7 +31,9 @@ from easyfl_ext.storage.files import (
 from easyfl_ext.storage.secrets import with_secrets, without_secrets
 from easyfl_ext.storage.vetting import refuse_resolvers
 from easyfl_ext.types import Tree
+from easyfl_ext.version import FORMAT, begun_in
 from easyfl_ext.weights import Weights
+from easyfl_ext.weights.copy_on_write import memory_of
 
 #: By name, the digest of a frozen weight, followed by those of the factors that have shifted it.
 Digests = dict[str, list[str]]

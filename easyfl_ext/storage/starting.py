@@ -15,13 +15,13 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.errors import ConfigError, StorageError, first_line, suggest
-from easyfl_ext.formats import predates
-from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.storage.run_folder import KEPT, RunFolder
 from easyfl_ext.tasks.decoders import decoder_paths
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 from easyfl_ext.weights import Weights, all_finite, distinct, load_weights, named_tensors
+from easyfl_ext.weights.frozen import FrozenWeights
 
 logger = logging.getLogger(__name__)
 #: The key in summary.json under which a run notes the tasks of its numbered decoders.

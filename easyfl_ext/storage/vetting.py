@@ -243,7 +243,7 @@ class _Walk:
                 except (pickle.UnpicklingError, RuntimeError, EOFError):
                     raise _RefusedError("more than values in a tensor") from None
                 return _Made()
-            case "easyfl_ext.weights.load_script", _:
+            case "easyfl_ext.weights.load_script" | "easyfl_ext.weights.named.load_script", _:
                 raise _RefusedError("the code of a TorchScript module")
         raise _RefusedError(function.name)
 

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.nested import Inputs, Key, Target, Value, entries, entry, map_tensors
+from easyfl_ext.tasks.nested import Inputs, Key, Target, Value, entries, entry, map_tensors
 
 #: A dict or a tuple is the model's one argument, or its entries are the keywords, or the arguments in their order.
 Style = Literal["auto", "whole", "keywords", "positions"]

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from easyfl_ext.nested import Target
+from easyfl_ext.tasks.nested import Target
 
 #: The label that torch's losses pass over.
 IGNORED = -100

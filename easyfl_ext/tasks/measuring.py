@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.tasks.labels import IGNORED, PassingOver, class_axis, count_labelled, with_ignored_as
 from easyfl_ext.tasks.scores import Rows, Score
 from easyfl_ext.tasks.task import Metric, Task

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.nested import Key, Target, entry
-from easyfl_ext.scope import current_turn
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks import measuring
 from easyfl_ext.tasks.calling import Call, loss_in, widened
 from easyfl_ext.tasks.labels import target_of
 from easyfl_ext.tasks.measuring import tag_of
+from easyfl_ext.tasks.nested import Key, Target, entry
+from easyfl_ext.tasks.scope import current_turn
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import MASK, Task
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS, WEIGHT_ORDER, task_names, taskonomy_tasks

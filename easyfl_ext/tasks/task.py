@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from easyfl_ext import registry
-from easyfl_ext.directions import STANDARD
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.figures.directions import STANDARD
 from easyfl_ext.tasks.labels import IGNORED, count_labelled, with_ignored_as
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.types import Tree

@@ -26,8 +26,8 @@ def evaluate(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust
     folder.read_model_notes()  # A lost model should not wait for the data to load.
     with gated_logging(stored_config(folder, overrides)[1]):
         session = open_session(folder, overrides)
-        server, conf = session.server, session.assembly.conf
-        load_exactly(session.driver.model, FrozenStore(folder).read_model(session.assembly.frozen)[0])
+        server, conf = session.server, session.plan.conf
+        load_exactly(session.driver.model, FrozenStore(folder).read_model(session.plan.frozen)[0])
         with repeatable(conf.execution.threads, conf.device), preserved_streams(), folder.as_begun():
             session.announce_resume()
             session.evaluate()

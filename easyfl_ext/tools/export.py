@@ -15,7 +15,7 @@ from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.choices import choose_classes
 from easyfl_ext.coordinator.result import built_again, stored_spec
-from easyfl_ext.coordinator.runs import open_assembly
+from easyfl_ext.coordinator.runs import open_plan
 from easyfl_ext.errors import ConfigError, DataError, first_line
 from easyfl_ext.models.agreement import disagreement
 from easyfl_ext.seeding import preserved_streams, seeded
@@ -122,12 +122,12 @@ def _example(folder: RunFolder, overrides: Source) -> Example:
     try:
         # What a run says of its data and its training is of no use here.
         with quiet():
-            assembly = open_assembly(folder, overrides)
+            plan = open_plan(folder, overrides)
     except (ConfigError, DataError) as error:
         shape, why = stored_spec(folder).input_shape, first_line(error)
         logger.warning("Without the run's data, an input is taken to be a float tensor of shape %s. %s", shape, why)
         return Example.made_up(shape)
-    return Example(assembly.batch[0], assembly.objective)
+    return Example(plan.batch[0], plan.objective)
 
 
 def _write(model: nn.Module, out: Path, example: Example, facts: Tree) -> None:

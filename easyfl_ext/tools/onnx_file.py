@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, first_line, import_extra
 from easyfl_ext.models.agreement import disagreement
-from easyfl_ext.nested import Inputs, entries, held_tensors, list_tensors, map_tensors
 from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.nested import Inputs, entries, held_tensors, list_tensors, map_tensors
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import floating_type
+from easyfl_ext.weights.named import floating_type
 
 
 class NoOnnxError(Exception):

@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from omegaconf import DictConfig
 
+from easyfl_ext.config.decoding import logged_encoding
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.sources import Source as ConfigSource
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.result import stored_spec
-from easyfl_ext.coordinator.share import SERVER_KEY
+from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.datasets.partition import group_positions
 from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table.columns import Column, assignment, code_names, listed, refuse_codes
@@ -24,7 +25,6 @@ from easyfl_ext.datasets.readers.table.source import FORM_KEYS, Source
 from easyfl_ext.datasets.readers.table.suspects import is_plain_code, likely_codes, spelling_key
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
-from easyfl_ext.decoding import logged_encoding
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.run_folder import RunFolder
@@ -32,7 +32,7 @@ from easyfl_ext.tools.csv_file import write_csv
 from easyfl_ext.tools.predicted_columns import Answers
 from easyfl_ext.tools.saved_models import SavedModels, finished_run
 from easyfl_ext.training.numerics import repeatable
-from easyfl_ext.weights import floating_type
+from easyfl_ext.weights.named import floating_type
 
 logger = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]

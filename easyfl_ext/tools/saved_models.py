@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.client.turn import Turn
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.config.sources import Source
@@ -19,7 +19,7 @@ from easyfl_ext.coordinator.choices import choose_classes
 from easyfl_ext.coordinator.result import stored_model
 from easyfl_ext.coordinator.runs import open_session
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.share import SERVER_KEY, Share
+from easyfl_ext.coordinator.site_part import SERVER_KEY, SitePart
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import TensorSamples
@@ -57,10 +57,10 @@ class SavedModels:
         self._client_class = client_class = choose_classes(conf)[0]
         model, client_conf = stored_model(folder), BaseServer(conf).client_config()
         layout = Layout.of(model, client_class.local_keys(model, as_settings(client_conf)))
-        self._download = Download(Instruction("test", 0, {}, layout, client_conf), model)
+        self._download = ReceivedModel(Instruction("test", 0, {}, layout, client_conf), model)
         self.shared = None if layout.local else model
         self.has_personal = bool(layout.local or overrides(client_class, BaseClient, "personalize"))
-        self._share = Share.stored_in(manifest)
+        self._share = SitePart.stored_in(manifest)
         if self.has_personal and SERVER_KEY in manifest:
             if self.shared is None:
                 raise ConfigError("This run has only personal models, which are at its sites. Use a site's run folder.")
@@ -77,7 +77,7 @@ class SavedModels:
             return None
         if not is_built_in(self._client_class) or self._client_class.personalizes_from_run:
             # A user's own client may personalise on its training rows, so it gets the whole run.
-            train = self._session.assembly.data.train
+            train = self._session.plan.data.train
             is_known = cid in self._states if self.shared is None else train.has_client(cid)
             return self._session.client_model(cid) if is_known else None
         if cid not in self._states:

@@ -1,24 +1,24 @@
 """The one step loop, and its three forms: ordinary steps, stacked clients and replayed graphs."""
 
-from easyfl_ext.ledger import Later, settle
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.nested import held_tensors
-from easyfl_ext.scope import TurnScope, turn_scope
+from easyfl_ext.figures.ledger import PendingNumber, settle
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks.calling import widened
+from easyfl_ext.tasks.nested import held_tensors
+from easyfl_ext.tasks.scope import TurnScope, turn_scope
 from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import batch_mover, model_call, model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
+from easyfl_ext.training.fast.replay import Program
+from easyfl_ext.training.fast.tracing import Draws
 from easyfl_ext.training.gradients import Passes, gradients_of, parameters_at, staged, trainable, with_gradients
-from easyfl_ext.training.replay import Program
 from easyfl_ext.training.step import Step, Tape, losses_code
 from easyfl_ext.training.task_weighting import weighted
-from easyfl_ext.training.tracing import Draws
 
 __all__ = [
     "Draws",
-    "Later",
     "Metrics",
     "Passes",
+    "PendingNumber",
     "Program",
     "Step",
     "Tape",

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.errors import DataError
-from easyfl_ext.nested import Batch, Value, held_tensors, is_movable, map_tensors
-from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks.calling import Call
+from easyfl_ext.tasks.nested import Batch, Value, held_tensors, is_movable, map_tensors
+from easyfl_ext.tasks.scope import turn_scope
 from easyfl_ext.types import Device
-from easyfl_ext.weights import floating_type
+from easyfl_ext.weights.named import floating_type
 
 
 def move_batch(batch: Value, device: Device, dtype: torch.dtype, channels_last: bool = False) -> Value:

@@ -7,13 +7,13 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.nested import Batch, Target, Value, list_tensors
-from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.nested import Batch, Target, Value, list_tensors
+from easyfl_ext.tasks.scope import turn_scope
 from easyfl_ext.training.batches import as_pair, batch_mover, sample_count
-from easyfl_ext.training.replay import Program, not_replayed, own_copy
+from easyfl_ext.training.fast.replay import Program, not_replayed, own_copy
 from easyfl_ext.training.step import model_obstacle, models_code, models_key
 from easyfl_ext.types import Device
 

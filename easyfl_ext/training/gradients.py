@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from easyfl_ext.scope import turn_scope
+from easyfl_ext.tasks.scope import turn_scope
+from easyfl_ext.training.fast.tracing import Draws
 from easyfl_ext.training.step import Tape
-from easyfl_ext.training.tracing import Draws
 
 
 def trainable(model: nn.Module) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torch.optim.sgd import sgd
 
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.metrics import Number
+from easyfl_ext.figures.metrics import Number
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier
 

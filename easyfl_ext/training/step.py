@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.metrics import Metrics, Number
-from easyfl_ext.nested import Batch
-from easyfl_ext.scope import TurnScope
+from easyfl_ext.figures.metrics import Metrics, Number
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.nested import Batch
+from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.batches import autocast, batch_mover, sample_count
-from easyfl_ext.training.kept import KeptModel
-from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.fast.kept import KeptModel
+from easyfl_ext.training.fast.lanes import Lane
+from easyfl_ext.training.fast.replay import Program, Replay, not_replayed, own_copy
 from easyfl_ext.training.optimizers import KeptUpdater, Updater
-from easyfl_ext.training.replay import Program, Replay, not_replayed, own_copy
 from easyfl_ext.types import Device
 
 #: The tag under which a step notes each batch's loss.

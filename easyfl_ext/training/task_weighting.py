@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.scope import turn_scope
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.scope import turn_scope
 from easyfl_ext.training.gradients import gradients_of, trainable
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import sum_type
+from easyfl_ext.weights.named import sum_type
 
 MAIN_TAG = "train/loss"
 #: What a method keeps, by task and then by name.

@@ -11,14 +11,14 @@ from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.datasets.readers.text import EXTRA_KEY
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.formats import predates
-from easyfl_ext.nested import Batch
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.training import rates
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.optimizers import make_optimizer
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, floating_type
+from easyfl_ext.version import predates
+from easyfl_ext.weights.named import ModelCopier, floating_type
 
 #: Enough for momentum to gather.
 _STEPS = 8

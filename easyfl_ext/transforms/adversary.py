@@ -18,7 +18,7 @@ from easyfl_ext.training.batches import move_batch
 from easyfl_ext.transforms.attacks import Attack, Round
 from easyfl_ext.transforms.base import Transform
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, Weights, floating_type, from_vector, to_vector
+from easyfl_ext.weights.named import ModelCopier, Weights, floating_type, from_vector, to_vector
 
 _TEST_BATCH = 256
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from easyfl_ext import registry
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.nested import Batch
+from easyfl_ext.tasks.nested import Batch
 
 logger = logging.getLogger(__name__)
 #: From inputs to the class that the global model gives each.

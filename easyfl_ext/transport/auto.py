@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.jobs import Job, Report, Result
@@ -37,7 +37,7 @@ class AutoBackend(Backend):
         self._spent: dict[type, tuple[float, float]] = {}
 
     def map(
-        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+        self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
     ) -> Iterator[Report[Result]]:
         if self._is_forked and not self._may_fork():
             logger.info("Ending the forked workers: a global that the model or a loss uses has changed.")
@@ -71,7 +71,7 @@ class AutoBackend(Backend):
         spent, cost = self._spent[type(job)] = (spent + seconds, cost + job.cost)
         return spent / cost if spent > SAMPLE_SECONDS and cost else 0.0
 
-    def _start_pool(self, shared: Download, forks: bool) -> None:
+    def _start_pool(self, shared: ReceivedModel, forks: bool) -> None:
         self._may_start = False
         try:
             pack_shared(shared, self._runtime.frozen)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.transport.jobs import Job, Report, Result
@@ -24,7 +24,7 @@ class Backend(ABC):
 
     @abstractmethod
     def map(
-        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+        self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
     ) -> Iterator[Report[Result]]:
         """Each job's result, in the jobs' order.
 
@@ -40,7 +40,7 @@ class InlineBackend(Backend):
         self._runtime = runtime
 
     def map(
-        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+        self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
     ) -> Iterator[Report[Result]]:
         for job in jobs:
             # A job in a worker would leave this process's streams alone too.
@@ -57,7 +57,7 @@ class PoolBackend(Backend, Generic[Published, Ticket]):
     """Orders and balances the jobs of a pool of workers, and runs a lost worker's jobs again."""
 
     @abstractmethod
-    def _publish(self, shared: Download) -> Published:
+    def _publish(self, shared: ReceivedModel) -> Published:
         """Make `shared` available to the workers, once for all jobs."""
 
     @abstractmethod
@@ -80,7 +80,7 @@ class PoolBackend(Backend, Generic[Published, Ticket]):
         """Free what a pass holds."""
 
     def map(
-        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+        self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
     ) -> Iterator[Report[Result]]:
         window = max(window, 2 * self.workers)
         published = self._publish(shared)

@@ -7,11 +7,11 @@ from typing import Generic, NoReturn, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
-from easyfl_ext.client.runtime import Download
+from easyfl_ext.client.runtime import ReceivedModel
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, Reply, decode
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
 
@@ -69,7 +69,7 @@ class Transport(ABC):
     # Shortcuts. They may be quicker than `exchange`, and give the same bits.
 
     def train(
-        self, download: Download, cids: Sequence[str], summing: Summing[Sum], repeats: float
+        self, download: ReceivedModel, cids: Sequence[str], summing: Summing[Sum], repeats: float
     ) -> Iterator[Delivery[Sum]]:
         """The replies in chunks, each summed. `repeats` is how often such an exchange is yet to come."""
         replies, size = self.exchange(download.instruction, cids), chunk_size(len(cids))
@@ -79,15 +79,15 @@ class Transport(ABC):
                 add_to_sum(delivery.total, reply, download.instruction)
             yield delivery
 
-    def test(self, download: Download, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
+    def test(self, download: ReceivedModel, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
         return self.exchange(download.instruction, cids)
 
-    def train_apart(self, download: Download, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
+    def train_apart(self, download: ReceivedModel, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
         """Each client's whole reply to an encoded instruction of its own, for a model shaped as `download`'s."""
         for cid, encoded in turns.items():
             yield from self.exchange(cast(Instruction, decode(encoded)), [cid])
 
-    def evaluate(self, download: Download, batch_size: int, repeats: float) -> Metrics:
+    def evaluate(self, download: ReceivedModel, batch_size: int, repeats: float) -> Metrics:
         """The global model on the whole of a held-out set."""
         split, pooled = download.instruction.split, Metrics()
         for reply in self.test(download, [cid for cid in self.clients(split) if self.size(cid, split)], repeats):
@@ -108,13 +108,13 @@ class Transport(ABC):
     def training_data(self) -> FederatedDataset | None:
         return None
 
-    def client_model(self, download: Download, cid: str) -> nn.Module:
+    def client_model(self, download: ReceivedModel, cid: str) -> nn.Module:
         _needs_simulation("A client's personal model stays with it")
 
-    def read_attribute(self, download: Download, cid: str, name: str) -> object:
+    def read_attribute(self, download: ReceivedModel, cid: str, name: str) -> object:
         _needs_simulation(f"A server cannot read a client's '{name}'. Send it in extras, or track it")
 
-    def write_attribute(self, download: Download, cid: str, name: str, value: object) -> None:
+    def write_attribute(self, download: ReceivedModel, cid: str, name: str, value: object) -> None:
         _needs_simulation(f"A server cannot set a client's '{name}'. Send it in broadcast")
 
 

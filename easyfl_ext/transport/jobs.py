@@ -9,19 +9,19 @@ from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
 
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.client.stacking import train_together
 from easyfl_ext.client.turn import Outcome, Turn
 from easyfl_ext.errors import TrainingError, blame, first_line
-from easyfl_ext.ledger import Ledger, read_together
+from easyfl_ext.figures.ledger import Ledger, read_together
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, Reply, decode
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.state_store import LARGE_STATE, Location, SavedState, write_states
 from easyfl_ext.storage.values import Held
+from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.evaluation import evaluate
-from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.fast.lanes import Lane
 from easyfl_ext.transport.base import Sum, Summing, add_to_sum
 from easyfl_ext.weights import load_weights
 
@@ -44,7 +44,7 @@ class Job(ABC, Generic[Result]):
     #: Roughly how long it takes beside the others of its pass.
     cost: float
 
-    def run(self, runtime: ClientRuntime, download: Download) -> Report[Result]:
+    def run(self, runtime: ClientRuntime, download: ReceivedModel) -> Report[Result]:
         engine = runtime.engine
         while True:
             engine.counts.clear()
@@ -68,7 +68,7 @@ class Job(ABC, Generic[Result]):
         return self
 
     @abstractmethod
-    def work(self, runtime: ClientRuntime, download: Download) -> Result: ...
+    def work(self, runtime: ClientRuntime, download: ReceivedModel) -> Result: ...
 
 
 @dataclass
@@ -93,7 +93,7 @@ class ClientsJob(Job[Result]):
 class _Chunk(Generic[Sum]):
     """Turns whose work is on the device, and their sum. A `careful` chunk has read its ledgers turn by turn."""
 
-    download: Download
+    download: ReceivedModel
     states: States
     total: Sum
     careful: bool
@@ -125,7 +125,7 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
     #: Whether a worker may put large states into files. The next checkpoint deletes those that are not committed.
     files_states: ClassVar[bool] = True
 
-    def work(self, runtime: ClientRuntime, download: Download) -> list[tuple[Sum, list[Outcome]]]:
+    def work(self, runtime: ClientRuntime, download: ReceivedModel) -> list[tuple[Sum, list[Outcome]]]:
         # Where reading costs nothing, a user's hooks need not run twice for the sake of one bad client.
         is_own_on_cpu = runtime.engine.runs_own_code and runtime.streams is None
         careful = is_own_on_cpu or download.instruction.wants_weights or runtime.turn_timeout is not None
@@ -146,7 +146,7 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
         return [(chunk.total, chunk.outcomes) for chunk in chunks]
 
     def _queue(
-        self, states: States, runtime: ClientRuntime, download: Download, careful: bool, turns: Iterator[int]
+        self, states: States, runtime: ClientRuntime, download: ReceivedModel, careful: bool, turns: Iterator[int]
     ) -> _Chunk[Sum]:
         reason = ""
         if self.batched and len(states) > 1:
@@ -173,10 +173,10 @@ class EarlierJob(TrainJob[Sum]):
     encoded: bytes
     files_states = False
 
-    def work(self, runtime: ClientRuntime, download: Download) -> list[tuple[Sum, list[Outcome]]]:
+    def work(self, runtime: ClientRuntime, download: ReceivedModel) -> list[tuple[Sum, list[Outcome]]]:
         instruction, model = cast(Instruction, decode(self.encoded)), download.copier.copy(runtime.device)
         load_weights(model, instruction.weights)
-        return super().work(runtime, Download(instruction, model).at(runtime))
+        return super().work(runtime, ReceivedModel(instruction, model).at(runtime))
 
 
 def _queue_turn(chunk: _Chunk[Sum], turn: Turn, lane: Lane) -> None:
@@ -211,7 +211,7 @@ def _read(chunks: list[_Chunk[Sum]], runtime: ClientRuntime) -> None:
 
 @dataclass
 class TestJob(ClientsJob[list[Reply]]):
-    def work(self, runtime: ClientRuntime, download: Download) -> list[Reply]:
+    def work(self, runtime: ClientRuntime, download: ReceivedModel) -> list[Reply]:
         replies = []
         for cid, state in self.states.items():
             with runtime.engine.lane(0).occupied() as lane:
@@ -233,7 +233,7 @@ class SliceJob(Job[Metrics]):
     def __str__(self) -> str:
         return "the server's evaluation"
 
-    def work(self, runtime: ClientRuntime, download: Download) -> Metrics:
+    def work(self, runtime: ClientRuntime, download: ReceivedModel) -> Metrics:
         instruction = download.instruction
         samples = getattr(runtime.device_data, instruction.split).samples()
         batches = map(samples.fetch, torch.arange(self.start, self.stop).split(self.batch_size))

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.storage.pickling import ObjectPickler, ObjectUnpickler
+from easyfl_ext.weights.frozen import FrozenWeights
 
 _ALIGNMENT = 64
 _COUNT = struct.Struct("<Q")

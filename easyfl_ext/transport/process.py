@@ -18,7 +18,7 @@ import psutil
 import torch
 import tqdm
 
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
 from easyfl_ext.transport.jobs import Job, Report, Result
@@ -62,7 +62,7 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
             ) from None
 
     def map(
-        self, shared: Download, jobs: Sequence[Job[Result]], window: int, repeats: float
+        self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
     ) -> Iterator[Report[Result]]:
         return super().map(shared, jobs, int(min(window, self._widest)), repeats)
 
@@ -93,7 +93,7 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
         self._is_stopped = False
         self._greeting: Future[bool] = self._pool.submit(_is_ready)
 
-    def _publish(self, shared: Download) -> tuple[int, SharedFile]:
+    def _publish(self, shared: ReceivedModel) -> tuple[int, SharedFile]:
         pickled = pack_shared(shared, self._frozen)
         if self._is_stopped:
             self._start_pool()

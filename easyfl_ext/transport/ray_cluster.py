@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.errors import ConfigError, TrainingError, import_extra
 from easyfl_ext.training.numerics import allowed_cores
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
@@ -212,7 +212,7 @@ class RayBackend(PoolBackend[tuple[int, object], _Ticket]):
             )
         return [member for member in self._members if member.greeting.done()]
 
-    def _publish(self, shared: Download) -> tuple[int, object]:
+    def _publish(self, shared: ReceivedModel) -> tuple[int, object]:
         if self._follows_room and self.workers < self._cohort:
             self._hire(min(self._cohort, self._room()))
         return next(self._passes), self._ray.put(_for_ray(pack_shared(shared, self._runtime.frozen)))

@@ -10,20 +10,20 @@ from typing import TypeVar
 from torch import nn
 
 from easyfl_ext.client.base import MANAGED_ATTRIBUTES
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.client.stacking import model_obstacle
 from easyfl_ext.client.turn import TRAIN_RECORD, Turn
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.errors import ConfigError, StateError
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, Reply
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.seeding import preserved_streams
-from easyfl_ext.transport.apart import Apart
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.base import Delivery, Sum, Summing, Transport, chunk_size
 from easyfl_ext.transport.jobs import EarlierJob, Job, SliceJob, States, TestJob, TrainJob
-from easyfl_ext.weights import structure
+from easyfl_ext.transport.single_uploads import Apart
+from easyfl_ext.weights.named import structure
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -77,7 +77,7 @@ class Simulation(Transport):
         self.runtime.discard(cid)
 
     def train(
-        self, download: Download, cids: Sequence[str], summing: Summing[Sum], repeats: float
+        self, download: ReceivedModel, cids: Sequence[str], summing: Summing[Sum], repeats: float
     ) -> Iterator[Delivery[Sum]]:
         batched, sends_models = self._can_stack(download.model), download.instruction.wants_weights
         if batched:
@@ -94,19 +94,19 @@ class Simulation(Transport):
                 models = {outcome.reply.cid: outcome.model for outcome in outcomes if outcome.model is not None}
                 yield Delivery([outcome.reply for outcome in outcomes], total, models)
 
-    def train_apart(self, download: Download, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
+    def train_apart(self, download: ReceivedModel, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
         parts = zip(self._chunks(list(turns), 1, "train"), turns.values(), strict=True)
         jobs = [EarlierJob(*part, Apart(), False, 1, encoded) for part, encoded in parts]
         for ((apart, (outcome,)),) in self._map(download, jobs, LARGEST_WINDOW, repeats):
             self.runtime.stage(outcome)
             yield apart.restore(outcome.reply)
 
-    def test(self, download: Download, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
+    def test(self, download: ReceivedModel, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
         jobs = [TestJob(*part) for part in self._chunks(cids, chunk_size(len(cids)), download.instruction.split)]
         for replies in self._map(download, jobs, LARGEST_WINDOW, repeats):
             yield from replies
 
-    def evaluate(self, download: Download, batch_size: int, repeats: float) -> Metrics:
+    def evaluate(self, download: ReceivedModel, batch_size: int, repeats: float) -> Metrics:
         """The global model on the whole of a set that the server holds. The workers share the rows."""
         count = getattr(self.runtime.data, download.instruction.split).size(None)
         step = max(1, SLICE_SAMPLES * self._scale // batch_size) * batch_size
@@ -119,7 +119,7 @@ class Simulation(Transport):
     def training_data(self) -> FederatedDataset:
         return self.runtime.data.train
 
-    def client_model(self, download: Download, cid: str) -> nn.Module:
+    def client_model(self, download: ReceivedModel, cid: str) -> nn.Module:
         with self._visit(download, cid) as turn:
             model = turn.receive(personal=True)
         if turn.scope.is_untrained:
@@ -129,12 +129,12 @@ class Simulation(Transport):
             )
         return model
 
-    def read_attribute(self, download: Download, cid: str, name: str) -> object:
+    def read_attribute(self, download: ReceivedModel, cid: str, name: str) -> object:
         with self._visit(download, cid) as turn:
             turn.wake()
         return turn.train_record()[name] if name in turn.train_record() else getattr(turn.client, name)
 
-    def write_attribute(self, download: Download, cid: str, name: str, value: object) -> None:
+    def write_attribute(self, download: ReceivedModel, cid: str, name: str, value: object) -> None:
         if name in MANAGED_ATTRIBUTES and name not in TRAIN_RECORD:
             raise StateError(
                 f"A client's '{name}' is set anew at each turn, so a server cannot write it. "
@@ -149,13 +149,15 @@ class Simulation(Transport):
             self.runtime.states.put(cid, turn.save(model))
 
     @contextmanager
-    def _visit(self, download: Download, cid: str) -> Iterator[Turn]:
+    def _visit(self, download: ReceivedModel, cid: str) -> Iterator[Turn]:
         download.device = self.runtime.device
         turn = Turn(self.runtime, download, cid, self.runtime.states.get(cid), is_visit=True)
         with preserved_streams(), turn.active():
             yield turn
 
-    def _map(self, download: Download, jobs: Sequence[Job[Result]], window: int, repeats: float) -> Iterator[Result]:
+    def _map(
+        self, download: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
+    ) -> Iterator[Result]:
         for report in self.backend.map(download, jobs, window, repeats):
             self._counts.update(report.counts)
             for warning in report.warnings:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from easyfl_ext.client.runtime import ClientRuntime, Download
+from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 from easyfl_ext.errors import ConfigError, EasyFLError
-from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.storage import pickling
 from easyfl_ext.training.numerics import Numerics, use_device
 from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
 from easyfl_ext.types import Tree
+from easyfl_ext.weights.frozen import FrozenWeights
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Briefing:
             raise unsendable("The client class or the data", error) from None
 
 
-def pack_shared(shared: Download, frozen: FrozenWeights) -> Pickled:
+def pack_shared(shared: ReceivedModel, frozen: FrozenWeights) -> Pickled:
     try:
         return Pickled.of(shared, frozen=frozen)
     except Exception as error:

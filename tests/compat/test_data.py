@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import easyfl_ext
 from easyfl_ext import BaseClient, DataError
-from easyfl_ext.compat.named_data import ALPHABET
 from easyfl_ext.datasets import FederatedImageDataset, FederatedTensorDataset, FederatedTorchDataset
+from easyfl_ext.easyfl.named_data import ALPHABET
 from tests.support import BASE, SIZES, assert_close, assert_same_run, client_data, register_problem, run
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import easyfl_ext
-from easyfl_ext.compat.moved import MOVED
+from easyfl_ext.easyfl.moved import MOVED
 
 _, *_PARTS = re.split(
     r"^## (\S+)$", Path(__file__).with_name("first_release_examples.md").read_text(encoding="utf-8"), flags=re.MULTILINE

@@ -14,14 +14,14 @@ from torch.utils.data import Dataset, TensorDataset
 
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError, FederatedTensorDataset
-from easyfl_ext.compat.datasets import FederatedImageDataset
 from easyfl_ext.datasets import finite
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.readers.files import MOST_JSON_LEVELS, parse_json
 from easyfl_ext.datasets.readers.leaf import read_leaf
 from easyfl_ext.datasets.user_data import as_bundle, check_target_is_clear
-from easyfl_ext.formats import begun_in
-from easyfl_ext.scope import TurnScope
+from easyfl_ext.easyfl.datasets import FederatedImageDataset
+from easyfl_ext.tasks.scope import TurnScope
+from easyfl_ext.version import begun_in
 from tests.support import Net, client_data, run
 
 ONE_ROUND = {"server.rounds": 1, "tracking.sinks": []}

@@ -17,14 +17,14 @@ from benchmarks.deploy_parties import CASES, OWN_CLIENT, Parties, config, start_
 from easyfl_ext import load_config
 from easyfl_ext.cli import main
 from easyfl_ext.config.migration import migrated
-from easyfl_ext.deploy.agreeing import settings_of
 from easyfl_ext.deploy.flare.kits import Plan, make_kits, read_settings
 from easyfl_ext.deploy.flare.server_end import ServerEnd
+from easyfl_ext.deploy.handshake import settings_of
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.protocol import ALLOWANCE, Answer, Request, Terms, pack, unpack
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.deploy.site_config import SiteConfig
-from easyfl_ext.formats import begun_in
+from easyfl_ext.version import begun_in
 from tests.deploy.in_process import InProcess
 from tests.support import REPOSITORY, assert_identical, assert_same_run, has_ended, wait_until
 

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, DataError, FederatedTensorDataset
 from easyfl_ext.coordinator.result import stored_spec
-from easyfl_ext.deploy.gate import Gate
+from easyfl_ext.deploy.gate import SiteGate
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.deploy.site import Site
@@ -140,7 +140,7 @@ def test_whatever_a_server_sends_no_value_of_a_few_rows_is_in_an_answer(batches,
 
 def test_the_gate_is_closed_to_what_it_does_not_know():
     with pytest.raises(TypeError, match="may not leave"):
-        Gate(SiteConfig({}), 5).let_out({"rows": [1]})
+        SiteGate(SiteConfig({}), 5).let_out({"rows": [1]})
 
 
 def test_rare_categories_and_classes_become_other_and_the_run_goes_on():

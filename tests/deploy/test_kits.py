@@ -104,12 +104,12 @@ def test_a_kit_is_checked_before_use(monkeypatch, caplog):
         pass
 
     def travel(days):
-        class Later(datetime):
+        class PendingNumber(datetime):
             @classmethod
             def now(cls, zone):
                 return datetime.now(zone) + timedelta(days)
 
-        monkeypatch.setattr(kits, "datetime", Later)
+        monkeypatch.setattr(kits, "datetime", PendingNumber)
 
     kit.check(as_server=False)
     assert "expires" not in caplog.text

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, TrainingError, registry
-from easyfl_ext.formats import begun_in
 from easyfl_ext.server import Updates, rules
+from easyfl_ext.version import begun_in
 from tests.algorithms.mas.mas_support import register_tasks
 from tests.coordinator.test_resume import interrupted
 from tests.support import assert_close, assert_identical, assert_same_run, register_problem, run, seeded_model

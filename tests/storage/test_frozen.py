@@ -12,9 +12,9 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, StorageError, TrainingError
-from easyfl_ext.copy_on_write import address_of
-from easyfl_ext.frozen import FrozenWeights, digest_of, shifted
 from easyfl_ext.transport.pickled import Pickled
+from easyfl_ext.weights.copy_on_write import address_of
+from easyfl_ext.weights.frozen import FrozenWeights, digest_of, shifted
 from tests.coordinator.test_resume import interrupted
 from tests.support import Net, assert_close, assert_identical, assert_same_run, register_problem, run, seeded_model
 from tests.transport.over_bytes import use_bytes

@@ -12,7 +12,7 @@ from torch import nn
 
 import easyfl_ext
 from benchmarks import kills
-from easyfl_ext.formats import FORMAT
+from easyfl_ext.version import FORMAT
 
 STORED = Path(__file__).parents[1] / "stored_runs"
 TINY = {"data": {"image_size": 4, "samples_per_client": 8}, "model_args.hidden": [3]}

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, register_dataset, register_task
-from easyfl_ext.directions import direction
+from easyfl_ext.figures.directions import direction
 from tests.support import Net, assert_close, assert_identical, client_data, register_problem, run, seeded_model
 
 ONE_ROUND = {"server.rounds": 1}

@@ -12,8 +12,8 @@ from sklearn import metrics as sk
 from torch import nn
 from torch.nn import functional
 
+from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Reply
-from easyfl_ext.metrics import Metrics
 from easyfl_ext.server.evaluation import combine
 from easyfl_ext.tasks import SINGLE, Objective, Task, fitting
 from easyfl_ext.tasks.scores import SCORES

@@ -1,4 +1,4 @@
-"""A counterpart of `training/cuda.py` for the CPU, so that lanes, replay, its checks and its fallbacks run anywhere.
+"""A counterpart of `training/fast/cuda.py` for the CPU, so that lanes, replay and its fallbacks run anywhere.
 
 A graph is the list of a step's operations. A replay runs them again on the same memory, with no Python of the
 model's. As on a GPU, numbers are frozen into it, and it keeps alive none of the tensors that it found.
@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from easyfl_ext.training import cuda
-from easyfl_ext.training.tracing import Trace
+from easyfl_ext.training.fast import cuda
+from easyfl_ext.training.fast.tracing import Trace
 
 #: What a dry run last found at each address. A graph knows only addresses, so a new tensor there serves it too.
 TRACED = {}

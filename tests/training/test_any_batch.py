@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, DataError, EasyFLError
-from easyfl_ext.scope import turn_scope
 from easyfl_ext.tasks import TOKENS
+from easyfl_ext.tasks.scope import turn_scope
 from tests.support import (
     CLASSIFICATION_ALGORITHMS,
     Net,

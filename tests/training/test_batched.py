@@ -74,7 +74,7 @@ def test_batched_equals_ordinary(sizes, model, algorithm, momentum, decay, lengt
 
 
 def test_deferred_updates_equal_ordinary_ones(monkeypatch):
-    from easyfl_ext.training.stacked_sgd import Stack
+    from easyfl_ext.training.fast.stacked_sgd import Stack
 
     rows, settle = [], Stack.settle
     monkeypatch.setattr(Stack, "settle", lambda self: (rows.extend(len(f[0]) for f in self.deferred[:1]), settle(self)))

@@ -12,7 +12,7 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer
-from easyfl_ext.training import cuda
+from easyfl_ext.training.fast import cuda
 from tests.algorithms.mas.mas_support import TaskNet, register_tasks
 from tests.coordinator.test_resume import interrupted
 from tests.support import (
@@ -361,7 +361,7 @@ def test_a_global_that_a_loader_changes_between_steps_is_not_frozen(caplog, monk
 
 
 def test_many_shapes_of_last_batch_leave_room_for_the_full_ones(caplog, monkeypatch):
-    monkeypatch.setattr("easyfl_ext.training.replay.MOST_KINDS", 1)
+    monkeypatch.setattr("easyfl_ext.training.fast.replay.MOST_KINDS", 1)
     register_problem(sizes={"a": 2, "b": 3, "c": 41})
     result = with_and_without({"server.rounds": 1}, lanes=1)
     assert paths(result)["replayed"] == 10 - 3

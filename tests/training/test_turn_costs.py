@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer
-from easyfl_ext.training.lanes import Lane
+from easyfl_ext.training.fast.lanes import Lane
+from easyfl_ext.training.fast.stacked_trainer import ParameterStack
 from easyfl_ext.training.optimizers import KeptUpdater
-from easyfl_ext.training.stacked_trainer import Bench
 from easyfl_ext.weights import ModelCopier
 from tests.support import Net, assert_identical, register_problem, run, seeded_model
 from tests.training import cpu_graphs
@@ -163,7 +163,7 @@ def last_round_costs(algorithm, clients, monkeypatch, model=None, client=None, *
                 return super().distribution_to_train()
             with monkeypatch.context() as patch, Reads() as reads, Operations() as operations:
                 patch.setattr(ModelCopier, "build", lambda *given: (costs.update(["models"]), build(*given))[1])
-                patch.setattr(Bench, "__init__", None)
+                patch.setattr(ParameterStack, "__init__", None)
                 patch.setattr(cpu_graphs.Graph, "replay", lambda graph: unseen(graph))
                 super().distribution_to_train()
             costs.update(reads=reads.count, operations=operations.counts.total())

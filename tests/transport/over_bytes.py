@@ -11,7 +11,7 @@ from easyfl_ext.coordinator import session
 from easyfl_ext.datasets import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import TensorSamples
-from easyfl_ext.server.federation import Federation
+from easyfl_ext.server.federation import RunContext
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.transport.base import Transport
 
@@ -62,7 +62,7 @@ def use_bytes(monkeypatch):
 
     def federation(transport, **rest):
         made.append(OverBytes(transport.runtime))
-        return Federation(made[-1], **rest)
+        return RunContext(made[-1], **rest)
 
-    monkeypatch.setattr(session, "Federation", federation)
+    monkeypatch.setattr(session, "RunContext", federation)
     return made

@@ -3,14 +3,14 @@
 from omegaconf import DictConfig
 from torch.nn import functional
 
-from easyfl_ext.compat.arrays import ImageArrays
-from easyfl_ext.compat.named_data import NamedDataset
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.memory import check_image_size
 from easyfl_ext.datasets.pixels import CropAndFlip, Normalize
 from easyfl_ext.datasets.readers.vision_files import Images, read_images
 from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.easyfl.arrays import ImageArrays
+from easyfl_ext.easyfl.named_data import NamedDataset
 from easyfl_ext.registry import register_dataset
 
 

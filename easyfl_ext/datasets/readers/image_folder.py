@@ -20,9 +20,9 @@ from easyfl_ext.datasets.pixels import CropAndFlip
 from easyfl_ext.datasets.readers.files import root_folder, split_folders, unpacked_name, visible_entries
 from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, TO_UNIT_RANGE, ImageFileSamples, opened, unused_bits
 from easyfl_ext.errors import DataError, suggest
-from easyfl_ext.formats import predates
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.seeding import numpy_generator
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 

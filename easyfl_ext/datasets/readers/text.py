@@ -17,6 +17,7 @@ from easyfl_ext.config.schema import ClientConfig, ServerConfig
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
+from easyfl_ext.datasets.hub import Pretrained
 from easyfl_ext.datasets.readers.table.columns import (
     Column,
     Columns,
@@ -33,14 +34,13 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.datasets.samples import Samples, SubsetSamples
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.formats import predates
-from easyfl_ext.hub import Pretrained
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.nested import Batch
 from easyfl_ext.tasks.fitting import with_metrics
 from easyfl_ext.tasks.labels import IGNORED
+from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.tasks.objective import SINGLE
 from easyfl_ext.tasks.task import CLASSIFICATION, TOKENS
+from easyfl_ext.version import predates
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

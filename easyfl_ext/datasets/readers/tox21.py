@@ -23,11 +23,11 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import ConfigError, DataError, import_extra
-from easyfl_ext.formats import predates
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.tasks.fitting import with_metrics
 from easyfl_ext.tasks.labels import IGNORED, count_labelled
 from easyfl_ext.tasks.task import BINARY, Task
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 ASSAYS = (

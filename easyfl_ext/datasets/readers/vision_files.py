@@ -15,7 +15,7 @@ from torch import Tensor
 from easyfl_ext.datasets.memory import allowed_memory
 from easyfl_ext.datasets.readers.files import PACKED_SUFFIXES, cache_folder, open_unpacked
 from easyfl_ext.errors import DataError
-from easyfl_ext.formats import predates
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from easyfl_ext.config.comparison import Flat
-from easyfl_ext.directions import direction
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.figures.directions import direction
 from easyfl_ext.tools.reports.grouping import Group, Study
 from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun, plain_name
 

@@ -10,11 +10,11 @@ from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator import resuming, runs
 from easyfl_ext.coordinator.own_code import code_record, code_versions, watching_code
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.formats import FORMAT
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.sweeps.plan import PlannedRun, blaming, masked
 from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.types import Tree
+from easyfl_ext.version import FORMAT
 
 _WAY_OUT = "Move that folder away, or give this sweep a folder of its own with task_id=NAME."
 
@@ -61,16 +61,16 @@ def _prepare(run: PlannedRun, manifest: Tree) -> None:
     conf = OmegaConf.create(run.tree)
     as_begun = run.folder.as_begun() if manifest else nullcontext()
     with runs.logged(conf, []), watching_code(conf, run.code), as_begun:
-        assembly = runs.prepare(conf)
+        plan = runs.prepare(conf)
         if not manifest:
             return
-        code = code_record(assembly)
+        code = code_record(plan)
         for stored in code_versions(manifest):
             if kinds := [kind for kind in code | stored if code.get(kind) != stored.get(kind)]:
                 raise ConfigError(f"{run.folder.path} was trained with other code for its {kinds[0]}. {_WAY_OUT}")
         if "data" not in manifest:
             raise DataError(f"{run.folder.checkpoints} is gone or another's, so its data is not known. {_WAY_OUT}")
         try:
-            resuming.as_stored(assembly, runs.prepare, run.folder)
+            resuming.as_stored(plan, runs.prepare, run.folder)
         except DataError:
             raise DataError(f"The data has changed since {run.folder.path} was run on it. {_WAY_OUT}") from None

@@ -11,8 +11,8 @@ from typing import TextIO
 import loky
 
 from easyfl_ext import registry
+from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.plugins import load_plugins
 from easyfl_ext.tools.sweeps.attempt import Attempt, attempt, collected_warnings
 from easyfl_ext.tools.sweeps.plan import PlannedRun
 from easyfl_ext.training.numerics import Numerics

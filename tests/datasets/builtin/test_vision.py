@@ -16,7 +16,7 @@ from easyfl_ext.datasets.builtin import vision
 from easyfl_ext.datasets.pixels import CropAndFlip
 from easyfl_ext.datasets.readers import vision_files
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.formats import begun_in
+from easyfl_ext.version import begun_in
 from tests.datasets.data_support import data_conf, read, write_idx_set
 
 DEBIAN = vision_files.DEBIAN_FASHION_MNIST

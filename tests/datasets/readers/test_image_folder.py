@@ -10,7 +10,7 @@ from PIL import Image
 
 from easyfl_ext.datasets.readers.image_folder import image_folder
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.formats import begun_in
+from easyfl_ext.version import begun_in
 from tests.datasets.data_support import data_conf, read
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from easyfl_ext.datasets.readers.table_files import read_ratings
 from easyfl_ext.errors import DataError
-from easyfl_ext.formats import begun_in
+from easyfl_ext.version import begun_in
 
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")

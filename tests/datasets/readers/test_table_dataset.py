@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError
-from easyfl_ext.coordinator.assembly import assemble, load_data
+from easyfl_ext.coordinator.plan import build_plan, load_data
 from easyfl_ext.datasets.readers.table import preprocessing
 from tests.datasets.readers.table_support import (
     FEATURES,
@@ -209,7 +209,7 @@ def test_each_task_is_averaged_and_measured_by_who_has_it(algorithm):
     with_gaps()
     optimizer = {"lr": 0.1, "lr_type": "constant", "momentum": 0, "weight_decay": 0.01}
     settings = {"algorithm": algorithm, "server.rounds": 1, "client.batch_size": 64, "client.optimizer": optimizer}
-    start = assemble(easyfl_ext.load_config(SETTINGS, settings))
+    start = build_plan(easyfl_ext.load_config(SETTINGS, settings))
     result, sums, totals, scores = train(settings), Counter(), Counter(), {}
     for cid in start.data.train.users:
         x, y = start.data.train.samples(cid).fetch(torch.arange(start.data.train.size(cid)))

@@ -17,7 +17,7 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
 from easyfl_ext.datasets.readers.table_files.numbers import code_key
 from easyfl_ext.errors import ConfigError, DataError, suggest
-from easyfl_ext.formats import predates
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 Column = NDArray[np.float64] | TextColumn

@@ -15,8 +15,8 @@ from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_sh
 from easyfl_ext.datasets.readers.table_files.names import clean_name, name_key, shown
 from easyfl_ext.datasets.readers.table_files.numbers import code_key
 from easyfl_ext.errors import DataError
-from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 #: The keys of `data` that say how a file is written.
 FORM_KEYS = ("decimal", "columns", "encoding", "missing_values", "real_values")

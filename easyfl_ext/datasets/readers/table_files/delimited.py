@@ -12,14 +12,14 @@ from typing import BinaryIO, TextIO
 
 import numpy as np
 
+from easyfl_ext.config.decoding import guess_encoding
 from easyfl_ext.datasets.readers.table_files import rows
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
 from easyfl_ext.datasets.readers.table_files.limits import LIMITS, check_limit
 from easyfl_ext.datasets.readers.table_files.names import PADDING
 from easyfl_ext.datasets.readers.table_files.table import Request, Table
-from easyfl_ext.decoding import guess_encoding
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.formats import predates
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 

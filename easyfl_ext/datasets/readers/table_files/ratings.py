@@ -18,8 +18,8 @@ from easyfl_ext.datasets.readers.table_files.names import find_name, name_key, s
 from easyfl_ext.datasets.readers.table_files.reader import read_table, table_files
 from easyfl_ext.datasets.readers.table_files.table import Table
 from easyfl_ext.errors import DataError
-from easyfl_ext.formats import predates
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_sh
 from easyfl_ext.datasets.readers.table_files.rows import SAMPLE_LINES, as_block, build_table, find_layout, sample_rows
 from easyfl_ext.datasets.readers.table_files.table import Request, Table
 from easyfl_ext.errors import DataError, import_extra
-from easyfl_ext.formats import predates
+from easyfl_ext.version import predates
 
 if TYPE_CHECKING:
     from openpyxl.worksheet.worksheet import Worksheet

@@ -6,9 +6,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from easyfl_ext.config.checking import as_texts
+from easyfl_ext.config.decoding import guess_encoding
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.readers.taskonomy.folders import Building
-from easyfl_ext.decoding import guess_encoding
 from easyfl_ext.errors import DataError, suggest
 
 KEY = "data.taskonomy.buildings"

@@ -16,9 +16,9 @@ from easyfl_ext.datasets.readers.taskonomy.reader import MASKED_TASKS, Preparati
 from easyfl_ext.datasets.readers.taskonomy.splits import SPLITS, check_ranges, split_views
 from easyfl_ext.datasets.samples import TorchSamples
 from easyfl_ext.errors import DataError, suggest
-from easyfl_ext.formats import predates
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.tasks.taskonomy import CHANNELS, task_names, taskonomy_tasks
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from easyfl_ext.ledger import Ledger
-from easyfl_ext.metrics import Metrics
+from easyfl_ext.figures.ledger import Ledger
+from easyfl_ext.figures.metrics import Metrics
 
 if TYPE_CHECKING:
     from easyfl_ext.tasks import Objective

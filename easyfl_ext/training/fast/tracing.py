@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from easyfl_ext.copy_on_write import address_of, is_shared
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.seeding import RandomState, preserved_streams
+from easyfl_ext.weights.copy_on_write import address_of, is_shared
 
 READS_A_VALUE = "the step reads a tensor's value, as a branch on the data does"
 _READING_METHODS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "cpu"})

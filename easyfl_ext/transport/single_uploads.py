@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from easyfl_ext.messages import Reply
-from easyfl_ext.nested import list_tensors
+from easyfl_ext.tasks.nested import list_tensors
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, Weights
 

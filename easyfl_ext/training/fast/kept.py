@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.copy_on_write import address_of, is_shared, shared_copy
-from easyfl_ext.training.watch import Watch
-from easyfl_ext.weights import ModelCopier, Weights, is_frozen_parameter, named_tensors
+from easyfl_ext.training.fast.watch import StateWatcher
+from easyfl_ext.weights.copy_on_write import address_of, is_shared, shared_copy
+from easyfl_ext.weights.named import ModelCopier, Weights, is_frozen_parameter, named_tensors
 
 _TRAITS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks", "shape")
 _REQUIRES_GRAD, _TRAINING = operator.attrgetter("requires_grad"), operator.attrgetter("training")
@@ -65,7 +65,7 @@ class KeptModel:
         self.replay_obstacle = "a recurrent layer's dropout has a random state of its own" if has_hidden_draws else None
         self._shared = list(blueprint.frozen)
         self._first_flags, self._types = self.flags(), list(map(type, self.modules))
-        self._watch = Watch([self.model, *map(vars, self._tensors)])
+        self._watch = StateWatcher([self.model, *map(vars, self._tensors)])
         self._note_tensors()
         self._fill(blueprint)
 

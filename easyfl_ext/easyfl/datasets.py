@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from easyfl_ext.compat.arrays import Transform
 from easyfl_ext.datasets.federated import FederatedDataset as FederatedDataset
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.partition import client_id
@@ -21,6 +20,7 @@ from easyfl_ext.datasets.readers.image_folder import walk
 from easyfl_ext.datasets.samples import Batch, Samples, SubsetSamples, TransformedSamples
 from easyfl_ext.datasets.user_data import FederatedTensorDataset
 from easyfl_ext.datasets.user_data import FederatedTorchDataset as FederatedTorchDataset
+from easyfl_ext.easyfl.arrays import Transform
 from easyfl_ext.errors import DataError
 from easyfl_ext.types import Tree
 

@@ -11,17 +11,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.nested import Batch, Inputs, Target
-from easyfl_ext.scope import TurnScope
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.nested import Batch, Inputs, Target
+from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.batches import move_batch, sample_count
-from easyfl_ext.training.kept import Blueprint, KeptModel
-from easyfl_ext.training.lanes import Lane
-from easyfl_ext.training.replay import Program, Replay, not_replayed
-from easyfl_ext.training.stacked_sgd import Stack, StepRule
+from easyfl_ext.training.fast.kept import Blueprint, KeptModel
+from easyfl_ext.training.fast.lanes import Lane
+from easyfl_ext.training.fast.replay import Program, Replay, not_replayed
+from easyfl_ext.training.fast.stacked_sgd import Stack, StepRule
 from easyfl_ext.training.step import LOSS, NOT_KEPT, Figures, Tape, losses_code
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import Weights, floating_type
+from easyfl_ext.weights.named import Weights, floating_type
 
 
 def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
@@ -36,7 +36,7 @@ def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
     }
 
 
-class Bench:
+class ParameterStack:
     """The stacked parameters of some clients, a model for each that lives in its row, and a spare `template`."""
 
     def __init__(self, blueprint: Blueprint, clients: int, has_own_client: bool) -> None:
@@ -52,9 +52,9 @@ class Bench:
         *self.models, self.template = models
 
     @classmethod
-    def of(cls, lane: Lane, blueprint: Blueprint, clients: int) -> "Bench":
+    def of(cls, lane: Lane, blueprint: Blueprint, clients: int) -> "ParameterStack":
         """The lane's own, refilled, if it has one that fits."""
-        bench: Bench | None = lane.bench
+        bench: ParameterStack | None = lane.bench
         if bench is not None and bench.signature == blueprint.copier.signature and len(bench.kept) > clients:
             used = [*bench.kept[:clients], bench.kept[-1]]
             if all(kept.refill(blueprint) for kept in used):
@@ -108,7 +108,7 @@ class StackedTrainer:
         self._originals = [slots[key] for slots, key, _ in self._slots]
         self._losses = torch.func.vmap(self._client_loss)
 
-    def replay_on(self, bench: Bench, scope: TurnScope) -> None:
+    def replay_on(self, bench: ParameterStack, scope: TurnScope) -> None:
         """Replay the steps, if the lane can. Whatever they use beside the bench moves into the lane's buffers."""
         lane = self._lane
         if lane is None or lane.replayer is None:

@@ -9,10 +9,10 @@ from omegaconf import DictConfig
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.coordinator.assembly import Assembly
+from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.deploy.protocol import Description, ModelFacts, Problem, TaskFacts, printable
-from easyfl_ext.deploy.settable import split, without_texts
+from easyfl_ext.deploy.server_keys import split, without_texts
 from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import MessageError, parsed
 from easyfl_ext.storage.files import json_ready
@@ -23,8 +23,8 @@ from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, named_tensors
 
 
-def describe(assembly: Assembly, settings: Tree) -> Description:
-    conf, objective = assembly.conf, assembly.objective
+def describe(plan: RunPlan, settings: Tree) -> Description:
+    conf, objective = plan.conf, plan.objective
     tasks = {
         name: TaskFacts(
             task.kind,
@@ -37,11 +37,11 @@ def describe(assembly: Assembly, settings: Tree) -> Description:
     used = flatten(split(as_tree(conf))[0])
     filled_in = {key: used[key] for key in open_keys(settings) if used.get(key) is not None}
     # A table's categories and the classes are agreed on, whatever they look like.
-    extra = json_ready(assembly.spec.extra)
+    extra = json_ready(plan.spec.extra)
     extra |= {key: _without_paths(value) for key, value in extra.items() if key not in ("table", "classes")}
-    spec = replace(assembly.spec, extra=extra)
-    problem = Problem(spec, assembly.data.is_fitted, tasks, objective.weights, objective.items, filled_in)
-    return Description(conf.data.dataset, problem, model_facts(assembly), sorted({*assembly.frozen.initial.values()}))
+    spec = replace(plan.spec, extra=extra)
+    problem = Problem(spec, plan.data.is_fitted, tasks, objective.weights, objective.items, filled_in)
+    return Description(conf.data.dataset, problem, model_facts(plan), sorted({*plan.frozen.initial.values()}))
 
 
 def _without_paths(value: object) -> object:
@@ -58,13 +58,13 @@ def open_keys(settings: Tree) -> list[str]:
     return [key for key, value in flatten(settings).items() if value is None and key.partition(".")[0] not in closed]
 
 
-def model_facts(assembly: Assembly) -> ModelFacts:
-    model, cls = assembly.model, assembly.client_class
+def model_facts(plan: RunPlan) -> ModelFacts:
+    model, cls = plan.model, plan.client_class
     return ModelFacts(
-        assembly.conf.model,
-        _arguments(assembly.conf),
+        plan.conf.model,
+        _arguments(plan.conf),
         kinds_of(named_tensors(model)),
-        sorted(cls.local_keys(model, assembly.client_conf)),
+        sorted(cls.local_keys(model, plan.client_conf)),
         bool(overrides(cls, BaseClient, "personalize")),
     )
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from easyfl_ext import registry
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, named_tensors, structure
+from easyfl_ext.weights.named import ModelCopier, named_tensors, structure
 
 layers: list[Tree] = []
 #: The model that `init_model` gave out, and a copy of it as it was then.

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from easyfl_ext.compat.attributes import DATABASE, DISTRIBUTED, REMOTE, Absent, Computed, EasyFLNames
-from easyfl_ext.metrics import Metrics
-from easyfl_ext.scope import turn_scope
+from easyfl_ext.easyfl.attributes import DATABASE, DISTRIBUTED, REMOTE, Absent, Computed, EasyFLNames
+from easyfl_ext.figures.metrics import Metrics
+from easyfl_ext.tasks.scope import turn_scope
 
 _UPLOAD = "What is uploaded is compressed_model, extras and aggregation_weight, or test_loss and test_accuracy."
 

@@ -13,28 +13,10 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.copy_on_write import cheap_copy, is_shared, memory_of, own_copy
 from easyfl_ext.errors import ConfigError, TrainingError
-from easyfl_ext.ledger import all_finite
+from easyfl_ext.figures.ledger import all_finite
 from easyfl_ext.types import Device
-
-__all__ = [
-    "Layout",
-    "ModelCopier",
-    "Weights",
-    "all_finite",
-    "changing_names",
-    "difference",
-    "distinct",
-    "from_vector",
-    "has_batch_norm",
-    "load_exactly",
-    "load_weights",
-    "moved",
-    "named_tensors",
-    "snapshot",
-    "to_vector",
-]
+from easyfl_ext.weights.copy_on_write import cheap_copy, is_shared, memory_of, own_copy
 
 #: Tensors by their `state_dict` names.
 Weights = dict[str, Tensor]

@@ -4,9 +4,9 @@ import pickle
 from types import SimpleNamespace
 from typing import NoReturn
 
-from easyfl_ext.compat.attributes import REMOTE
+from easyfl_ext.easyfl.attributes import REMOTE
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.scope import turn_scope
+from easyfl_ext.tasks.scope import turn_scope
 
 DATA_TYPE_PARAMS, DATA_TYPE_PERFORMANCE = 0, 1
 Performance = SimpleNamespace

@@ -12,7 +12,6 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
-from easyfl_ext.compat.arrays import ArraySamples
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.conversion import to_samples
@@ -20,12 +19,13 @@ from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.readers.files import split_folders, visible_entries
 from easyfl_ext.datasets.readers.leaf import read_leaf
 from easyfl_ext.datasets.samples import Batch, TensorSamples
+from easyfl_ext.easyfl.arrays import ArraySamples
 from easyfl_ext.errors import DataError
-from easyfl_ext.formats import predates
-from easyfl_ext.nested import list_tensors
 from easyfl_ext.registry import register_dataset
 from easyfl_ext.tasks.labels import IGNORED
+from easyfl_ext.tasks.nested import list_tensors
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 #: LEAF's 80 characters, numbered in the order of their codes.

@@ -35,7 +35,7 @@ class _Plain:
     """An object whose whole state is its `__dict__` is no larger than one of these."""
 
 
-class Watch:
+class StateWatcher:
     """A snapshot of the containers that `roots` reach. A module's `training` flag is not part of it.
 
     With `follows_code` it also covers what users' code among the roots can reach: class attributes, closures and

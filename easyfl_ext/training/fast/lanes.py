@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from easyfl_ext.training.cuda import Stream
-from easyfl_ext.training.kept import Blueprint, KeptModel
+from easyfl_ext.training.fast.cuda import Stream
+from easyfl_ext.training.fast.kept import Blueprint, KeptModel
+from easyfl_ext.training.fast.replay import Replayer
 from easyfl_ext.training.optimizers import Buffers, KeptUpdater, Updater
-from easyfl_ext.training.replay import Replayer
 from easyfl_ext.weights import ModelCopier
 
 #: A turn that asks for more models or optimisers than this gets new ones.

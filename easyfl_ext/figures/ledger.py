@@ -59,7 +59,7 @@ def read_together(ledgers: Iterable[Ledger]) -> None:
             start = end
 
 
-class Later:
+class PendingNumber:
     """A number that follows from a ledger's entries. `float` gives it, and reads the ledger if it must."""
 
     def __init__(self, ledger: Ledger, compute: Callable[[], float]) -> None:
@@ -71,8 +71,8 @@ class Later:
 
 
 def settle(values: list[Any]) -> None:
-    """Replace each `Later` in a list by its number, in place."""
-    values[:] = [float(value) if type(value) is Later else value for value in values]
+    """Replace each `PendingNumber` in a list by its number, in place."""
+    values[:] = [float(value) if type(value) is PendingNumber else value for value in values]
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:

@@ -18,7 +18,7 @@ from easyfl_ext.config.settings import escaped
 from easyfl_ext.coordinator import privacy
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
-from easyfl_ext.deploy.describing import first_difference, model_difference, problem_of
+from easyfl_ext.deploy.description import first_difference, model_difference, problem_of
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
@@ -33,7 +33,7 @@ from easyfl_ext.deploy.protocol import (
     pack,
     printable,
 )
-from easyfl_ext.deploy.settable import split
+from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Member, Poll
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import parsed

@@ -21,7 +21,7 @@ from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_buil
 from easyfl_ext.coordinator.inputs import find_call
 from easyfl_ext.coordinator.own_code import code_record
 from easyfl_ext.coordinator.own_losses import settle_losses
-from easyfl_ext.coordinator.share import Share
+from easyfl_ext.coordinator.site_part import SitePart
 from easyfl_ext.datasets import overview
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
@@ -29,29 +29,29 @@ from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.formats import FORMAT, predates
-from easyfl_ext.frozen import FrozenWeights
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
-from easyfl_ext.nested import Batch, Key
-from easyfl_ext.scope import TurnScope
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.starting import load_starting_weights
 from easyfl_ext.tasks import Objective, decoder_keys
+from easyfl_ext.tasks.nested import Batch, Key
+from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
 from easyfl_ext.training.trials import try_training
 from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import ModelCopier, floating_type, frozen_tensors, load_weights, named_tensors
+from easyfl_ext.version import FORMAT, predates
+from easyfl_ext.weights.frozen import FrozenWeights
+from easyfl_ext.weights.named import ModelCopier, floating_type, frozen_tensors, load_weights, named_tensors
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Assembly:
+class RunPlan:
     conf: DictConfig
     client_class: type[BaseClient]
     server_class: type[BaseServer]
@@ -122,13 +122,13 @@ class Assembly:
 
 
 def load_data(
-    conf: DictConfig, needs_client_test: bool = False, share: Share | None = None
+    conf: DictConfig, needs_client_test: bool = False, share: SitePart | None = None
 ) -> tuple[DataBundle, Partition | None]:
     """The config's data, divided among its clients."""
     return _divide(_build_data(conf, share)[0], conf, needs_client_test, None)
 
 
-def assemble(conf: DictConfig, partition_file: Path | None = None, share: Share | None = None) -> Assembly:
+def build_plan(conf: DictConfig, partition_file: Path | None = None, share: SitePart | None = None) -> RunPlan:
     """Build and check everything. `conf` is completed with the names and values that were chosen."""
     client_class, server_class = choose_classes(conf)
     if conf.model and registry.models.unnamed is None:
@@ -154,17 +154,17 @@ def assemble(conf: DictConfig, partition_file: Path | None = None, share: Share 
             )
         if objective.is_multi_task and not conf.client.task_str:
             conf.client.tasks = list(objective.tasks)
-        assembly = Assembly(conf, client_class, server_class, data, partition, objective, spec, model, batch, source)
+        plan = RunPlan(conf, client_class, server_class, data, partition, objective, spec, model, batch, source)
         targets.complete_objective(objective, data, spec, batch[1], conf)
-        _check(assembly, target_key)
+        _check(plan, target_key)
     # An algorithm's `check_setup` may have frozen more.
-    assembly.frozen.take(frozen_tensors(model))
-    return assembly
+    plan.frozen.take(frozen_tensors(model))
+    return plan
 
 
-def announce(assembly: Assembly) -> None:
-    conf, train, model = assembly.conf, assembly.data.train, assembly.model
-    classes = f"client {assembly.client_class.__name__}, server {assembly.server_class.__name__}"
+def announce(plan: RunPlan) -> None:
+    conf, train, model = plan.conf, plan.data.train, plan.model
+    classes = f"client {plan.client_class.__name__}, server {plan.server_class.__name__}"
     logger.info("Algorithm %s: %s", conf.algorithm, classes)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     unnamed = unnamed_kinds(conf)
@@ -177,11 +177,11 @@ def announce(assembly: Assembly) -> None:
             "server.clients_per_round is %d, but there are only %d clients. All are taken.",
             *(conf.server.clients_per_round, len(train.users)),
         )
-    if assembly.data.test is None and assembly.data.client_test is None:
+    if plan.data.test is None and plan.data.client_test is None:
         logger.warning("There is no test data, so nothing is evaluated. data.train_test_split would hold some out.")
 
 
-def _build_data(conf: DictConfig, share: Share | None) -> tuple[DataBundle, bool]:
+def _build_data(conf: DictConfig, share: SitePart | None) -> tuple[DataBundle, bool]:
     """The data as its builder gives it, and whether another seed may give other data."""
     fallback = "rooms" if conf.client.task_str else "synthetic"
     builder, conf.data.dataset = choose_named(registry.datasets, "data.dataset", conf, fallback)
@@ -248,7 +248,12 @@ def _check_statistics(model: nn.Module, local: Collection[str]) -> None:
 
 
 def _build_model(
-    conf: DictConfig, data: DataBundle, batch: Batch, objective: Objective, target_key: Key | None, share: Share | None
+    conf: DictConfig,
+    data: DataBundle,
+    batch: Batch,
+    objective: Objective,
+    target_key: Key | None,
+    share: SitePart | None,
 ) -> tuple[nn.Module, DataSpec]:
     spec = targets.describe_data(data, batch, objective, reads_all=False)
     source, conf.model = choose_named(registry.models, "model", conf, data.default_model or default_model_name(spec))
@@ -273,64 +278,64 @@ def initial_model(source: object, spec: DataSpec, conf: DictConfig, batch: Batch
     return model.train()
 
 
-def check_classes(assembly: Assembly) -> None:
+def check_classes(plan: RunPlan) -> None:
     """The checks that need no data."""
-    conf, client_class, server_class = assembly.conf, assembly.client_class, assembly.server_class
-    if not any(parameter.requires_grad for parameter in assembly.model.parameters()):
+    conf, client_class, server_class = plan.conf, plan.client_class, plan.server_class
+    if not any(parameter.requires_grad for parameter in plan.model.parameters()):
         raise ConfigError("The model has no trainable parameter. Leave at least one with requires_grad=True.")
-    preflight.check_tensors(assembly.model, conf)
-    server_class.check_setup(assembly.model, conf)
-    client_conf = assembly.client_conf
-    client_class.check_setup(assembly.model, client_conf)
+    preflight.check_tensors(plan.model, conf)
+    server_class.check_setup(plan.model, conf)
+    client_conf = plan.client_conf
+    client_class.check_setup(plan.model, client_conf)
     # An earlier release left to a user's class what it could not make of this key, and that run has begun.
-    with suppress(ConfigError) if predates(3) and assembly.has_own_classes else nullcontext():
-        check_weighting(client_conf, assembly.objective)
-    unknown = set(client_class.local_keys(assembly.model, client_conf)) - assembly.model.state_dict().keys()
+    with suppress(ConfigError) if predates(3) and plan.has_own_classes else nullcontext():
+        check_weighting(client_conf, plan.objective)
+    unknown = set(client_class.local_keys(plan.model, client_conf)) - plan.model.state_dict().keys()
     if unknown:
         raise ConfigError(f"local_keys must give names from the model's state_dict, and {sorted(unknown)} are not.")
 
 
-def _check(assembly: Assembly, target_key: Key | None) -> None:
-    conf, server_class = assembly.conf, assembly.server_class
-    check_classes(assembly)
-    _adapt_objective(assembly, target_key)
-    splits = _splits_to_check(assembly)
+def _check(plan: RunPlan, target_key: Key | None) -> None:
+    conf, server_class = plan.conf, plan.server_class
+    check_classes(plan)
+    _adapt_objective(plan, target_key)
+    splits = _splits_to_check(plan)
     if "train" in splits:
-        model, spec, batch, objective = assembly.model, assembly.spec, assembly.batch, assembly.objective
+        model, spec, batch, objective = plan.model, plan.spec, plan.batch, plan.objective
         # A user's own optimiser may keep float32 copies of the weights.
-        takes_loss = splits["train"] and not _own_methods(assembly.client_class, "load_optimizer")
-        try_training(model, spec, batch, objective, assembly.client_conf, takes_loss=takes_loss)
-    preflight.check_fit(assembly.model, assembly.data, assembly.objective, splits)
+        takes_loss = splits["train"] and not _own_methods(plan.client_class, "load_optimizer")
+        try_training(model, spec, batch, objective, plan.client_conf, takes_loss=takes_loss)
+    preflight.check_fit(plan.model, plan.data, plan.objective, splits)
     if (splits.get("test") or splits.get("client_test")) and not predates(3):
-        settle_losses(assembly.model, assembly.data, assembly.objective)
+        settle_losses(plan.model, plan.data, plan.objective)
     if overrides(server_class, BaseServer, "check_batch"):
-        x = move_batch(assembly.batch, "cpu", floating_type(assembly.model))[0]
-        with TurnScope((), assembly.objective).entered():
-            server_class.check_batch(ModelCopier(assembly.model).copy(), x, conf)
+        x = move_batch(plan.batch, "cpu", floating_type(plan.model))[0]
+        with TurnScope((), plan.objective).entered():
+            server_class.check_batch(ModelCopier(plan.model).copy(), x, conf)
 
 
-def _adapt_objective(assembly: Assembly, target_key: Key | None) -> None:
+def _adapt_objective(plan: RunPlan, target_key: Key | None) -> None:
     """Find how the model is called, and how its output is read."""
-    trial, batch, objective = ModelCopier(assembly.model).copy(), assembly.batch, assembly.objective
-    objective.call = find_call(trial, batch, target_key, assembly.conf)
-    inferred = targets.inferred_tasks(objective, assembly.data, assembly.conf)
-    locate_answers(trial, targets.probes(assembly.data.train, batch), objective, assembly.conf, inferred)
+    trial, batch, objective = ModelCopier(plan.model).copy(), plan.batch, plan.objective
+    objective.call = find_call(trial, batch, target_key, plan.conf)
+    inferred = targets.inferred_tasks(objective, plan.data, plan.conf)
+    locate_answers(trial, targets.probes(plan.data.train, batch), objective, plan.conf, inferred)
 
 
-def _splits_to_check(assembly: Assembly) -> dict[str, bool]:
+def _splits_to_check(plan: RunPlan) -> dict[str, bool]:
     """The splits that built-in code will run, each with whether it takes the tasks' losses on them.
 
     A user's own loop may call the model, or take the loss, in some other way, and have other data for it.
     """
-    client_class, server_class = assembly.client_class, assembly.server_class
+    client_class, server_class = plan.client_class, plan.server_class
     own_loop = _own_methods(client_class, "train", "compute_loss", "load_loader")
     own_model = _own_methods(client_class, "decompression", "pre_train")
     own_loss = _own_methods(client_class, "load_loss_fn", "pretrain_setup")
-    in_client = assembly.conf.test_mode == "test_in_client"
-    own_test = _own_methods(server_class, "test", assembly.conf.test_mode) or (
+    in_client = plan.conf.test_mode == "test_in_client"
+    own_test = _own_methods(server_class, "test", plan.conf.test_mode) or (
         in_client and _own_methods(client_class, "test", "decompression")
     )
-    runs_default_test = not own_test and assembly.data.test is not None
+    runs_default_test = not own_test and plan.data.test is not None
     splits = {}
     if not own_loop and (not own_model or runs_default_test):
         splits["train"] = not own_loss
@@ -345,9 +350,9 @@ def _own_methods(cls: type, *methods: str) -> list[str]:
     return [name for name in methods if not is_built_in(getattr(cls, name))]
 
 
-def uses_channels_last(assembly: Assembly) -> bool:
+def uses_channels_last(plan: RunPlan) -> bool:
     """Channels-last batches are quicker, but only code that has been tried on them may see them."""
-    if _own_methods(assembly.client_class, "train", "compute_loss", "load_loss_fn", "pretrain_setup", "test"):
+    if _own_methods(plan.client_class, "train", "compute_loss", "load_loss_fn", "pretrain_setup", "test"):
         return False
-    with seeded(assembly.conf.seed, "setup"):
-        return preflight.takes_channels_last(assembly.model, assembly.batch, assembly.objective)
+    with seeded(plan.conf.seed, "setup"):
+        return preflight.takes_channels_last(plan.model, plan.batch, plan.objective)

@@ -3,9 +3,9 @@
 import importlib
 import sys
 
-from easyfl_ext.compat import datasets, strategies
+from easyfl_ext.easyfl import datasets, strategies
 
-#: EasyFL's path -> the module in `compat` that answers for it. A package comes before its modules.
+#: EasyFL's path -> the module in this package that answers for it. A package comes before its modules.
 PATHS = {
     "datasets.data": "datasets",
     "datasets.dataset": "datasets",
@@ -46,7 +46,7 @@ NAMES: dict[str, dict[str, object]] = {
 
 def add_easyfl_paths() -> None:
     for path, own in PATHS.items():
-        module = sys.modules[f"easyfl_ext.{path}"] = importlib.import_module(f"easyfl_ext.compat.{own}")
+        module = sys.modules[f"easyfl_ext.{path}"] = importlib.import_module(f"easyfl_ext.easyfl.{own}")
         parent, _, name = f"easyfl_ext.{path}".rpartition(".")
         setattr(importlib.import_module(parent), name, module)
     for path, names in NAMES.items():

@@ -11,8 +11,8 @@ from easyfl_ext.datasets.collation import CollateFunction, Collation
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Samples, TorchSamples
 from easyfl_ext.errors import DataError
-from easyfl_ext.nested import map_tensors
 from easyfl_ext.seeding import seeded
+from easyfl_ext.tasks.nested import map_tensors
 
 
 def with_samples(data: FederatedDataset) -> FederatedDataset:

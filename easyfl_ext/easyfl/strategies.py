@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from easyfl_ext.errors import TrainingError
-from easyfl_ext.weights import ModelCopier, Weights, distinct, named_tensors, sum_type
+from easyfl_ext.weights.named import ModelCopier, Weights, distinct, named_tensors, sum_type
 
 
 def federated_averaging(models: Sequence[nn.Module], weights: Sequence[float]) -> nn.Module | None:

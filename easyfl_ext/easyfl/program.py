@@ -5,11 +5,11 @@ import inspect
 from torch import nn
 
 from easyfl_ext import registry
-from easyfl_ext.compat import initial
 from easyfl_ext.config.resolve import as_tree, resolve
-from easyfl_ext.coordinator.assembly import assemble, load_data
 from easyfl_ext.coordinator.choices import means_unnamed
+from easyfl_ext.coordinator.plan import build_plan, load_data
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
+from easyfl_ext.easyfl import initial
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.seeding import seeded
 from easyfl_ext.training.numerics import repeatable
@@ -30,4 +30,4 @@ def init_model() -> nn.Module:
         # A model that does not size itself from the data may be asked for before any data is registered.
         if source is not None and (isinstance(source, nn.Module) or "spec" not in inspect.signature(source).parameters):
             return initial.give_out(build_model(source, DataSpec((), {}), as_tree(conf)["model_args"]))
-        return initial.give_out(assemble(conf).model)
+        return initial.give_out(build_plan(conf).model)

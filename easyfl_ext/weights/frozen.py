@@ -9,7 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.copy_on_write import (
+from easyfl_ext.errors import ConfigError, StateError, TrainingError
+from easyfl_ext.figures.ledger import all_finite
+from easyfl_ext.types import Device, Tree
+from easyfl_ext.weights.copy_on_write import (
     actual_device,
     address_of,
     cheap_copy,
@@ -19,14 +22,12 @@ from easyfl_ext.copy_on_write import (
     raw_bytes,
     shared_copy,
 )
-from easyfl_ext.errors import ConfigError, StateError, TrainingError
-from easyfl_ext.types import Device, Tree
-from easyfl_ext.weights import Weights, all_finite, distinct, frozen_tensors, sum_type
+from easyfl_ext.weights.named import Weights, distinct, frozen_tensors, sum_type
 
 _CPU = torch.device("cpu")
 
 
-class Recipe(NamedTuple):
+class FrozenReference(NamedTuple):
     """A frozen weight as the digest of an initial one, followed by those of the `factors` that have shifted it."""
 
     digests: tuple[str, ...]
@@ -35,7 +36,7 @@ class Recipe(NamedTuple):
 
 
 #: Weights with their recipes, by those recipes' digests and by device.
-_Held = dict[tuple[tuple[str, ...], torch.device], tuple[Recipe, Tensor]]
+_Held = dict[tuple[tuple[str, ...], torch.device], tuple[FrozenReference, Tensor]]
 
 
 def digest_of(tensor: Tensor) -> str:
@@ -67,8 +68,8 @@ class FrozenWeights:
         #: The digest of each of the initial model's frozen weights, by name.
         self.initial: dict[str, str] = {}
         self._held: _Held = {}
-        self._by_memory: dict[tuple[object, ...], tuple[Recipe, Tensor]] = {}
-        self._by_kind: dict[tuple[object, ...], list[tuple[Recipe, Tensor]]] = {}
+        self._by_memory: dict[tuple[object, ...], tuple[FrozenReference, Tensor]] = {}
+        self._by_kind: dict[tuple[object, ...], list[tuple[FrozenReference, Tensor]]] = {}
         if model is not None:
             self.take(frozen_tensors(model))
         self._as_built = dict(self.initial)
@@ -87,7 +88,7 @@ class FrozenWeights:
             digest = digests[id(tensor)] = known.digests[0] if known and not known.factors else digest_of(tensor)
             key = (digest,), _CPU
             if key not in held:
-                held[key] = self._held.get(key) or (Recipe((digest,)), shared_copy(tensor, _CPU))
+                held[key] = self._held.get(key) or (FrozenReference((digest,)), shared_copy(tensor, _CPU))
             if tensor.is_cpu and memory_of(tensor) != memory_of(held[key][1]):
                 tensor.data = shared_copy(held[key][1])
         self.initial = {name: digests[id(tensor)] for name, tensor in tensors.items()}
@@ -110,7 +111,7 @@ class FrozenWeights:
     def __contains__(self, digest: str) -> bool:
         return ((digest,), _CPU) in self._held
 
-    def recipe_of(self, tensor: Tensor, compares: bool = True) -> Recipe | None:
+    def recipe_of(self, tensor: Tensor, compares: bool = True) -> FrozenReference | None:
         """How to build `tensor`, if it shares a held weight's memory or, with `compares`, equals one bit for bit."""
         if not self._held or tensor.layout is not torch.strided:
             return None
@@ -121,12 +122,12 @@ class FrozenWeights:
         alike = self._by_kind.get(_kind_of(tensor), ()) if compares else ()
         return next((recipe for recipe, held in alike if torch.equal(_bits(held), _bits(tensor))), None)
 
-    def recipes_of(self, model: nn.Module) -> dict[str, Recipe]:
+    def recipes_of(self, model: nn.Module) -> dict[str, FrozenReference]:
         """By name, for the model's frozen weights that have one."""
         tensors = frozen_tensors(model) if self._held else {}
         return {name: recipe for name, tensor in tensors.items() if (recipe := self.recipe_of(tensor))}
 
-    def build(self, recipe: Recipe, device: Device = _CPU) -> Tensor:
+    def build(self, recipe: FrozenReference, device: Device = _CPU) -> Tensor:
         """The weight, in shared memory. Of its shifts, only those that are new to this process are computed."""
         digests, device = recipe.digests, actual_device(device)
         if (digests, device) not in self._held:
@@ -140,7 +141,7 @@ class FrozenWeights:
             before, start = self._held[earlier[-1] if earlier else (digests[:1], _CPU)]
             # They may lie in a message.
             new = tuple(own_copy(factor, _CPU) for factor in recipe.factors[len(before.factors) :])
-            made = Recipe(digests, before.factors + new), shifted(start.to(device), new)
+            made = FrozenReference(digests, before.factors + new), shifted(start.to(device), new)
             outdated = [key for key in earlier if len(key[0]) > 1]
             self._hold(
                 {key: held for key, held in self._held.items() if key not in outdated} | {(digests, device): made}
@@ -166,7 +167,7 @@ class FrozenWeights:
             raise TrainingError("shift_frozen got NaN or infinity. Try a lower learning rate (client.optimizer.lr).")
         old = self.recipe_of(weight)
         if old and _size(old.factors + factors) < weight.nbytes:
-            recipe = Recipe((*old.digests, *map(digest_of, factors)), old.factors + factors)
+            recipe = FrozenReference((*old.digests, *map(digest_of, factors)), old.factors + factors)
             weight.data = self.build(recipe, weight.device)
         else:
             # From here on the weight is smaller than its history.
@@ -189,10 +190,12 @@ class FrozenWeights:
 
     def _start_from(self, initial: Mapping[str, str], pieces: Weights) -> None:
         self.initial = dict(initial)
-        self._hold({((digest,), _CPU): (Recipe((digest,)), shared_copy(piece)) for digest, piece in pieces.items()})
+        self._hold(
+            {((digest,), _CPU): (FrozenReference((digest,)), shared_copy(piece)) for digest, piece in pieces.items()}
+        )
 
     def _piece(self, digest: str) -> Tensor:
-        return self.build(Recipe((digest,)))
+        return self.build(FrozenReference((digest,)))
 
     def _hold(self, held: _Held) -> None:
         self._held, self._by_kind = held, {}

@@ -16,9 +16,9 @@ from torch import Tensor
 from easyfl_ext.datasets.samples import list_tensors, map_tensors
 from easyfl_ext.errors import first_line
 from easyfl_ext.seeding import RandomState
-from easyfl_ext.training.cuda import Graph, Stream
-from easyfl_ext.training.tracing import NotReplayableError, Trace, rewinding_by
-from easyfl_ext.training.watch import Watch
+from easyfl_ext.training.fast.cuda import Graph, Stream
+from easyfl_ext.training.fast.tracing import NotReplayableError, Trace, rewinding_by
+from easyfl_ext.training.fast.watch import StateWatcher
 
 #: From a step's inputs to its results: tensors and plain values, in lists, tuples and dicts.
 StepFunction = Callable[[Any], Any]
@@ -70,7 +70,7 @@ class Replayer:
         self.captures = self.replays = 0
         #: Also those that are out of date. Ending one frees cuBLAS's workspace, which the stream's others still use.
         self.graphs: list[Graph] = []
-        self._programs: dict[Hashable, tuple[Watch, dict[Hashable, _Kind]]] = {}
+        self._programs: dict[Hashable, tuple[StateWatcher, dict[Hashable, _Kind]]] = {}
 
     def forget(self) -> None:
         """End all graphs together. What cannot be replayed stays known."""
@@ -85,7 +85,7 @@ class Replayer:
             self._programs.clear()
         key = program.key, _kernel_settings()
         if key not in self._programs or self._programs[key][0].has_changed():
-            self._programs[key] = Watch(program.code, follows_code=True), {}
+            self._programs[key] = StateWatcher(program.code, follows_code=True), {}
         return Replay(self, program, *self._programs[key], warn)
 
 
@@ -96,7 +96,7 @@ class Replay:
         self,
         replayer: Replayer,
         program: Program,
-        watch: Watch,
+        watch: StateWatcher,
         kinds: dict[Hashable, _Kind],
         warn: Callable[[str], None],
     ) -> None:
@@ -137,7 +137,7 @@ class Replay:
     def _rehearse(self, kind: _Kind, function: StepFunction, inputs: object) -> Any:
         """Take the step. Only if it left Python's state alone can it run again, as a dry run, without harm."""
         program, stream = self._program, self._replayer.stream
-        watch, streams = Watch([*program.state, *program.code], True, program.unwatched), RandomState()
+        watch, streams = StateWatcher([*program.state, *program.code], True, program.unwatched), RandomState()
         results = function(own_copy(inputs))
         if watch.has_changed():
             kind.obstacle = "the step changes Python's state, as counting its calls does"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.compat.strategies import tensors_of
+from easyfl_ext.easyfl.strategies import tensors_of
 from easyfl_ext.types import Device
 
 

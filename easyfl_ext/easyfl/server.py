@@ -11,10 +11,10 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.compat.attributes import DATABASE, DISTRIBUTED, REMOTE, Absent, Computed, EasyFLNames
-from easyfl_ext.compat.metric import TEST_TIME
+from easyfl_ext.easyfl.attributes import DATABASE, DISTRIBUTED, REMOTE, Absent, Computed, EasyFLNames
+from easyfl_ext.easyfl.metric import TEST_TIME
 from easyfl_ext.inspection import is_built_in, is_own_hook, names_in
-from easyfl_ext.server.federation import Federation
+from easyfl_ext.server.federation import RunContext
 from easyfl_ext.server.handles import ClientHandle, ClientList
 from easyfl_ext.storage.files import write_atomically, writing
 
@@ -37,7 +37,7 @@ class EasyFLServer(EasyFLNames):
     conf: DictConfig
     _model: nn.Module
     _clients: Sequence[ClientHandle]
-    _federation: Federation
+    _federation: RunContext
     _current_round: int
     _is_stop: bool
     _track_figures: Callable[..., None]

@@ -31,7 +31,7 @@ SERVER_KEY, SITE_KEY = "sites", "site"
 
 
 @dataclass
-class Share:
+class SitePart:
     client: str
     #: False where the site plays one of the clients among which its config divides the data.
     takes_all: bool
@@ -40,7 +40,7 @@ class Share:
     outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
-    def stored_in(cls, manifest: Tree) -> "Share | None":
+    def stored_in(cls, manifest: Tree) -> "SitePart | None":
         return parsed(cls, manifest[SITE_KEY]["share"]) if SITE_KEY in manifest else None
 
     def needs_table(self, conf: DictConfig) -> bool:
