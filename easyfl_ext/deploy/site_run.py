@@ -125,7 +125,7 @@ class SiteRun:
         if not self.folder.config.exists():
             with self.folder.locked():
                 whole, own = self.plan.manifest(), {SITE_KEY: self._record}
-                shown = private_outputs.SiteGate.of(as_tree(self.plan.conf)).manifest(whole)
+                shown = private_outputs.Gate.of(as_tree(self.plan.conf)).manifest(whole)
                 self.folder.write_manifest(whole | own, shown | own)
                 self.folder.write_config(self.plan.conf)
 
