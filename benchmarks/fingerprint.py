@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.readers.image_files import ImageFileSamples
 from easyfl_ext.datasets.samples import Samples, TensorSamples
+from easyfl_ext.planning import fingerprint
 
 CLIENTS = 100
 

@@ -22,7 +22,7 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext.privacy import gaussian, streams
-from easyfl_ext.transforms.private import PrivateClipping
+from easyfl_ext.privacy.transforms import PrivateClipping
 
 EPSILON, DELTA, CLIP_NORM, ROUNDS, RATE, CONFIDENCE = 1.0, 1e-5, 0.01, 4, 0.5, 0.95
 

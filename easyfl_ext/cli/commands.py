@@ -12,9 +12,9 @@ from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, add_trust, read_co
 from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.resolve import read_layers, resolve
 from easyfl_ext.coordinator import RunResult, runs
-from easyfl_ext.coordinator.plan import load_data
 from easyfl_ext.datasets import overview
 from easyfl_ext.deploy import KIT_NOTE
+from easyfl_ext.planning.plan import load_data
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.storage.files import writing
 from easyfl_ext.storage.run_folder import RunFolder

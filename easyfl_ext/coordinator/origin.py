@@ -6,13 +6,13 @@ import logging
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
-from easyfl_ext.coordinator import fingerprint
-from easyfl_ext.coordinator.choices import is_built_in_data, means_unnamed
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import contents_of
 from easyfl_ext.datasets.user_data import as_bundle
 from easyfl_ext.errors import DataError
+from easyfl_ext.planning import fingerprint
+from easyfl_ext.planning.choices import is_built_in_data, means_unnamed
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.seeding import seeded
 from easyfl_ext.types import Tree
 

@@ -9,9 +9,9 @@ import torch
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.coordinator.choices import displacing_classes, stored_server
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.planning.choices import displacing_classes, stored_server
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.files import write_atomically

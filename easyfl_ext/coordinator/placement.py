@@ -13,10 +13,10 @@ from easyfl_ext.client import stacking
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings
-from easyfl_ext.coordinator.plan import RunPlan, uses_channels_last
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, lacks_consent
+from easyfl_ext.planning.plan import RunPlan, uses_channels_last
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.training.fast import cuda

@@ -14,15 +14,15 @@ from omegaconf import DictConfig
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import Settings, as_settings
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, names_by_class, overrides
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.privacy import dpsgd, guarantee, trials
 from easyfl_ext.privacy.accounting import Budget, least_noise
 from easyfl_ext.privacy.gate import KEY, Gate
 from easyfl_ext.privacy.gaussian import GaussianRound
-from easyfl_ext.schedules.private import ClientPrivateRounds, PrivateRounds, SamplePrivateRounds
+from easyfl_ext.privacy.rounds import ClientPrivateRounds, PrivateRounds, SamplePrivateRounds
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.base import BaseServer

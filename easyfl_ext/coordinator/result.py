@@ -11,14 +11,14 @@ from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.settings import as_settings
-from easyfl_ext.coordinator.choices import class_in_use, stored_server
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.site_part import SERVER_KEY
-from easyfl_ext.coordinator.untrained import guarded
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.models.factory import build_model
+from easyfl_ext.planning.choices import class_in_use, stored_server
+from easyfl_ext.planning.site_part import SERVER_KEY
+from easyfl_ext.planning.untrained import guarded
 from easyfl_ext.privacy import guarantee
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.seeding import seeded

@@ -13,15 +13,15 @@ from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.resolve import as_tree, privacy_unit, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import fingerprint
-from easyfl_ext.coordinator.choices import class_in_use
 from easyfl_ext.coordinator.outputs import model_notes
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.coordinator.result import built_again, stored_spec
 from easyfl_ext.coordinator.scoreboard import Scoreboard
-from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.errors import ConfigError, DataError, StorageError
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.planning import fingerprint
+from easyfl_ext.planning.choices import class_in_use
+from easyfl_ext.planning.plan import RunPlan
+from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import seeded
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
 from easyfl_ext.storage.frozen_store import FrozenStore

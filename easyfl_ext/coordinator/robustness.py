@@ -8,17 +8,17 @@ import typing
 from collections.abc import Callable
 
 from easyfl_ext import registry
+from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.config.resolve import as_tree, built_in_section
-from easyfl_ext.coordinator import targets
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, mentions, names_in, names_reached
+from easyfl_ext.planning import targets
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.rules import MEANS, count_of, weighted_mean
-from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
 from easyfl_ext.weights import Layout, named_tensors

@@ -19,14 +19,14 @@ from easyfl_ext.coordinator import placement, privacy, resuming, robustness, sch
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.origin import origin_record
 from easyfl_ext.coordinator.outputs import Outputs
-from easyfl_ext.coordinator.own_code import note_resume, watching_code
-from easyfl_ext.coordinator.plan import RunPlan, announce, build_plan
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.site_part import SERVER_KEY, SITE_KEY, SitePart
 from easyfl_ext.easyfl import initial
 from easyfl_ext.errors import ConfigError, DataError, StorageError
+from easyfl_ext.planning.own_code import note_resume, watching_code
+from easyfl_ext.planning.plan import RunPlan, announce, build_plan
+from easyfl_ext.planning.site_part import SERVER_KEY, SITE_KEY, SitePart
 from easyfl_ext.privacy.gate import KEY, Gate
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf

@@ -9,20 +9,20 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from easyfl_ext.clock.devices import Devices, Fleet, Profile, generated_devices, sometimes_away
+from easyfl_ext.clock.timing import Clock
+from easyfl_ext.clock.trace import read_trace
 from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
 from easyfl_ext.config.schema import ClockConfig
 from easyfl_ext.config.settings import as_settings, escaped
 from easyfl_ext.coordinator import privacy
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.inspection import names_by_class, overrides
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.schedules import AsynchronousServer, Schedule, SynchronousRounds
 from easyfl_ext.schedules.asynchronous import AsynchronousRounds
-from easyfl_ext.schedules.clock import Clock
-from easyfl_ext.schedules.devices import Devices, Fleet, Profile, generated_devices, sometimes_away
-from easyfl_ext.schedules.trace import read_trace
 from easyfl_ext.seeding import derive_seed
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.server.base import BaseServer

@@ -16,13 +16,13 @@ from easyfl_ext.config.easyfl_keys import with_easyfl_keys
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.placement import build_backend, build_runtime, server_device
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, StateError
 from easyfl_ext.inspection import is_built_in, is_own_hook
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer, ServerDriver
-from easyfl_ext.server.federation import RunContext
+from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.checkpoints import Checkpoint

@@ -8,7 +8,7 @@ from pathlib import Path
 from easyfl_ext.errors import StorageError
 from easyfl_ext.messages import MessageError
 from easyfl_ext.privacy.accounting import epsilon_of
-from easyfl_ext.schedules.private import PrivateRounds
+from easyfl_ext.privacy.rounds import PrivateRounds
 from easyfl_ext.storage.files import to_json, write_atomically
 from easyfl_ext.types import Tree
 

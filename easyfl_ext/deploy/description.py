@@ -9,12 +9,12 @@ from omegaconf import DictConfig
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.deploy.protocol import Description, ModelFacts, Problem, TaskFacts, printable
 from easyfl_ext.deploy.server_keys import split, without_texts
 from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import MessageError, parsed
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.storage.files import json_ready
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.scores import Score, find_score

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, replace
 
 from omegaconf import DictConfig
 
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table.shared import Statistics
 from easyfl_ext.deploy.counts import RowCounts
@@ -17,6 +16,7 @@ from easyfl_ext.deploy.site_config import SiteConfig
 from easyfl_ext.errors import first_line
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, Reply
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)

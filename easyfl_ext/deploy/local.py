@@ -6,10 +6,10 @@ from pathlib import Path
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.config.sources import Source, merge
-from easyfl_ext.coordinator.plan import load_data, resolve_client_share
 from easyfl_ext.deploy import obstacles
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.planning.plan import load_data, resolve_client_share
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.training.numerics import allowed_cores, repeatable
 from easyfl_ext.types import Tree

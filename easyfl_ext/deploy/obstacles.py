@@ -9,9 +9,9 @@ from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
-from easyfl_ext.coordinator.choices import class_in_use
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.planning.choices import class_in_use
 from easyfl_ext.schedules import AsynchronousServer
 from easyfl_ext.server.base import BaseServer
 

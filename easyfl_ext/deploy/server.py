@@ -11,11 +11,8 @@ from easyfl_ext.config.resolve import as_tree, built_in_section, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import resuming, runs
-from easyfl_ext.coordinator.choices import choose_classes
-from easyfl_ext.coordinator.plan import RunPlan, announce, resolve_client_share
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.deploy import obstacles, without_data
 from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.handshake import Start, settings_of
@@ -23,6 +20,9 @@ from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Sites
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.planning.choices import choose_classes
+from easyfl_ext.planning.plan import RunPlan, announce, resolve_client_share
+from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.files import json_ready

@@ -14,9 +14,6 @@ from omegaconf import DictConfig
 from easyfl_ext import messages
 from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import targets
-from easyfl_ext.coordinator.plan import load_data
-from easyfl_ext.coordinator.site_part import SitePart
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.source import file_form
@@ -41,6 +38,9 @@ from easyfl_ext.deploy.site_run import SiteRun, as_begun, check_share
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import MessageError, parsed
+from easyfl_ext.planning import targets
+from easyfl_ext.planning.plan import load_data
+from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, writing
 from easyfl_ext.training.numerics import repeatable

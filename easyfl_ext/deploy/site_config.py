@@ -22,11 +22,11 @@ from easyfl_ext.config.schema import SiteConfig as SiteSection
 from easyfl_ext.config.schema import option
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest
-from easyfl_ext.coordinator.choices import class_in_use
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.messages import MessageError
+from easyfl_ext.planning.choices import class_in_use
 from easyfl_ext.training.numerics import allowed_cores
 from easyfl_ext.types import Tree
 from easyfl_ext.version import predates

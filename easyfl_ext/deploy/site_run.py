@@ -16,7 +16,6 @@ from easyfl_ext.coordinator import privacy, resuming, runs
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.placement import build_runtime
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.site_part import SITE_KEY, SitePart, min_count
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.deploy.budget import Account
 from easyfl_ext.deploy.counts import SPLITS, RowCounts
@@ -28,6 +27,7 @@ from easyfl_ext.deploy.states import StagedStates
 from easyfl_ext.deploy.turn_key import turn_terms
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.messages import Instruction, MessageError
+from easyfl_ext.planning.site_part import SITE_KEY, SitePart, min_count
 from easyfl_ext.privacy import dpsgd
 from easyfl_ext.privacy import gate as private_outputs
 from easyfl_ext.seeding import preserved_streams

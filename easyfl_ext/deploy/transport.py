@@ -9,7 +9,6 @@ from omegaconf import DictConfig
 
 from easyfl_ext import messages
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.coordinator.plan import RunPlan
 from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.figures import make_poolable
@@ -20,6 +19,7 @@ from easyfl_ext.deploy.states import NAME
 from easyfl_ext.errors import ClientError, TrainingError
 from easyfl_ext.inspection import names_by_class, overrides
 from easyfl_ext.messages import Instruction, MessageError, Reply, parsed
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.privacy import dpsgd
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.transforms.codecs import Coding, make_codec

@@ -10,10 +10,6 @@ from omegaconf import DictConfig, OmegaConf
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import escaped
-from easyfl_ext.coordinator import fingerprint
-from easyfl_ext.coordinator.choices import choose_named
-from easyfl_ext.coordinator.plan import RunPlan, check_classes, initial_model
-from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Samples
@@ -22,6 +18,10 @@ from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement
 from easyfl_ext.errors import DataError
 from easyfl_ext.models.factory import default_model_name
+from easyfl_ext.planning import fingerprint
+from easyfl_ext.planning.choices import choose_named
+from easyfl_ext.planning.plan import RunPlan, check_classes, initial_model
+from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import seeded
 from easyfl_ext.types import Tree
 from easyfl_ext.weights.named import frozen_tensors

@@ -14,7 +14,7 @@ from torch import nn
 from easyfl_ext.easyfl.attributes import DATABASE, DISTRIBUTED, REMOTE, Absent, Computed, EasyFLNames
 from easyfl_ext.easyfl.metric import TEST_TIME
 from easyfl_ext.inspection import is_built_in, is_own_hook, names_in
-from easyfl_ext.server.federation import RunContext
+from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, ClientList
 from easyfl_ext.storage.files import write_atomically, writing
 

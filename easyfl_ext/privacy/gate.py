@@ -35,9 +35,9 @@ _MANIFEST = (
 _LOGGERS = tuple(
     f"easyfl_ext.{name}."
     for name in (
-        *("coordinator.choices", "coordinator.privacy", "coordinator.resuming", "coordinator.runs", "tracking"),
+        *("planning.choices", "coordinator.privacy", "coordinator.resuming", "coordinator.runs", "tracking"),
         *("storage.checkpoints", "storage.starting", "algorithms.sgdmf.server"),
-        *("deploy.agreeing", "deploy.flare", "deploy.server"),
+        *("deploy.handshake", "deploy.flare", "deploy.server"),
     )
 )
 _HELD_BACK = "The reason may tell of a client's data, so it is in checkpoints/run.log alone."

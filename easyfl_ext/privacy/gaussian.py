@@ -16,8 +16,8 @@ from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.privacy.streams import noise_like, secret_streams
+from easyfl_ext.privacy.transforms import UNCLIPPED
 from easyfl_ext.server.cohort import Cohort
-from easyfl_ext.transforms.private import UNCLIPPED
 from easyfl_ext.weights.named import Weights, sum_type
 
 

@@ -10,12 +10,12 @@ from typing import ClassVar, cast
 
 from omegaconf import DictConfig
 
+from easyfl_ext.clock.flights import Flights
+from easyfl_ext.clock.timing import Clock
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Reply, encode
-from easyfl_ext.schedules.clock import Clock
-from easyfl_ext.schedules.flights import Flights
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server.base import BaseServer, ServerDriver
 from easyfl_ext.server.cohort import Cohort

@@ -36,7 +36,7 @@ from easyfl_ext.seeding import numpy_generator, seed_globals
 from easyfl_ext.server import evaluation
 from easyfl_ext.server.aggregation import Aggregate, Group, Rule, mean_of_holders
 from easyfl_ext.server.cohort import Cohort
-from easyfl_ext.server.federation import RunContext
+from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.tasks.scope import TurnScope

@@ -7,6 +7,7 @@ from dataclasses import replace
 from omegaconf import DictConfig
 from torch import nn
 
+from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.client.runtime import ReceivedModel
 from easyfl_ext.client.upload import payload_bytes
 from easyfl_ext.datasets.finite import first_non_finite
@@ -15,8 +16,7 @@ from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Reply
 from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
-from easyfl_ext.server.federation import RunContext
-from easyfl_ext.transforms.adversary import Adversary
+from easyfl_ext.server.context import RunContext
 from easyfl_ext.transport.base import Delivery, Sum, Summing, add_to_sum
 from easyfl_ext.version import predates
 from easyfl_ext.weights import Weights, all_finite, load_weights, moved, named_tensors

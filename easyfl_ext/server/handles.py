@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, overload
 from easyfl_ext.errors import ConfigError
 
 if TYPE_CHECKING:
-    from easyfl_ext.server.federation import RunContext
+    from easyfl_ext.server.context import RunContext
 
 
 class ClientHandle:

@@ -15,7 +15,6 @@ from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.sources import Source as ConfigSource
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.result import stored_spec
-from easyfl_ext.coordinator.site_part import SERVER_KEY
 from easyfl_ext.datasets.partition import group_positions
 from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table.columns import Column, assignment, code_names, listed, refuse_codes
@@ -26,6 +25,7 @@ from easyfl_ext.datasets.readers.table.suspects import is_plain_code, likely_cod
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.csv_file import write_csv

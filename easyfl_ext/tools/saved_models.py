@@ -15,17 +15,17 @@ from easyfl_ext.client.turn import Turn
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import resuming
-from easyfl_ext.coordinator.choices import choose_classes
 from easyfl_ext.coordinator.result import stored_model
 from easyfl_ext.coordinator.runs import open_session
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.coordinator.site_part import SERVER_KEY, SitePart
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import ConfigError, StorageError, suggest
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.messages import Instruction
+from easyfl_ext.planning.choices import choose_classes
+from easyfl_ext.planning.site_part import SERVER_KEY, SitePart
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.checkpoints import CheckpointShelf

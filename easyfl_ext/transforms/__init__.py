@@ -2,14 +2,14 @@
 
 from omegaconf import DictConfig
 
+from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.inspection import overrides
-from easyfl_ext.transforms.adversary import Adversary
+from easyfl_ext.privacy.transforms import NoShares, PrivateClipping
 from easyfl_ext.transforms.attacks import Attack, Round, register_attack
 from easyfl_ext.transforms.base import Transform
 from easyfl_ext.transforms.clipping import Clipping
 from easyfl_ext.transforms.codecs import Codec, Coding, make_codec, register_codec
-from easyfl_ext.transforms.private import NoShares, PrivateClipping
 
 __all__ = ["Attack", "Codec", "Round", "Transform", "register_attack", "register_codec"]
 

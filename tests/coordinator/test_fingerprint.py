@@ -16,11 +16,11 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 import easyfl_ext
 from easyfl_ext import DataError, FederatedTensorDataset
-from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.datasets import contents, file_digest
 from easyfl_ext.datasets.contents import contents_of
 from easyfl_ext.datasets.digest import Digest
 from easyfl_ext.datasets.user_data import as_bundle
+from easyfl_ext.planning import fingerprint
 from easyfl_ext.version import begun_in
 from tests.datasets.readers.test_taskonomy_data import load, write_numbered
 from tests.support import client_data, register_problem, run

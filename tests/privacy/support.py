@@ -8,7 +8,7 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext.errors import TrainingError
-from easyfl_ext.schedules.private import PrivateRounds
+from easyfl_ext.privacy.rounds import PrivateRounds
 from tests.support import BASE, Net, register_problem, run, seeded_model
 
 #: One budget for most tests, as each new one takes the accountant a second.

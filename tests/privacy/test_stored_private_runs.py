@@ -15,7 +15,7 @@ import torch
 import easyfl_ext
 from easyfl_ext.deploy import server
 from easyfl_ext.deploy.site import Site
-from easyfl_ext.schedules.private import PrivateRounds
+from easyfl_ext.privacy.rounds import PrivateRounds
 
 STORED = Path(__file__).parents[1] / "stored_runs" / "private"
 PROBLEM = {"model": "mlp", "model_args.hidden": [], "device": "cpu", "execution.threads": 1}

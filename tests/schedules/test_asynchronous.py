@@ -6,7 +6,7 @@ import torch
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, TrainingError
 from easyfl_ext.algorithms.fedbuff import FedBuffServer
-from easyfl_ext.schedules import flights
+from easyfl_ext.clock import flights
 from easyfl_ext.storage import state_store
 from tests.coordinator.test_resume import interrupted
 from tests.plain_support import state

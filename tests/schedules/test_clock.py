@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError
+from easyfl_ext.clock.devices import Profile, generated_devices, sometimes_away
+from easyfl_ext.clock.trace import read_trace
 from easyfl_ext.config.schema import ClockConfig
 from easyfl_ext.config.settings import as_settings
-from easyfl_ext.schedules.devices import Profile, generated_devices, sometimes_away
-from easyfl_ext.schedules.trace import read_trace
 from easyfl_ext.server import DATA_SIZE
 from tests.coordinator.test_resume import interrupted
 from tests.plain_support import mean, state

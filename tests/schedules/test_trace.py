@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import easyfl_ext
-from easyfl_ext.schedules.trace import read_trace
+from easyfl_ext.clock.trace import read_trace
 
 pytest.importorskip("pyarrow")
 

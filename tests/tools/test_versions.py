@@ -20,8 +20,8 @@ from torch.utils.data import TensorDataset
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, registry
 from easyfl_ext.config.resolve import resolve
-from easyfl_ext.coordinator.code_digest import digest_of
-from easyfl_ext.coordinator.own_code import code_of
+from easyfl_ext.planning.code_digest import digest_of
+from easyfl_ext.planning.own_code import code_of
 from tests.support import BASE, REPOSITORY, Net, client_data, register_problem, run
 
 ONE_ROUND = {**BASE, "server.rounds": 1}
@@ -105,9 +105,7 @@ def test_only_the_arguments_that_the_code_names_count():
 
 @pytest.mark.slow
 def test_the_digest_is_the_same_in_another_process():
-    Path("script.py").write_text(
-        f"{NOTEBOOK}\nimport easyfl_ext.coordinator.code_digest as d\nprint(d.digest_of(Mine))"
-    )
+    Path("script.py").write_text(f"{NOTEBOOK}\nimport easyfl_ext.planning.code_digest as d\nprint(d.digest_of(Mine))")
     environment = {**os.environ, "PYTHONHASHSEED": "1", "PYTHONPATH": str(REPOSITORY)}
     printed = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, env=environment, check=True)
     assert printed.stdout.strip() == digest_of(defined(NOTEBOOK))

@@ -11,7 +11,7 @@ from easyfl_ext.coordinator import session
 from easyfl_ext.datasets import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import TensorSamples
-from easyfl_ext.server.federation import RunContext
+from easyfl_ext.server.context import RunContext
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.transport.base import Transport
 

@@ -16,8 +16,8 @@ from easyfl_ext.config.comparison import (
     short_names,
 )
 from easyfl_ext.config.schema import OPTIONAL_SECTIONS
-from easyfl_ext.coordinator.own_code import code_versions
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.planning.own_code import code_versions
 from easyfl_ext.tools.reports.stored import StoredRun, Unstarted
 from easyfl_ext.tools.reports.versions import Versions, code_columns, data_versions
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from easyfl_ext.coordinator import fingerprint
 from easyfl_ext.coordinator.origin import source_of
-from easyfl_ext.coordinator.own_code import code_versions
+from easyfl_ext.planning import fingerprint
+from easyfl_ext.planning.own_code import code_versions
 from easyfl_ext.tools.reports.stored import StoredRun
 
 #: The version of a run whose release did not record one.

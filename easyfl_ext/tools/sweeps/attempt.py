@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.coordinator import runs
-from easyfl_ext.coordinator.own_code import watching_code
 from easyfl_ext.errors import EasyFLError
+from easyfl_ext.planning.own_code import watching_code
 from easyfl_ext.storage.secrets import without_credentials
 from easyfl_ext.storage.vetting import addresses
 from easyfl_ext.tools.sweeps.plan import PlannedRun

@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 from easyfl_ext.config.comparison import as_typed, default_settings
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator import resuming, runs
-from easyfl_ext.coordinator.own_code import code_record, code_versions, watching_code
 from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.planning.own_code import code_record, code_versions, watching_code
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.sweeps.plan import PlannedRun, blaming, masked
 from easyfl_ext.tracking.trackers import make_trackers

@@ -15,8 +15,8 @@ from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essen
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import merge
-from easyfl_ext.coordinator.own_code import Code, code_of
 from easyfl_ext.errors import ConfigError, EasyFLError
+from easyfl_ext.planning.own_code import Code, code_of
 from easyfl_ext.storage.files import writing
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.secrets import HIDDEN, without_secrets

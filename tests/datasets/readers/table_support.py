@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import easyfl_ext
-from easyfl_ext.coordinator.plan import load_data
+from easyfl_ext.planning.plan import load_data
 from tests.support import BASE
 
 SETTINGS = {

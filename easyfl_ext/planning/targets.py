@@ -10,13 +10,13 @@ from torch import Tensor
 
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import PASSED_ON, as_tree
-from easyfl_ext.coordinator import choices
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.collation import UnequalSamplesError
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.figures.directions import direction
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.planning import choices
 from easyfl_ext.tasks import MASK, SINGLE, Objective, Task, fitting
 from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 from easyfl_ext.tasks.measuring import tag_of

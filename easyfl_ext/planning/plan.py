@@ -12,16 +12,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from easyfl_ext import registry
+from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import Settings, as_settings, escaped
-from easyfl_ext.coordinator import fingerprint, preflight, targets
-from easyfl_ext.coordinator.answers import locate_answers
-from easyfl_ext.coordinator.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
-from easyfl_ext.coordinator.inputs import find_call
-from easyfl_ext.coordinator.own_code import code_record
-from easyfl_ext.coordinator.own_losses import settle_losses
-from easyfl_ext.coordinator.site_part import SitePart
 from easyfl_ext.datasets import overview
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
@@ -31,6 +25,13 @@ from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
+from easyfl_ext.planning import fingerprint, preflight, targets
+from easyfl_ext.planning.answers import locate_answers
+from easyfl_ext.planning.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
+from easyfl_ext.planning.inputs import find_call
+from easyfl_ext.planning.own_code import code_record
+from easyfl_ext.planning.own_losses import settle_losses
+from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.starting import load_starting_weights
@@ -40,7 +41,6 @@ from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
 from easyfl_ext.training.trials import try_training
-from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
 from easyfl_ext.version import FORMAT, predates

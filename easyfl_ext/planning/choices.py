@@ -10,10 +10,10 @@ from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import read_source
-from easyfl_ext.coordinator.mixins import clashes, compose
 from easyfl_ext.easyfl.attributes import uncalled_methods
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.planning.mixins import clashes, compose
 from easyfl_ext.registry import Registry
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.types import Tree

@@ -8,9 +8,9 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from easyfl_ext.coordinator.inputs import TARGET_NAMES
-from easyfl_ext.coordinator.targets import kind_setting
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.planning.inputs import TARGET_NAMES
+from easyfl_ext.planning.targets import kind_setting
 from easyfl_ext.tasks import SINGLE, Objective, Task
 from easyfl_ext.tasks.calling import loss_in, parameters_of
 from easyfl_ext.tasks.fitting import with_classes_last

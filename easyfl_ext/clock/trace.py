@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from easyfl_ext.clock.devices import Profile, Span
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.readers.table_files import Table, name_key, read_table, shown
 from easyfl_ext.errors import ConfigError, DataError, suggest
-from easyfl_ext.schedules.devices import Profile, Span
 from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)

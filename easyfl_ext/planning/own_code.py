@@ -9,14 +9,14 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext import registry, tasks  # noqa: F401 (registers the built-in tasks)
-from easyfl_ext.coordinator.choices import class_in_use, means_unnamed
-from easyfl_ext.coordinator.code_digest import digest_of
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.planning.choices import class_in_use, means_unnamed
+from easyfl_ext.planning.code_digest import digest_of
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.types import Tree
 
 if TYPE_CHECKING:
-    from easyfl_ext.coordinator.plan import RunPlan
+    from easyfl_ext.planning.plan import RunPlan
 
 #: A digest for each of `KINDS` in which a run has code of the user's.
 Code = dict[str, str]

@@ -7,8 +7,8 @@ import heapq
 from typing import NamedTuple, cast
 
 from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.clock.timing import Clock
 from easyfl_ext.messages import Instruction, Reply, decode
-from easyfl_ext.schedules.clock import Clock
 from easyfl_ext.weights import Weights
 
 #: The turns that are due next run together, so that workers have something to share. It changes no result.

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from easyfl_ext.clock.devices import Fleet
 from easyfl_ext.config.settings import Settings, as_settings
 from easyfl_ext.messages import Reply
-from easyfl_ext.schedules.devices import Fleet
 from easyfl_ext.server.aggregation import Aggregate
 from easyfl_ext.server.cohort import Cohort
-from easyfl_ext.server.federation import RunContext
+from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.transport.base import Delivery, add_to_sum
 from easyfl_ext.transport.single_uploads import Apart

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.runtime import ReceivedModel
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective
-from easyfl_ext.transforms.adversary import Adversary
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
 from easyfl_ext.weights.frozen import FrozenWeights, ShiftLog
 
 if TYPE_CHECKING:
-    from easyfl_ext.schedules.clock import Clock
+    from easyfl_ext.clock.timing import Clock
 
 
 @dataclass(eq=False)

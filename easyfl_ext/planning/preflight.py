@@ -9,7 +9,6 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from easyfl_ext.coordinator.targets import PROBE_SAMPLES, first_batch, kind_setting, label_extremes, label_range
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.finite import faults, may_hold_non_finite
@@ -18,6 +17,7 @@ from easyfl_ext.datasets.user_data import check_target_is_clear
 from easyfl_ext.easyfl.datasets import check_image_folders
 from easyfl_ext.errors import ConfigError, DataError, first_line
 from easyfl_ext.figures.metrics import Metrics
+from easyfl_ext.planning.targets import PROBE_SAMPLES, first_batch, kind_setting, label_extremes, label_range
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.storage.values import is_storable
 from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task

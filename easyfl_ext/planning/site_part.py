@@ -11,7 +11,6 @@ import torch
 from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import built_in_section
-from easyfl_ext.coordinator.choices import is_built_in_data
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
@@ -23,6 +22,7 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.text import text
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import parsed
+from easyfl_ext.planning.choices import is_built_in_data
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)

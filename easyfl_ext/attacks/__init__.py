@@ -1,0 +1,1 @@
+"""The section `attack`: hostile clients, and the built-in attacks."""

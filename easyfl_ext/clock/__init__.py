@@ -1,0 +1,1 @@
+"""Simulated time: the clients' devices, rounds that close early, and asynchronous rounds."""

@@ -1,0 +1,1 @@
+"""From a config to the objects of a run, checked against each other. Nothing is written yet."""
