@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 FORMAT = 3
 _began_in: ContextVar[int] = ContextVar("format", default=FORMAT)
 

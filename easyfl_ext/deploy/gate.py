@@ -11,8 +11,8 @@ from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table.shared import Statistics
 from easyfl_ext.deploy.counts import RowCounts
 from easyfl_ext.deploy.figures import tags_by_class, told_figures
-from easyfl_ext.deploy.protocol import Answer, Description, Greeting, Holdings
-from easyfl_ext.deploy.site_config import SiteConfig
+from easyfl_ext.deploy.protocol import Description, Greeting, Holdings, SiteAnswer
+from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.errors import first_line
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, Reply
@@ -40,7 +40,7 @@ class FinishedTurn:
 class SiteGate:
     """`least` is the run's `site.min_count`. A table's rare values are gone before anything is computed from it."""
 
-    def __init__(self, config: SiteConfig, least: int) -> None:
+    def __init__(self, config: SitePolicy, least: int) -> None:
         self._options, self._has_budget, self.least = config.options, config.budget is not None, least
 
     # What may be asked.
@@ -102,20 +102,20 @@ class SiteGate:
 
     # What may leave.
 
-    def let_out(self, content: object) -> tuple[Answer, Reply | None]:
+    def let_out(self, content: object) -> tuple[SiteAnswer, Reply | None]:
         match content:
             case None:
-                return Answer(), None
+                return SiteAnswer(), None
             case MessageError():
-                return Answer("refused", str(content)), None
+                return SiteAnswer("refused", str(content)), None
             case Exception():
-                return Answer("failed", self._reason(content)), None
+                return SiteAnswer("failed", self._reason(content)), None
             case FinishedTurn():
-                return Answer(state=content.state), self._reply(content)
+                return SiteAnswer(state=content.state), self._reply(content)
             case Description():
-                return Answer(content=asdict(_without_single_texts(content))), None
+                return SiteAnswer(content=asdict(_without_single_texts(content))), None
             case Greeting() | Statistics() | Holdings() if not any(0 < own < self.least for own in _counts_in(content)):
-                return Answer(content=asdict(content)), None
+                return SiteAnswer(content=asdict(content)), None
         raise TypeError(f"This {type(content).__name__} may not leave the site.")
 
     def _reason(self, error: Exception) -> str:

@@ -22,12 +22,12 @@ from easyfl_ext.deploy.description import first_difference, model_difference, pr
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
-    FORM,
+    TOLD_FORM_KEYS,
     Description,
     Greeting,
     Holdings,
     ModelFacts,
-    Request,
+    ServerRequest,
     Step,
     Terms,
     pack,
@@ -119,7 +119,7 @@ class Start:
     def _adopt_forms(self, greetings: dict[str, Greeting]) -> list[str]:
         """Have `predict` read a file as the sites read theirs. Returns the keys in which they differ."""
         data, unlike = self._conf.data, []
-        for key in (key for key in FORM if not data[key]):
+        for key in (key for key in TOLD_FORM_KEYS if not data[key]):
             kind = list[str] if key in ("columns", "missing_values") else str
             told = [parsed(kind, form[key]) for site in self._present if key in (form := greetings[site].form)]
             # An encoding or a decimal mark that is not stated is found from each file. Codes are not.
@@ -158,7 +158,7 @@ class Start:
 
     def _ask(self, step: Step, kind: type[Told], is_sound: Callable[[Told], bool] = bool) -> dict[str, Told]:
         timeout = self._conf.server.turn_timeout and max(self._conf.server.turn_timeout, START_SECONDS)
-        poll = Poll(self._link, dict.fromkeys(self._present, pack(Request(step, self._terms))), ALLOWANCE)
+        poll = Poll(self._link, dict.fromkeys(self._present, pack(ServerRequest(step, self._terms))), ALLOWANCE)
         poll.run(lambda _, answer, __: parsed(kind, answer.content), timeout, lambda: self._least - len(poll.answers))
         for site in list(self._present):
             if site in poll.answers and not is_sound(poll.answers[site]):

@@ -8,19 +8,20 @@ from typing import Literal, TypeVar
 
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.datasets.readers.table.shared import SharedTable, Survey
+from easyfl_ext.datasets.readers.table.source import FORM_KEYS
 from easyfl_ext.messages import MessageError, parsed
 from easyfl_ext.types import Tree
 from easyfl_ext.version import __version__
 
-#: Both sides must have the same. The second number counts changes to this file.
-VERSION = f"easyfl_ext {__version__}, protocol 2"
+#: Both sides must have the same, so a change to what they say needs a new release.
+VERSION = f"easyfl_ext {__version__}"
 MB = 2**20
 #: A header, and what any message may hold beside a model's tensors.
 ALLOWANCE = 32 * MB
-#: The keys of `data` that say how a table is written.
-FORM = ("decimal", "columns", "encoding", "missing_values")
+#: What a site tells of how its table is written. `real_values` stays there, as it quotes cells.
+TOLD_FORM_KEYS = tuple(key for key in FORM_KEYS if key != "real_values")
 Step = Literal["greet", "tally", "describe", "build", "turn", "finish"]
-Header = TypeVar("Header", "Request", "Answer")
+Header = TypeVar("Header", "ServerRequest", "SiteAnswer")
 _LENGTH = struct.Struct("<Q")
 
 
@@ -41,7 +42,7 @@ class Terms:
 
 
 @dataclass
-class Request:
+class ServerRequest:
     step: Step
     terms: Terms
     #: The site's last state that the server has accepted, which commits it, and those that checkpoints still name.
@@ -54,7 +55,7 @@ class Request:
 
 
 @dataclass
-class Answer:
+class SiteAnswer:
     """A site has `refused` what it will not do, and `failed` where its own code or data was at fault."""
 
     status: Literal["done", "refused", "failed"] = "done"
@@ -70,7 +71,7 @@ class Greeting:
     client: str
     torch: str
     table: Survey | None
-    #: Of a table, the site's values for the keys in `FORM`.
+    #: Of a table, the site's values for the keys in `TOLD_FORM_KEYS`.
     form: Tree
 
 
@@ -126,7 +127,7 @@ class Description:
     frozen: list[str]
 
 
-def pack(header: Request | Answer, message: bytes = b"") -> bytes:
+def pack(header: ServerRequest | SiteAnswer, message: bytes = b"") -> bytes:
     text = json.dumps({"version": VERSION, **asdict(header)}).encode()
     return b"".join((_LENGTH.pack(len(text)), text, message))
 
@@ -137,11 +138,14 @@ def unpack(kind: type[Header], payload: bytes) -> tuple[Header, bytes]:
         if (length := _LENGTH.unpack_from(payload)[0]) > ALLOWANCE:
             raise ValueError
         header = json.loads(payload[_LENGTH.size : _LENGTH.size + length])
-        version = header.pop("version")
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
+        version = header.pop("version", "an unknown version")
+    except (ValueError, TypeError, AttributeError, RecursionError, struct.error):
         raise MessageError("it does not begin with a header") from None
     if version != VERSION:
-        raise MessageError(f"it comes from {printable(version)}, and this is {VERSION}. Install the same release")
+        raise MessageError(
+            f"it comes from {printable(version)}, and this is {VERSION}. "
+            "Install the same release at the server and at every site"
+        )
     return parsed(kind, header), payload[_LENGTH.size + length :]
 
 

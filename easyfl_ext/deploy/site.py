@@ -22,18 +22,18 @@ from easyfl_ext.deploy.description import describe, kinds_of, require_like
 from easyfl_ext.deploy.gate import SiteGate
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
-    FORM,
     MB,
-    Answer,
+    TOLD_FORM_KEYS,
     Description,
     Greeting,
     Holdings,
-    Request,
+    ServerRequest,
+    SiteAnswer,
     Terms,
     pack,
     unpack,
 )
-from easyfl_ext.deploy.site_config import SiteConfig
+from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.deploy.site_run import SiteRun, as_begun, check_share
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.figures.metrics import Metrics
@@ -59,7 +59,7 @@ class Site:
     """`folder` holds all that must outlive the process: a run folder for each run, and the log of what was sent."""
 
     def __init__(self, name: str, conf: Source, folder: Path, *, trust: bool = False) -> None:
-        self.name, self._config, self._folder = name, SiteConfig(conf), Path(folder).absolute()
+        self.name, self._config, self._folder = name, SitePolicy(conf), Path(folder).absolute()
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         self._gate = SiteGate(self._config, self._config.options.min_count)
@@ -96,13 +96,13 @@ class Site:
             return self._sent(fault, entry)
         except Exception:
             logger.exception("The log of what is sent cannot be written.")
-            return pack(Answer("failed", "The site cannot write to its folder"))
+            return pack(SiteAnswer("failed", "The site cannot write to its folder"))
 
     def _answer(self, payload: bytes, entry: Tree) -> object:
         """What the site would tell, for the gate to judge."""
         if len(payload) > self.largest_request:
             raise MessageError(f"it has more than {self.largest_request / MB:.0f} MB (site.request_limit_mb)")
-        request, message = unpack(Request, payload)
+        request, message = unpack(ServerRequest, payload)
         terms, self.is_finished = request.terms, False
         if not (_NAME.fullmatch(terms.name) and _NAME.fullmatch(terms.run)):
             raise MessageError("the run's name is not that of a folder")
@@ -127,7 +127,7 @@ class Site:
         conf = self._config.with_settings(terms.settings)
         share = self._share(terms, conf)
         if step == "greet":
-            form = {key: file_form(conf.data)[key] for key in FORM if conf.data.dataset == "table"}
+            form = {key: file_form(conf.data)[key] for key in TOLD_FORM_KEYS if conf.data.dataset == "table"}
             survey = share.survey(conf) if share.needs_table(conf) else None
             return Greeting(share.client, str(torch.__version__), survey, form)
         if (step == "tally") != (share.table is not None and share.table.preprocessing is None):

@@ -18,8 +18,7 @@ from easyfl_ext.config.resolve import (
     resolve,
     without_keys,
 )
-from easyfl_ext.config.schema import SiteConfig as SiteSection
-from easyfl_ext.config.schema import option
+from easyfl_ext.config.schema import SiteConfig, option
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest
 from easyfl_ext.deploy.server_keys import split
@@ -50,7 +49,7 @@ AT_A_SITE: Tree = {
 
 
 @dataclass
-class SiteOptions(SiteSection):
+class SiteOptions(SiteConfig):
     """The section `site`. docs/reference/sites.md says what its keys mean."""
 
     client: str = ""
@@ -59,18 +58,15 @@ class SiteOptions(SiteSection):
     request_limit_mb: float | None = option(None, above=0)
 
 
-class SiteConfig:
+class SitePolicy:
+    """What a site's own config states, which holds against the server's."""
+
     def __init__(self, source: Source) -> None:
         self._own = read_layers(source)
         self._section = self._own.pop("site", None) or {}
         self.options = _read_options(self._section)
         # `deploy local` passes on the keys that an earlier release left to a user's class.
         own = without_keys(self._own, self._own.get(PASSED_ON, ()))
-        if "privacy" in own and "epsilon" not in (own["privacy"] or ()):
-            raise ConfigError(
-                "The site's section privacy has no epsilon, so the site would take part without noise. Set "
-                "privacy.epsilon, or write privacy.epsilon=null to insist on no budget."
-            )
         resolved = resolve(own)[0]
         privacy, self._stated = resolved.get("privacy"), _stated(own, as_tree(resolved))
         #: The (epsilon, delta) on which the site insists, over all its runs.

@@ -21,8 +21,8 @@ from easyfl_ext.deploy.budget import Account
 from easyfl_ext.deploy.counts import SPLITS, RowCounts
 from easyfl_ext.deploy.description import first_difference, kinds_of
 from easyfl_ext.deploy.gate import FinishedTurn, SiteGate
-from easyfl_ext.deploy.protocol import Request, Terms
-from easyfl_ext.deploy.site_config import SiteConfig, require_settable
+from easyfl_ext.deploy.protocol import ServerRequest, Terms
+from easyfl_ext.deploy.site_config import SitePolicy, require_settable
 from easyfl_ext.deploy.states import StagedStates
 from easyfl_ext.deploy.turn_key import turn_terms
 from easyfl_ext.errors import ConfigError, suggest
@@ -46,7 +46,7 @@ _ANY_SIZE = 2**62
 
 
 class SiteRun:
-    def __init__(self, config: SiteConfig, conf: DictConfig, terms: Terms, share: SitePart, home: Path) -> None:
+    def __init__(self, config: SitePolicy, conf: DictConfig, terms: Terms, share: SitePart, home: Path) -> None:
         self.digest, self._config, self._share, self._cid = terms.digest(), config, share, share.client
         self._record = {"run": terms.run, "terms": self.digest, "share": asdict(share)}
         self.folder = folder = _folder_of(terms, home)
@@ -78,7 +78,7 @@ class SiteRun:
         if self.plan.has_own_classes:
             vet_states((f"client '{self._cid}'", state) for state in self._states.all_whole())
 
-    def turn(self, request: Request, message: bytes, entry: Tree) -> FinishedTurn:
+    def turn(self, request: ServerRequest, message: bytes, entry: Tree) -> FinishedTurn:
         """`entry` is the turn's line in the log."""
         instruction, model = self._received(message)
         entry |= {"round": instruction.round_id, "action": instruction.question or instruction.action}
@@ -100,7 +100,7 @@ class SiteRun:
             name = self._states.stage(None if staged is None else bytes(staged), instruction.round_id)
         return FinishedTurn(instruction, reply, name, self.plan, self._counts, self._is_private)
 
-    def finish(self, request: Request, message: bytes) -> None:
+    def finish(self, request: ServerRequest, message: bytes) -> None:
         """Make the folder a finished run's, with the final model and this client's last accepted state."""
         (instruction, model), state = self._received(message), self._states.read(request.state)
         self._open_folder()

@@ -13,7 +13,18 @@ from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.figures import make_poolable
 from easyfl_ext.deploy.link import Link
-from easyfl_ext.deploy.protocol import ALLOWANCE, MB, Answer, Description, Request, Step, Terms, pack, printable, unpack
+from easyfl_ext.deploy.protocol import (
+    ALLOWANCE,
+    MB,
+    Description,
+    ServerRequest,
+    SiteAnswer,
+    Step,
+    Terms,
+    pack,
+    printable,
+    unpack,
+)
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.states import NAME
 from easyfl_ext.errors import ClientError, TrainingError
@@ -75,7 +86,9 @@ class Poll:
         self.failed: list[str] = []
         self.missing = list(requests)
 
-    def run(self, read: Callable[[str, Answer, bytes], object], timeout: float | None, more: Callable[[], int]) -> None:
+    def run(
+        self, read: Callable[[str, SiteAnswer, bytes], object], timeout: float | None, more: Callable[[], int]
+    ) -> None:
         """Ask, and ask the missing sites again for as long as they could bring the `more()` answers that are needed."""
         while self.missing:
             started = time.monotonic()
@@ -97,11 +110,11 @@ class Poll:
         limit = f"{self._largest / MB:.0f} MB"
         return self.faults.get(site, f"Site '{site}' gave no answer within server.turn_timeout, or one above {limit}.")
 
-    def _take(self, site: str, payload: bytes | None, read: Callable[[str, Answer, bytes], object]) -> None:
+    def _take(self, site: str, payload: bytes | None, read: Callable[[str, SiteAnswer, bytes], object]) -> None:
         try:
             if payload is None or len(payload) > self._largest:
                 raise MessageError(f"it has more than {self._largest / MB:.0f} MB (server.reply_limit_mb)")
-            answer, message = unpack(Answer, payload)
+            answer, message = unpack(SiteAnswer, payload)
             if answer.status == "done":
                 self.answers[site] = read(site, answer, message)
                 return
@@ -186,7 +199,7 @@ class Sites(Transport):
         poll = Poll(self._link, self._requests("turn", instruction, sites), largest)
         needed = self._needed(instruction, sites) if is_training else 0
 
-        def read(site: str, answer: Answer, message: bytes) -> Reply:
+        def read(site: str, answer: SiteAnswer, message: bytes) -> Reply:
             if not NAME.fullmatch(answer.state):
                 raise MessageError("it names no state")
             client = self._agreement.members[site].client
@@ -231,7 +244,7 @@ class Sites(Transport):
         for site in sites:
             keep = sorted({states.get(site, "") for states in self._at_checkpoints.values()})
             expected = {} if self._agreement.members[site].is_checked else self._expected
-            request = Request(step, self._agreement.terms, self._accepted.get(site, ""), keep, rounds, expected)
+            request = ServerRequest(step, self._agreement.terms, self._accepted.get(site, ""), keep, rounds, expected)
             requests[site] = pack(request, message)
         return requests
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from easyfl_ext import messages
 from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.deploy.local import local_sites
-from easyfl_ext.deploy.protocol import Answer, Request, pack, unpack
+from easyfl_ext.deploy.protocol import ServerRequest, SiteAnswer, pack, unpack
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.deploy.site import Site
 from tests.support import BASE
@@ -27,11 +27,11 @@ class Call:
 
     @property
     def request(self):
-        return unpack(Request, self.payload)[0]
+        return unpack(ServerRequest, self.payload)[0]
 
     @property
     def instruction(self):
-        message = unpack(Request, self.payload)[1]
+        message = unpack(ServerRequest, self.payload)[1]
         return messages.decode(message) if message else None
 
     def trains(self, site, round_id=None):
@@ -67,7 +67,7 @@ class InProcess:
 
     def replies(self, action):
         calls = [(call, answer) for call, answer in self.wire if answer and call.request.step == "turn"]
-        found = [unpack(Answer, answer)[1] for call, answer in calls if call.instruction.action == action]
+        found = [unpack(SiteAnswer, answer)[1] for call, answer in calls if call.instruction.action == action]
         return [messages.decode(message) for message in found if message]
 
 
@@ -80,7 +80,7 @@ def deployed(settings=None, carry=None, folder="server"):
 
 def with_reply(payload, change):
     """An answer whose reply `change` has been at."""
-    answer, message = unpack(Answer, payload)
+    answer, message = unpack(SiteAnswer, payload)
     change(reply := messages.decode(message))
     return pack(answer, messages.encode(reply))
 
@@ -107,4 +107,4 @@ def with_request(call, change):
 
 
 def answer_of(payload):
-    return unpack(Answer, payload)[0]
+    return unpack(SiteAnswer, payload)[0]

@@ -21,9 +21,9 @@ from easyfl_ext.deploy.flare.kits import Plan, make_kits, read_settings
 from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.handshake import settings_of
 from easyfl_ext.deploy.local import local_sites
-from easyfl_ext.deploy.protocol import ALLOWANCE, Answer, Request, Terms, pack, unpack
+from easyfl_ext.deploy.protocol import ALLOWANCE, ServerRequest, SiteAnswer, Terms, pack, unpack
 from easyfl_ext.deploy.server import serve
-from easyfl_ext.deploy.site_config import SiteConfig
+from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.version import begun_in
 from tests.deploy.in_process import InProcess
 from tests.support import REPOSITORY, assert_identical, assert_same_run, has_ended, wait_until
@@ -122,13 +122,13 @@ def test_a_local_site_that_cannot_start_ends_the_run_with_its_words(capsys, monk
 
 HOSTILE = """
 from easyfl_ext import messages
-from easyfl_ext.deploy.protocol import Answer, pack, unpack
+from easyfl_ext.deploy.protocol import SiteAnswer, pack, unpack
 from easyfl_ext.deploy.site import Site
 
 honest = Site.handle
 
 def handle(self, request):
-    answer, message = unpack(Answer, payload := honest(self, request))
+    answer, message = unpack(SiteAnswer, payload := honest(self, request))
     if not message or not (reply := messages.decode(message)).update:
         return payload
     {change}
@@ -156,9 +156,9 @@ def test_strangers_code_paths_and_bad_replies_are_refused_and_the_run_goes_on(tm
 
         # A server with the right certificate and the wrong intentions.
         def greeting(settings):
-            return pack(Request("greet", Terms("1", "run", settings)))
+            return pack(ServerRequest("greet", Terms("1", "run", settings)))
 
-        turn = pack(Request("turn", Terms("1", "other", settings_of(load_config(conf)))), pickle.dumps(Code()))
+        turn = pack(ServerRequest("turn", Terms("1", "other", settings_of(load_config(conf)))), pickle.dumps(Code()))
         with ServerEnd(parties.kits["server"]) as link:
             for request, reason in [
                 (pickle.dumps(Code()), "does not begin with a header"),
@@ -166,7 +166,7 @@ def test_strangers_code_paths_and_bad_replies_are_refused_and_the_run_goes_on(tm
                 (greeting({"data": {"root": str(tmp_path)}}), "it sets data.root"),
                 (greeting({"model": "hf", "model_args": {"name": "other/code"}}), "it sets model"),
             ]:
-                answer = unpack(Answer, link.ask({honest: request}, 120, ALLOWANCE)[honest])[0]
+                answer = unpack(SiteAnswer, link.ask({honest: request}, 120, ALLOWANCE)[honest])[0]
                 assert answer.status == "refused" and reason in answer.reason
         assert not Path("ran").exists()
 
@@ -199,7 +199,7 @@ def test_the_sites_of_an_earlier_local_run_leave_its_own_sections_to_its_classes
     stored = {"own_sections": ["clock"], "clock": {"mine": 3}, "data": {"num_of_clients": 1, "samples_per_client": 8}}
     with begun_in(2):
         (own,) = local_sites(migrated(stored, has_own_classes=True)).values()
-    site = SiteConfig(own)
+    site = SitePolicy(own)
     with begun_in(2):
         conf = site.with_settings({"algorithm": "fedavg", "own_sections": ["clock"]})
     assert conf.clock == {"mine": 3} and "clock" in conf.passed_on

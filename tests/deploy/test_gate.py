@@ -20,7 +20,7 @@ from easyfl_ext.deploy.gate import SiteGate
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.deploy.site import Site
-from easyfl_ext.deploy.site_config import SiteConfig
+from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tasks.scores import SCORES, in_bins
 from tests.deploy.in_process import AS_DEPLOYED, InProcess, answer_of, with_reply, with_request
@@ -140,7 +140,7 @@ def test_whatever_a_server_sends_no_value_of_a_few_rows_is_in_an_answer(batches,
 
 def test_the_gate_is_closed_to_what_it_does_not_know():
     with pytest.raises(TypeError, match="may not leave"):
-        SiteGate(SiteConfig({}), 5).let_out({"rows": [1]})
+        SiteGate(SitePolicy({}), 5).let_out({"rows": [1]})
 
 
 def test_rare_categories_and_classes_become_other_and_the_run_goes_on():

@@ -8,7 +8,7 @@ import torch
 
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, TrainingError, messages
-from easyfl_ext.deploy.protocol import Answer, unpack
+from easyfl_ext.deploy.protocol import SiteAnswer, unpack
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.privacy.dpsgd import TERMS
 from tests.deploy.in_process import (
@@ -42,7 +42,7 @@ def charged(site):
 
 
 def update_in(payload):
-    return torch.cat([own.flatten() for own in messages.decode(unpack(Answer, payload)[1]).update.values()])
+    return torch.cat([own.flatten() for own in messages.decode(unpack(SiteAnswer, payload)[1]).update.values()])
 
 
 def test_with_a_noise_seed_at_the_sites_the_run_is_the_simulations():

@@ -1,5 +1,7 @@
 """What either side will not take from the other, and what cannot run on real sites at all."""
 
+import json
+import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import torch
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ClientError, ConfigError, FederatedTensorDataset, TrainingError, messages
 from easyfl_ext.datasets import DataBundle
-from easyfl_ext.deploy import protocol, server
+from easyfl_ext.deploy import server
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.site import Site
 from easyfl_ext.messages import MessageError, Reply
@@ -35,6 +37,15 @@ def changed(change):
     return lambda answer: with_reply(answer, change)
 
 
+def with_version(payload, version):
+    """The payload as another release would send it. None leaves the version out."""
+    end = 8 + struct.unpack_from("<Q", payload)[0]
+    header = json.loads(payload[8:end])
+    del header["version"]
+    text = json.dumps(header | ({"version": version} if version else {})).encode()
+    return struct.pack("<Q", len(text)) + text + payload[end:]
+
+
 BAD_REPLIES = {
     "has more than 32 MB": lambda answer: answer + bytes(33 * 2**20),
     "'head.bias' is float32 (4,) in place of float32 (3,)": changed(
@@ -52,7 +63,7 @@ BAD_REPLIES = {
     "NaN or infinity": changed(lambda reply: reply.update["head.bias"].fill_(torch.nan)),
     "not JSON and safetensors": lambda answer: answer[:-3],
     "does not begin with a header": lambda answer: b"\x80\x04K\x01.",
-    "Install the same release": lambda answer: answer.replace(b"protocol 2", b"protocol 0"),
+    "Install the same release": lambda answer: with_version(answer, "easyfl_ext 0.0.1"),
 }
 
 
@@ -124,7 +135,7 @@ def test_a_site_refuses_bad_requests_and_goes_on():
         (field("split", lambda _: "digest"), "no set of samples"),
     ]
     payloads = [(with_request(call, change), reason) for change, reason in bad]
-    payloads += [(b"", "header"), (call.payload.replace(b"protocol 2", b"protocol 9"), "same release")]
+    payloads += [(b"", "header"), (with_version(call.payload, "easyfl_ext 9.0.0"), "same release")]
     payloads += [(call.payload + bytes(site.largest_request), "site.request_limit_mb")]
     for payload, reason in payloads:
         assert answer_of(site.handle(call.payload)).status == "done"
@@ -164,7 +175,7 @@ def test_a_site_keeps_its_traceback(caplog):
 
 
 @pytest.mark.slow
-def test_sites_that_do_not_fit_stop_the_start_unless_enough_are_left(monkeypatch):
+def test_sites_that_do_not_fit_stop_the_start_unless_enough_are_left():
     conf = {**BASE, "model": "mlp", "model_args.hidden": [6], "server.rounds": 1}
     configs = local_sites(conf)
     link = InProcess(configs | {"b": configs["b"] | {"model_args": {"hidden": [7]}}})
@@ -176,13 +187,15 @@ def test_sites_that_do_not_fit_stop_the_start_unless_enough_are_left(monkeypatch
     with pytest.raises(ConfigError, match="calls itself 'a', as another does"):
         server.serve(conf, InProcess(configs | {"b": configs["a"]}))
 
-    def older(call, handle):
-        with monkeypatch.context() as patch:
-            patch.setattr(protocol, "VERSION", "easyfl_ext 0.0.1" if call.site == "c" else protocol.VERSION)
-            return handle(call.payload)
 
-    with pytest.raises(ConfigError, match=r"site 'c' is refused: it comes from easyfl_ext 0\.0\.1"):
-        server.serve(conf, InProcess(configs, older))
+@pytest.mark.parametrize("version", ["easyfl_ext 0.1.0, protocol 1", None])
+def test_a_site_of_another_release_stops_the_start_and_both_versions_are_named(version):
+    link = InProcess({"a": {}}, lambda call, handle: with_version(handle(with_version(call.payload, version)), version))
+    with pytest.raises(ConfigError, match=r"site 'a' is refused.*Install the same release") as refusal:
+        server.serve({**BASE, "server.clients_per_round": 1}, link, Path("server"))
+    assert (version or "an unknown version") in str(refusal.value)
+    assert easyfl_ext.__version__ in str(refusal.value)
+    assert not Path("server").exists()
 
 
 class Reading(BaseServer):
