@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from easyfl_ext.client.penalty import Penalty
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch
@@ -23,16 +24,13 @@ from easyfl_ext.tasks.scope import TurnScope, turn_scope
 from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import batch_mover, is_pair, model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
-from easyfl_ext.training.fast.kept import KeptModel
 from easyfl_ext.training.fast.replay import Program
+from easyfl_ext.training.fast.reused_models import KeptModel
 from easyfl_ext.training.optimizers import make_optimizer
 from easyfl_ext.training.step import Step, losses_code
 from easyfl_ext.training.task_weighting import TaskWeighting, weighted, weighting_of
 from easyfl_ext.types import CPU, Device, Tree
 from easyfl_ext.weights import Weights, difference, load_weights, named_tensors
-
-if TYPE_CHECKING:
-    from easyfl_ext.client.runtime import ReceivedModel
 
 STEP_HOOKS = ("pre_step", "post_step", "step_kind")
 #: A zero that can be told by identity from any figure that a `test` sets.
@@ -102,7 +100,7 @@ class BaseClient(EasyFLClient):
         #: The optimiser steps of `run_epochs` in this turn.
         self.steps_taken = 0
         self._objective: Objective | None = turn_scope().objective
-        self._global_source = cast("ReceivedModel", None)
+        self._global_source = cast(ReceivedModel, None)
         self._test_metrics, self._built_in_test_seconds = Metrics(), 0.0
         self._loss_tag = "train/loss"
         if sleep_time:
@@ -412,14 +410,14 @@ class BaseClient(EasyFLClient):
         return Objective({SINGLE: CLASSIFICATION})
 
 
-def attach(client: BaseClient, download: "ReceivedModel", scope: TurnScope) -> None:
+def attach(client: BaseClient, download: ReceivedModel, scope: TurnScope) -> None:
     """Make a new client the one of this turn."""
     client._global_source, scope.adapt_step = download, client._adapt_step
     if isinstance(weighting := getattr(client, "_task_weighting", None), TaskWeighting):
         scope.task_weighting = weighting
 
 
-def source_of(client: BaseClient) -> "ReceivedModel":
+def source_of(client: BaseClient) -> ReceivedModel:
     """What the client's update is measured from."""
     return client._global_source
 

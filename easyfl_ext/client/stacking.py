@@ -15,10 +15,11 @@ from easyfl_ext.inspection import overrides
 from easyfl_ext.seeding import RandomState, preserved_streams
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Batch
+from easyfl_ext.torch_internals import CAN_STACK, Convolution, module_hooks, original_module, version_of
 from easyfl_ext.training import rates
 from easyfl_ext.training.batches import move_batch
-from easyfl_ext.training.fast.kept import Blueprint
 from easyfl_ext.training.fast.lanes import Lane
+from easyfl_ext.training.fast.reused_models import Blueprint
 from easyfl_ext.training.fast.stacked_sgd import StepRule
 from easyfl_ext.training.fast.stacked_trainer import ParameterStack, StackedTrainer, stack_parameters
 from easyfl_ext.training.loop import run_steps
@@ -55,7 +56,7 @@ def client_obstacle(client_class: type) -> str | None:
 
 def lack_of_gain(model: nn.Module, batch_size: int, cohort: int) -> str | None:
     """Why `execution.batched: auto` leaves the batched path off where it would be right."""
-    if any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
+    if any(isinstance(module, Convolution) for module in model.modules()):
         return "convolutions gain nothing from stacking"
     if sum(parameter.numel() for parameter in model.parameters()) > LARGEST_MODEL or batch_size > LARGEST_BATCH:
         return "the model or its batches are too large to gain from stacking"
@@ -64,9 +65,11 @@ def lack_of_gain(model: nn.Module, batch_size: int, cohort: int) -> str | None:
 
 def model_obstacle(model: nn.Module, objective: Objective, batch: Batch, device: str) -> str | None:
     """Why this model cannot be stacked. It is tried: stacked steps must equal ordinary ones."""
+    if not CAN_STACK:
+        return "this version of torch hides a model's hooks"
     if objective.is_multi_task:
         return "the model has several tasks"
-    if any(isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod") for module in model.modules()):
+    if any(isinstance(part, torch.jit.ScriptModule) or original_module(part) is not part for part in model.modules()):
         return "the model is compiled or scripted"
     if has_batch_norm(model):
         return "the model has BatchNorm"
@@ -74,7 +77,7 @@ def model_obstacle(model: nn.Module, objective: Objective, batch: Batch, device:
         return "the model has sparse gradients"
     if floating_type(model) not in (torch.float32, torch.float64):
         return "the model is in half precision"
-    if any(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks for module in model.modules()):
+    if any(any(module_hooks(module)) for module in model.modules()):
         return "the model has hooks"
     try:
         with preserved_streams():
@@ -118,7 +121,7 @@ def _traces(model: nn.Module) -> list[object]:
         for module in model.modules()
         for name, value in vars(module).items()
     ]
-    return [*plain, *((id(tensor), tensor._version) for tensor in (*model.buffers(), *model.parameters()))]
+    return [*plain, *((id(tensor), version_of(tensor)) for tensor in (*model.buffers(), *model.parameters()))]
 
 
 class NotStackableError(Exception):

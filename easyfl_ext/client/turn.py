@@ -20,7 +20,9 @@ from easyfl_ext.client.base import (
     measured_by,
     source_of,
 )
+from easyfl_ext.client.environment import TurnEnvironment
 from easyfl_ext.client.local_parts import load_local
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.time_limit import time_limit
 from easyfl_ext.client.upload import capture_answer, capture_upload
 from easyfl_ext.config.resolve import built_in_section
@@ -37,14 +39,13 @@ from easyfl_ext.storage.state_store import Location, SavedState
 from easyfl_ext.tasks.measuring import UNTRAINED
 from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training import rates
-from easyfl_ext.training.fast.kept import KeptModel
 from easyfl_ext.training.fast.lanes import Lane
+from easyfl_ext.training.fast.reused_models import KeptModel
 from easyfl_ext.training.loop import Learner
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, Weights, snapshot
 
 if TYPE_CHECKING:
-    from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
     from easyfl_ext.datasets.federated import FederatedDataset
 
 TRAIN_RECORD = ("train_loss", "train_time")
@@ -75,8 +76,8 @@ class Turn:
 
     def __init__(
         self,
-        runtime: "ClientRuntime",
-        download: "ReceivedModel",
+        runtime: TurnEnvironment,
+        download: ReceivedModel,
         cid: str,
         state: SavedState | None,
         lane: Lane | None = None,

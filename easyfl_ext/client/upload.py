@@ -2,29 +2,27 @@
 
 import copy
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
+from easyfl_ext.client.environment import TurnEnvironment
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.datasets.samples import list_tensors, map_tensors
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.messages import Reply
-from easyfl_ext.training.fast.kept import KeptModel
+from easyfl_ext.training.fast.reused_models import KeptModel
 from easyfl_ext.types import Tree
 from easyfl_ext.weights.frozen import FrozenWeights
 from easyfl_ext.weights.named import ModelCopier, Weights, distinct, load_weights, moved, named_tensors, share_weights
-
-if TYPE_CHECKING:
-    from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
 
 
 def capture_upload(
     client: BaseClient,
     reply: Reply,
-    runtime: "ClientRuntime",
-    download: "ReceivedModel",
+    runtime: TurnEnvironment,
+    download: ReceivedModel,
     memory: Tree,
     own: KeptModel | None,
 ) -> nn.Module | None:
@@ -75,7 +73,7 @@ def payload_bytes(payload: object) -> int:
     return sum(tensor.nbytes for tensor in list_tensors(payload))
 
 
-def _decoder_shares(runtime: "ClientRuntime", download: "ReceivedModel", cid: str) -> dict[str, float]:
+def _decoder_shares(runtime: TurnEnvironment, download: ReceivedModel, cid: str) -> dict[str, float]:
     """For each tensor of an optional task's decoder, the share of the client's samples that have the task."""
     optional = [name for name, task in runtime.objective.tasks.items() if task.optional and name]
     if not optional:
@@ -104,14 +102,14 @@ def _as_tensor(value: object) -> Tensor:
         raise TrainingError(f"extras holds tensors and numbers, in dicts, not {type(value).__name__}.") from None
 
 
-def _has_own_shapes(local: Weights, download: "ReceivedModel") -> bool:
+def _has_own_shapes(local: Weights, download: ReceivedModel) -> bool:
     """Whether a client's local parts are such that the global model's values cannot take their place."""
     shapes = {name: download.weights[name].shape for name in download.layout.local}
     return bool(local) and {name: tensor.shape for name, tensor in local.items()} != shapes
 
 
 @torch.no_grad()
-def _without_private_parts(model: nn.Module, download: "ReceivedModel", frozen: FrozenWeights) -> nn.Module:
+def _without_private_parts(model: nn.Module, download: ReceivedModel, frozen: FrozenWeights) -> nn.Module:
     """A copy of `model` in which whatever is not sent, such as a personal head, is the global model's."""
     whole = ModelCopier(model).copy(copy_frozen=frozen.placed)
     originals, sent = distinct(named_tensors(download.model)), set(download.layout.sent)

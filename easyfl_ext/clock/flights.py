@@ -6,7 +6,7 @@ A turn is a function, so a flight is only a few numbers until it is nearly due, 
 import heapq
 from typing import NamedTuple, cast
 
-from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.clock.timing import Clock
 from easyfl_ext.messages import Instruction, Reply, decode
 from easyfl_ext.weights import Weights

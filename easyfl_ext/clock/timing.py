@@ -13,8 +13,8 @@ from easyfl_ext.server.aggregation import Aggregate
 from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
-from easyfl_ext.transport.base import Delivery, add_to_sum
-from easyfl_ext.transport.single_uploads import Apart
+from easyfl_ext.transport.base import SummedChunk, add_to_sum
+from easyfl_ext.transport.single_uploads import SingleUploads
 from easyfl_ext.version import predates
 
 #: A backward pass takes about twice the work of a forward pass.
@@ -88,7 +88,7 @@ class Clock:
             seconds = device.seconds(bytes_down, batches * FORWARD_SHARE, bytes_up)
             self.now = max(self.now, device.after(start, seconds))
 
-    def race(self, cohort: Cohort, cids: Sequence[str]) -> Iterator[Delivery[Aggregate]]:
+    def race(self, cohort: Cohort, cids: Sequence[str]) -> Iterator[SummedChunk[Aggregate]]:
         """A synchronous round's deliveries, without those that come too late. The round's time then has passed."""
         start, rule, conf = self.now, cohort.aggregate.rule, as_settings(cohort.download.instruction.conf)
 
@@ -104,7 +104,7 @@ class Clock:
         # Only a finished turn shows its bytes, so no update may join a sum before the winners are known.
         entries = (
             _Entry(arrival(reply), delivery.total.restore(reply), delivery.models.get(reply.cid))
-            for delivery in cohort.deliveries(cids, Apart())
+            for delivery in cohort.deliveries(cids, SingleUploads())
             for reply in delivery.replies
         )
         timely = self._first_in(entries, start + (self.fleet.options.deadline or math.inf))
@@ -113,7 +113,7 @@ class Clock:
             download = cohort.download_of(entry.reply.cid)
             total = rule.start(download.layout)
             add_to_sum(total, entry.reply, download.instruction)
-            yield Delivery([entry.reply], total, {} if entry.model is None else {entry.reply.cid: entry.model})
+            yield SummedChunk([entry.reply], total, {} if entry.model is None else {entry.reply.cid: entry.model})
 
     def _first_in(self, entries: Iterable["_Entry"], deadline: float) -> list["_Entry"]:
         """Those that arrive before the round closes, in their own order. Of two at one time, the earlier is first."""

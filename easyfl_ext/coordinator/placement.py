@@ -19,8 +19,9 @@ from easyfl_ext.inspection import is_built_in, lacks_consent
 from easyfl_ext.planning.plan import RunPlan, uses_channels_last
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.state_store import StateStore
+from easyfl_ext.torch_internals import CAN_TRACE
 from easyfl_ext.training.fast import cuda
-from easyfl_ext.training.fast.watch import StateWatcher
+from easyfl_ext.training.fast.state_watcher import StateWatcher
 from easyfl_ext.training.numerics import allowed_cores, local_device, resolve_device
 from easyfl_ext.training.optimizers import check_optimizer
 from easyfl_ext.training.step import losses_code
@@ -146,6 +147,8 @@ def _replay_obstacle(conf: DictConfig) -> str | None:
         return "execution.graphs is off"
     if cuda.stream_class(conf.device) is None:
         return "graphs need a CUDA device"
+    if not CAN_TRACE:
+        return "this version of torch hides a step's operations"
     return None if conf.server.turn_timeout is None else "server.turn_timeout could interrupt a capture"
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from easyfl_ext.torch_internals import flatten
+
 #: Tensors below this size are joined before they are summed, which takes fewer calls.
 _SMALL_TENSOR = 8192
 
@@ -94,7 +96,7 @@ def _totals(tensors: Iterable[Tensor]) -> list[Tensor]:
         if dtype.is_floating_point or dtype.is_complex:
             small = [tensor for tensor in alike if tensor.numel() < _SMALL_TENSOR]
             parts = [tensor for tensor in alike if tensor.numel() >= _SMALL_TENSOR]
-            parts += [torch._utils._flatten_dense_tensors(small)] if small else []
+            parts += [flatten(small)] if small else []
             wide = torch.promote_types(dtype, torch.float32)
             sums = torch.stack([part.sum(dtype=wide) for part in parts])
             totals.append(sums.abs() if dtype.is_complex else sums)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from easyfl_ext.torch_internals import tree_map_tensors
 from easyfl_ext.types import Tree
 
 #: A figure or its weight. A tensor holds one number, which stays on its device until it is read.
@@ -44,7 +44,7 @@ class Metrics:
 
     def keep(self, key: str, batch: object) -> None:
         """Keep a batch's tensors. They are copied, as they may lie in a reused buffer or in a worker's mapped file."""
-        self.kept.setdefault(key, []).append(tree_map_only(Tensor, lambda part: part.detach().clone(), batch))
+        self.kept.setdefault(key, []).append(tree_map_tensors(lambda part: part.detach().clone(), batch))
         self.computed, self.undefined = {}, {}
 
     def merge(self, other: "Metrics") -> None:
@@ -63,7 +63,7 @@ class Metrics:
         """Turn sums into plain numbers, and bring the rest to the CPU, in place."""
         self.sums()
         if self.tallies or self.kept:
-            self.tallies, self.kept = tree_map_only(Tensor, Tensor.cpu, (self.tallies, self.kept))
+            self.tallies, self.kept = tree_map_tensors(Tensor.cpu, (self.tallies, self.kept))
         return self
 
     def sums(self) -> dict[str, tuple[float, float]]:

@@ -4,10 +4,11 @@ import math
 
 from torch import Tensor, nn
 
+from easyfl_ext.torch_internals import BatchOrInstanceNorm
 from easyfl_ext.weights import ModelCopier
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+_NORMS = (BatchOrInstanceNorm, nn.GroupNorm, nn.LayerNorm)
 
 
 def hidden_layers(model: nn.Module) -> list[nn.Module]:
@@ -69,5 +70,5 @@ def note_sizes(module: nn.Module) -> None:
         module.num_channels, module.num_groups = len(weight), math.gcd(module.num_groups, len(weight))
     elif isinstance(module, nn.LayerNorm):
         module.normalized_shape = tuple(weight.shape)
-    elif isinstance(module, nn.modules.batchnorm._NormBase):
+    elif isinstance(module, BatchOrInstanceNorm):
         module.num_features = len(weight)

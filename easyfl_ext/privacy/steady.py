@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.training.fast.watch import StateWatcher
+from easyfl_ext.training.fast.state_watcher import StateWatcher
 from easyfl_ext.weights.copy_on_write import is_shared, memory_of
 
 

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.upload import payload_bytes
 from easyfl_ext.config.resolve import CORE_KEYS, as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.attacks.adversary import Adversary
-from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.upload import payload_bytes
 from easyfl_ext.datasets.finite import first_non_finite
 from easyfl_ext.errors import DataError, TrainingError
@@ -17,7 +17,7 @@ from easyfl_ext.messages import Reply
 from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.context import RunContext
-from easyfl_ext.transport.base import Delivery, Sum, Summing, add_to_sum
+from easyfl_ext.transport.base import Sum, SummedChunk, Summing, add_to_sum
 from easyfl_ext.version import predates
 from easyfl_ext.weights import Weights, all_finite, load_weights, moved, named_tensors
 
@@ -78,7 +78,7 @@ class Cohort:
             self.bytes_to.update({cid: size + self._federation.shifts.deliver([cid]) for cid in members})
         return cids
 
-    def deliveries(self, cids: Sequence[str], summing: Summing[Sum]) -> Iterator[Delivery[Sum]]:
+    def deliveries(self, cids: Sequence[str], summing: Summing[Sum]) -> Iterator[SummedChunk[Sum]]:
         for download, members in self._by_download(cids).items():
             yield from self._federation.transport.train(download, members, summing, self._conf.rounds - self._round)
 

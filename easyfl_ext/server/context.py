@@ -8,7 +8,7 @@ from torch import nn
 
 from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.tasks.nested import Inputs, Key, Target, Value, entries, entry, map_tensors
+from easyfl_ext.torch_internals import original_module
 
 #: A dict or a tuple is the model's one argument, or its entries are the keywords, or the arguments in their order.
 Style = Literal["auto", "whole", "keywords", "positions"]
@@ -62,7 +63,7 @@ def has_entries(inputs: object) -> bool:
 def parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
     """Those of `forward`. A scripted model shows none."""
     try:
-        return inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+        return inspect.signature(original_module(model).forward).parameters
     except (TypeError, ValueError):
         return {}
 

@@ -9,13 +9,13 @@ from typing import Any, SupportsFloat, cast
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.tasks.labels import IGNORED, PassingOver, class_axis, count_labelled, with_ignored_as
 from easyfl_ext.tasks.scores import Rows, Score
 from easyfl_ext.tasks.task import Metric, Task
+from easyfl_ext.torch_internals import tree_flatten, tree_unflatten
 
 #: The key under which outputs and targets are kept for a user's own metrics.
 OUTPUTS = "outputs"

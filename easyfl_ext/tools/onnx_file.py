@@ -16,6 +16,7 @@ from easyfl_ext.models.agreement import disagreement
 from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Inputs, entries, held_tensors, list_tensors, map_tensors
+from easyfl_ext.torch_internals import original_module
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.types import Tree
 from easyfl_ext.weights.named import floating_type
@@ -78,7 +79,7 @@ def write_onnx(model: nn.Module, example: Example, path: Path) -> Tree:
     named = _by_name(inputs, "input")
     if not named or len(held_tensors(inputs)) != len(list_tensors(inputs)):
         raise NoOnnxError(f"ONNX takes tensors, and the model takes a {type(inputs).__name__} that is more than those.")
-    function = _OnTensors(getattr(model, "_orig_mod", model), inputs, example.objective).eval()
+    function = _OnTensors(original_module(model), inputs, example.objective).eval()
     # The exporter would take two equal views of one tensor for one input.
     tensors = tuple(tensor.clone() for tensor in named.values())
     try:

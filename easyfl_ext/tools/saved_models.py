@@ -10,7 +10,8 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.client.base import BaseClient
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.client.turn import Turn
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.config.sources import Source
@@ -103,5 +104,11 @@ class SavedModels:
         no_data = DataBundle(IndexedDataset(TensorSamples(torch.empty(0), {})))
         states, model = StateStore(self._folder.states, 0, self._states), self._download.model
         return ClientRuntime(
-            self._client_class, no_data, Objective({}), self._conf.seed, "cpu", states, lambda _: model
+            client_class=self._client_class,
+            data=no_data,
+            objective=Objective({}),
+            seed=self._conf.seed,
+            device="cpu",
+            states=states,
+            build_model=lambda _: model,
         )

@@ -5,6 +5,7 @@ from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks.calling import widened
 from easyfl_ext.tasks.nested import held_tensors
 from easyfl_ext.tasks.scope import TurnScope, turn_scope
+from easyfl_ext.torch_internals import BatchNorm, foreach_copy_, is_compiled
 from easyfl_ext.training import loop, rates
 from easyfl_ext.training.batches import batch_mover, model_call, model_output, sample_count
 from easyfl_ext.training.evaluation import evaluate
@@ -15,6 +16,7 @@ from easyfl_ext.training.step import Step, Tape, losses_code
 from easyfl_ext.training.task_weighting import weighted
 
 __all__ = [
+    "BatchNorm",
     "Draws",
     "Metrics",
     "Passes",
@@ -25,8 +27,10 @@ __all__ = [
     "TurnScope",
     "batch_mover",
     "evaluate",
+    "foreach_copy_",
     "gradients_of",
     "held_tensors",
+    "is_compiled",
     "loop",
     "losses_code",
     "model_call",

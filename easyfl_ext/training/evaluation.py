@@ -19,7 +19,7 @@ from easyfl_ext.types import Device
 
 #: Outputs and targets that wait to be measured together take about this much memory.
 JOINED_BYTES = 32 * 2**20
-Answer = tuple[object, Target, int]
+Prediction = tuple[object, Target, int]
 
 
 @torch.no_grad()
@@ -35,7 +35,7 @@ def evaluate(
     model.eval()
     metrics, forward, lane = Metrics(), _forward_of(model, objective), turn_scope().lane
     given = 2 if objective.call.target_name else 1
-    answers: Iterable[Answer] = (
+    predictions: Iterable[Prediction] = (
         (forward(batch[:given]), batch[1], sample_count(batch))
         for batch in map(batch_mover(model, device), map(as_pair, batches))
     )
@@ -46,8 +46,8 @@ def evaluate(
     else:
         joins = bool(lane and lane.stream and is_built_in_loss)
     if joins:
-        answers = _joined(answers)
-    for output, target, count in answers:
+        predictions = _joined(predictions)
+    for output, target, count in predictions:
         objective.measure(output, target, count, metrics, loss_fn)
     for module, was_training in modes:
         module.training = was_training
@@ -76,8 +76,8 @@ def _forward_of(model: nn.Module, objective: Objective) -> Callable[[tuple[objec
     return lambda given: replay.run(forward, given)
 
 
-def _joined(answers: Iterable[Answer]) -> Iterator[Answer]:
-    for outline, alike in itertools.groupby(answers, _outline):
+def _joined(predictions: Iterable[Prediction]) -> Iterator[Prediction]:
+    for outline, alike in itertools.groupby(predictions, _outline):
         for first in alike:
             size = sum(tensor.nbytes for tensor in list_tensors(first[:2]))
             group = [first, *itertools.islice(alike, JOINED_BYTES // max(size, 1) if outline else 0)]  # noqa: B031
@@ -85,12 +85,12 @@ def _joined(answers: Iterable[Answer]) -> Iterator[Answer]:
             yield (_join(outputs), _join(targets), sum(counts)) if len(group) > 1 else first
 
 
-def _outline(answer: Answer) -> list[object] | None:
-    """Equal for answers that can be joined along their first axis, and None for any that cannot."""
+def _outline(prediction: Prediction) -> list[object] | None:
+    """Equal for predictions that can be joined along their first axis, and None for any that cannot."""
     outline: list[object] = []
-    for side in answer[:2]:
+    for side in prediction[:2]:
         for name, part in side.items() if isinstance(side, dict) else [("", side)]:
-            if not isinstance(part, Tensor) or part.shape[:1] != (answer[2],):
+            if not isinstance(part, Tensor) or part.shape[:1] != (prediction[2],):
                 return None
             outline.append((name, part.shape[1:], part.dtype))
     return outline

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from easyfl_ext.tasks.scope import turn_scope
+from easyfl_ext.torch_internals import foreach_copy_
 from easyfl_ext.training.fast.tracing import Draws
 from easyfl_ext.training.step import Tape
 
@@ -117,6 +118,6 @@ def staged(key: Hashable, tensors: Sequence[Tensor]) -> list[Tensor]:
 def _assign(tensors: list[Tensor], values: list[Tensor]) -> None:
     if tensors:
         # Through `data`, so that a term which a mixin has already computed can still be differentiated.
-        torch._foreach_copy_([tensor.data for tensor in tensors], values)
+        foreach_copy_([tensor.data for tensor in tensors], values)
         # Autocast keeps its half-precision copy of each weight until its block ends.
         torch.clear_autocast_cache()

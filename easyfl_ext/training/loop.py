@@ -20,7 +20,7 @@ from easyfl_ext.training.step import LOSS, Figures, Step, Stepper
 __all__ = ["Epoch", "Learner", "follow_plateau", "train"]
 
 
-class Steps(Protocol):
+class StepTaker(Protocol):
     """A form of the step: `Stepper` for one client, `StackedTrainer` for several."""
 
     def rate(self) -> float: ...
@@ -73,7 +73,7 @@ def follow_plateau(plateau: rates.PlateauSchedule, epoch: Epoch, optimizer: Opti
     rates.set_rate(optimizer, plateau.observe(epoch.losses, optimizer.param_groups[0]["lr"]))
 
 
-def run_steps(steps: Steps, learners: Sequence[Learner], conf: Settings, epochs: int) -> None:
+def run_steps(steps: StepTaker, learners: Sequence[Learner], conf: Settings, epochs: int) -> None:
     """Learners that train together share one ledger."""
     accumulated, limit = getattr(conf, "virtual_batch_multiplier", 1), getattr(conf, "local_steps", None)
     schedules = [local_epochs(learner.loader, epochs, limit and limit * accumulated) for learner in learners]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim import optimizer as torch_optimizer
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
@@ -16,6 +15,7 @@ from torch.optim.sgd import sgd
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.figures.metrics import Number
+from easyfl_ext.torch_internals import foreach_add, foreach_add_, foreach_mul_, foreach_zero_, may_have_step_hooks
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import ModelCopier
 
@@ -126,11 +126,10 @@ class KeptUpdater(Updater):
     @staticmethod
     def suits(optimizer: Optimizer, fused: bool) -> bool:
         """Whether the optimiser's `step` is certain to do what ours does. Adam gains only where it is fused."""
-        hooks = [torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks]
         return (
             (type(optimizer) is SGD or (fused and type(optimizer) in (Adam, AdamW)))
             and "step" not in vars(optimizer)
-            and not any([*hooks, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks])
+            and not may_have_step_hooks(optimizer)
             and not any(group.get(name) for group in optimizer.param_groups for name in _UNUSUAL_OPTIONS)
             and not any(isinstance(value, Tensor) for group in optimizer.param_groups for value in group.values())
             and all(group["params"] for group in optimizer.param_groups)
@@ -193,12 +192,12 @@ class KeptUpdater(Updater):
             return
         # The operations of torch's own loop, and so its bits, in a few calls.
         if decay:
-            gradients = torch._foreach_add(gradients, weights, alpha=decay)
+            gradients = foreach_add(gradients, weights, alpha=decay)
         if momentum:
-            torch._foreach_mul_(velocities, momentum)
-            torch._foreach_add_(velocities, gradients)
-            gradients = torch._foreach_add(gradients, velocities, alpha=momentum) if nesterov else velocities
-        torch._foreach_add_(weights, gradients, alpha=-rate)
+            foreach_mul_(velocities, momentum)
+            foreach_add_(velocities, gradients)
+            gradients = foreach_add(gradients, velocities, alpha=momentum) if nesterov else velocities
+        foreach_add_(weights, gradients, alpha=-rate)
 
     def _adam(self, weights: list[Tensor], gradients: list[Tensor], states: list[Tree], group: Tree, rate: Any) -> None:
         first, second, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
@@ -227,4 +226,4 @@ class KeptUpdater(Updater):
                         tensor.copy_(torch.as_tensor(earlier[name]).to_dense())
                 earlier.update(kept)
         if blank:
-            torch._foreach_zero_(blank)
+            foreach_zero_(blank)

@@ -13,10 +13,11 @@ from easyfl_ext.figures.metrics import Metrics, Number
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.tasks.scope import TurnScope
+from easyfl_ext.torch_internals import foreach_add_
 from easyfl_ext.training.batches import autocast, batch_mover, sample_count
-from easyfl_ext.training.fast.kept import KeptModel
 from easyfl_ext.training.fast.lanes import Lane
 from easyfl_ext.training.fast.replay import Program, Replay, not_replayed, own_copy
+from easyfl_ext.training.fast.reused_models import KeptModel
 from easyfl_ext.training.optimizers import KeptUpdater, Updater
 from easyfl_ext.types import Device
 
@@ -186,8 +187,8 @@ class Stepper:
         if used := [(weight.grad, weight, offset) for weight, offset in pairs if weight.grad is not None]:
             gradients, weights, offsets = zip(*used, strict=True)
             if self._step.proximal:
-                torch._foreach_add_(gradients, weights, alpha=self._step.proximal)
-            torch._foreach_add_(gradients, offsets)
+                foreach_add_(gradients, weights, alpha=self._step.proximal)
+            foreach_add_(gradients, offsets)
 
     def _start_replay(self, lane: Lane, optimizer_key: Hashable | None) -> Replay | None:
         if lane.replayer is None:

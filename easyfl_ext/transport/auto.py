@@ -7,10 +7,11 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.transport.backend import Backend, InlineBackend
-from easyfl_ext.transport.jobs import Job, Report, Result
+from easyfl_ext.transport.jobs import Job, JobReport, Result
 from easyfl_ext.transport.process import ProcessBackend, can_fork
 from easyfl_ext.transport.worker import pack_shared
 
@@ -38,7 +39,7 @@ class AutoBackend(Backend):
 
     def map(
         self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
-    ) -> Iterator[Report[Result]]:
+    ) -> Iterator[JobReport[Result]]:
         if self._is_forked and not self._may_fork():
             logger.info("Ending the forked workers: a global that the model or a loss uses has changed.")
             self.close()

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.seeding import preserved_streams
-from easyfl_ext.transport.jobs import Job, Report, Result
+from easyfl_ext.transport.jobs import Job, JobReport, Result
 
 logger = logging.getLogger(__name__)
 ATTEMPTS = 3
@@ -25,7 +26,7 @@ class Backend(ABC):
     @abstractmethod
     def map(
         self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
-    ) -> Iterator[Report[Result]]:
+    ) -> Iterator[JobReport[Result]]:
         """Each job's result, in the jobs' order.
 
         At most about `window` results wait for their turn at once. `repeats` is how often such a pass is yet to come.
@@ -41,7 +42,7 @@ class InlineBackend(Backend):
 
     def map(
         self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
-    ) -> Iterator[Report[Result]]:
+    ) -> Iterator[JobReport[Result]]:
         for job in jobs:
             # A job in a worker would leave this process's streams alone too.
             with preserved_streams():
@@ -81,7 +82,7 @@ class PoolBackend(Backend, Generic[Published, Ticket]):
 
     def map(
         self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
-    ) -> Iterator[Report[Result]]:
+    ) -> Iterator[JobReport[Result]]:
         window = max(window, 2 * self.workers)
         published = self._publish(shared)
         tickets: dict[int, Ticket] = {}

@@ -7,7 +7,7 @@ from typing import Generic, NoReturn, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
-from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.figures.metrics import Metrics
@@ -35,7 +35,7 @@ class Summing(Protocol[Sum]):
 
 
 @dataclass
-class Delivery(Generic[Sum]):
+class SummedChunk(Generic[Sum]):
     """Some clients' replies, in order. Their updates and extras have gone into `total`, unless weights were wanted."""
 
     replies: list[Reply]
@@ -70,11 +70,11 @@ class Transport(ABC):
 
     def train(
         self, download: ReceivedModel, cids: Sequence[str], summing: Summing[Sum], repeats: float
-    ) -> Iterator[Delivery[Sum]]:
+    ) -> Iterator[SummedChunk[Sum]]:
         """The replies in chunks, each summed. `repeats` is how often such an exchange is yet to come."""
         replies, size = self.exchange(download.instruction, cids), chunk_size(len(cids))
         for start in range(0, len(cids), size):
-            delivery = Delivery([next(replies) for _ in cids[start : start + size]], summing.start(download.layout))
+            delivery = SummedChunk([next(replies) for _ in cids[start : start + size]], summing.start(download.layout))
             for reply in delivery.replies:
                 add_to_sum(delivery.total, reply, download.instruction)
             yield delivery

@@ -9,7 +9,8 @@ from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
 
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.client.stacking import train_together
 from easyfl_ext.client.turn import Outcome, Turn
 from easyfl_ext.errors import TrainingError, blame, first_line
@@ -30,7 +31,7 @@ States = dict[str, SavedState | None]
 
 
 @dataclass
-class Report(Generic[Result]):
+class JobReport(Generic[Result]):
     """A job's result, how many of its steps took each path, and why any took a slower one."""
 
     result: Result
@@ -44,12 +45,12 @@ class Job(ABC, Generic[Result]):
     #: Roughly how long it takes beside the others of its pass.
     cost: float
 
-    def run(self, runtime: ClientRuntime, download: ReceivedModel) -> Report[Result]:
+    def run(self, runtime: ClientRuntime, download: ReceivedModel) -> JobReport[Result]:
         engine = runtime.engine
         while True:
             engine.counts.clear()
             try:
-                result = self.work(runtime, download.at(runtime))
+                result = self.work(runtime, runtime.place(download))
                 is_short = False
             except Exception as error:
                 if not (is_short := engine.could_avoid(error)):
@@ -61,7 +62,7 @@ class Job(ABC, Generic[Result]):
             elif not engine.must_repeat():
                 break
         warnings, engine.warnings = engine.warnings, []
-        return Report(result, engine.counts.copy(), warnings)
+        return JobReport(result, engine.counts.copy(), warnings)
 
     def without_files(self, runtime: ClientRuntime) -> "Job[Result]":
         """The same job for a machine that cannot read this one's files."""
@@ -176,7 +177,7 @@ class EarlierJob(TrainJob[Sum]):
     def work(self, runtime: ClientRuntime, download: ReceivedModel) -> list[tuple[Sum, list[Outcome]]]:
         instruction, model = cast(Instruction, decode(self.encoded)), download.copier.copy(runtime.device)
         load_weights(model, instruction.weights)
-        return super().work(runtime, ReceivedModel(instruction, model).at(runtime))
+        return super().work(runtime, runtime.place(ReceivedModel(instruction, model)))
 
 
 def _queue_turn(chunk: _Chunk[Sum], turn: Turn, lane: Lane) -> None:

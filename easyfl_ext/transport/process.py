@@ -18,12 +18,13 @@ import psutil
 import torch
 import tqdm
 
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
-from easyfl_ext.transport.jobs import Job, Report, Result
+from easyfl_ext.transport.jobs import Job, JobReport, Result
 from easyfl_ext.transport.pickled import Pickled, SharedFile
-from easyfl_ext.transport.worker import Answer, Briefing, Worker, pack_shared
+from easyfl_ext.transport.worker import Briefing, JobAnswer, Worker, pack_shared
 
 _worker: Worker
 #: An answer file of this size marks a job that has started and not ended.
@@ -63,7 +64,7 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
 
     def map(
         self, shared: ReceivedModel, jobs: Sequence[Job[Result]], window: int, repeats: float
-    ) -> Iterator[Report[Result]]:
+    ) -> Iterator[JobReport[Result]]:
         return super().map(shared, jobs, int(min(window, self._widest)), repeats)
 
     def readiness(self) -> bool | None:
@@ -115,7 +116,7 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
             ticket.future.result()
         except BrokenProcessPool as error:
             raise WorkerLostError(str(error)) from error
-        answer: Answer = ticket.answer.take().open(self._frozen)
+        answer: JobAnswer = ticket.answer.take().open(self._frozen)
         return answer.deliver()
 
     def _running(self, tickets: dict[int, _Ticket]) -> list[int]:

@@ -19,7 +19,8 @@ import cloudpickle
 import numpy as np
 import torch
 
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import ConfigError, TrainingError, import_extra
 from easyfl_ext.training.numerics import allowed_cores
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError

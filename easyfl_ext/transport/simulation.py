@@ -10,7 +10,8 @@ from typing import TypeVar
 from torch import nn
 
 from easyfl_ext.client.base import MANAGED_ATTRIBUTES
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.client.stacking import model_obstacle
 from easyfl_ext.client.turn import TRAIN_RECORD, Turn
 from easyfl_ext.datasets.federated import FederatedDataset
@@ -20,9 +21,9 @@ from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.transport.backend import Backend, InlineBackend
-from easyfl_ext.transport.base import Delivery, Sum, Summing, Transport, chunk_size
+from easyfl_ext.transport.base import Sum, SummedChunk, Summing, Transport, chunk_size
 from easyfl_ext.transport.jobs import EarlierJob, Job, SliceJob, States, TestJob, TrainJob
-from easyfl_ext.transport.single_uploads import Apart
+from easyfl_ext.transport.single_uploads import SingleUploads
 from easyfl_ext.weights.named import structure
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class Simulation(Transport):
 
     def train(
         self, download: ReceivedModel, cids: Sequence[str], summing: Summing[Sum], repeats: float
-    ) -> Iterator[Delivery[Sum]]:
+    ) -> Iterator[SummedChunk[Sum]]:
         batched, sends_models = self._can_stack(download.model), download.instruction.wants_weights
         if batched:
             chunk = size = self._stack_size(len(cids), sum(weight.nbytes for weight in download.weights.values()))
@@ -92,11 +93,11 @@ class Simulation(Transport):
                 for outcome in outcomes:
                     self.runtime.stage(outcome)
                 models = {outcome.reply.cid: outcome.model for outcome in outcomes if outcome.model is not None}
-                yield Delivery([outcome.reply for outcome in outcomes], total, models)
+                yield SummedChunk([outcome.reply for outcome in outcomes], total, models)
 
     def train_apart(self, download: ReceivedModel, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
         parts = zip(self._chunks(list(turns), 1, "train"), turns.values(), strict=True)
-        jobs = [EarlierJob(*part, Apart(), False, 1, encoded) for part, encoded in parts]
+        jobs = [EarlierJob(*part, SingleUploads(), False, 1, encoded) for part, encoded in parts]
         for ((apart, (outcome,)),) in self._map(download, jobs, LARGEST_WINDOW, repeats):
             self.runtime.stage(outcome)
             yield apart.restore(outcome.reply)

@@ -11,13 +11,13 @@ from easyfl_ext.weights import Layout, Weights
 
 
 @dataclass
-class Apart:
+class SingleUploads:
     """A `PartialSum` that keeps each client's update and extras as they came."""
 
     parts: dict[str, tuple[Weights, Tree]] = field(default_factory=dict)
 
-    def start(self, layout: Layout) -> "Apart":
-        return Apart()
+    def start(self, layout: Layout) -> "SingleUploads":
+        return SingleUploads()
 
     def add(self, reply: Reply) -> None:
         self.parts[reply.cid] = reply.update, reply.extras

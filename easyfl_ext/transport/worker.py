@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from easyfl_ext.client.runtime import ClientRuntime, ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.storage import pickling
 from easyfl_ext.training.numerics import Numerics, use_device
@@ -51,7 +52,7 @@ def unsendable(what: str, error: Exception) -> ConfigError:
     )
 
 
-class Answer(NamedTuple):
+class JobAnswer(NamedTuple):
     """A job's result or its error, with what it logged, for the parent to log in the jobs' order."""
 
     result: Any
@@ -103,17 +104,17 @@ class Worker:
         return self._runtime is not None
 
     def run(self, number: int, read_shared: Callable[[], Pickled], job: Job[Result]) -> Pickled:
-        """Run a job of pass `number`, whose shared value is read once. Gives an `Answer`."""
+        """Run a job of pass `number`, whose shared value is read once. Gives a `JobAnswer`."""
         frozen = None if self._runtime is None else self._runtime.frozen
         return Pickled.of(self._answer(number, read_shared, job), frozen=frozen)
 
-    def _answer(self, number: int, read_shared: Callable[[], Pickled], job: Job[Result]) -> Answer:
+    def _answer(self, number: int, read_shared: Callable[[], Pickled], job: Job[Result]) -> JobAnswer:
         self._recorder.log = []
         try:
             if self._runtime is None:
                 raise self._failure
             if self._shared[0] != number:
                 self._shared = (number, read_shared().open(self._runtime.frozen))
-            return Answer(job.run(self._runtime, self._shared[1]), None, self._recorder.log)
+            return JobAnswer(job.run(self._runtime, self._shared[1]), None, self._recorder.log)
         except EasyFLError as error:
-            return Answer(None, error, self._recorder.log)
+            return JobAnswer(None, error, self._recorder.log)

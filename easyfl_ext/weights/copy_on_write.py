@@ -6,10 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from easyfl_ext.torch_internals import address_of, is_shared, lazy_clone
 from easyfl_ext.types import Device
-
-address_of = torch._C._data_address  # type: ignore[attr-defined]
-is_shared = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def own_copy(tensor: Tensor, device: Device) -> Tensor:
@@ -22,7 +20,7 @@ def shared_copy(tensor: Tensor, device: Device | None = None) -> Tensor:
     if tensor.device == device and _can_share(tensor):
         # Torch shares only memory of its own, and not that of a mapped file.
         with suppress(RuntimeError):
-            return torch._lazy_clone(tensor.detach())
+            return lazy_clone(tensor.detach())
     return own_copy(tensor, device)
 
 
@@ -58,5 +56,5 @@ def raw_bytes(tensor: Tensor) -> memoryview:
         return memoryview(b"")
     start = address_of(tensor) + tensor.storage_offset() * tensor.itemsize
     memory = (ctypes.c_ubyte * tensor.nbytes).from_address(start)
-    memory.owner = torch._lazy_clone(tensor) if is_shared(tensor) else tensor  # type: ignore[attr-defined]
+    memory.owner = lazy_clone(tensor) if is_shared(tensor) else tensor  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")

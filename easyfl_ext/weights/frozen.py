@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, StateError, TrainingError
 from easyfl_ext.figures.ledger import all_finite
+from easyfl_ext.torch_internals import address_of, is_shared
 from easyfl_ext.types import Device, Tree
 from easyfl_ext.weights.copy_on_write import (
     actual_device,
-    address_of,
     cheap_copy,
-    is_shared,
     memory_of,
     own_copy,
     raw_bytes,

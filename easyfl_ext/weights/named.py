@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, TrainingError
 from easyfl_ext.figures.ledger import all_finite
+from easyfl_ext.torch_internals import BatchNorm, is_shared
 from easyfl_ext.types import Device
-from easyfl_ext.weights.copy_on_write import cheap_copy, is_shared, memory_of, own_copy
+from easyfl_ext.weights.copy_on_write import cheap_copy, memory_of, own_copy
 
 #: Tensors by their `state_dict` names.
 Weights = dict[str, Tensor]
@@ -151,7 +152,7 @@ def structure(model: nn.Module) -> list[object]:
 def has_batch_norm(model: nn.Module) -> bool:
     """Whether the model has a BatchNorm layer, even a scripted one."""
     return any(
-        isinstance(module, nn.modules.batchnorm._BatchNorm)
+        isinstance(module, BatchNorm)
         or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name)
         for module in model.modules()
     )

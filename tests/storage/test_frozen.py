@@ -12,8 +12,8 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, StorageError, TrainingError
+from easyfl_ext.torch_internals import address_of
 from easyfl_ext.transport.pickled import Pickled
-from easyfl_ext.weights.copy_on_write import address_of
 from easyfl_ext.weights.frozen import FrozenWeights, digest_of, shifted
 from tests.coordinator.test_resume import interrupted
 from tests.support import Net, assert_close, assert_identical, assert_same_run, register_problem, run, seeded_model

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from easyfl_ext.torch_internals import CAN_REUSE, foreach_copy_
 from easyfl_ext.training.fast.cuda import Stream
-from easyfl_ext.training.fast.kept import Blueprint, KeptModel
 from easyfl_ext.training.fast.replay import Replayer
+from easyfl_ext.training.fast.reused_models import Blueprint, KeptModel
 from easyfl_ext.training.optimizers import Buffers, KeptUpdater, Updater
 from easyfl_ext.weights import ModelCopier
 
@@ -61,7 +62,7 @@ class Lane:
     def lend(self, blueprint: Blueprint) -> nn.Module:
         """A copy of the blueprint's model, which is the turn's own to change."""
         signature, place = blueprint.copier.signature, len(self.lent)
-        if signature is None or place == MOST_LENT:
+        if not CAN_REUSE or signature is None or place == MOST_LENT:
             return blueprint.copier.copy(blueprint.device)
         models = self._models.setdefault(signature, [])
         if place < len(models) and not (models[place].blind_spot or models[place].refill(blueprint)):
@@ -99,7 +100,7 @@ class Lane:
     def staged(self, key: Hashable, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The values of `tensors`, in buffers whose addresses last as long as this lane's graphs do."""
         buffers = self._kept(key, lambda: [torch.empty_like(tensor) for tensor in tensors])
-        torch._foreach_copy_(buffers, list(tensors))
+        foreach_copy_(buffers, list(tensors))
         return list(buffers)
 
     def forget(self) -> None:

@@ -17,8 +17,8 @@ from easyfl_ext.datasets.samples import list_tensors, map_tensors
 from easyfl_ext.errors import first_line
 from easyfl_ext.seeding import RandomState
 from easyfl_ext.training.fast.cuda import Graph, Stream
+from easyfl_ext.training.fast.state_watcher import StateWatcher
 from easyfl_ext.training.fast.tracing import NotReplayableError, Trace, rewinding_by
-from easyfl_ext.training.fast.watch import StateWatcher
 
 #: From a step's inputs to its results: tensors and plain values, in lists, tuples and dicts.
 StepFunction = Callable[[Any], Any]

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Batch, Inputs, Target
 from easyfl_ext.tasks.scope import TurnScope
+from easyfl_ext.torch_internals import CAN_REUSE, parameter_slots
 from easyfl_ext.training.batches import move_batch, sample_count
-from easyfl_ext.training.fast.kept import Blueprint, KeptModel
 from easyfl_ext.training.fast.lanes import Lane
 from easyfl_ext.training.fast.replay import Program, Replay, not_replayed
+from easyfl_ext.training.fast.reused_models import Blueprint, KeptModel
 from easyfl_ext.training.fast.stacked_sgd import Stack, StepRule
 from easyfl_ext.training.step import LOSS, NOT_KEPT, Figures, Tape, losses_code
 from easyfl_ext.types import Tree
@@ -44,7 +45,7 @@ class ParameterStack:
         self.signature, self.values = copier.signature, stack_parameters(copier.model, clients, device)
         rows = [dict(zip(self.values, row, strict=True)) for row in zip(*self.values.values(), strict=True)]
         self.kept: list[KeptModel] = [
-            KeptModel(blueprint, row, has_own_client) for row in [*rows, None] if self.signature
+            KeptModel(blueprint, row, has_own_client) for row in [*rows, None] if CAN_REUSE and self.signature
         ]
         if any(kept.blind_spot for kept in self.kept):
             self.kept = []
@@ -101,8 +102,8 @@ class StackedTrainer:
         self._slots: list[tuple[Tree, str, str]] = []
         names = {id(parameter): name for name, parameter in template.named_parameters() if name in stacked}
         for module in template.modules():
-            own = {key: names[id(value)] for key, value in module._parameters.items() if id(value) in names}
-            self._slots += [(module._parameters, key, name) for key, name in own.items()]
+            own = {key: names[id(value)] for key, value in parameter_slots(module).items() if id(value) in names}
+            self._slots += [(parameter_slots(module), key, name) for key, name in own.items()]
             if type(module) is nn.Linear and "weight" in own and "forward" not in vars(module):
                 vars(module)["forward"] = functools.partial(self._linear, module, self._stacks[own["weight"]])
         self._originals = [slots[key] for slots, key, _ in self._slots]

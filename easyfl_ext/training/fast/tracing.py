@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.seeding import RandomState, preserved_streams
-from easyfl_ext.weights.copy_on_write import address_of, is_shared
+from easyfl_ext.torch_internals import TO_COPY, DispatchMode, address_of, is_shared, storage_id
 
 READS_A_VALUE = "the step reads a tensor's value, as a branch on the data does"
 _READING_METHODS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "cpu"})
 _aten = torch.ops.aten
-_COPIES = (_aten._to_copy.default, _aten.copy_.default)
+_COPIES = (TO_COPY, _aten.copy_.default)
 #: How a step that is being traced or captured goes back to its first random draws.
 rewinder: ContextVar[Callable[[], Any] | None] = ContextVar("rewinder", default=None)
 
@@ -51,7 +50,7 @@ def rewinding_by(rewind: Callable[[], Any]) -> Iterator[None]:
         rewinder.reset(token)
 
 
-class Trace(TorchDispatchMode):
+class Trace(DispatchMode):
     """`operations` describes a step in full, apart from the values of tensors. Equal lists mean the same graph.
 
     Memory that the step finds, and does not make, is named by its address, and is copied so that `undo` can work.
@@ -158,4 +157,4 @@ class _ReadingMethods(TorchFunctionMode):
 
 
 def _storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return storage_id(tensor.untyped_storage())

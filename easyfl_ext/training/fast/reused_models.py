@@ -9,11 +9,19 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.training.fast.watch import StateWatcher
-from easyfl_ext.weights.copy_on_write import address_of, is_shared, shared_copy
+from easyfl_ext.torch_internals import (
+    address_of,
+    foreach_copy_,
+    hooks_and_shape,
+    is_shared,
+    lazy_clone,
+    storage_id,
+    storage_use_count,
+)
+from easyfl_ext.training.fast.state_watcher import StateWatcher
+from easyfl_ext.weights.copy_on_write import shared_copy
 from easyfl_ext.weights.named import ModelCopier, Weights, is_frozen_parameter, named_tensors
 
-_TRAITS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks", "shape")
 _REQUIRES_GRAD, _TRAINING = operator.attrgetter("requires_grad"), operator.attrgetter("training")
 _TAME = ("torch.nn.modules.", "easyfl_ext.", "collections", "builtins", "copyreg")
 _serials = itertools.count()
@@ -50,7 +58,7 @@ class KeptModel:
         copier, self._has_own_client = blueprint.copier, has_own_client
         # Built-in clients and torch's own layers change values and flags alone, which saves looking.
         self._may_change = has_own_client or not all(code.__module__.startswith(_TAME) for code in copier.code)
-        homes = {place: torch._lazy_clone(blueprint.tensors[place]) for place in blueprint.frozen}
+        homes = {place: lazy_clone(blueprint.tensors[place]) for place in blueprint.frozen}
         homes |= {copier.place_of(name): tensor for name, tensor in (storage or {}).items()}
         self.model, self._tensors = copier.build(blueprint.device, homes)
         # On a GPU this lets recurrent layers lay out their weights.
@@ -111,7 +119,7 @@ class KeptModel:
     @torch.no_grad()
     def _fill(self, blueprint: Blueprint) -> None:
         for own, places in self._by_type:
-            torch._foreach_copy_(own, [blueprint.tensors[place] for place in places])
+            foreach_copy_(own, [blueprint.tensors[place] for place in places])
 
     def note_holders(self) -> None:
         """Count who refers to its parts. Call it once the worker has all its references, before the first use."""
@@ -123,15 +131,15 @@ class KeptModel:
             by_type.setdefault(self._tensors[place].dtype, []).append(place)
         self._by_type = [([self._tensors[place] for place in places], places) for places in by_type.values()]
         self._own = [tensor for own, _ in self._by_type for tensor in own]
-        self._addresses, self._traits = list(map(address_of, self._own)), list(map(_TRAITS, self._tensors))
+        self._addresses, self._traits = list(map(address_of, self._own)), list(map(hooks_and_shape, self._tensors))
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]
-        self._storage_ids = [storage._cdata for storage in self._storages]
+        self._storage_ids = list(map(storage_id, self._storages))
         self._parts = [*self.modules, *self._tensors]
 
     def has_its_tensors(self) -> bool:
         return not self._may_change or (
             list(map(address_of, self._own)) == self._addresses
-            and list(map(_TRAITS, self._tensors)) == self._traits
+            and list(map(hooks_and_shape, self._tensors)) == self._traits
             and list(map(type, self.modules)) == self._types
         )
 
@@ -158,4 +166,4 @@ class KeptModel:
 
     def _count_holders(self, parts: int | None) -> Sequence[int]:
         counts = list(map(sys.getrefcount, self._parts[:parts]))
-        return counts if parts else [*counts, *map(torch._C._storage_Use_Count, self._storage_ids)]
+        return counts if parts else [*counts, *map(storage_use_count, self._storage_ids)]

@@ -1,0 +1,74 @@
+"""What all turns in a process have in common: the client's class, the data, the device and the run's rules."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from easyfl_ext.client.base import BaseClient
+from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.tasks import Objective
+from easyfl_ext.training.fast.cuda import Stream
+from easyfl_ext.training.fast.lanes import Engine
+from easyfl_ext.transforms import Transform
+from easyfl_ext.weights.frozen import FrozenWeights
+
+
+@dataclass(kw_only=True)
+class TurnEnvironment:
+    """The part of a `ClientRuntime` that a turn may use."""
+
+    client_class: type[BaseClient]
+    data: DataBundle
+    objective: Objective
+    seed: int
+    device: str
+    frozen: FrozenWeights = field(default_factory=FrozenWeights)
+    transforms: tuple[Transform, ...] = ()
+    weighs_equally: bool = False
+    skips_errors: bool = False
+    turn_timeout: float | None = None
+    #: Where batches may be channels-last: the user's own module classes that have been tried on such.
+    channels_last_classes: frozenset[str] | None = None
+    mixed_precision: bool = False
+    #: Whether the user's own classes are in play, so that their pickled objects may be read.
+    may_unpickle: bool = False
+    #: Whether a server might ask a client for its last `train_loss` and `train_time`.
+    keeps_train_record: bool = False
+    #: True in a worker that can reach `state_folder`. It writes large states there, and does not send them back.
+    writes_states: bool = False
+    #: What lanes are made of, where the device has them, how many there are, and whether they replay their steps.
+    streams: type[Stream] | None = None
+    lanes: int = 1
+    graphs: bool = False
+    state_folder: Path = field(init=False)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """What this process keeps between turns."""
+        # A turn that is cut short may leave its model in any state, as a user's own client may.
+        is_unknown = not is_built_in(self.client_class) or self.turn_timeout is not None
+        return Engine(self.device, self.streams, self.lanes, self.graphs, is_unknown)
+
+    @cached_property
+    def shapes_local_parts(self) -> bool:
+        return bool(overrides(self.client_class, BaseClient, "shape_local_parts"))
+
+    @cached_property
+    def device_data(self) -> DataBundle:
+        """The data, on the device where it fits. Each worker works this out for its own device."""
+        splits = {name: getattr(self.data, name) for name in ("train", "test", "val", "client_test")}
+        device = torch.device(self.device)
+        return replace(self.data, **{name: data.move_to(device) for name, data in splits.items() if data})
+
+    def uses_channels_last(self, download: ReceivedModel) -> bool:
+        """Not once a server has brought in a class that was never tried, whose `view` might break."""
+        return self.channels_last_classes is not None and download.own_classes <= self.channels_last_classes
+
+    def place(self, download: ReceivedModel) -> ReceivedModel:
+        """Bring the model and the data to the device, before any lane starts."""
+        _ = self.device_data
+        return download.placed(self.device, self.frozen, self.engine)
