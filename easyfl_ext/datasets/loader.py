@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -20,9 +20,6 @@ from easyfl_ext.easyfl.arrays import with_other_transform
 from easyfl_ext.errors import DataError
 from easyfl_ext.seeding import seeded, torch_generator
 from easyfl_ext.tasks.scope import TurnScope, current_turn
-
-if TYPE_CHECKING:
-    from easyfl_ext.datasets.federated import FederatedDataset
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +33,21 @@ LONE_SAMPLE_WARNING = (
 )
 
 
+class ClientData(Protocol):
+    """What a loader reads of a `FederatedDataset`."""
+
+    augment: Callable[[Any, Any], Batch] | None
+
+    def samples(self, cid: str | None = None) -> Samples: ...
+
+    def size(self, cid: str | None = None) -> int: ...
+
+
 @dataclass(eq=False)
 class Loader:
     """An iterable of (x, y) batches. Each pass shuffles anew, so one built once serves every round and epoch."""
 
-    data: "FederatedDataset"
+    data: ClientData
     batch_size: int
     client_id: str | None = None
     shuffle: bool = True

@@ -14,7 +14,7 @@ from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.datasets.hub import Pretrained
 from easyfl_ext.datasets.readers.text import EXTRA_KEY
 from easyfl_ext.errors import ConfigError, import_extra, suggest
-from easyfl_ext.models.agreement import disagreement
+from easyfl_ext.models.comparison import disagreement
 from easyfl_ext.models.lora import dense_layers, factors_since, lora_config, merged_copy, with_lora
 from easyfl_ext.registry import register_model
 from easyfl_ext.version import predates

@@ -13,11 +13,11 @@ from easyfl_ext.planning.inputs import TARGET_NAMES
 from easyfl_ext.planning.targets import kind_setting
 from easyfl_ext.tasks import SINGLE, Objective, Task
 from easyfl_ext.tasks.calling import loss_in, parameters_of
-from easyfl_ext.tasks.fitting import with_classes_last
 from easyfl_ext.tasks.labels import class_axis, target_of
 from easyfl_ext.tasks.measuring import is_own
 from easyfl_ext.tasks.nested import Batch, Key, Target, entries, entry
 from easyfl_ext.tasks.scores import Score
+from easyfl_ext.tasks.task_setup import with_classes_last
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.version import predates
 from easyfl_ext.weights.named import floating_type

@@ -17,7 +17,7 @@ from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.partition import SPLIT_TYPES
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.columns import read_target
-from easyfl_ext.datasets.readers.table.source import Source
+from easyfl_ext.datasets.readers.table.source import TableSource
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.text import text
 from easyfl_ext.errors import ConfigError
@@ -51,7 +51,7 @@ class SitePart:
         data, least = conf.data, min_count(conf)
         if data.dataset == "table":
             return shared.survey(data, least)
-        source, name = Source(data.root, [str(data.text_column), *data.targets], data), data.targets[0]
+        source, name = TableSource(data.root, [str(data.text_column), *data.targets], data), data.targets[0]
         return shared.Survey({}, {name: shared.survey_target(source, name, "classification", least)})
 
     def builder(self, conf: DictConfig) -> Callable[[DictConfig], DataBundle] | None:
@@ -103,6 +103,6 @@ def _columns_read(conf: DictConfig) -> str:
     return name if (name == "table" or (name == "text" and conf.data.targets)) and is_built_in_data(conf) else ""
 
 
-def _own_classes(least: int, source: Source, name: str) -> TextColumn:
+def _own_classes(least: int, source: TableSource, name: str) -> TextColumn:
     column = read_target(source, name, "classification", "data.dataset=text")
     return shared.own_classes(name, cast(TextColumn, column), least)

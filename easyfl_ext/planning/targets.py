@@ -17,7 +17,7 @@ from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.figures.directions import direction
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.planning import choices
-from easyfl_ext.tasks import MASK, SINGLE, Objective, Task, fitting
+from easyfl_ext.tasks import MASK, SINGLE, Objective, Task, task_setup
 from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.nested import Batch, Target, held_tensors, is_movable, list_tensors
@@ -117,21 +117,21 @@ def _kind_by_type(target: Tensor) -> str:
 
 
 def _fit_to_targets(name: str, task: Task, target: Tensor, data: DataBundle, conf: DictConfig) -> Task:
-    task = fitting.with_known_kind(task, target)
+    task = task_setup.with_known_kind(task, target)
     if not isinstance(target, Tensor) or (task.kind or _kind_by_type(target)) == "regression":
         return task
     # Data that is registered as it is comes from a function of this package too, but declares no outputs.
     is_built_in_data = choices.is_built_in_data(conf) and name in data.outputs
     # A built-in set that brings its tasks has numbered the classes itself.
     if conf.data.ignored_label is not None and not (is_built_in_data and name in data.tasks):
-        return fitting.passing_over(task, (conf.data.ignored_label,))
+        return task_setup.passing_over(task, (conf.data.ignored_label,))
     if task.kind in ("binary", "multilabel"):
         return task
     # The usual case keeps the bare loss, and so the cheapest step.
     is_bare = target.numel() == len(target) and getattr(task.loss, "ignore_index", IGNORED) == IGNORED
     if is_bare and (is_built_in_data or (name == SINGLE and _is_fully_labelled(data.train))):
         return task
-    return fitting.passing_over(task, ())
+    return task_setup.passing_over(task, ())
 
 
 def _is_fully_labelled(data: FederatedDataset) -> bool:
@@ -149,7 +149,7 @@ def complete_objective(objective: Objective, data: DataBundle, spec: DataSpec, y
     if label not in (None, IGNORED) and not any(label in task.ignored for task in objective.tasks.values()):
         raise ConfigError(f"data.ignored_label is {label}, but no task of this run has class labels of your own.")
     try:
-        _add_metrics(objective, targets, fitting.listed_metrics(as_tree(conf).get("metrics")))
+        _add_metrics(objective, targets, task_setup.listed_metrics(as_tree(conf).get("metrics")))
     except ConfigError:
         if "metrics" not in conf.get(PASSED_ON, ()):
             raise
@@ -183,11 +183,11 @@ def _announce_inferred(name: str, target: Tensor, spec: DataSpec) -> None:
 
 def _add_metrics(objective: Objective, targets: Mapping[str, Tensor], tags: list[str]) -> None:
     guessed = {
-        name: fitting.with_known_kind(replace(task, kind=_kind_by_type(targets[name])), targets[name])
+        name: task_setup.with_known_kind(replace(task, kind=_kind_by_type(targets[name])), targets[name])
         for name, task in objective.tasks.items()
         if not task.kind and not task.masked and isinstance(targets[name], Tensor)
     }
-    for name, task in fitting.with_metrics(objective.tasks | guessed, tags).items():
+    for name, task in task_setup.with_metrics(objective.tasks | guessed, tags).items():
         if task.metrics.keys() != objective.tasks[name].metrics.keys():
             objective.tasks[name] = task
             if name in guessed:

@@ -1,7 +1,8 @@
 """Losses and metrics, by task."""
 
 from easyfl_ext.tasks.decoders import decoder_keys, keep_decoders
-from easyfl_ext.tasks.objective import SINGLE, Objective, get_losses
+from easyfl_ext.tasks.mas_losses import get_losses
+from easyfl_ext.tasks.objective import SINGLE, Objective
 from easyfl_ext.tasks.task import BINARY, CLASSIFICATION, MASK, MULTILABEL, REGRESSION, TOKENS, Task, register_task
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS, task_names
 

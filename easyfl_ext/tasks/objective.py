@@ -16,10 +16,9 @@ from easyfl_ext.tasks.calling import Call, loss_in, widened
 from easyfl_ext.tasks.labels import target_of
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.nested import Key, Target, entry
-from easyfl_ext.tasks.scope import current_turn
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import MASK, Task
-from easyfl_ext.tasks.taskonomy import TASK_LETTERS, WEIGHT_ORDER, task_names, taskonomy_tasks
+from easyfl_ext.tasks.taskonomy import TASK_LETTERS
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -168,26 +167,6 @@ class Objective:
         if message not in self._told:
             self._told.add(message)
             logger.warning(message)
-
-
-def get_losses(task_str: str, rotate_loss: bool = False, task_weights: object = None) -> Objective:
-    """The Taskonomy losses that `task_str` spells, as the `criteria` of a `Trainer`.
-
-    `task_weights` is a dict by task, a list in the order of `task_str`, or, as in the original MAS code, text with
-    commas that has the chosen tasks' weights in the order sdnkertac.
-    """
-    names, known = task_names(task_str), taskonomy_tasks(bool(rotate_loss))
-    weights = read_weights(task_weights, names)
-    if isinstance(task_weights, str):
-        as_spelt, order = weights, "".join(sorted(task_str, key=WEIGHT_ORDER.index))
-        weights = read_weights(task_weights, task_names(order))
-        if weights != as_spelt:
-            scope = current_turn.get()
-            (scope.warn if scope else logger.warning)(
-                f"get_losses reads the text '{task_weights}' in the order {order}, as the original MAS code does, "
-                f"but client.task_weights goes by {task_str}. Give a dict by task, which both read alike."
-            )
-    return Objective({name: known[name] for name in names}, weights)
 
 
 def read_weights(task_weights: object, names: Sequence[str]) -> dict[str, float]:

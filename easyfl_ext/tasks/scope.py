@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from easyfl_ext.figures.ledger import Ledger
 from easyfl_ext.figures.metrics import Metrics
-
-if TYPE_CHECKING:
-    from easyfl_ext.tasks import Objective
-    from easyfl_ext.training.step import Step
+from easyfl_ext.tasks.objective import Objective
 
 
 @dataclass
@@ -19,7 +16,7 @@ class TurnScope:
     """A turn's random address, how it should run its batches, and what it has to report."""
 
     address: tuple[object, ...]
-    objective: "Objective | None" = None
+    objective: Objective | None = None
     avoid_lone_samples: bool = False
     #: `site.min_count`, in a run that has it: no batch, and no mean of one class, may rest on fewer rows.
     min_count: int = 1
@@ -41,7 +38,7 @@ class TurnScope:
     #: True while built-in code trains, which needs no loss as a number before the ledger is read.
     may_defer: bool = False
     #: Gives a trainer's `Step` what the client adds to it, such as `pre_step` and `post_step`.
-    adapt_step: Callable[["Step"], None] = lambda _: None
+    adapt_step: Callable[[Any], None] = lambda _: None
     #: The client's `TaskWeighting`, unless its tasks' weights are fixed.
     task_weighting: Any = None
 

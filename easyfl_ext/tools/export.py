@@ -16,7 +16,7 @@ from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.result import built_again, stored_spec
 from easyfl_ext.coordinator.runs import open_plan
 from easyfl_ext.errors import ConfigError, DataError, first_line
-from easyfl_ext.models.agreement import disagreement
+from easyfl_ext.models.comparison import disagreement
 from easyfl_ext.planning.choices import choose_classes
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, write_atomically, write_weights, writing

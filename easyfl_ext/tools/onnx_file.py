@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, first_line, import_extra
-from easyfl_ext.models.agreement import disagreement
+from easyfl_ext.models.comparison import disagreement
 from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Inputs, entries, held_tensors, list_tensors, map_tensors

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from easyfl_ext.config.decoding import logged_encoding
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
-from easyfl_ext.config.sources import Source as ConfigSource
+from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import resuming
 from easyfl_ext.coordinator.result import stored_spec
 from easyfl_ext.datasets.partition import group_positions
@@ -20,8 +20,8 @@ from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table.columns import Column, assignment, code_names, listed, refuse_codes
 from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing, Scale
-from easyfl_ext.datasets.readers.table.source import FORM_KEYS, Source
-from easyfl_ext.datasets.readers.table.suspects import is_plain_code, likely_codes, spelling_key
+from easyfl_ext.datasets.readers.table.source import FORM_KEYS, TableSource
+from easyfl_ext.datasets.readers.table.suspect_values import is_plain_code, likely_codes, spelling_key
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.errors import ConfigError, DataError
@@ -50,7 +50,7 @@ def predict(
     out: PathLike | None = None,
     *,
     client: str = "",
-    overrides: ConfigSource = None,
+    overrides: Source = None,
     trust: bool = False,
 ) -> Path:
     """Write the rows of `file`, with a finished table run's predictions for them, to a CSV file. Returns its path.
@@ -86,7 +86,7 @@ def predict(
     # The run's encoding holds only for a file that is not Unicode, and one that is given here for any file.
     encoding = conf.data.encoding or (saved["code_page"] if "code_page" in saved else logged_encoding(folder.log))
     code_page = "" if encoding.lower().startswith("utf") else encoding
-    source = Source(file, expected, resolve(as_tree(conf), {"data": {"encoding": "", **form}})[0].data, code_page)
+    source = TableSource(file, expected, resolve(as_tree(conf), {"data": {"encoding": "", **form}})[0].data, code_page)
     clients = _find_clients(source, models, str(client) or models.own_client(), client_column, saved["has_own_clients"])
     answers = Answers(preprocessing, list(conf.client.tasks), len(source), models.objective)
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
@@ -120,7 +120,7 @@ def _is_same(first: Path, second: Path) -> bool:
     return first.exists() and second.exists() and first.samefile(second)
 
 
-def _find_clients(source: Source, models: SavedModels, given: str, column: str, has_own: bool) -> TextColumn:
+def _find_clients(source: TableSource, models: SavedModels, given: str, column: str, has_own: bool) -> TextColumn:
     """Each row's client, with -1 where that is unknown or makes no difference."""
     everyone = np.zeros(len(source), dtype=np.int32)
     if given:
@@ -140,7 +140,7 @@ def _find_clients(source: Source, models: SavedModels, given: str, column: str, 
     return TextColumn(everyone - 1, [])
 
 
-def _read_features(source: Source, preprocessing: Preprocessing) -> dict[str, Column]:
+def _read_features(source: TableSource, preprocessing: Preprocessing) -> dict[str, Column]:
     features: dict[str, Column] = {}
     suspects = {}
     for name, encoding in preprocessing.features.items():
@@ -164,7 +164,7 @@ def _new_codes(values: NDArray[np.float64], scale: Scale) -> list[float]:
     return sorted({*values[apart & (distance > FAR)].tolist(), *lone})
 
 
-def _check_unseen(source: Source, name: str, values: list[str], encoding: Categories) -> None:
+def _check_unseen(source: TableSource, name: str, values: list[str], encoding: Categories) -> None:
     """A new category is ordinary. One that the model knows under another spelling would get a wrong prediction."""
     unseen = sorted(set(values) - set(encoding.values))
     doubtful = [value for value in unseen if value not in source.form["real_values"]]
@@ -230,7 +230,7 @@ def _answer(
     return TextColumn(served_by, list(SERVED_BY))
 
 
-def _copied_columns(source: Source) -> dict[str, Column]:
+def _copied_columns(source: TableSource) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     for name in source.columns:
         try:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Reply
 from easyfl_ext.server.evaluation import combine
-from easyfl_ext.tasks import SINGLE, Objective, Task, fitting
+from easyfl_ext.tasks import SINGLE, Objective, Task, task_setup
 from easyfl_ext.tasks.scores import SCORES
 from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.training.evaluation import evaluate
@@ -27,9 +27,9 @@ seeds = st.integers(0, 2**32)
 
 def with_every_metric(kind, ignored=()):
     """The task's own metrics stay, and their twins for registered tasks come in upper case."""
-    task = fitting.passing_over(KINDS[kind], ignored) if kind != "regression" else KINDS[kind]
+    task = task_setup.passing_over(KINDS[kind], ignored) if kind != "regression" else KINDS[kind]
     names = [name.upper() if name in task.metrics else name for name, score in SCORES.items() if kind in score.kinds]
-    return Objective(fitting.with_metrics({SINGLE: task}, names))
+    return Objective(task_setup.with_metrics({SINGLE: task}, names))
 
 
 def figures_when_cut(objective, output, target, rng):
@@ -160,8 +160,8 @@ def test_own_metrics_and_a_loss_with_class_weights(pixels, seed, count):
     scores = logits(rng, (count, *pixels, 3))
     target, counts = hide_some(rng.integers(3, size=(count, *pixels)), 9, rng)
     output, target = torch.as_tensor(scores).movedim(-1, 1), torch.as_tensor(target)
-    task = fitting.with_known_kind(Task(loss, {"plain": f1, "object": MulticlassF1Score(3)}), target)
-    objective = Objective({SINGLE: fitting.passing_over(task, ())})
+    task = task_setup.with_known_kind(Task(loss, {"plain": f1, "object": MulticlassF1Score(3)}), target)
+    objective = Objective({SINGLE: task_setup.passing_over(task, ())})
     whole = sk.f1_score(target[counts], scores[counts].argmax(1), average="macro")
     expected = {"loss": float(loss(output, target)), "plain": whole, "object": whole}
     assert_figures(figures_when_cut(objective, output, target, rng), expected, objective)
@@ -216,7 +216,7 @@ def test_measuring_a_batch_reads_no_tensor(kind):
 @pytest.mark.parametrize("loss", [nn.BCELoss(), functional.binary_cross_entropy])
 def test_the_outputs_that_bce_loss_takes_are_read_as_probabilities(loss):
     chances, target = torch.tensor([0.0, 0.1, 0.4, 0.3, 0.6, 0.8, 1.0]), torch.tensor([0.0, 0, 0, 1, 1, 0, 1])
-    objective = Objective(fitting.with_metrics({SINGLE: Task(loss, kind="binary")}, ["accuracy", "f1", "auc"]))
+    objective = Objective(task_setup.with_metrics({SINGLE: Task(loss, kind="binary")}, ["accuracy", "f1", "auc"]))
     figures = figures_when_cut(objective, chances, target, np.random.default_rng(0))
     assert figures["accuracy"] == pytest.approx(100 * sk.accuracy_score(target, chances > 0.5))
     assert figures["f1"] == pytest.approx(sk.f1_score(target, chances > 0.5, average="macro"))

@@ -21,7 +21,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.overview import outline
 from easyfl_ext.tools.reports.curves import BYTES, ROUNDS, SECONDS, curve_of
 from easyfl_ext.tools.reports.grouping import group_runs
-from easyfl_ext.tools.reports.stored import read_runs
+from easyfl_ext.tools.reports.stored_runs import read_runs
 from tests.support import BASE, SIZES, register_problem, run
 
 

@@ -34,7 +34,7 @@ _OTHER_PICTURES = (".arw", ".avif", ".cr2", ".dcm", ".dng", ".exr", ".heic", ".h
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Image:
     client: str
     class_name: str
     file: Path
@@ -74,7 +74,7 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from walk(entry, (*above, folder.resolve())) if entry.is_dir() else [entry]
 
 
-def _list_images(folder: Path) -> list[_Entry]:
+def _list_images(folder: Path) -> list[_Image]:
     files = list(walk(folder))
     others = [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES and file.parent != folder]
     if not predates(3) and (picture := next(filter(_is_picture, filter(Path.is_file, others)), None)):
@@ -94,7 +94,7 @@ def _list_images(folder: Path) -> list[_Entry]:
             raise DataError(f"{file} is out of place. {folder} must hold {_LAYOUT}, all in the same way.")
         # macOS and Linux spell the same accented name in different ways.
         names = [unicodedata.normalize("NFC", name) for name in place]
-        entries.append(_Entry(names[0] if depth == 2 else _NO_CLIENT, names[-1], file))
+        entries.append(_Image(names[0] if depth == 2 else _NO_CLIENT, names[-1], file))
     return entries
 
 
@@ -104,7 +104,7 @@ def _is_picture(file: Path) -> bool:
     return unpacked_name(file).suffix.lower() in _OTHER_PICTURES
 
 
-def _check_bits(entries: list[_Entry], bits: int | None) -> None:
+def _check_bits(entries: list[_Image], bits: int | None) -> None:
     """Client by client, as each may have a scanner of its own."""
     for rows in () if bits == 16 else _rows_by_client(entries).values():
         if found := unused_bits([str(entries[row].file) for row in rows], colour_only=bits is not None):
@@ -116,14 +116,14 @@ def _check_bits(entries: list[_Entry], bits: int | None) -> None:
             )
 
 
-def _rows_by_client(entries: list[_Entry]) -> dict[str, list[int]]:
+def _rows_by_client(entries: list[_Image]) -> dict[str, list[int]]:
     rows: dict[str, list[int]] = {}
     for row, entry in enumerate(entries):
         rows.setdefault(entry.client, []).append(row)
     return rows
 
 
-def _hold_out_test(entries: list[_Entry], classes: dict[str, int]) -> tuple[list[_Entry], list[_Entry]]:
+def _hold_out_test(entries: list[_Image], classes: dict[str, int]) -> tuple[list[_Image], list[_Image]]:
     """The same images for every seed, so that runs compare and a partition file stays valid."""
     labels = np.array([classes[entry.class_name] for entry in entries])
     train, test = [], []
@@ -134,7 +134,7 @@ def _hold_out_test(entries: list[_Entry], classes: dict[str, int]) -> tuple[list
     return train, test
 
 
-def _as_dataset(entries: list[_Entry], classes: dict[str, int], image_size: int, bits: int | None) -> IndexedDataset:
+def _as_dataset(entries: list[_Image], classes: dict[str, int], image_size: int, bits: int | None) -> IndexedDataset:
     for entry in entries:
         if entry.class_name not in classes:
             raise DataError(

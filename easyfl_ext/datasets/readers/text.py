@@ -29,17 +29,17 @@ from easyfl_ext.datasets.readers.table.columns import (
 )
 from easyfl_ext.datasets.readers.table.dataset import TRAINING_SHARE, rows_by_client
 from easyfl_ext.datasets.readers.table.preprocessing import class_indices
-from easyfl_ext.datasets.readers.table.source import Source
+from easyfl_ext.datasets.readers.table.source import TableSource
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.datasets.samples import Samples, SubsetSamples
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.inspection import is_built_in
-from easyfl_ext.tasks.fitting import with_metrics
 from easyfl_ext.tasks.labels import IGNORED
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.tasks.objective import SINGLE
 from easyfl_ext.tasks.task import CLASSIFICATION, TOKENS
+from easyfl_ext.tasks.task_setup import with_metrics
 from easyfl_ext.version import predates
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class TokenSamples(Samples):
 
 
 @registry.register_dataset(name="text")
-def text(conf: DictConfig, read_classes: Callable[[Source, str], Column] | None = None) -> DataBundle:
+def text(conf: DictConfig, read_classes: Callable[[TableSource, str], Column] | None = None) -> DataBundle:
     """`data.text_column` of `data.root`, by `data.client_column`: classes with `data.targets`, else next tokens.
 
     Real sites give `read_classes`, as they agree on the classes.
@@ -118,11 +118,11 @@ def text(conf: DictConfig, read_classes: Callable[[Source, str], Column] | None 
     )
 
 
-def _read_classes(source: Source, name: str) -> Column:
+def _read_classes(source: TableSource, name: str) -> Column:
     return read_target(source, name, "classification", "data.dataset=text")
 
 
-def _read(data: DictConfig, read_classes: Callable[[Source, str], Column]) -> Columns:
+def _read(data: DictConfig, read_classes: Callable[[TableSource, str], Column]) -> Columns:
     if not data.root:
         raise ConfigError("data.dataset=text needs data.root: a table, JSON lines, or a folder with a file a client.")
     if len(data.targets) > 1 or "regression" in stated_types(data).values() or data.features:
@@ -131,7 +131,7 @@ def _read(data: DictConfig, read_classes: Callable[[Source, str], Column]) -> Co
             "set neither data.features nor a regression in data.target_types."
         )
     name = str(data.text_column)
-    source = Source(data.root, [name, *filter(None, [data.client_column]), *data.targets], data)
+    source = TableSource(data.root, [name, *filter(None, [data.client_column]), *data.targets], data)
     try:
         source.require(name)
     except DataError as error:

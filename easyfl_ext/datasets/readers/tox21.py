@@ -18,15 +18,15 @@ from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.readers.table.columns import Columns, read_clients
 from easyfl_ext.datasets.readers.table.dataset import TRAINING_SHARE, rows_by_client, training_rows
-from easyfl_ext.datasets.readers.table.source import Source
+from easyfl_ext.datasets.readers.table.source import TableSource
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import ConfigError, DataError, import_extra
 from easyfl_ext.registry import register_dataset
-from easyfl_ext.tasks.fitting import with_metrics
 from easyfl_ext.tasks.labels import IGNORED, count_labelled
 from easyfl_ext.tasks.task import BINARY, Task
+from easyfl_ext.tasks.task_setup import with_metrics
 from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def tox21(conf: DictConfig) -> DataBundle:
     if len(data.features) > 1:
         raise ConfigError("For tox21, data.features is the one column that holds the molecules as SMILES.")
     column, assays = next(iter(data.features), "smiles"), list(data.targets or ASSAYS)
-    source = Source(data.root, [column, *assays], data)
+    source = TableSource(data.root, [column, *assays], data)
     source.require(column)
     smiles, labels = source.text(column), {assay: _read_labels(source, assay) for assay in assays}
     columns = Columns({column: smiles}, dict(labels), read_clients(source, data.client_column))
@@ -100,7 +100,7 @@ def _held_out_anew(molecules: np.ndarray, divided: DataBundle) -> DataBundle:
     return replace(divided, test=test, client_test=test, val=val)
 
 
-def _read_labels(source: Source, assay: str) -> np.ndarray:
+def _read_labels(source: TableSource, assay: str) -> np.ndarray:
     labels = source.numbers(source.find(assay))
     if (wrong := ~np.isin(labels, (0, 1)) & ~np.isnan(labels)).any():
         raise DataError(
@@ -137,7 +137,7 @@ def _describe(smiles: Sequence[str], with_scaffolds: bool) -> tuple[Tensor, list
     return torch.from_numpy(counts).log1p_(), scaffolds, names
 
 
-def _usable_rows(source: Source, column: str, smiles: TextColumn, is_molecule: np.ndarray) -> np.ndarray:
+def _usable_rows(source: TableSource, column: str, smiles: TextColumn, is_molecule: np.ndarray) -> np.ndarray:
     usable = np.append(is_molecule, False)[smiles.codes]
     if not usable.all():
         found = (

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easyfl_ext.tools.reports.grouping import Group
-from easyfl_ext.tools.reports.stored import CLOCK, StoredRun
+from easyfl_ext.tools.reports.grouping import RunGroup
+from easyfl_ext.tools.reports.stored_runs import CLOCK, StoredRun
 
 ROUNDS, SECONDS, BYTES, SIMULATED = "rounds", "training seconds", "bytes up and down", "simulated seconds"
 _MOST_POINTS = 400
@@ -20,7 +20,7 @@ class Curve(NamedTuple):
     std: np.ndarray
 
 
-def curve_of(group: Group, tag: str) -> Curve | None:
+def curve_of(group: RunGroup, tag: str) -> Curve | None:
     """Over the rounds that every seed evaluated, so that no point is a mean of fewer seeds than its neighbours."""
     if group.failed:
         return None

@@ -16,7 +16,7 @@ Cell = str | Number
 
 
 @dataclass
-class Table:
+class ReportTable:
     """`breaks` are the places of the rows that start a new part. `findings` are to stand out more than `notes`."""
 
     title: str
@@ -49,8 +49,12 @@ class Picture:
 class Document:
     title: str
     summary: str
-    tables: list[Table]
+    tables: list[ReportTable]
     pictures: list[Picture]
+
+    @property
+    def main_tables(self) -> list[ReportTable]:
+        return [table for table in self.tables if not table.is_detail]
 
 
 def printable(text: str) -> str:

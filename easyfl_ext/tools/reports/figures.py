@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from easyfl_ext.datasets import overview
-from easyfl_ext.tools.reports import canvas
-from easyfl_ext.tools.reports.canvas import Style, as_picture, shorten
+from easyfl_ext.tools.reports import figure_style
 from easyfl_ext.tools.reports.curves import BYTES, ROUNDS, SECONDS, SIMULATED, curve_of
 from easyfl_ext.tools.reports.document import Picture, printable
+from easyfl_ext.tools.reports.figure_style import Style, as_picture, shorten
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.scores import Row, baseline_rows, method_rows, shared_direction
-from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun
+from easyfl_ext.tools.reports.stored_runs import CLOCK, SCOPES, StoredRun
 from easyfl_ext.tools.reports.tables import EPSILON, cost_scores, troubles_of
 from easyfl_ext.tracking import pictures
 
@@ -27,7 +27,7 @@ _WIDE_RANGE = 30
 
 def draw_figures(study: Study, metrics: list[str]) -> list[Picture]:
     """The first of `metrics` gets the most room."""
-    with canvas.drawing():
+    with figure_style.drawing():
         drawn = list(_Results(study, metrics).pictures()) if metrics else []
         return [*drawn, *_partitions(study), *_affinities(study)]
 
@@ -36,12 +36,12 @@ class _Results:
     def __init__(self, study: Study, metrics: list[str]) -> None:
         self._study, self._metric = study, metrics[0]
         self._task_metrics = [metric for metric in metrics[1:] if "/" in metric][:_MOST_TASKS]
-        groups = study.groups[: canvas.MOST_LINES]
+        groups = study.groups[: figure_style.MOST_LINES]
         self._rows = [row for row in method_rows(study, "last", metrics) if row.group in groups]
         self._legend = {group.label: f"{group.label} ({said})" for group in groups if (said := troubles_of(group))}
         self._baselines = baseline_rows(study)
-        self._styles = {group.label: canvas.line_style(place) for place, group in enumerate(groups)}
-        self._styles |= {row.label: canvas.baseline_style(place) for place, row in enumerate(self._baselines)}
+        self._styles = {group.label: figure_style.line_style(place) for place, group in enumerate(groups)}
+        self._styles |= {row.label: figure_style.baseline_style(place) for place, row in enumerate(self._baselines)}
         is_cut = len(groups) < len(study.groups)
         self._cut_note = f" The first {len(groups)} of {len(study.groups)} settings are drawn." if is_cut else ""
         if self._legend:
@@ -62,7 +62,7 @@ class _Results:
         plots = [plot for plot in plots if self._rows_with(*plot[:2])]
         if not plots:
             return
-        figure, axes = canvas.panels(len(plots))
+        figure, axes = figure_style.panels(len(plots))
         used: set[str] = set()
         for panel, (scope, metric, axis) in zip(axes, plots, strict=True):
             used.update(self._draw_curves(panel, scope, metric, axis), self._draw_baselines(panel, metric))
@@ -71,7 +71,7 @@ class _Results:
             own = [panel for panel, plot in zip(axes, plots, strict=True) if plot[1] == metric]
             _give_one_scale(own, shared_direction(self._study.groups, metric) == "min")
         shown = [label for label in self._styles if label in used or label in self._legend]
-        canvas.add_legend(figure, {self._legend.get(label, label): self._styles[label] for label in shown})
+        figure_style.add_legend(figure, {self._legend.get(label, label): self._styles[label] for label in shown})
         yield as_picture(figure, name, title, caption)
 
     def _name(self, row: Row) -> str:
@@ -94,7 +94,7 @@ class _Results:
             panel.fill_between(x, low, high, color=style["color"], alpha=0.16, linewidth=0)
             ends[row.label] = x[-1]
         if ends and max(ends.values()) > _WIDE_RANGE * min(ends.values()):
-            canvas.make_logarithmic(panel, "x", "B" if axis == BYTES else "")
+            figure_style.make_logarithmic(panel, "x", "B" if axis == BYTES else "")
         else:
             panel.xaxis.set_major_locator(MaxNLocator(5, integer=axis == ROUNDS, steps=[1, 2, 5, 10]))
             if axis == BYTES:
@@ -111,7 +111,7 @@ class _Results:
         spreads = [(row, values) for row in self._rows if (values := _client_values(row, self._metric))]
         if not spreads:
             return
-        figure, (panel,) = canvas.panels(1, height=0.9 + 0.34 * len(spreads), width=8.5)
+        figure, (panel,) = figure_style.panels(1, height=0.9 + 0.34 * len(spreads), width=8.5)
         for place, (row, values) in enumerate(spreads):
             colour, marks = self._styles[row.label]["color"], np.percentile(values, [0, 25, 50, 75, 100])
             panel.plot(marks[[0, 4]], [place] * 2, color=colour, linewidth=1, marker="|")
@@ -139,10 +139,13 @@ class _Results:
         budgets = sorted({budget for points in series.values() for budget, _ in points if 0 < budget < math.inf})
         if not budgets:
             return
-        figure, (panel,) = canvas.panels(1, height=3.4, width=6.5)
+        figure, (panel,) = figure_style.panels(1, height=3.4, width=6.5)
         styles: dict[str, Style] = {}
-        for place, (label, points) in enumerate(list(series.items())[: canvas.MOST_LINES]):
-            style, scores = canvas.line_style(place), [(budget, row.scores[self._metric]) for budget, row in points]
+        for place, (label, points) in enumerate(list(series.items())[: figure_style.MOST_LINES]):
+            style, scores = (
+                figure_style.line_style(place),
+                [(budget, row.scores[self._metric]) for budget, row in points],
+            )
             if private := sorted((budget, s.mean, s.std or 0.0) for budget, s in scores if 0 < budget < math.inf):
                 styles[label] = {**style, "marker": "o", "markersize": 4}
                 spent, means, spreads = zip(*private, strict=True)
@@ -151,11 +154,11 @@ class _Results:
                 styles[f"{label}, not private"] = {**style, "linestyle": "--", "linewidth": 1}
                 panel.axhline(score.mean, **styles[f"{label}, not private"])
         styles |= {label: self._styles[label] for label in self._draw_baselines(panel, self._metric)}
-        canvas.make_logarithmic(panel, "x")
+        figure_style.make_logarithmic(panel, "x")
         if len(ticks := {float(f"{budget:.2g}") for budget in budgets}) <= 10:
             panel.set_xticks(sorted(ticks))
         panel.set(xlabel="epsilon", ylabel=shorten(self._metric, 34))
-        canvas.add_legend(figure, styles | troubled)
+        figure_style.add_legend(figure, styles | troubled)
         caption = "The last test figure against the epsilon that was spent, with one standard deviation over seeds. "
         caption += "Each run spends a budget of its own, and so does choosing among them."
         falls = shared_direction(self._study.groups, self._metric) == "min"
@@ -176,7 +179,7 @@ def _give_one_scale(axes: Sequence[Axes], falls: bool) -> None:
     low, high = values.min(), values.max()
     if falls and high > _WIDE_RANGE * low > 0:
         for panel in axes:
-            canvas.make_logarithmic(panel, "y")
+            figure_style.make_logarithmic(panel, "y")
         limits = low / 1.3, high * 1.3
     else:
         margin = 0.1 * (high - low or abs(high) or 1)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from easyfl_ext.tools.reports.document import Cell, Document, Number, Table, printable
+from easyfl_ext.tools.reports.document import Cell, Document, Number, ReportTable, printable
 
 _MARKDOWN_ENTITIES = {letter: f"&#{ord(letter)};" for letter in "$~|@"} | {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _LATEX = {
@@ -19,7 +19,7 @@ _SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!
 
 def as_text(document: Document) -> str:
     parts = [printable(document.summary)]
-    for table in _main_tables(document):
+    for table in document.main_tables:
         header, *rows = ("  ".join(cells).rstrip() for cells in _aligned(table, printable))
         for place in reversed([0, *table.breaks]):
             rows.insert(place, "-" * max(map(len, [header, *rows])))
@@ -31,7 +31,7 @@ def as_text(document: Document) -> str:
 
 def as_markdown(document: Document) -> str:
     parts = [f"# {_markdown(document.title)}", _markdown(document.summary)]
-    for table in _main_tables(document):
+    for table in document.main_tables:
         header, *rows = _aligned(table, _markdown)
         rule = [
             "-" * max(2, len(cell) - 1) + (":" if is_numeric else "-")
@@ -49,7 +49,7 @@ def as_markdown(document: Document) -> str:
 
 def as_latex(document: Document) -> str:
     parts = [r"% Tables to \input in a document that has \usepackage{booktabs,graphicx}."]
-    for table in _main_tables(document):
+    for table in document.main_tables:
         header, *rows = (f"{' & '.join(cells)} \\\\" for cells in _aligned(table, _latex))
         for place in reversed([0, *table.breaks]):
             rows.insert(place, r"\midrule")
@@ -61,11 +61,7 @@ def as_latex(document: Document) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _main_tables(document: Document) -> list[Table]:
-    return [table for table in document.tables if not table.is_detail]
-
-
-def _aligned(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
+def _aligned(table: ReportTable, escape: Callable[[str], str]) -> list[list[str]]:
     """The header and the rows, in columns of even width."""
     columns = []
     for place, (title, is_numeric) in enumerate(zip(table.header, table.numeric, strict=True)):

@@ -18,7 +18,7 @@ from easyfl_ext.config.comparison import (
 from easyfl_ext.config.schema import OPTIONAL_SECTIONS
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.planning.own_code import code_versions
-from easyfl_ext.tools.reports.stored import StoredRun, Unstarted
+from easyfl_ext.tools.reports.stored_runs import StoredRun, Unstarted
 from easyfl_ext.tools.reports.versions import Versions, code_columns, data_versions
 
 #: Keys that change rounding alone. A run chooses them by the machine.
@@ -50,7 +50,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(eq=False)
-class Group:
+class RunGroup:
     """The finished runs of one setting. `values` are those of the varied keys that apply to it, `settings` all.
 
     In a tuned study, `chosen` has the kinds of model for which it won, and `setting` spells out its tuned keys.
@@ -95,7 +95,7 @@ class Study:
     """`keys` maps each varied key to its short name. `left_out` has runs' names, each with the reason."""
 
     keys: dict[str, str]
-    groups: list[Group]
+    groups: list[RunGroup]
     left_out: list[tuple[str, str]]
     #: The keys that were tuned over, once the groups are reduced to the winners.
     tuned: list[str] | None = None
@@ -142,13 +142,13 @@ def group_runs(
     versions = {name: found for name, found in versions.items() if name not in pool}
     columns = [*keys, *(f"{kind} class" for kind in kinds), *versions]
     study = Study(short_names(columns), [], list(left_out), pooled=pool)
-    groups: dict[str, Group] = {}
+    groups: dict[str, RunGroup] = {}
     # Where a seed was run twice, the later run counts.
     for run in sorted(runs, key=lambda run: (not run.is_finished, -run.written_at)):
         values = {key: settings[run][key] for key in keys if key in settings[run]}
         values |= {f"{kind} class": run.own_classes[kind] for kind in kinds if kind in run.own_classes}
         values |= {name: found[run] for name, found in versions.items() if run in found}
-        group = groups.setdefault(repr(values), Group(values, settings[run], study.label(values)))
+        group = groups.setdefault(repr(values), RunGroup(values, settings[run], study.label(values)))
         twin = next((other for other in group.runs if other.seed == run.seed), None)
         if twin is None and run.is_finished:
             group.runs.append(run)

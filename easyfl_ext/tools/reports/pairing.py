@@ -6,7 +6,7 @@ from typing import NamedTuple
 from easyfl_ext.config.comparison import as_typed
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tools.reports.grouping import Study
-from easyfl_ext.tools.reports.scores import Row, Score
+from easyfl_ext.tools.reports.scores import Estimate, Row
 
 CONFIDENCE = 0.95
 
@@ -18,7 +18,7 @@ class Difference(NamedTuple):
     baseline: Row
     metric: str
     seeds: int
-    score: Score
+    score: Estimate
     low: float
     high: float
 
@@ -40,7 +40,7 @@ def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> 
                 differences.append(found := _difference(row, baseline, metric))
                 name = f"{metric} vs {against}"
                 row.scores[name] = found.score
-                row.scores |= {f"{name} low": Score(found.low, None), f"{name} high": Score(found.high, None)}
+                row.scores |= {f"{name} low": Estimate(found.low, None), f"{name} high": Estimate(found.high, None)}
     return differences
 
 
@@ -86,7 +86,7 @@ def _difference(row: Row, baseline: Row, metric: str) -> Difference:
     pairs = [(value, other[seed]) for seed, value in own.items() if seed in other]
     # A failure counts even at a seed that the other side was never run with.
     failed = [None for side in (row, baseline) if side.group and side.group.failed]
-    score = Score.of([*(None if a is None or b is None else a - b for a, b in pairs), *failed])
+    score = Estimate.of([*(None if a is None or b is None else a - b for a, b in pairs), *failed])
     quantile = float(stdtrit(len(pairs) - 1, (1 + CONFIDENCE) / 2))
     reach = math.nan if score.std is None else quantile * score.std / math.sqrt(len(pairs))
     return Difference(row, baseline, metric, len(pairs), score, score.mean - reach, score.mean + reach)

@@ -8,7 +8,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.tools.reports import pairing, targets, tuning
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.scores import Row, choose_metrics, method_rows, shared_direction
-from easyfl_ext.tools.reports.stored import COSTS, SCOPES
+from easyfl_ext.tools.reports.stored_runs import COSTS, SCOPES
 from easyfl_ext.tools.reports.targets import Target
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from easyfl_ext.config.comparison import Flat
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.figures.directions import direction
-from easyfl_ext.tools.reports.grouping import Group, Study
-from easyfl_ext.tools.reports.stored import CLOCK, SCOPES, StoredRun, plain_name
+from easyfl_ext.tools.reports.grouping import RunGroup, Study
+from easyfl_ext.tools.reports.stored_runs import CLOCK, SCOPES, StoredRun, plain_name
 
 _SPREAD_SUFFIXES = ("_mean", "_std", "_worst10", "_lowest10", "_highest10")
 _PREFERRED = ("accuracy", "rmse")
@@ -23,14 +23,14 @@ UNTRAINED = "untrained_clients"
 WITHHELD_HINT = "A private run shows what its guarantee does not cover only if it had privacy.log_raw_figures=true."
 
 
-class Score(NamedTuple):
+class Estimate(NamedTuple):
     """`std` is the sample standard deviation, which one seed does not have."""
 
     mean: float
     std: float | None
 
     @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Score":
+    def of(cls, values: Iterable[float | None]) -> "Estimate":
         """A seed without a finite value is not dropped, as that would flatter a method that diverges."""
         given = list(values)
         numbers = [value for value in given if isinstance(value, int | float) and math.isfinite(value)]
@@ -47,14 +47,14 @@ class Row:
     values: Flat
     scope: str
     seeds: int
-    scores: dict[str, Score]
-    group: Group | None = None
+    scores: dict[str, Estimate]
+    group: RunGroup | None = None
     by_seed: dict[str, dict[int, float | None]] = field(default_factory=dict)
 
     def add(self, metric: str, by_seed: dict[int, float | None]) -> None:
         """A seed that failed has no value, and so leaves the row without a mean."""
         by_seed = by_seed | dict.fromkeys(self.group.failed if self.group else ())
-        self.by_seed[metric], self.scores[metric] = by_seed, Score.of(by_seed.values())
+        self.by_seed[metric], self.scores[metric] = by_seed, Estimate.of(by_seed.values())
 
     def unbeaten(self, metric: str) -> list[str]:
         """The baselines that are at least as good as this row, on its own seeds."""
@@ -73,13 +73,13 @@ class Row:
         ]
 
 
-def shared_direction(groups: Iterable[Group], metric: str) -> str | None:
+def shared_direction(groups: Iterable[RunGroup], metric: str) -> str | None:
     """Which way the metric is better, unless no run declares that, or they disagree."""
     ways = {direction(metric, run.summary.get("directions")) for group in groups for run in group.runs} - {None}
     return ways.pop() if len(ways) == 1 and metric not in _SPENT else None
 
 
-def better_sign(groups: Iterable[Group], metric: str) -> int:
+def better_sign(groups: Iterable[RunGroup], metric: str) -> int:
     """1 where more is better, and -1 where less is."""
     if way := shared_direction(groups, metric):
         return 1 if way == "max" else -1
@@ -98,7 +98,7 @@ def method_rows(study: Study, moment: str, metrics: Sequence[str] = ()) -> list[
     return [row for group, row in rows if row.scores or (moment != "best" and (group.is_troubled or group.is_withheld))]
 
 
-def _row(group: Group, scope: str, moment: str, metrics: Sequence[str]) -> Row:
+def _row(group: RunGroup, scope: str, moment: str, metrics: Sequence[str]) -> Row:
     row, figures = Row(group.label, group.values, scope, len(group.runs) + len(group.failed), {}, group), {}
     if moment != "best" and (not group.runs or (moment == "tuned" and not group.chosen)):
         for metric in metrics:
@@ -115,13 +115,13 @@ def _row(group: Group, scope: str, moment: str, metrics: Sequence[str]) -> Row:
         )
     if moment == "tuned":
         row.add(ROUND, dict(group.chosen[scope].rounds))
-        row.scores[TRIED] = Score(float(group.chosen[scope].tried), None)
+        row.scores[TRIED] = Estimate(float(group.chosen[scope].tried), None)
         if group.chosen[scope].failed:
-            row.scores[LOST] = Score(float(group.chosen[scope].failed), None)
+            row.scores[LOST] = Estimate(float(group.chosen[scope].failed), None)
     return row
 
 
-def _scopes_of(group: Group) -> list[str]:
+def _scopes_of(group: RunGroup) -> list[str]:
     """A run that tests nothing still has a row, for what it tracked."""
     moments = [(run, moment) for run in group.runs for moment in ("last", "best")]
     return [scope for scope in SCOPES if any(run.figures(scope, moment) for run, moment in moments)] or ["global"]
@@ -170,12 +170,12 @@ def _rank(metric: str) -> int:
     return _PREFERRED.index(name) if name in _PREFERRED else len(_PREFERRED) + (name != "loss")
 
 
-def _over_seeds(figures: Sequence[Mapping[str, float | None]]) -> dict[str, Score]:
+def _over_seeds(figures: Sequence[Mapping[str, float | None]]) -> dict[str, Estimate]:
     metrics = dict.fromkeys(metric for of_seed in figures for metric in of_seed)
-    return {metric: Score.of(of_seed.get(metric) for of_seed in figures) for metric in metrics}
+    return {metric: Estimate.of(of_seed.get(metric) for of_seed in figures) for metric in metrics}
 
 
-def _baselines(runs: Sequence[StoredRun]) -> dict[str, dict[str, Score]]:
+def _baselines(runs: Sequence[StoredRun]) -> dict[str, dict[str, Estimate]]:
     stored = [run.summary.get("baselines") or {} for run in runs]
     names = dict.fromkeys(name for baselines in stored for name in baselines)
     return {name: _over_seeds([baselines.get(name, {}) for baselines in stored]) for name in names}

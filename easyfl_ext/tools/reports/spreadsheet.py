@@ -5,7 +5,7 @@ import math
 from easyfl_ext.config.comparison import as_typed
 from easyfl_ext.tools.csv_file import csv_text
 from easyfl_ext.tools.reports.document import printable
-from easyfl_ext.tools.reports.grouping import TROUBLES, Group, Study
+from easyfl_ext.tools.reports.grouping import TROUBLES, RunGroup, Study
 from easyfl_ext.tools.reports.results import Results
 from easyfl_ext.tools.reports.scores import Row, baseline_rows
 from easyfl_ext.tools.reports.tables import best_chosen_by, cost_scores, privacy_notice
@@ -60,7 +60,7 @@ def _is_private(study: Study) -> bool:
     return any(map(privacy_notice, study.groups))
 
 
-def _remarks(group: Group | None, is_private: bool) -> Tree:
+def _remarks(group: RunGroup | None, is_private: bool) -> Tree:
     """How many of a row's seeds fell short in each way, and what its guarantee covers, if any run has one."""
     remarks: Tree = {name: len(group.troubles[name]) if group else 0 for name in TROUBLES}
     return remarks | ({"privacy": privacy_notice(group)} if is_private else {})

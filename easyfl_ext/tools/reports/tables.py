@@ -5,12 +5,21 @@ from collections.abc import Iterator, Sequence
 
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.privacy.guarantee import stored_verdict
-from easyfl_ext.tools.reports.document import Cell, Number, Table
-from easyfl_ext.tools.reports.grouping import DATA, Group, Study
+from easyfl_ext.tools.reports.document import Cell, Number, ReportTable
+from easyfl_ext.tools.reports.grouping import DATA, RunGroup, Study
 from easyfl_ext.tools.reports.pairing import CONFIDENCE
 from easyfl_ext.tools.reports.results import Results
-from easyfl_ext.tools.reports.scores import LOST, ROUND, TRIED, UNTRAINED, Row, Score, baseline_rows, shared_direction
-from easyfl_ext.tools.reports.stored import CLOCK
+from easyfl_ext.tools.reports.scores import (
+    LOST,
+    ROUND,
+    TRIED,
+    UNTRAINED,
+    Estimate,
+    Row,
+    baseline_rows,
+    shared_direction,
+)
+from easyfl_ext.tools.reports.stored_runs import CLOCK
 from easyfl_ext.tools.reports.targets import REACHED, to_target
 from easyfl_ext.tools.reports.versions import UNRECORDED
 from easyfl_ext.tracking.console import number
@@ -30,14 +39,14 @@ _NAMING_KEYS = ("server.aggregation_strategy", "attack.type")
 _COST_COLUMNS = {"rounds": ("rounds", 1.0), "bytes": ("MB up and down", 1e6), "seconds": ("simulated seconds", 1.0)}
 
 
-def build_tables(results: Results) -> list[Table]:
+def build_tables(results: Results) -> list[ReportTable]:
     study = results.study
     tables = [
         *(_results(results, moment) for moment in results.rows),
         *_costs_to_target(results),
         _differences(results),
         *_attacks_against_defences(results),
-        Table("Runs left out", ["run", "reason"], [list(entry) for entry in study.left_out]),
+        ReportTable("Runs left out", ["run", "reason"], [list(entry) for entry in study.left_out]),
         _versions(study),
         _costs(study),
         _task_groups(study),
@@ -47,39 +56,39 @@ def build_tables(results: Results) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def best_chosen_by(group: Group) -> str:
+def best_chosen_by(group: RunGroup) -> str:
     """The validation figure that picked the best round."""
     bests = [run.summary["best"] for run in group.runs if run.summary.get("best")]
     return ", ".join(sorted({f"{best['metric']} ({best['split']})" for best in bests}))
 
 
-def troubles_of(group: Group | None) -> str:
+def troubles_of(group: RunGroup | None) -> str:
     """Such as `failed: 2; diverged: 0, 1`, with the seeds."""
     troubles = group.troubles if group else {}
     return "; ".join(f"{name}: {', '.join(map(str, seeds))}" for name, seeds in troubles.items() if seeds)
 
 
-def privacy_notice(group: Group | None) -> str:
+def privacy_notice(group: RunGroup | None) -> str:
     return " ".join(filter(None, dict.fromkeys(run.gate.notice() for run in group.runs))) if group else ""
 
 
-def cost_scores(group: Group) -> dict[str, Score]:
+def cost_scores(group: RunGroup) -> dict[str, Estimate]:
     """Of its finished runs."""
-    costs = {"rounds": Score.of(run.summary["rounds"] for run in group.runs)}
+    costs = {"rounds": Estimate.of(run.summary["rounds"] for run in group.runs)}
     if not group.is_withheld:
-        costs["training seconds"] = Score.of(run.totals["round_seconds"] for run in group.runs)
-        costs["MB up"] = Score.of(run.totals["bytes/up"] / 1e6 for run in group.runs)
-        costs["MB down"] = Score.of(run.totals["bytes/down"] / 1e6 for run in group.runs)
+        costs["training seconds"] = Estimate.of(run.totals["round_seconds"] for run in group.runs)
+        costs["MB up"] = Estimate.of(run.totals["bytes/up"] / 1e6 for run in group.runs)
+        costs["MB down"] = Estimate.of(run.totals["bytes/down"] / 1e6 for run in group.runs)
     if any(CLOCK in run.tags for run in group.runs):
-        costs["simulated seconds"] = Score.of(run.other_figures("global", "last").get(CLOCK) for run in group.runs)
+        costs["simulated seconds"] = Estimate.of(run.other_figures("global", "last").get(CLOCK) for run in group.runs)
     if any(run.summary.get("privacy") for run in group.runs):
         # An infinite epsilon is stored as null.
-        epsilon = Score.of((run.summary.get("privacy") or {}).get("epsilon") for run in group.runs)
-        costs[EPSILON] = epsilon if math.isfinite(epsilon.mean) else Score(math.inf, None)
+        epsilon = Estimate.of((run.summary.get("privacy") or {}).get("epsilon") for run in group.runs)
+        costs[EPSILON] = epsilon if math.isfinite(epsilon.mean) else Estimate(math.inf, None)
     return costs
 
 
-def _results(results: Results, moment: str) -> Table:
+def _results(results: Results, moment: str) -> ReportTable:
     study, metrics = results.study, results.metrics
     methods = [row for row in results.rows[moment] if row.scores.keys() & metrics or _lacks_figures(row.group)]
     rows = [*methods, *(baseline_rows(study) if methods else [])]
@@ -88,7 +97,7 @@ def _results(results: Results, moment: str) -> Table:
     ]
     title = "at each method's best setting and round" if moment == "tuned" else f"at the {moment} round"
     counts = [name for name in (TRIED, LOST, ROUND, UNTRAINED) if any(name in row.scores for row in methods)]
-    table = Table(f"Test figures {title}", [*_key_titles(study), "models", *counts, "seeds", *arrows], [])
+    table = ReportTable(f"Test figures {title}", [*_key_titles(study), "models", *counts, "seeds", *arrows], [])
     columns = [_column([row.scores.get(metric) for row in rows]) for metric in metrics]
     for place, row in enumerate(rows):
         numbers = [
@@ -123,11 +132,11 @@ def _count(name: str, mean: float) -> Number:
     return Number(f"{mean:g}" if name == UNTRAINED else f"{mean:.0f}")
 
 
-def _lacks_figures(group: Group | None) -> bool:
+def _lacks_figures(group: RunGroup | None) -> bool:
     return group is not None and (group.is_troubled or group.is_withheld)
 
 
-def _with_troubles(table: Table, troubles: list[str]) -> Table:
+def _with_troubles(table: ReportTable, troubles: list[str]) -> ReportTable:
     """Adds a column that names each row's seeds that fell short, if any did."""
     if any(troubles):
         table.header.append("seeds that fell short")
@@ -155,7 +164,7 @@ def _breaks(study: Study, rows: list[Row]) -> list[int]:
     return [place for place in range(1, len(rows)) if parts[place] != parts[place - 1]]
 
 
-def _explain_tuning(table: Table, study: Study) -> None:
+def _explain_tuning(table: ReportTable, study: Study) -> None:
     choices = [choice for group in study.groups for choice in group.chosen.values()]
     criteria, metrics = ({getattr(choice, part) for choice in choices} for part in ("criterion", "metric"))
     seeds = {", ".join(map(str, choice.seeds)) for choice in choices}
@@ -172,7 +181,7 @@ def _explain_tuning(table: Table, study: Study) -> None:
         table.findings.append(f"The methods were given unequal numbers of settings: {min(tried)} to {max(tried)}.")
 
 
-def _costs_to_target(results: Results) -> Iterator[Table]:
+def _costs_to_target(results: Results) -> Iterator[ReportTable]:
     study, target = results.study, results.target
     rows = [row for row in next(iter(results.rows.values())) if REACHED in row.scores]
     if target is None:
@@ -180,7 +189,7 @@ def _costs_to_target(results: Results) -> Iterator[Table]:
     names = [name for name in _COST_COLUMNS if any(to_target(name) in row.scores for row in rows)]
     columns = [_column([_least_cost(row, name) for row in rows], digits=3, hides_zero_spread=True) for name in names]
     header = [*_key_titles(study), "models", "seeds that reach it", *(_COST_COLUMNS[name][0] for name in names)]
-    table = Table(f"Cost to reach {target.metric} {target.value:g}", header, [], breaks=_breaks(study, rows))
+    table = ReportTable(f"Cost to reach {target.metric} {target.value:g}", header, [], breaks=_breaks(study, rows))
     for place, row in enumerate(rows):
         reached, cells = round(row.scores[REACHED].mean * row.seeds), [column[place] for column in columns]
         if reached < row.seeds:
@@ -195,20 +204,20 @@ def _costs_to_target(results: Results) -> Iterator[Table]:
     yield _with_troubles(table, [troubles_of(row.group) for row in rows])
 
 
-def _least_cost(row: Row, name: str) -> Score | None:
+def _least_cost(row: Row, name: str) -> Estimate | None:
     if row.group is None or to_target(name) not in row.scores:
         return None
     costs = row.by_seed[to_target(name)]
     whole = {run.seed: run.spent_until(run.summary["rounds"]).get(name, math.nan) for run in row.group.runs}
-    return Score.of(
+    return Estimate.of(
         (whole.get(seed, 0) if cost is None else cost) / _COST_COLUMNS[name][1] for seed, cost in costs.items()
     )
 
 
-def _differences(results: Results) -> Table:
+def _differences(results: Results) -> ReportTable:
     study, interval = results.study, f"{CONFIDENCE:.0%} interval"
     header = [*_key_titles(study), "models", "against", "metric", "seeds", "difference", interval]
-    table = Table("Paired differences", header, [])
+    table = ReportTable("Paired differences", header, [])
     for row, baseline, metric, seeds, score, low, high in results.differences:
         name = baseline.label + ("" if baseline.scope == row.scope else f" ({baseline.scope})")
         span = Number(f"{low:+.3g} to {high:+.3g}") if math.isfinite(low) else ""
@@ -225,7 +234,7 @@ def _differences(results: Results) -> Table:
     )
 
 
-def _attacks_against_defences(results: Results) -> Iterator[Table]:
+def _attacks_against_defences(results: Results) -> Iterator[ReportTable]:
     """Where both vary: a row a defence and a column an attack, for each setting of the other keys."""
     study, metrics = results.study, results.metrics
     if study.tuned is not None:
@@ -240,7 +249,7 @@ def _attacks_against_defences(results: Results) -> Iterator[Table]:
         rest = {key: values[key] for key in keys if key not in _NAMING_KEYS and values.get(key) not in (None, "none")}
         return " ".join([*main, study.label(rest)]).strip() or "none"
 
-    grids: dict[str, dict[tuple[str, str], Score]] = {}
+    grids: dict[str, dict[tuple[str, str], Estimate]] = {}
     troubles: dict[str, list[str]] = {}
     for metric in dict.fromkeys([metrics[0], "attack_success"]):
         for row in results.rows["last"]:
@@ -255,7 +264,7 @@ def _attacks_against_defences(results: Results) -> Iterator[Table]:
         attacks.sort(key=lambda name: name != "none")
         cells = iter(_column([grid.get((rule, name)) for rule in rules for name in attacks], digits=3))
         rows: list[list[Cell]] = [[rule, *(next(cells) for _ in attacks)] for rule in rules]
-        yield Table(f"Attacks against defences: {title}", ["defence", *attacks], rows, troubles.get(title, []))
+        yield ReportTable(f"Attacks against defences: {title}", ["defence", *attacks], rows, troubles.get(title, []))
 
 
 def _how_best_was_chosen(study: Study) -> str:
@@ -297,7 +306,7 @@ def _listed(names: Sequence[str], word: str = "and") -> str:
     return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else names[0]
 
 
-def _versions(study: Study) -> Table:
+def _versions(study: Study) -> ReportTable:
     keys = [key for key in study.keys if key == DATA or key.endswith(" code")]
     groups = [group for group in study.groups if group.runs and group.values.keys() & keys]
     rows: list[list[Cell]] = [[group.label, _listed([run.name for run in group.runs])] for group in groups]
@@ -310,10 +319,10 @@ def _versions(study: Study) -> Table:
         notes.append("A run such as 1+2 was resumed with edited code.")
     if UNRECORDED in found:
         notes.append(f"Nothing shows whether the {UNRECORDED} ones differ among themselves.")
-    return Table("Runs on different data or code", ["setting", "runs"], rows, notes)
+    return ReportTable("Runs on different data or code", ["setting", "runs"], rows, notes)
 
 
-def _costs(study: Study) -> Table:
+def _costs(study: Study) -> ReportTable:
     groups = [group for group in study.groups if group.runs]
     costs = [cost_scores(group) for group in groups]
     names = list(dict.fromkeys(name for scores in costs for name in scores))
@@ -328,7 +337,7 @@ def _costs(study: Study) -> Table:
     note = "Training seconds are wall time without evaluation, so they depend on what else the machine was doing."
     terms = _by_label("Epsilon", {group.label: [_terms_of(run.summary) for run in group.runs] for group in groups})
     notes = [note] * ("training seconds" in names) + [f"{sentence}." for sentence in terms]
-    table = Table("Cost of a run", [*_key_titles(study), *names], rows, notes)
+    table = ReportTable("Cost of a run", [*_key_titles(study), *names], rows, notes)
     return _with_troubles(table, [troubles_of(group) for group in groups])
 
 
@@ -339,7 +348,7 @@ def _terms_of(summary: Tree) -> str:
     return "; ".join(f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)).rstrip(".")
 
 
-def _task_groups(study: Study) -> Table:
+def _task_groups(study: Study) -> ReportTable:
     rows: list[list[Cell]] = []
     for group in study.groups:
         seeds: dict[str, list[str]] = {}
@@ -348,22 +357,22 @@ def _task_groups(study: Study) -> Table:
                 parts = sorted(", ".join(sorted(map(str, tasks))) for tasks in found)
                 seeds.setdefault(" ".join(f"{{{part}}}" for part in parts), []).append(str(run.seed))
         rows += [[group.label, groups, ", ".join(listed)] for groups, listed in seeds.items()]
-    return Table("Task groups", ["setting", "groups", "at seeds"], rows)
+    return ReportTable("Task groups", ["setting", "groups", "at seeds"], rows)
 
 
-def _other_differences(study: Study) -> Table:
+def _other_differences(study: Study) -> ReportTable:
     rows: list[list[Cell]] = []
     for key, labels in _values_by_key(study).items():
         if len(labels) > 1 and key not in study.keys:
             rows += [[key, value, _listed(named)] for value, named in labels.items()]
     note = "These follow from an algorithm's defaults, or a run chose them."
-    return Table("Other settings that differ", ["key", "value", "in"], rows, [note], is_detail=True)
+    return ReportTable("Other settings that differ", ["key", "value", "in"], rows, [note], is_detail=True)
 
 
-def _shared_settings(study: Study) -> Table:
+def _shared_settings(study: Study) -> ReportTable:
     shared = {key: next(iter(labels)) for key, labels in _values_by_key(study).items() if len(labels) == 1}
     rows: list[list[Cell]] = [[key, value] for key, value in shared.items() if value not in ("", "null", "[]")]
-    return Table("Shared settings", ["key", "value"], rows, is_detail=True)
+    return ReportTable("Shared settings", ["key", "value"], rows, is_detail=True)
 
 
 def _values_by_key(study: Study) -> dict[str, dict[str, list[str]]]:
@@ -380,13 +389,13 @@ def _key_titles(study: Study) -> list[str]:
     return [*titles, "setting"] if study.tuned else titles
 
 
-def _key_cells(study: Study, values: Flat, group: Group | None) -> list[Cell]:
+def _key_cells(study: Study, values: Flat, group: RunGroup | None) -> list[Cell]:
     keys = [key for key in study.keys if key not in (study.tuned or ())]
     cells: list[Cell] = [as_typed(values[key]) if key in values else "" for key in keys]
     return [*cells, group.setting if group else ""] if study.tuned else cells
 
 
-def _column(scores: Sequence[Score | None], digits: int = 4, hides_zero_spread: bool = False) -> list[Cell]:
+def _column(scores: Sequence[Estimate | None], digits: int = 4, hides_zero_spread: bool = False) -> list[Cell]:
     """The same decimals throughout, enough to give the smallest mean `digits` digits."""
     sizes = [abs(score.mean) for score in scores if score and 1e-4 <= abs(score.mean) < 1e6]
     decimals = min(5, max(0, digits - 1 - math.floor(math.log10(min(sizes, default=1)))))
@@ -397,7 +406,7 @@ def _column(scores: Sequence[Score | None], digits: int = 4, hides_zero_spread: 
         is_plain = abs(value) < 1e6 and not (is_mean and 0 < abs(value) < 1e-4)
         return f"{value:.{decimals}f}" if is_plain else number(value)
 
-    def cell(score: Score) -> Number:
+    def cell(score: Estimate) -> Number:
         has_spread = score.std is not None and (score.std > 0 or not hides_zero_spread)
         return Number(spell(score.mean, True), spell(score.std or 0.0, False) if has_spread else "")
 

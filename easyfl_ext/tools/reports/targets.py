@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from easyfl_ext.tools.reports.scores import Row, Score, better_sign
-from easyfl_ext.tools.reports.stored import StoredRun
+from easyfl_ext.tools.reports.scores import Estimate, Row, better_sign
+from easyfl_ext.tools.reports.stored_runs import StoredRun
 
 REACHED = "reached target"
 
@@ -31,7 +31,7 @@ def add_costs(rows: list[Row], target: Target) -> None:
             continue
         sign = better_sign([row.group], target.metric)
         costs = {run.seed: cost_to_reach(run, row.scope, target, sign) for run in row.group.runs}
-        row.scores[REACHED] = Score.of(
+        row.scores[REACHED] = Estimate.of(
             [*(float(cost is not None) for cost in costs.values()), *[0.0] * len(row.group.failed)]
         )
         for name in row.group.runs[0].spent_until(row.group.runs[0].summary["rounds"]):

@@ -9,9 +9,9 @@ from dataclasses import replace
 from easyfl_ext.config.comparison import Flat
 from easyfl_ext.coordinator.scoreboard import DECIDING_METRICS
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.tools.reports.grouping import Choice, Group, Study, is_condition
+from easyfl_ext.tools.reports.grouping import Choice, RunGroup, Study, is_condition
 from easyfl_ext.tools.reports.scores import WITHHELD_HINT, better_sign
-from easyfl_ext.tools.reports.stored import COSTS, SCOPES, StoredRun, plain_name
+from easyfl_ext.tools.reports.stored_runs import COSTS, SCOPES, StoredRun, plain_name
 from easyfl_ext.tools.reports.targets import Target, cost_to_reach
 
 #: Keys that make a method another, so that each of their values is tuned on its own.
@@ -34,15 +34,15 @@ def tune(study: Study, keys: list[str], by: str, target: Target | None) -> Study
     """`by` is a validation metric, one of `COSTS` to the target, or empty for accuracy, else RMSE, else loss."""
     if by in COSTS and target is None:
         raise ConfigError(f"Tuning by {by} picks the setting that reaches a target first. Give one, as in --target 80.")
-    contests: dict[str, list[Group]] = {}
+    contests: dict[str, list[RunGroup]] = {}
     for group in study.groups:
         contests.setdefault(repr(_without(group.values, keys)), []).append(group)
     tuned = replace(study, groups=[], left_out=list(study.left_out), tuned=keys)
-    rivals_of: dict[Group, list[Group]] = {}
+    rivals_of: dict[RunGroup, list[RunGroup]] = {}
     for contest in contests.values():
         rivals = [group for group in contest if group.runs or group.failed]
         finished = [group for group in rivals if not group.failed]
-        winners: dict[Group, Group] = {}
+        winners: dict[RunGroup, RunGroup] = {}
         for scope in SCOPES:
             if found := _choose(finished, scope, by, target, rivals):
                 winners.setdefault(found[0], replace(found[0], chosen={})).chosen[scope] = found[1]
@@ -69,8 +69,8 @@ def _without(values: Flat, keys: list[str]) -> Flat:
 
 
 def _choose(
-    groups: list[Group], scope: str, by: str, target: Target | None, tried: list[Group]
-) -> tuple[Group, Choice] | None:
+    groups: list[RunGroup], scope: str, by: str, target: Target | None, tried: list[RunGroup]
+) -> tuple[RunGroup, Choice] | None:
     names = [plain_name(target.metric if target and by in COSTS else by)] if by else DECIDING_METRICS
     metrics = (f"val/{name.removeprefix('val/')}" for name in names)
     metric = next((name for name in metrics if any(_series(group.runs[0], scope, name) for group in groups)), None)
@@ -95,7 +95,7 @@ def _choose(
             f"win. Run them all with one seed, such as seed={groups[0].runs[0].seed}."
         )
 
-    def shortfall(group: Group) -> tuple[float, ...]:
+    def shortfall(group: RunGroup) -> tuple[float, ...]:
         runs = [run for run in group.runs if run.seed in shared]
         figure = -sign * statistics.fmean(best[run][1] for run in runs)
         if target is None or by not in COSTS:
@@ -121,7 +121,7 @@ def _series(run: StoredRun, scope: str, metric: str) -> dict[int, float]:
     return {row["round"]: row[tag] for row in run.history if row.get(tag) is not None and math.isfinite(row[tag])}
 
 
-def _telling_values(group: Group, study: Study) -> Flat:
+def _telling_values(group: RunGroup, study: Study) -> Flat:
     """The tuned keys that were varied for this method, or that it has otherwise than most."""
     return {
         key: value

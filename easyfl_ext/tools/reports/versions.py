@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from easyfl_ext.coordinator.origin import source_of
 from easyfl_ext.planning import fingerprint
 from easyfl_ext.planning.own_code import code_versions
-from easyfl_ext.tools.reports.stored import StoredRun
+from easyfl_ext.tools.reports.stored_runs import StoredRun
 
 #: The version of a run whose release did not record one.
 UNRECORDED = "unrecorded"

@@ -1,5 +1,5 @@
 """Runs a grid of configs across the cores."""
 
-from easyfl_ext.tools.sweeps.conduct import SweepResult, SweepRun, sweep
+from easyfl_ext.tools.sweeps.runner import SweepResult, SweepRun, sweep
 
 __all__ = ["SweepResult", "SweepRun", "sweep"]

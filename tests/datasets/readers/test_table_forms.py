@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import easyfl_ext
 from easyfl_ext import DataError
-from easyfl_ext.datasets.readers.table.suspects import is_likely_id, likely_codes, missing_words
+from easyfl_ext.datasets.readers.table.suspect_values import is_likely_id, likely_codes, missing_words
 from easyfl_ext.planning.plan import load_data
 from easyfl_ext.version import begun_in
 from tests.datasets.data_support import SEEDED

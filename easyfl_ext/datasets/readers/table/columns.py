@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from omegaconf import DictConfig
 
-from easyfl_ext.datasets.readers.table.source import Source
-from easyfl_ext.datasets.readers.table.suspects import is_likely_id, likely_codes, look_alikes, missing_words
+from easyfl_ext.datasets.readers.table.source import TableSource
+from easyfl_ext.datasets.readers.table.suspect_values import is_likely_id, likely_codes, look_alikes, missing_words
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
 from easyfl_ext.datasets.readers.table_files.numbers import code_key
@@ -73,13 +73,13 @@ def is_filled(column: Column) -> NDArray[np.bool_]:
     return column.codes >= 0 if isinstance(column, TextColumn) else ~np.isnan(column)
 
 
-def open_table(data: DictConfig, may_lack_targets: bool = False) -> tuple[Source, list[str], set[str]]:
+def open_table(data: DictConfig, may_lack_targets: bool = False) -> tuple[TableSource, list[str], set[str]]:
     """The config's rows, the names of its features, and the columns that it declares to be categories."""
     if not data.root:
         raise ConfigError("data.dataset=table needs data.root: a table file, or a folder with a file for each client.")
     if len(data.targets) > MOST_TARGETS:
         raise ConfigError(f"data.targets is past the limit of {MOST_TARGETS:,} columns. Name fewer.")
-    source = Source(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data)
+    source = TableSource(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data)
     if not data.targets:
         choices = listed(source.columns, 40)
         raise ConfigError(f"Name the columns to predict, as in data.targets=[A,B]. {source.path} has {choices}.")
@@ -139,7 +139,7 @@ def stated_types(data: DictConfig) -> dict[str, str]:
     return types
 
 
-def _feature_names(source: Source, data: DictConfig, targets: list[str]) -> list[str]:
+def _feature_names(source: TableSource, data: DictConfig, targets: list[str]) -> list[str]:
     """Sorted, so that the order of a file's columns does not affect a run."""
     roles: dict[str, str] = {}
     clients = [data.client_column] if data.client_column else []
@@ -161,7 +161,7 @@ def _feature_names(source: Source, data: DictConfig, targets: list[str]) -> list
     return sorted(features, key=lambda name: (name_key(name), name))
 
 
-def _stated_categories(source: Source, features: list[str], data: DictConfig) -> set[str]:
+def _stated_categories(source: TableSource, features: list[str], data: DictConfig) -> set[str]:
     """The columns that are categories even where they hold numbers. A client's id always is one."""
     columns = set(map(source.find, features))
     for name in data.categories:
@@ -173,7 +173,7 @@ def _stated_categories(source: Source, features: list[str], data: DictConfig) ->
     return set(map(source.find, filter(None, [*data.categories, data.client_column])))
 
 
-def read_clients(source: Source, column: str) -> TextColumn | None:
+def read_clients(source: TableSource, column: str) -> TextColumn | None:
     if not column:
         return source.file_stems() if source.is_folder else None
     source.require(column)
@@ -184,7 +184,7 @@ def read_clients(source: Source, column: str) -> TextColumn | None:
     return clients
 
 
-def read_feature(source: Source, name: str, is_category: bool, is_listed: bool) -> Column:
+def read_feature(source: TableSource, name: str, is_category: bool, is_listed: bool) -> Column:
     source.require(name)
     if not is_category and source.is_numeric(name):
         return source.numbers(name)
@@ -195,7 +195,7 @@ def read_feature(source: Source, name: str, is_category: bool, is_listed: bool) 
     return column
 
 
-def read_target(source: Source, name: str, stated: str, stated_by: str = "data.target_types") -> Column:
+def read_target(source: TableSource, name: str, stated: str, stated_by: str = "data.target_types") -> Column:
     column, reason = typed_target(source, name, stated)
     if not is_filled(column).any():
         raise DataError(f"{source.path}: the target {shown(name)} has no values. Take it out of data.targets.")
@@ -214,7 +214,7 @@ def read_target(source: Source, name: str, stated: str, stated_by: str = "data.t
     return column
 
 
-def typed_target(source: Source, name: str, stated: str) -> tuple[Column, str]:
+def typed_target(source: TableSource, name: str, stated: str) -> tuple[Column, str]:
     if stated == "regression":
         return source.numbers(name), ""
     if not source.is_numeric(name):
@@ -242,11 +242,11 @@ def class_name(number: float) -> str:
     return repr(number + 0.0).removesuffix(".0")
 
 
-def check_classes(source: Source, name: str, column: TextColumn, is_stated: bool) -> None:
+def check_classes(source: TableSource, name: str, column: TextColumn, is_stated: bool) -> None:
     _check_categories(source, name, column, is_stated, "Choose a target that holds numbers or a few classes.")
 
 
-def _holds_codes(source: Source, name: str) -> bool:
+def _holds_codes(source: TableSource, name: str) -> bool:
     """Whether cells such as 007 or 3b would lose their meaning as numbers."""
     try:
         source.numbers(name)
@@ -255,7 +255,7 @@ def _holds_codes(source: Source, name: str) -> bool:
     return any(re.match(r"0\d", value) for value in source.categories(name).values)
 
 
-def _check_categories(source: Source, name: str, column: TextColumn, is_meant: bool, fix: str) -> None:
+def _check_categories(source: TableSource, name: str, column: TextColumn, is_meant: bool, fix: str) -> None:
     count, rows = len(column.values), int(is_filled(column).sum())
     if count > MOST_CATEGORIES:
         problem = f"which is past the limit of {MOST_CATEGORIES:,} categories"
@@ -274,7 +274,7 @@ def _check_categories(source: Source, name: str, column: TextColumn, is_meant: b
     )
 
 
-def refuse_suspects(source: Source, columns: Columns, data: DictConfig) -> None:
+def refuse_suspects(source: TableSource, columns: Columns, data: DictConfig) -> None:
     """Refuse ids among the features, likely codes for a missing value and slips in a target, unless `data` has them."""
     numbers = {name: column for name, column in columns.features.items() if not isinstance(column, TextColumn)}
     ids = [] if data.features else [name for name in numbers if is_likely_id(name, numbers[name])]
@@ -288,7 +288,9 @@ def refuse_suspects(source: Source, columns: Columns, data: DictConfig) -> None:
     _refuse_slips(source, columns.targets, numbers)
 
 
-def _refuse_slips(source: Source, targets: Mapping[str, Column], features: Mapping[str, NDArray[np.float64]]) -> None:
+def _refuse_slips(
+    source: TableSource, targets: Mapping[str, Column], features: Mapping[str, NDArray[np.float64]]
+) -> None:
     suspects = {name: code_names(likely_codes(values)) for name, values in features.items()}
     for name, column in targets.items():
         if not isinstance(column, TextColumn):
@@ -308,7 +310,7 @@ def code_names(codes: Iterable[float]) -> list[str]:
     return [class_name(float(f"{code:.7g}") if code % 1 else code) for code in codes]
 
 
-def refuse_codes(source: Source, suspects: Mapping[str, Sequence[str]]) -> None:
+def refuse_codes(source: TableSource, suspects: Mapping[str, Sequence[str]]) -> None:
     """`suspects` has each column's likely codes for a missing value. One error names all that are not stated."""
     form = source.form
     real = set(map(code_key, form["real_values"]))

@@ -11,11 +11,11 @@ from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import columns as reading
-from easyfl_ext.datasets.readers.table import rare
+from easyfl_ext.datasets.readers.table import rare_values
 from easyfl_ext.datasets.readers.table.columns import Column, Columns, is_filled, listed
 from easyfl_ext.datasets.readers.table.dataset import encode, training_rows, undivided
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, Encoding, Preprocessing, Rows, Scale
-from easyfl_ext.datasets.readers.table.source import Source
+from easyfl_ext.datasets.readers.table.source import TableSource
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
 from easyfl_ext.datasets.readers.table_files.numbers import MISSING
@@ -95,21 +95,21 @@ def survey(data: DictConfig, least: int) -> Survey:
 def _is_empty(column: Column, least: int) -> bool:
     """NA in every cell is what a column of numbers looks like at a site that does not measure it."""
     if isinstance(column, TextColumn):
-        return sum(count for value, count in rare.counts(column).items() if value.lower() not in MISSING) < least
+        return sum(count for value, count in rare_values.counts(column).items() if value.lower() not in MISSING) < least
     return int(is_filled(column).sum()) < least
 
 
 def _check_may_leave(name: str, column: Column, least: int) -> None:
     """A person may have many rows, so a column of many texts, which may be names, needs consent."""
     most = min(reading.FEW_CATEGORIES, max(3, int(is_filled(column).sum()) // 3))
-    if isinstance(column, TextColumn) and (count := len(rare.frequent(column, least))) > most:
+    if isinstance(column, TextColumn) and (count := len(rare_values.frequent(column, least))) > most:
         raise DataError(
             f"The column {shown(name)} has {count} different texts, which would all leave this site. "
             "If they may, list it in data.categories. If they are names or ids, list the others in data.features."
         )
 
 
-def survey_target(source: Source, name: str, stated: str, least: int) -> TargetSurvey:
+def survey_target(source: TableSource, name: str, stated: str, least: int) -> TargetSurvey:
     column = reading.typed_target(source, name, stated)[0]
     # Rounded, or else the difference from the site's size would count the rows of a rare class.
     if not (filled := int(is_filled(column).sum()) // least * least):
@@ -121,11 +121,11 @@ def survey_target(source: Source, name: str, stated: str, least: int) -> TargetS
         column = reading.numbered_classes(source.numbers(name))
         if not _may_be_classes(column):
             return TargetSurvey("numbers", filled, [])
-        return TargetSurvey("undecided", filled, rare.frequent(column, least))
+        return TargetSurvey("undecided", filled, rare_values.frequent(column, least))
     if not isinstance(column, TextColumn):
         return TargetSurvey("numbers", filled, [])
     reading.check_classes(source, name, column, bool(stated))
-    return TargetSurvey("categories", filled, rare.frequent(column, least))
+    return TargetSurvey("categories", filled, rare_values.frequent(column, least))
 
 
 def _may_be_classes(numbered: TextColumn) -> bool:
@@ -138,7 +138,7 @@ def shared_table(shared: SharedTable, least: int, conf: DictConfig) -> DataBundl
     whole = _read(conf.data, shared.schema, least)
 
     def after_division(divided: DataBundle) -> DataBundle:
-        columns = rare.protected(whole, training_rows(divided), least)
+        columns = rare_values.protected(whole, training_rows(divided), least)
         if shared.preprocessing is None:
             divided.extra = {STATISTICS: _statistics(columns, training_rows(divided))}
             return divided
@@ -155,7 +155,7 @@ def divided_table(least: int, conf: DictConfig) -> DataBundle:
     whole = reading.with_targets(whole)
 
     def after_division(divided: DataBundle) -> DataBundle:
-        columns = rare.protected(whole, rows := training_rows(divided), least)
+        columns = rare_values.protected(whole, rows := training_rows(divided), least)
         fitted = Preprocessing.fit(columns, rows)
         features = {name: _with_other(own) for name, own in fitted.features.items()}
         return encode(columns, replace(fitted, features=features), columns.targets_with_gaps(), conf, divided)
@@ -164,14 +164,14 @@ def divided_table(least: int, conf: DictConfig) -> DataBundle:
 
 
 def own_classes(name: str, column: TextColumn, least: int) -> TextColumn:
-    if len(classes := rare.frequent(column, least)) < 2:
+    if len(classes := rare_values.frequent(column, least)) < 2:
         raise DataError(f"The target {shown(name)} has no two classes of site.min_count={least} rows. Lower that key.")
-    return rare.as_classes(name, column, classes, least)
+    return rare_values.as_classes(name, column, classes, least)
 
 
 def _with_other(encoding: Encoding) -> Encoding:
-    is_open = isinstance(encoding, Categories) and rare.OTHER in encoding.values
-    return replace(cast(Categories, encoding), other=rare.OTHER) if is_open else encoding
+    is_open = isinstance(encoding, Categories) and rare_values.OTHER in encoding.values
+    return replace(cast(Categories, encoding), other=rare_values.OTHER) if is_open else encoding
 
 
 def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
@@ -198,13 +198,15 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
     }
     reading.refuse_suspects(source, Columns(features, found, None), data)
     targets = {
-        name: rare.as_classes(name, own, schema.targets[name] or [], least) if isinstance(own, TextColumn) else own
+        name: rare_values.as_classes(name, own, schema.targets[name] or [], least)
+        if isinstance(own, TextColumn)
+        else own
         for name, own in found.items()
     }
     return reading.with_targets(Columns(features, targets, None, source.code_page))
 
 
-def _classes_in(source: Source, name: str, stated: str) -> TextColumn:
+def _classes_in(source: TableSource, name: str, stated: str) -> TextColumn:
     if not source.is_numeric(name):
         return source.categories(name)
     column = reading.typed_target(source, name, stated)[0] if stated else reading.numbered_classes(source.numbers(name))
@@ -214,10 +216,10 @@ def _classes_in(source: Source, name: str, stated: str) -> TextColumn:
     return column
 
 
-def agreed_classes(schema: Schema, least: int, source: Source, name: str) -> TextColumn:
+def agreed_classes(schema: Schema, least: int, source: TableSource, name: str) -> TextColumn:
     """The column of classes that goes with a site's texts."""
     (classes,) = schema.targets.values()
-    return rare.as_classes(name, _classes_in(source, name, "classification"), classes or [], least)
+    return rare_values.as_classes(name, _classes_in(source, name, "classification"), classes or [], least)
 
 
 def _statistics(columns: Columns, rows: Rows) -> Statistics:
@@ -249,7 +251,7 @@ def agree_on_schema(surveys: Mapping[str, Survey], real_values: Sequence[str]) -
                 f"The target {shown(name)} has {listed(values) or 'no value'} alone, at all the sites. "
                 "A site tells only of classes that site.min_count of its rows have."
             )
-        if kind == "empty" and (rare.OTHER in values or len(values) < 2):
+        if kind == "empty" and (rare_values.OTHER in values or len(values) < 2):
             raise DataError(
                 f"The target {shown(name)} holds whole numbers, of which the sites tell too few (site.min_count) to "
                 "see if they are classes. Set data.target_types at every site."
@@ -295,8 +297,8 @@ def _one_kind(name: str, kinds: Mapping[str, str], key: str) -> str:
 def _in_order(values: set[str]) -> list[str]:
     """As one table's classes are: numbers by their value, and texts, such as 007, by their letters."""
     try:
-        if all(reading.class_name(float(value)) == value for value in values - {rare.OTHER}):
-            return sorted(values, key=lambda value: math.inf if value == rare.OTHER else float(value))
+        if all(reading.class_name(float(value)) == value for value in values - {rare_values.OTHER}):
+            return sorted(values, key=lambda value: math.inf if value == rare_values.OTHER else float(value))
     except ValueError:
         pass
     return sorted(values)

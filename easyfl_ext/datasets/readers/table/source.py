@@ -28,7 +28,7 @@ def file_form(data: DictConfig) -> Tree:
     return {key: lists.get(key, data[key]) for key in FORM_KEYS}
 
 
-class Source:
+class TableSource:
     """The rows of each file in turn. In a file that lacks a column, that column's cells are missing."""
 
     def __init__(

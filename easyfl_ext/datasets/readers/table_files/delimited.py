@@ -17,7 +17,7 @@ from easyfl_ext.datasets.readers.table_files import rows
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
 from easyfl_ext.datasets.readers.table_files.limits import LIMITS, check_limit
 from easyfl_ext.datasets.readers.table_files.names import PADDING
-from easyfl_ext.datasets.readers.table_files.table import Request, Table
+from easyfl_ext.datasets.readers.table_files.table import ReadOptions, Table
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.version import predates
 
@@ -32,24 +32,24 @@ _SAMPLE_SIZE, _HEAD_LINES = 2**20, 20
 _BETWEEN_WORDS = re.compile(rb'(?<!\0)[-\d.,;:"\t\r\n]+(?!\0)')
 
 
-def read_delimited(stream: BinaryIO, request: Request) -> Table:
-    path = request.path
-    encoding = request.encoding or find_encoding(stream, request)
+def read_delimited(stream: BinaryIO, options: ReadOptions) -> Table:
+    path = options.path
+    encoding = options.encoding or find_encoding(stream, options)
     try:
         # Bytes that do not decode become lone surrogates, which `_lines` reports with their place.
         file = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except LookupError:
         raise ConfigError(f"data.encoding cannot be {encoding!r}. Give a name such as utf-8 or cp1252.") from None
     if code_page := "" if encoding.lower().startswith("utf") else encoding:
-        request.hints.append(f"The file was read in the encoding {encoding}; data.encoding sets another.")
+        options.hints.append(f"The file was read in the encoding {encoding}; data.encoding sets another.")
     usual_limit = csv.field_size_limit(LIMITS["characters in one line"])
     try:
-        separator, sample, plain_marks = _find_separator(request, file)
+        separator, sample, plain_marks = _find_separator(options, file)
         if separator in plain_marks:
             logger.info("%s: quotation marks do not enclose whole cells, so they are read as text.", path)
-            request.hints.append("Its quotation marks do not enclose whole cells, so they were read as text.")
-        layout = rows.find_layout(request, sample, separator)
-        table = rows.build_table(request, layout, _blocks(path, file, layout, separator not in plain_marks))
+            options.hints.append("Its quotation marks do not enclose whole cells, so they were read as text.")
+        layout = rows.find_layout(options, sample, separator)
+        table = rows.build_table(options, layout, _blocks(path, file, layout, separator not in plain_marks))
         table.code_page = code_page
         return table
     except UnicodeError as error:
@@ -58,8 +58,8 @@ def read_delimited(stream: BinaryIO, request: Request) -> Table:
         csv.field_size_limit(usual_limit)
 
 
-def find_encoding(stream: BinaryIO, request: Request) -> str:
-    return guess_encoding(_sample(request.path, stream), request.path, "set data.encoding", request.code_page)
+def find_encoding(stream: BinaryIO, options: ReadOptions) -> str:
+    return guess_encoding(_sample(options.path, stream), options.path, "set data.encoding", options.code_page)
 
 
 def _sample(path: Path, stream: BinaryIO) -> bytes:
@@ -106,10 +106,10 @@ def _lines(path: Path, file: TextIO, line: int, at_least: int = 0) -> Iterator[s
         yield text.replace("\0", "").replace("\ufeff", "").removesuffix("\n") + "\n"
 
 
-def _find_separator(request: Request, file: TextIO) -> tuple[str, list[rows.Row], set[str]]:
+def _find_separator(options: ReadOptions, file: TextIO) -> tuple[str, list[rows.SampledRow], set[str]]:
     """The separator, the first rows, and the separators under which a quotation mark is plain text."""
     file.seek(0)
-    path, source, lines, filled, size = request.path, _lines(request.path, file, 1), [], 0, 0
+    path, source, lines, filled, size = options.path, _lines(options.path, file, 1), [], 0, 0
     while filled < rows.SAMPLE_LINES and size < _SAMPLE_SIZE and (line := next(source, "")):
         lines.append(line)
         filled, size = filled + (not line.isspace()), size + len(line)
@@ -118,7 +118,7 @@ def _find_separator(request: Request, file: TextIO) -> tuple[str, list[rows.Row]
     if lines and (stated := _SEP_LINE.fullmatch(lines[0])):
         marks, lines[0] = [stated[1]], "\n"
     if all(not line.strip(PADDING + "".join(SEPARATORS)) for line in lines):
-        raise DataError(f"{request.path} is empty.")
+        raise DataError(f"{options.path} is empty.")
     plain = {"\t"} if "\t" in marks and not predates(3) and _has_stray_quotes(path, file) else set()
     readings = {
         mark: rows.sample_rows(
@@ -132,14 +132,14 @@ def _find_separator(request: Request, file: TextIO) -> tuple[str, list[rows.Row]
     def fit(mark: str) -> tuple[int, int]:
         """The expected names that a separator sets free, then the rows that it cuts alike."""
         widths = Counter(row.fields for row in readings[mark] if row.fields > 1)
-        return max((row.matches(request.keys) for row in readings[mark]), default=0), max(widths.values(), default=0)
+        return max((row.matches(options.keys) for row in readings[mark]), default=0), max(widths.values(), default=0)
 
     best = max(readings, key=fit)
-    fewest = 3 if request.default_names and best == "," else 2  # In `1 7 4,5` the comma is a decimal one.
+    fewest = 3 if options.default_names and best == "," else 2  # In `1 7 4,5` the comma is a decimal one.
     # Spaces occur inside cells of every kind, so they separate only where nothing else gives enough columns.
-    needs_columns = len(request.keys) > 1 and not request.is_list
+    needs_columns = len(options.keys) > 1 and not options.is_list
     if needs_columns and fit(best)[0] < 2 and all(row.fields < fewest for row in readings[best][-2:]):
-        spaced = rows.sample_rows(_split(request.path, lines, " ", 1, strict=False))
+        spaced = rows.sample_rows(_split(options.path, lines, " ", 1, strict=False))
         if all(row.fields >= fewest for row in spaced[-1:]):
             return " ", spaced, plain
     return best, readings[best], plain
@@ -186,7 +186,7 @@ def _split(path: Path, lines: Iterable[str], mark: str, first: int, strict: bool
         ) from None
 
 
-def _blocks(path: Path, file: TextIO, layout: rows.Layout, has_quoting: bool) -> Iterator[rows.Block]:
+def _blocks(path: Path, file: TextIO, layout: rows.FileLayout, has_quoting: bool) -> Iterator[rows.Block]:
     file.seek(0)
     line, mark = layout.first_line, layout.separator
     for _ in range(line - 1):

@@ -11,7 +11,7 @@ from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
 from easyfl_ext.datasets.readers.table_files.delimited import find_encoding
 from easyfl_ext.datasets.readers.table_files.limits import LIMITS, check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.names import PADDING, check_distinct, clean_name, shown
-from easyfl_ext.datasets.readers.table_files.table import Request, Table
+from easyfl_ext.datasets.readers.table_files.table import ReadOptions, Table
 from easyfl_ext.errors import DataError
 from easyfl_ext.types import Tree
 
@@ -25,28 +25,28 @@ def is_json_lines(head: bytes) -> bool:
     return _START.match(head.decode(json.detect_encoding(head), "ignore")) is not None
 
 
-def read_json_lines(stream: BinaryIO, request: Request) -> Table:
-    path, rows = request.path, dict(_objects(stream, request))
+def read_json_lines(stream: BinaryIO, options: ReadOptions) -> Table:
+    path, rows = options.path, dict(_objects(stream, options))
     keys = [key for key in dict.fromkeys(key for row in rows.values() for key in row) if clean_name(key)]
     check_shape(path, len(rows), len(keys))
     check_distinct(str(path), [clean_name(key) for key in keys])
     nested = [key for key in keys if any(isinstance(row.get(key), list | dict) for row in rows.values())]
     if nested:
-        request.hints.append(f"Keys that hold lists or objects are left out: {', '.join(map(shown, nested))}.")
+        options.hints.append(f"Keys that hold lists or objects are left out: {', '.join(map(shown, nested))}.")
     stored_as, cells = {clean_name(key): key for key in keys if key not in nested}, {}
-    for name in request.select(list(stored_as)):
+    for name in options.select(list(stored_as)):
         column = pa.chunked_array([[_cell(row.get(stored_as[name])) for row in rows.values()]], pa.string())
         cells[name] = pc.utf8_trim(column, PADDING)
-    table = Table(request, cells, ",", skipped=pa.chunked_array([[line - row for row, line in enumerate(rows)]]))
+    table = Table(options, cells, ",", skipped=pa.chunked_array([[line - row for row, line in enumerate(rows)]]))
     table.left_out = [f"the key {shown(key)}, which holds lists or objects" for key in nested]
     return table
 
 
-def _objects(stream: BinaryIO, request: Request) -> Iterator[tuple[int, Tree]]:
+def _objects(stream: BinaryIO, options: ReadOptions) -> Iterator[tuple[int, Tree]]:
     """Each line's number and object."""
-    for number, line in enumerate(_lines(stream, request), 1):
+    for number, line in enumerate(_lines(stream, options), 1):
         if line := line.strip(PADDING):
-            place = f"{request.path}, line {number}"
+            place = f"{options.path}, line {number}"
             try:
                 row, problem = parse_json(line, place, **_AS_WRITTEN), "it holds another kind of value"
             except json.JSONDecodeError as error:
@@ -57,20 +57,20 @@ def _objects(stream: BinaryIO, request: Request) -> Iterator[tuple[int, Tree]]:
             yield number, row
 
 
-def _lines(stream: BinaryIO, request: Request) -> Iterator[str]:
+def _lines(stream: BinaryIO, options: ReadOptions) -> Iterator[str]:
     # JSON is Unicode, unless the user has said otherwise, of this file or of those that a run was trained on.
-    encoding = request.encoding or (
-        find_encoding(stream, request) if request.code_page else json.detect_encoding(stream.read(4))
+    encoding = options.encoding or (
+        find_encoding(stream, options) if options.code_page else json.detect_encoding(stream.read(4))
     )
     stream.seek(0)
     try:
         file = io.TextIOWrapper(stream, encoding)
         while line := file.readline(LIMITS["characters in one line"] + 1):
-            check_limit(request.path, "characters in one line", len(line))
-            check_limit(request.path, "bytes", stream.tell())
+            check_limit(options.path, "characters in one line", len(line))
+            check_limit(options.path, "bytes", stream.tell())
             yield line
     except (UnicodeError, LookupError) as error:
-        raise DataError(f"{request.path} cannot be read as {encoding} ({error}). Set data.encoding.") from None
+        raise DataError(f"{options.path} cannot be read as {encoding} ({error}). Set data.encoding.") from None
 
 
 def _cell(value: str | bool | None) -> bytes:

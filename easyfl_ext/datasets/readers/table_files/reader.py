@@ -12,7 +12,7 @@ from easyfl_ext.datasets.readers.table_files.delimited import read_delimited
 from easyfl_ext.datasets.readers.table_files.json_lines import is_json_lines, read_json_lines
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.names import check_distinct, clean_name
-from easyfl_ext.datasets.readers.table_files.table import Request, Table
+from easyfl_ext.datasets.readers.table_files.table import ReadOptions, Table
 from easyfl_ext.datasets.readers.table_files.workbook import read_workbook
 from easyfl_ext.errors import ConfigError, DataError
 
@@ -34,8 +34,8 @@ def table_files(folder: str | os.PathLike[str]) -> list[Path]:
     return [entry for entry in entries if entry.is_file() and not NOT_DATA.fullmatch(unpacked_name(entry).name)]
 
 
-def read_table(path: str | os.PathLike[str], expected: Sequence[str] = (), decimal: str = "", **options: Any) -> Table:
-    """Read CSV, TSV, JSON lines, Parquet or .xlsx, compressed or not, by its content. `Request` has the options."""
+def read_table(path: str | os.PathLike[str], expected: Sequence[str] = (), decimal: str = "", **form: Any) -> Table:
+    """Read CSV, TSV, JSON lines, Parquet or .xlsx, compressed or not, by its content. `ReadOptions` has the options."""
     if decimal not in ("", ".", ","):
         raise ConfigError(f'data.decimal must be "." or ",", not {decimal!r}.')
     file = Path(os.path.expanduser(path))
@@ -53,11 +53,11 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str] = (), decim
         read = _read_parquet if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head) else read_delimited
         read = read_workbook if head.startswith(b"PK\x03\x04") else read
         read = read_json_lines if is_json_lines(head) else read
-        return read(stream, Request(file, expected, decimal, **options))
+        return read(stream, ReadOptions(file, expected, decimal, **form))
 
 
-def _read_parquet(stream: BinaryIO, request: Request) -> Table:
-    path = request.path
+def _read_parquet(stream: BinaryIO, options: ReadOptions) -> Table:
+    path = options.path
     try:
         file = pa_parquet.ParquetFile(stream)
         check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
@@ -67,10 +67,10 @@ def _read_parquet(stream: BinaryIO, request: Request) -> Table:
         if not names or not file.metadata.num_rows:
             raise DataError(f"{path} has no rows.")
         stored_as = dict(zip(names, stored, strict=True))
-        selected = request.select(names)
+        selected = options.select(names)
         content = file.read([stored_as[name] for name in selected], use_threads=False)
         content.validate(full=True)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise DataError(f"{path} is a damaged or incomplete Parquet file ({reason}). Export it again.") from None
-    return Table(request, {name: content[stored_as[name]] for name in selected})
+    return Table(options, {name: content[stored_as[name]] for name in selected})

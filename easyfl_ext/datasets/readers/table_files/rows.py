@@ -15,7 +15,7 @@ from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.names import PADDING, check_distinct, clean_name, name_key, shown
 from easyfl_ext.datasets.readers.table_files.numbers import MISSING, is_number
-from easyfl_ext.datasets.readers.table_files.table import Request, Table
+from easyfl_ext.datasets.readers.table_files.table import ReadOptions, Table
 from easyfl_ext.errors import DataError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ Block = tuple["ListArray", NDArray[np.int64]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     path: Path
     separator: str  # Empty for a sheet.
     names: list[str]  # By position; "" where the header has a gap.
@@ -43,7 +43,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Row:
+class SampledRow:
     line: int
     line_breaks: int
     fields: int
@@ -61,18 +61,18 @@ class Row:
         return len(keys.intersection(map(name_key, self.filled))) if keys else 0
 
 
-def sample_rows(rows: Iterable[tuple[int, list[str]]]) -> list[Row]:
+def sample_rows(rows: Iterable[tuple[int, list[str]]]) -> list[SampledRow]:
     """Those of the rows, given as their line and cells, that are not empty."""
     sample = []
     for line, fields in rows:
         cells = [field.strip(PADDING).strip() for field in fields]
         if width := max((at for at, cell in enumerate(cells, 1) if cell), default=0):
-            sample.append(Row(line, "".join(fields).count("\n"), len(cells), cells[:width]))
+            sample.append(SampledRow(line, "".join(fields).count("\n"), len(cells), cells[:width]))
     return sample
 
 
-def find_layout(request: Request, rows: list[Row], separator: str) -> Layout:
-    path, keys, stated = request.path, request.keys, [clean_name(name) for name in request.columns]
+def find_layout(options: ReadOptions, rows: list[SampledRow], separator: str) -> FileLayout:
+    path, keys, stated = options.path, options.keys, [clean_name(name) for name in options.columns]
     if not rows:
         raise DataError(f"{path} is empty.")
     top = _top_row(rows, keys)
@@ -82,25 +82,25 @@ def find_layout(request: Request, rows: list[Row], separator: str) -> Layout:
         # A file may have a header all the same, as one to predict for often has. A lone name may be a value.
         has_header = top.matches(keys) > len(top.filled) / 2
     else:
-        like_values = top.number_share > 0 if request.default_names else top.number_share >= 0.5
+        like_values = top.number_share > 0 if options.default_names else top.number_share >= 0.5
         has_header = top.matches(keys) > 0 or not like_values
     if has_header:
         names = [clean_name(cell) for cell in top.cells]
         if not top.matches(keys):
-            request.hints.append(_NO_HEADER)
-        check_distinct(place, names, *request.hints)
+            options.hints.append(_NO_HEADER)
+        check_distinct(place, names, *options.hints)
         if top is not rows[0]:
             logger.info("%s is taken for the header, and what is above it is passed over.", place)
         below = [row for row in rows if row.line > top.line]
         # Dashes alone under the header are a rule, or a row of units that has none to give.
         end = below[0] if below and not "".join(below[0].cells).strip("-") else top
-        return Layout(path, separator, names, True, end.line + 1 + (end.line_breaks if separator else 0))
+        return FileLayout(path, separator, names, True, end.line + 1 + (end.line_breaks if separator else 0))
     usual_fields = median_high(row.fields for row in rows)
     width = max(len(row.cells) for row in rows if row.fields == usual_fields or not separator)
     if stated and not width <= len(stated) <= max(width, usual_fields):
         raise DataError(f"{path} has {width} columns, and data.columns names {len(stated)}. Name each, in order.")
     check_distinct("data.columns", stated)
-    if not stated and not 1 < width <= len(request.default_names):
+    if not stated and not 1 < width <= len(options.default_names):
         raise DataError(
             f"{place}: {shown((separator or ',').join(top.cells))} holds values, and no row above it names every "
             "column. Add a header row, or give the names in data.columns."
@@ -110,17 +110,17 @@ def find_layout(request: Request, rows: list[Row], separator: str) -> Layout:
     first = next((row for row in rows if row.fields > 1), rows[0]) if stated else next(starts)
     if first is not rows[0]:
         logger.info("%s: what is above line %d is taken for a title, and passed over.", path, first.line)
-    return Layout(path, separator, stated or list(request.default_names[:width]), False, first.line)
+    return FileLayout(path, separator, stated or list(options.default_names[:width]), False, first.line)
 
 
-def _top_row(rows: list[Row], keys: set[str]) -> Row:
+def _top_row(rows: list[SampledRow], keys: set[str]) -> SampledRow:
     """The header or, in a file without one, the first row of values."""
     with_numbers = [row for row in rows if row.number_share > 0 and len(row.filled) > 1]
     body = with_numbers if len(with_numbers) > len(rows) / 2 else rows
     width = median_high(len(row.cells) for row in body)
     filled = median_high(len(row.filled) for row in body)
 
-    def spans_table(row: Row) -> bool:
+    def spans_table(row: SampledRow) -> bool:
         # One name may be lacking, as over the index column that pandas writes.
         return len(row.cells) >= width and len(row.filled) >= max(filled - 1, min(filled, 2))
 
@@ -136,7 +136,7 @@ def _top_row(rows: list[Row], keys: set[str]) -> Row:
     return rows[start]
 
 
-def _is_better_header(upper: Row, lower: Row, values: Row) -> bool:
+def _is_better_header(upper: SampledRow, lower: SampledRow, values: SampledRow) -> bool:
     """Whether `upper` is a title or a row of group names, and the columns' own names are in `lower`."""
     if lower.number_share > 0 or values.number_share == 0 or any(cell.lower() in MISSING for cell in lower.cells):
         return False
@@ -153,9 +153,9 @@ def as_block(rows: Iterable[tuple[int, list[str]]]) -> Block:
     return pa.ListArray.from_arrays(ends, pa.array(cells, pa.string())), np.array(lines, dtype=np.int64)
 
 
-def build_table(request: Request, layout: Layout, blocks: Iterable[Block]) -> Table:
-    path, names = request.path, layout.names
-    chunks: dict[str, list[Array]] = {name: [] for name in request.select([name for name in names if name])}
+def build_table(options: ReadOptions, layout: FileLayout, blocks: Iterable[Block]) -> Table:
+    path, names = options.path, layout.names
+    chunks: dict[str, list[Array]] = {name: [] for name in options.select([name for name in names if name])}
     positions = np.array([*map({name: at for at, name in enumerate(names)}.get, chunks)], dtype=np.int32)
     skipped_lines, count, unnamed, last_row = [], 0, set[int](), []
     for rows, lines in blocks:
@@ -177,7 +177,7 @@ def build_table(request: Request, layout: Layout, blocks: Iterable[Block]) -> Ta
     if unnamed:
         logger.warning("%s: columns without a name are left out (column %s).", path, str(sorted(unnamed))[1:-1])
     columns = {name: pa.chunked_array(parts) for name, parts in chunks.items()}
-    table = Table(request, columns, layout.separator, layout.has_header, pa.chunked_array(skipped_lines))
+    table = Table(options, columns, layout.separator, layout.has_header, pa.chunked_array(skipped_lines))
     # The first is the index that pandas and R write.
     table.left_out = [f"column {at}, which has no name" for at in sorted(unnamed) if at > 1]
     name, label = next((name, cell) for name, cell in zip(names, last_row, strict=True) if cell)
@@ -189,7 +189,7 @@ def build_table(request: Request, layout: Layout, blocks: Iterable[Block]) -> Ta
 
 
 def _data_rows(
-    layout: Layout, cells: "Array", filled: NDArray[np.bool_], offsets: NDArray[np.int32], lines: NDArray[np.int64]
+    layout: FileLayout, cells: "Array", filled: NDArray[np.bool_], offsets: NDArray[np.int32], lines: NDArray[np.int64]
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """The first cell and the line of each row that is neither empty nor the header again."""
     width, filled_before = len(layout.names), np.concatenate(([0], np.cumsum(filled, dtype=np.int32)))

@@ -29,7 +29,7 @@ class TextColumn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """What `read_table` is asked for."""
 
     path: Path
@@ -55,18 +55,18 @@ class Table:
 
     def __init__(
         self,
-        request: Request,
+        options: ReadOptions,
         cells: Tree,
         separator: str = "",
         has_header: bool = True,
         skipped: "ChunkedArray | None" = None,
     ) -> None:
-        self.path, self.columns, self.has_header = request.path, list(cells), has_header
+        self.path, self.columns, self.has_header = options.path, list(cells), has_header
         self.separator = separator  # Empty for Parquet and for a sheet.
         self.code_page = ""  # The encoding of a text file that is not Unicode.
         self.left_out: list[str] = []  # The columns that hold something, and cannot be read, as a message names them.
-        self._cells, self._hints = cells, request.hints
-        self._decimal, self._codes = request.decimal, [str(code) for code in request.missing_values]
+        self._cells, self._hints = cells, options.hints
+        self._decimal, self._codes = options.decimal, [str(code) for code in options.missing_values]
         self._skipped = skipped  # Each row's line less its index. Parquet has none.
 
     def __len__(self) -> int:

@@ -3,7 +3,7 @@
 import base64
 import html
 
-from easyfl_ext.tools.reports.document import Cell, Document, Picture, Table, printable
+from easyfl_ext.tools.reports.document import Cell, Document, Picture, ReportTable, printable
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -34,11 +34,14 @@ summary { cursor: pointer; font-weight: 600; }
 
 
 def as_html(document: Document) -> str:
-    shown: list[Table | Picture] = [*(table for table in document.tables if not table.is_detail), *document.pictures]
+    shown: list[ReportTable | Picture] = [
+        *(table for table in document.tables if not table.is_detail),
+        *document.pictures,
+    ]
     links = "".join(f'<a href="#part{place}">{_text(part.title)}</a>' for place, part in enumerate(shown))
     sections = [
         f'<section id="part{place}"><h2>{_text(part.title)}</h2>\n'
-        f"{_table(part) if isinstance(part, Table) else _picture(part)}</section>"
+        f"{_table(part) if isinstance(part, ReportTable) else _picture(part)}</section>"
         for place, part in enumerate(shown)
     ]
     details = [
@@ -64,7 +67,7 @@ def _note(text: str) -> str:
     return f'<p class="note">{_text(text)}</p>' if text else ""
 
 
-def _table(table: Table) -> str:
+def _table(table: ReportTable) -> str:
     kinds = [' class="number"' if is_numeric else "" for is_numeric in table.numeric]
     header = "".join(f"<th{kind}>{_text(title)}</th>" for kind, title in zip(kinds, table.header, strict=True))
     rows = [

@@ -17,7 +17,7 @@ from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.secrets import without_secrets
-from easyfl_ext.tools.sweeps.failures import PATTERN
+from easyfl_ext.tools.sweeps.outcomes import PATTERN
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)

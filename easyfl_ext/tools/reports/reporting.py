@@ -14,10 +14,10 @@ from easyfl_ext.storage.secrets import HIDDEN
 from easyfl_ext.tools.reports.document import Document, printable
 from easyfl_ext.tools.reports.formats import as_latex, as_markdown, as_text
 from easyfl_ext.tools.reports.grouping import Study, group_runs
-from easyfl_ext.tools.reports.page import as_html
+from easyfl_ext.tools.reports.html_page import as_html
 from easyfl_ext.tools.reports.results import Results, work_out
 from easyfl_ext.tools.reports.spreadsheet import as_csv, as_records
-from easyfl_ext.tools.reports.stored import read_runs
+from easyfl_ext.tools.reports.stored_runs import read_runs
 from easyfl_ext.tools.reports.tables import WITHHELD, build_tables
 from easyfl_ext.tools.reports.tuning import tuned_keys
 from easyfl_ext.types import Tree

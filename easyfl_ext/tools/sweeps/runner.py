@@ -15,8 +15,8 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.secrets import without_credentials
 from easyfl_ext.tools.sweeps.attempt import attempt, collected_warnings
 from easyfl_ext.tools.sweeps.checks import check_runs
-from easyfl_ext.tools.sweeps.failures import note_outcome
 from easyfl_ext.tools.sweeps.grid import Grid, points_of
+from easyfl_ext.tools.sweeps.outcomes import note_outcome
 from easyfl_ext.tools.sweeps.plan import PlannedRun, describe_point, plan_runs
 from easyfl_ext.tools.sweeps.workers import attempt_in_workers
 from easyfl_ext.tracking.console import HEADLINE_TAGS
