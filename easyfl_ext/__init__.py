@@ -3,13 +3,14 @@
 from easyfl_ext import algorithms, distributed, models  # noqa: F401 (registers the built-in ones)
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import load_config, option
-from easyfl_ext.coordinator import RunResult, init, load_model, open_run, reset, resume, run
+from easyfl_ext.coordinator import RunResult, check, init, load_model, open_run, reset, resume, run
 from easyfl_ext.datasets import DataBundle, DataSpec, FederatedDataset, FederatedTensorDataset, FederatedTorchDataset
 from easyfl_ext.easyfl.moved import keep_old_paths
 from easyfl_ext.easyfl.paths import add_easyfl_paths
 from easyfl_ext.easyfl.program import init_dataset, init_model
 from easyfl_ext.easyfl.remote import start_client, start_remote_client, start_remote_server, start_server  # noqa: F401
 from easyfl_ext.errors import ClientError, ConfigError, DataError, EasyFLError, StateError, StorageError, TrainingError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm, register_client, register_dataset, register_model, register_server
 from easyfl_ext.server import BaseServer, register_aggregation
 from easyfl_ext.tasks import register_task
@@ -38,6 +39,7 @@ __all__ = [
     "FederatedDataset",
     "FederatedTensorDataset",
     "FederatedTorchDataset",
+    "Need",
     "Penalty",
     "RunResult",
     "StateError",
@@ -45,6 +47,7 @@ __all__ = [
     "Tracker",
     "TrainingError",
     "__version__",
+    "check",
     "evaluate",
     "export",
     "init",

@@ -11,6 +11,7 @@ from easyfl_ext.algorithms.checks import require_dense_steps, require_one_phase,
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.training import (
     Passes,
@@ -33,9 +34,10 @@ class ApflOptions:
 class ApflClient(BaseClient):
     """One optimiser steps w_k, v and, if it adapts, a. v starts from the global model of the client's first turn."""
 
+    needs = (Need.FIXED_ARCHITECTURE,)
     transient = ("own_model",)
     needed_hooks = ("run_epochs", "load_optimizer")
-    replayable = repeats_loss = True
+    replayable = standard_steps = repeats_loss = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -5,20 +5,18 @@ from dataclasses import replace
 from omegaconf import DictConfig
 
 from easyfl_ext.datasets import ID_BYTES, DataBundle, IndexedDataset, check_fits, consecutive_rows
-from easyfl_ext.errors import ConfigError
-from easyfl_ext.privacy import privacy_unit
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 
 
 class CentralizedServer(BaseServer):
+    needs = (Need.POOLED_CLIENTS,)
+    on_device = True
+
     @classmethod
     def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:
         """The data is pooled after the split, so the held-out samples are those of any other algorithm."""
-        if privacy_unit(conf) == "client":
-            raise ConfigError(
-                "centralized pools the clients, so it cannot bound what one adds. Set privacy.unit=sample."
-            )
         clients = len(data.train.users)
         check_fits(clients * ID_BYTES, f"Pooling {clients:,} clients", "Lower data.num_of_clients.")
         data, conf.server.clients_per_round = super().arrange_data(data, conf), 1

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
+from easyfl_ext.algorithms.checks import refuse_sample_privacy
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import Settings, option
 from easyfl_ext.registry import register_algorithm
@@ -19,6 +22,7 @@ class DittoOptions:
 class DittoClient(BaseClient):
     """A personal model starts from the global one of the client's first turn."""
 
+    standard_steps = True
     needed_hooks = ("run_epochs",)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -28,6 +32,12 @@ class DittoClient(BaseClient):
     @classmethod
     def run_epochs_calls(cls, conf: Settings) -> list[int]:
         return [*super().run_epochs_calls(conf), conf.ditto.personal_epoch or conf.local_epoch]
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
+        if cls.personalizes_from_run:
+            refuse_sample_privacy(conf, "Ditto calls personalize in a training turn, where a mixin's reads the data")
 
     def personalize(self) -> None:
         super().personalize()

@@ -29,6 +29,7 @@ class FedAsyncClient(BaseClient):
 
 
 class FedAsyncServer(AsynchronousServer):
+    on_device = True
     mixes_models = True
 
     @classmethod

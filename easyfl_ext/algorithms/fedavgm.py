@@ -17,6 +17,8 @@ class FedAvgMOptions:
 
 
 class FedAvgMServer(BaseServer):
+    on_device = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.velocity: Weights = {}

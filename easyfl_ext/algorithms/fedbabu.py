@@ -10,6 +10,7 @@ from easyfl_ext.algorithms.tuning import fine_tune
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.training import trainable
@@ -24,6 +25,7 @@ class FedBabuOptions:
 
 
 class FedBabuClient(BaseClient):
+    needs = (Need.FIXED_ARCHITECTURE,)
     personalizes_from_run = True
 
     @classmethod
@@ -45,6 +47,8 @@ class FedBabuClient(BaseClient):
 
 
 class FedBabuServer(BaseServer):
+    on_device = True
+
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         """The config gets the names of what is frozen here, so that tuning thaws nothing that the user froze."""

@@ -22,6 +22,8 @@ class FedBuffOptions:
 
 
 class FedBuffServer(AsynchronousServer):
+    on_device = True
+
     @classmethod
     def concurrency(cls, conf: DictConfig) -> int:
         return conf.fedbuff.concurrency or super().concurrency(conf)

@@ -16,9 +16,10 @@ from easyfl_ext.algorithms.heads import require_classes
 from easyfl_ext.config import option
 from easyfl_ext.datasets import Batch, DataBundle
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.seeding import torch_generator
-from easyfl_ext.server import MODEL, BaseServer, settings_on_updates
+from easyfl_ext.server import MODEL, BaseServer
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, load_weights, snapshot
 
@@ -38,7 +39,8 @@ class FedDFOptions:
 
 
 class FedDFServer(BaseServer):
-    keep_uploads = needs_own_data = True
+    needs = (Need.SERVER_DATA, Need.UNCLIPPED_UPLOADS, Need.WHOLE_MODELS, Need.ONE_GLOBAL_MODEL, Need.HELD_OUT_DATA)
+    keep_uploads = on_device = True
 
     @classmethod
     def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:
@@ -54,14 +56,6 @@ class FedDFServer(BaseServer):
     def check_batch(cls, model: nn.Module, x: object, conf: DictConfig) -> None:
         super().check_batch(model, x, conf)
         require_classes("feddf distils the scores of classes")
-        for key, kind in settings_on_updates(conf).items():
-            if kind in ("clipping", "rule"):
-                raise ConfigError(f"feddf learns from every upload as it came, which would undo {key}. Unset it.")
-
-    def pre_run(self) -> None:
-        super().pre_run()
-        if self.has_local_parts():
-            raise ConfigError("feddf needs whole models as teachers, but these clients keep parts. Drop local_keys.")
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         super().apply_update(mean, extras)

@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig
-from torch import nn
-
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import option
-from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
-from easyfl_ext.schedules import AsynchronousServer
 from easyfl_ext.server import DATA_SIZE, BaseServer
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
@@ -23,6 +19,8 @@ class FedDynOptions:
 
 class FedDynClient(BaseClient):
     """Minimises L(w_k) - <g_k, w_k> + alpha / 2 * |w_k - w|^2."""
+
+    needs = (Need.KEPT_WEIGHTS,)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,18 +39,12 @@ class FedDynClient(BaseClient):
 
 
 class FedDynServer(BaseServer):
+    needs = (Need.COHORT, Need.SAME_VERSION, Need.ONE_GLOBAL_MODEL)
+    on_device = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.h: Weights = {}
-
-    @classmethod
-    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
-        super().check_setup(model, conf)
-        if issubclass(cls, AsynchronousServer):
-            raise ConfigError(
-                "FedDyn cannot be asynchronous: its server must add up the same changes as its clients, and "
-                "staleness shrinks them. Change server.mixins, or use scaffold."
-            )
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         alpha = self.conf.feddyn.alpha

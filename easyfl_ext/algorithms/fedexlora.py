@@ -11,6 +11,7 @@ from torch import nn
 
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.models.lora import NO_LORA, dense_layers
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.weights import named_tensors
@@ -19,19 +20,14 @@ NAME = "FedEx-LoRA"
 
 
 class FedExLoraServer(BaseServer):
-    keep_uploads = True
+    needs = (Need.UNCLIPPED_UPLOADS, Need.SAME_VERSION)
+    keep_uploads = on_device = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
         if not (layers := dense_layers(model, NAME)):
             raise ConfigError(f"{NAME} {NO_LORA}")
-        is_mean = conf.server.aggregation_strategy in ("FedAvg", "equal") and conf.server.mixing == "none"
-        if not is_mean or conf.server.clip_norm is not None:
-            raise ConfigError(
-                f"{NAME} restores the exact mean of the uploads, which would undo a robust rule or the server's "
-                "clipping. Turn those off, or use algorithm=ffalora."
-            )
         uses = Counter(map(id, named_tensors(model).values()))
         for layer in layers:
             if layer.weight.requires_grad or uses[id(layer.weight)] > 1 or layer.weight.element_size() < 4:

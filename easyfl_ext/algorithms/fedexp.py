@@ -6,19 +6,15 @@ w += mean(u) max(1, mean(|u_k|^2) / (2 (|mean(u)|^2 + n eps))), with u_k = w_k -
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.algorithms.checks import require_plain_mean
 from easyfl_ext.config import Settings, option
-from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.training.rates import round_factor
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, difference, load_weights, named_tensors, snapshot
-
-REASON = "FedExP lengthens its step by the norms of all uploads, which would undo a defence"
 
 
 @dataclass
@@ -30,20 +26,15 @@ class FedExpOptions:
 class FedExpServer(BaseServer):
     """Long steps make w swing, so between rounds the global model is the mean of the last two."""
 
+    needs = (Need.UNCLIPPED_UPLOADS, Need.ONE_GLOBAL_MODEL, Need.FIXED_ARCHITECTURE)
+
     # The norms must be of what arrived, after any codec.
-    keep_uploads = True
+    keep_uploads = on_device = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # What clients go on from: during a round, the parameters that it began with.
         self.latest: Weights = {}
-
-    @classmethod
-    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
-        super().check_setup(model, conf)
-        require_plain_mean(conf, REASON)
-        if conf.server.clip_norm is not None:
-            raise ConfigError(f"{REASON}. Unset server.clip_norm, or use fedavg.")
 
     def pre_train(self) -> None:
         load_weights(self._model, self.latest)

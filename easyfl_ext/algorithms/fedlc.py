@@ -7,11 +7,11 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from easyfl_ext.algorithms.checks import refuse_sample_privacy
 from easyfl_ext.client import BaseClient
-from easyfl_ext.config import Settings, option
+from easyfl_ext.config import option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.tasks import SINGLE, Objective
@@ -27,18 +27,15 @@ class FedLcOptions:
 
 
 class FedLcClient(BaseClient):
+    # Its loss holds the class counts.
+    needs = (Need.RAW_DATA, Need.FIXED_ARCHITECTURE)
     transient = ("margins",)
-    replayable = True
+    replayable = standard_steps = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.class_counts: Tensor | None = None
         self.margins: Tensor | None = None
-
-    @classmethod
-    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
-        super().check_setup(model, conf)
-        refuse_sample_privacy(conf, "FedLC's loss holds the client's class counts, which have no noise")
 
     def pre_train(self) -> None:
         super().pre_train()
@@ -78,6 +75,8 @@ class FedLcClient(BaseClient):
 
 
 class FedLcServer(BaseServer):
+    on_device = True
+
     @classmethod
     def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:
         super().check_batch(model, x, conf)

@@ -3,13 +3,12 @@
 p_k is a client's share of the samples and a_k its effective number of steps, so none counts more for stepping more.
 """
 
-from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.algorithms.checks import require_plain_mean
 from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
@@ -17,6 +16,7 @@ from easyfl_ext.weights import Weights
 
 
 class FedNovaClient(BaseClient):
+    needs = (Need.EXTRAS,)
     needed_hooks = ("run_epochs", "load_optimizer")
 
     @classmethod
@@ -33,10 +33,8 @@ class FedNovaClient(BaseClient):
 
 
 class FedNovaServer(BaseServer):
-    @classmethod
-    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
-        super().check_setup(model, conf)
-        require_plain_mean(conf, "FedNova works through its weights, which robust rules and mixing ignore")
+    needs = (Need.PLAIN_MEAN, Need.ONE_GLOBAL_MODEL)
+    on_device = True
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["size_times_steps"] * extras["size_over_steps"] / extras["size"] ** 2)

@@ -24,6 +24,7 @@ class AdaptiveOptions:
 class FedAdamServer(BaseServer):
     """As in the paper, there is no bias correction, and the second moment starts at tau^2."""
 
+    on_device = True
     section = "fedadam"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ from torch import nn
 from easyfl_ext.algorithms.heads import head_keys
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 
 
@@ -16,6 +17,8 @@ class FedPerOptions:
 
 
 class FedPerClient(BaseClient):
+    needs = (Need.FIXED_ARCHITECTURE,)
+
     @classmethod
     def local_keys(cls, model: nn.Module, conf: Settings) -> list[str]:
         return [*super().local_keys(model, conf), *head_keys(model, conf.fedper.local_param, "fedper")]

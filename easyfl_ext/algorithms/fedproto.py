@@ -12,9 +12,9 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.privacy import privacy_unit
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
-from easyfl_ext.server import BaseServer, settings_on_updates
+from easyfl_ext.server import BaseServer
 from easyfl_ext.training import staged, turn_scope
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
@@ -33,9 +33,10 @@ class FedProtoOptions:
 
 
 class FedProtoClient(BaseClient):
+    needs = (Need.EXTRAS, Need.NO_UPDATES, Need.FIXED_ARCHITECTURE)
     transient = ("anchors", "totals", "last_totals")
     needed_hooks = ("compute_loss", "run_epochs")
-    replayable = personalizes_from_run = True
+    replayable = standard_steps = personalizes_from_run = True
     #: Its loss adds to the forward pass of the next `compute_loss`, whose graph must therefore still be there.
     reads_features = True
 
@@ -115,14 +116,12 @@ class FedProtoClient(BaseClient):
 
 
 class FedProtoServer(BaseServer):
+    on_device = True
+
     @classmethod
     def check_batch(cls, model: nn.Module, x: object, conf: DictConfig) -> None:
         super().check_batch(model, x, conf)
         require_classes("FedProto has a prototype for each class")
-        if privacy_unit(conf):
-            raise ConfigError("FedProto's prototypes have no noise, so it cannot be private. Use another algorithm.")
-        for key in settings_on_updates(conf):
-            raise ConfigError(f"FedProto uploads prototypes and no weights, so {key} would have no effect. Unset it.")
 
     def pre_run(self) -> None:
         super().pre_run()

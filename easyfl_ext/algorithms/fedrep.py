@@ -9,6 +9,7 @@ from easyfl_ext.algorithms.heads import head_keys
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.training.rates import round_factor
 from easyfl_ext.types import CPU, Device
@@ -27,6 +28,8 @@ class FedRepOptions:
 
 
 class FedRepClient(BaseClient):
+    needs = (Need.FIXED_ARCHITECTURE,)
+    standard_steps = True
     unused_hooks = ("pretrain_setup", "load_optimizer", "scheduled_rate")
 
     @classmethod

@@ -9,6 +9,7 @@ from easyfl_ext.algorithms.checks import require_dense_steps, require_one_repeat
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.training import Passes, gradients_of, parameters_at, trainable, turn_scope, with_gradients
 
@@ -19,7 +20,8 @@ class FedSamOptions:
 
 
 class FedSamClient(BaseClient):
-    replayable = repeats_loss = True
+    needs = (Need.FIXED_ARCHITECTURE,)
+    replayable = standard_steps = repeats_loss = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:

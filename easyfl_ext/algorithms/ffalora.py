@@ -12,6 +12,8 @@ from easyfl_ext.server import BaseServer
 
 
 class FfaLoraServer(BaseServer):
+    on_device = True
+
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(_with_frozen_factors(model), conf)

@@ -13,10 +13,11 @@ from easyfl_ext.config import option
 from easyfl_ext.datasets import Inputs
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models import hidden_layers, narrowed
+from easyfl_ext.needs import Need
 from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.seeding import derive_seed
-from easyfl_ext.server import BaseServer, settings_on_updates
+from easyfl_ext.server import BaseServer
 from easyfl_ext.training import held_tensors, model_call, model_output, sample_count
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import all_finite, load_weights
@@ -62,8 +63,11 @@ class HeteroFLClient(BaseClient):
 
 class HeteroFLServer(BaseServer):
     transient = ("dealt_rates",)
-    # Without noise it reads clients' ids, and BatchNorm's statistics, which no private run has.
-    only_logs = True
+    on_device = True
+
+    @classmethod
+    def needs(cls, conf: DictConfig) -> set[Need]:
+        return {Need.NARROW_MODELS, Need.WHOLE_MODELS, *[Need.CHANGING_WIDTHS] * conf.heterofl.redraw}
 
     @classmethod
     def check_batch(cls, model: nn.Module, x: Inputs, conf: DictConfig) -> None:
@@ -71,13 +75,6 @@ class HeteroFLServer(BaseServer):
         rates = {*conf.heterofl.rates, *conf.heterofl.rate_of.values()}
         if not conf.heterofl.rates or min(rates) <= 0 or max(rates) != 1:
             raise ConfigError("heterofl.rates must be above 0, and the largest must be 1, as in [1,0.5,0.25].")
-        for key, kind in settings_on_updates(conf).items():
-            if kind == "rule":
-                raise ConfigError(f"{key} compares updates of one shape, and HeteroFL's differ. Use server.clip_norm.")
-        if "scaffold" in (conf.algorithm, *conf.client.mixins):
-            raise ConfigError("SCAFFOLD's control has the whole model's shape, which HeteroFL's clients lack.")
-        if conf.heterofl.redraw and (keepers := {"feddyn", "moon"} & {conf.algorithm, *conf.client.mixins}):
-            raise ConfigError(f"{min(keepers)} keeps weights of a client's last width. Unset heterofl.redraw.")
         if privacy_unit(conf):
             conf.privacy.vectorized = False  # Opacus would not see the scaling.
         shapes = [own.shape for own in held_tensors(model_call()(model.eval(), x))]
@@ -95,8 +92,6 @@ class HeteroFLServer(BaseServer):
 
     def pre_run(self) -> None:
         super().pre_run()
-        if self.has_local_parts() or self._federation.client_class.personalize is not BaseClient.personalize:
-            raise ConfigError("HeteroFL is scored on the whole model, which a narrow client's own parts do not fit.")
         for cid in self.conf.heterofl.rate_of.keys() - self.dealt_rates.keys():
             raise ConfigError(f"heterofl.rate_of names '{cid}', which is no client. {suggest(cid, self.dealt_rates)}")
 

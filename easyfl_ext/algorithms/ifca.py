@@ -16,8 +16,8 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import option
 from easyfl_ext.datasets import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.privacy import privacy_unit
-from easyfl_ext.registry import is_built_in, register_algorithm
+from easyfl_ext.needs import Need
+from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer, Group
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, load_weights, moved, snapshot
@@ -59,22 +59,20 @@ class IFCAClient(BaseClient):
         models, losses = {main: snapshot(self.model, next(iter(others.values()), ())), **others}, {}
         for cluster in sorted(models, key=int) if others and self.train_data.size(self.cid) else ():
             load_weights(self.model, models[cluster])
-            losses[cluster] = loss if math.isfinite(loss := type(self).training_loss(self)) else math.inf
+            losses[cluster] = loss if math.isfinite(loss := self.training_loss()) else math.inf
         self.cluster = min(losses, key=losses.__getitem__, default=main)
         self.join_group(self.cluster, models[self.cluster] or None)
 
 
 class IFCAServer(BaseServer):
+    needs = (Need.SEVERAL_MODELS, Need.FIXED_ARCHITECTURE)
+    on_device = True
+
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
-        if privacy_unit(conf):
-            raise ConfigError("Which model a client chooses has no noise, so IFCA cannot be private.")
         super().check_setup(model, conf)
         clusters, size = conf.ifca.clusters, sum(weight.nbytes + ID_BYTES for weight in model.state_dict().values())
         check_fits(clusters * size, f"{clusters:,} models", "Lower ifca.clusters.")
-        for other in cls.__mro__:
-            if is_built_in(other) and other is not BaseServer and "apply_update" in vars(other):
-                raise ConfigError(f"{other.__name__} steps one global model, and IFCA has several. Use one of the two.")
 
     def pre_run(self) -> None:
         super().pre_run()

@@ -12,6 +12,7 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.training import held_tensors
 from easyfl_ext.weights import Weights, changing_names, load_weights, snapshot
@@ -24,8 +25,9 @@ class MoonOptions:
 
 
 class MoonClient(BaseClient):
+    needs = (Need.KEPT_WEIGHTS, Need.FIXED_ARCHITECTURE)
     transient = ("frozen_encoders",)
-    replayable = True
+    replayable = standard_steps = True
     #: Its loss adds to the forward pass of the next `compute_loss`, whose graph must therefore still be there.
     reads_features = True
 

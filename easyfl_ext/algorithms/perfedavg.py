@@ -30,7 +30,7 @@ class PerFedAvgClient(BaseClient):
 
     transient = ("is_adapting", "unadapted")
     needed_hooks = ("run_epochs",)
-    personalizes_from_run = replayable = True
+    personalizes_from_run = replayable = standard_steps = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

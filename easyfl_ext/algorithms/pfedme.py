@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.algorithms.checks import (
-    refuse_sample_privacy,
     require_dense_steps,
     require_one_phase,
     require_one_repeater,
@@ -20,6 +19,7 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.training import (
@@ -46,9 +46,10 @@ class PFedMeOptions:
 class PFedMeClient(BaseClient):
     """x starts each turn from the global model."""
 
+    needs = (Need.CARRIED_BATCHES, Need.FIXED_ARCHITECTURE)
     transient = ("personal",)
     needed_hooks = ("run_epochs",)
-    replayable = repeats_loss = True
+    replayable = standard_steps = repeats_loss = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -68,7 +69,6 @@ class PFedMeClient(BaseClient):
                     f"{other.__name__} adds to a forward pass that pFedMe has used up. Put pfedme in front: make it "
                     "the mixin, and the other the algorithm."
                 )
-        refuse_sample_privacy(conf, "pFedMe's personal steps carry each batch on to the next without noise")
         if conf.pfedme.lam * conf.pfedme.personal_lr >= 2:
             raise ConfigError(
                 f"pFedMe's personal steps would diverge. Set pfedme.personal_lr below {1 / conf.pfedme.lam:.3g}."
@@ -105,6 +105,8 @@ class PFedMeClient(BaseClient):
 
 
 class PFedMeServer(BaseServer):
+    on_device = True
+
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         for name, weight in self.global_parameters().items():
             mean[name] = weight + self.conf.pfedme.server_lr * (mean[name] - weight)

@@ -13,7 +13,7 @@ from torch import nn
 from easyfl_ext.config import option
 from easyfl_ext.datasets import ID_BYTES, check_fits
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.privacy import privacy_unit
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server import BaseServer, ClientHandle
@@ -26,11 +26,12 @@ class PowerOfChoiceOptions:
 
 
 class PowerOfChoiceServer(BaseServer):
+    needs = (Need.QUESTIONS,)
+    on_device = True
+
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
-        if privacy_unit(conf) or conf.algorithm == "sgdmf":
-            raise ConfigError("Power-of-Choice goes by clients' losses, which have no noise. Drop it, or the privacy.")
         clients = conf.data.num_of_clients or 0
         check_fits(clients * ID_BYTES, f"Drawing {clients:,} clients by their sizes", "Lower data.num_of_clients.")
         if (conf.powerofchoice.candidates or conf.server.clients_per_round) < conf.server.clients_per_round:

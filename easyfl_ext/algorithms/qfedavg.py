@@ -7,13 +7,12 @@ lacks, lr is the step that a constant gradient comes to: lr / (1 - momentum).
 from dataclasses import dataclass
 
 import torch
-from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.algorithms.checks import refuse_sample_privacy, require_plain_mean
 from easyfl_ext.algorithms.sgd_steps import require_steady_sgd
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
@@ -29,6 +28,7 @@ class QFedAvgOptions:
 
 
 class QFedAvgClient(BaseClient):
+    needs = (Need.EXTRAS, Need.RAW_DATA)
     transient = ("starting_loss",)
     needed_hooks = ("load_optimizer",)
 
@@ -36,11 +36,10 @@ class QFedAvgClient(BaseClient):
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:
         super().check_setup(model, conf)
         require_steady_sgd(conf, "q-FedAvg")
-        refuse_sample_privacy(conf, "q-FedAvg weighs a client by its loss, which has no noise")
 
     def pre_train(self) -> None:
         super().pre_train()
-        self.starting_loss = type(self).training_loss(self)
+        self.starting_loss = self.training_loss()
 
     def post_train(self) -> None:
         super().post_train()
@@ -53,10 +52,8 @@ class QFedAvgClient(BaseClient):
 
 
 class QFedAvgServer(BaseServer):
-    @classmethod
-    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
-        super().check_setup(model, conf)
-        require_plain_mean(conf, "q-FedAvg works through its weights, which robust rules and mixing ignore")
+    needs = (Need.PLAIN_MEAN, Need.ONE_GLOBAL_MODEL)
+    on_device = True
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["loss_weight"] / extras["curvature"])

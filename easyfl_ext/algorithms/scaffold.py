@@ -11,6 +11,7 @@ from torch import nn
 from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import Settings, option
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
@@ -23,6 +24,7 @@ class ScaffoldOptions:
 
 
 class ScaffoldClient(BaseClient):
+    needs = (Need.EXTRAS, Need.FULL_WIDTH)
     needed_hooks = ("run_epochs", "load_optimizer")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -57,6 +59,8 @@ class ScaffoldClient(BaseClient):
 
 
 class ScaffoldServer(BaseServer):
+    on_device = True
+
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         control = self.broadcast.setdefault("control", {})
         for name, weight in self.global_parameters().items():

@@ -11,10 +11,11 @@ from easyfl_ext import registry
 from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, add_trust, read_config, split_config
 from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.resolve import read_layers, resolve
+from easyfl_ext.config.sources import merge
 from easyfl_ext.coordinator import RunResult, runs
 from easyfl_ext.datasets import overview
 from easyfl_ext.deploy import KIT_NOTE
-from easyfl_ext.planning.plan import load_data
+from easyfl_ext.planning.building import load_data
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.storage.files import writing
 from easyfl_ext.storage.run_folder import RunFolder
@@ -27,6 +28,9 @@ from easyfl_ext.tracking.journal import EVENTS_PREFIX
 
 def add_commands(add: AddCommand) -> None:
     add("run", _run, "train").add_argument("config", nargs="*", help=CONFIG_HELP)
+    add("check", _check, "give a run's plan, or every conflict in its config, without training").add_argument(
+        "config", nargs="*", help=CONFIG_HELP
+    )
     resume = add("resume", _resume, "go on with a run from its newest checkpoint")
     resume.add_argument("run_dir")
     resume.add_argument("config", nargs="*", help="key=value overrides, such as server.rounds=200")
@@ -94,6 +98,11 @@ def add_commands(add: AddCommand) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     show(runs.run(read_config(options.config)))
+
+
+def _check(options: argparse.Namespace) -> None:
+    # The log's lines would only repeat the plan.
+    print(runs.check(merge(read_layers(read_config(options.config)), {"tracking": {"log_level": "WARNING"}})))
 
 
 def _resume(options: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ from easyfl_ext.easyfl.client import EasyFLClient
 from easyfl_ext.errors import TrainingError
 from easyfl_ext.figures.ledger import settle
 from easyfl_ext.figures.metrics import Metrics
-from easyfl_ext.inspection import is_built_in, is_own_hook, lacks_consent
+from easyfl_ext.inspection import is_core, lacks_consent
 from easyfl_ext.tasks import CLASSIFICATION, SINGLE, Objective, get_losses
 from easyfl_ext.tasks.scope import TurnScope, turn_scope
 from easyfl_ext.training import loop, rates
@@ -33,6 +33,11 @@ from easyfl_ext.types import CPU, Device, Tree
 from easyfl_ext.weights import Weights, difference, load_weights, named_tensors
 
 STEP_HOOKS = ("pre_step", "post_step", "step_kind")
+#: The hooks that can change what a step does.
+_BEFORE_STEPS = (
+    *("__init__", "download", "decompression", "pre_train", "train", "pretrain_setup", "load_loss_fn", "run_epochs"),
+    *("compute_loss", *STEP_HOOKS),
+)
 #: A zero that can be told by identity from any figure that a `test` sets.
 NOT_MEASURED = float("0")
 #: From (output, target) to a batch's mean loss.
@@ -46,17 +51,24 @@ class BaseClient(EasyFLClient):
     after `__init__`, at the next one, unless the class names it in `transient`.
     """
 
+    #: What it needs of a run, beside what its bases do: some `Need`s, or a class method from the config to them.
+    needs: ClassVar[Any] = ()
     #: Attributes that are not saved between turns.
     transient: ClassVar[Collection[str]] = ()
     #: Dotted config keys, or whole sections, of this class's own, so that none is taken for a slip.
     config_keys: ClassVar[Collection[str]] = ()
+    #: Set it on a mixin whose hooks call `super()`, so that they may stand in front of another class's.
+    calls_super: ClassVar[bool] = False
     #: Set it on a class whose `compute_loss` and step hooks only compute with tensors, so that a GPU may replay them.
     replayable: ClassVar[bool] = False
+    #: Set it on a class whose hooks call the model and the losses as the base class does, take batches in any memory
+    #: layout, and pass losses on unread. It then gets the base class's checks before training, and its fast paths.
+    standard_steps: ClassVar[bool] = False
     #: Hooks that this class's own `train` does not call, so that a mixin which relies on one gets a warning.
     unused_hooks: ClassVar[Collection[str]] = ()
     #: Hooks without which this class would be wrong, so that mixing it with one that leaves them unused is refused.
     needed_hooks: ClassVar[Collection[str]] = ()
-    #: Set it on a class that reads its data or its losses outside a step only to log them. See `privacy.unit`.
+    #: Set it on a class that reads its data or its losses outside a step only to log them.
     only_logs: ClassVar[bool] = False
     #: Set it on a built-in class whose `personalize` reads its data or `received`, so that `predict` opens the run.
     personalizes_from_run: ClassVar[bool] = False
@@ -139,7 +151,7 @@ class BaseClient(EasyFLClient):
 
     @classmethod
     def run_epochs_calls(cls, conf: Settings) -> list[int]:
-        """The epochs of each call to `run_epochs` in a turn. `privacy.unit: sample` sets its noise by them."""
+        """The epochs of each call to `run_epochs` in a turn. DP-SGD and the clock plan by them."""
         return [conf.local_epoch]
 
     def penalty(self) -> Penalty | None:
@@ -159,8 +171,7 @@ class BaseClient(EasyFLClient):
         """Tensors or numbers by name, for a server's `ask_clients`. `loss` is answered with `training_loss()`."""
         if question != "loss":
             raise TrainingError(f"The server asks for '{question}'. Give the client an answer_question that knows it.")
-        # From the class, as a client that is older than the method may keep its losses under that name.
-        return {"loss": type(self).training_loss(self)}
+        return {"loss": self.training_loss()}
 
     # The stages, in order.
 
@@ -222,8 +233,7 @@ class BaseClient(EasyFLClient):
 
     def pretrain_setup(self, conf: Settings, device: Device) -> tuple[LossFunction, Optimizer]:
         """Put the model in training mode on `device`, and build the loader, the loss and the optimiser."""
-        if is_built_in(self.simulate_straggler) or is_own_hook(self.simulate_straggler):
-            self.simulate_straggler()
+        self.simulate_straggler()
         kept = self._put_model_on(device)
         if kept is None or not all(kept.flags()[0]):
             self.model.train()
@@ -356,8 +366,7 @@ class BaseClient(EasyFLClient):
 
         def after_epoch(epoch: loop.Epoch) -> None:
             self.steps_taken += epoch.steps
-            if is_built_in(self._finish_epoch) or is_own_hook(self._finish_epoch):
-                self._finish_epoch()
+            self._finish_epoch()
             if optimizer is not None and hasattr(self, "_plateau") and tag == "train/loss":
                 loop.follow_plateau(self._plateau, epoch, optimizer, scope)
 
@@ -379,11 +388,8 @@ class BaseClient(EasyFLClient):
             (step.pre_step, step.post_step, step.kind), step.describe = hooks, self._describe_steps
 
     def _step_hooks(self) -> list[Callable[[], None] | None]:
-        """The `STEP_HOOKS`, each where a user or a built-in algorithm has written one."""
-        hooks = [getattr(self, name) for name in STEP_HOOKS]
-        return [
-            hook if is_own_hook(hook) or (is_built_in(hook) and hook.__module__ != __name__) else None for hook in hooks
-        ]
+        """The `STEP_HOOKS`, each where a subclass has written one."""
+        return [None if is_core(hook := getattr(self, name)) else hook for name in STEP_HOOKS]
 
     def _describe_steps(self) -> Program | str:
         cls, objective = type(self), self._objective
@@ -391,7 +397,8 @@ class BaseClient(EasyFLClient):
             return f"{cls.__name__} has its own {own[0]}, and does not set replayable = True"
         has_own_loss = getattr(self.compute_loss, "__func__", None) is not BaseClient.compute_loss
         losses = losses_code(self._task_objective(self.conf))
-        if is_built_in(cls) or not (has_own_loss or any(self._step_hooks()) or self.loss_fn is not objective):
+        is_plain = not (has_own_loss or any(self._step_hooks()) or self.loss_fn is not objective)
+        if is_plain or not lacks_consent(self, "standard_steps", _BEFORE_STEPS):
             settings = {key: value for key, value in self.conf.items() if key not in ("round_id", "optimizer")}
             return Program((self._loss_tag, (has_own_loss or any(self._step_hooks())) and repr(settings)), [], losses)
         data = [self.train_data, self.test_data, self.train_loader, self.test_loader]

@@ -31,7 +31,7 @@ from easyfl_ext.easyfl.client import log_train_accuracy
 from easyfl_ext.errors import ClientError, DataError, TurnTimeout, blame
 from easyfl_ext.figures.ledger import Ledger, PendingNumber, settle
 from easyfl_ext.figures.metrics import Metrics, prefixed
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.inspection import is_core, lacks_consent
 from easyfl_ext.messages import Reply
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.attributes import AttributeKeeper
@@ -167,7 +167,7 @@ class Turn:
 
     def train(self) -> None:
         client = self.client
-        self.scope.may_defer = is_built_in(client.train) and is_built_in(client.run_epochs)
+        self.scope.may_defer = _is_standard(client, "train", "run_epochs")
         self._call("train", client.conf, client.device)
         self.scope.may_defer = False
 
@@ -188,7 +188,7 @@ class Turn:
         Without `checks_upload`, the caller checks the sum that the upload goes into.
         """
         client = self.client
-        if not self._hides_laters() and type(losses := vars(client).get("train_loss")) is list:
+        if not self._defers_losses() and type(losses := vars(client).get("train_loss")) is list:
             settle(losses)
         client.train_time = time.perf_counter() - self._started
         # A fresh address, so that these stages draw the same whichever path did the training.
@@ -197,7 +197,8 @@ class Turn:
         self._record_training()
         if client.conf.local_test:
             self._call("test_local")
-            size = client.test_data.size(self.cid) if client.test_data and client.test_data.has_client(self.cid) else 1
+            data = vars(client)["test_data"]
+            size = data.size(self.cid) if data and data.has_client(self.cid) else 1
             measured = self._test_metrics(size)
             figures = self.runtime.objective.figures(measured)
             defined = {tag: value for tag, value in figures.items() if tag not in measured.undefined}
@@ -270,9 +271,9 @@ class Turn:
         parameters = self.client.model.named_parameters()
         return {name: own.detach().clone() for name, own in parameters if own.requires_grad and name in self._local}
 
-    def _hides_laters(self) -> bool:
-        """Whether `train_loss` is still the property that turns losses on the device into numbers."""
-        return type(self.client).train_loss is BaseClient.train_loss
+    def _defers_losses(self) -> bool:
+        """Whether `train_loss` is still the framework's property, which turns losses on the device into numbers."""
+        return is_core(getattr(type(self.client).train_loss, "fget", None))
 
     def _download(self, model: nn.Module) -> None:
         seed_globals(*self.scope.address)
@@ -288,7 +289,7 @@ class Turn:
         """Fill in what a `train` of the user's own has not logged."""
         client, metrics = self.client, self.scope.metrics
         # Not through the property, which would read the ledger.
-        reported = vars(client)["train_loss"] if self._hides_laters() else client.train_loss
+        reported = vars(client)["train_loss"] if self._defers_losses() else client.train_loss
         losses = [
             _as_number(loss)
             for loss in (reported if isinstance(reported, list | tuple) else [reported])
@@ -300,7 +301,11 @@ class Turn:
             log_train_accuracy(client.train_accuracy, client.conf.local_epoch, self._size, metrics)
         if "lr" not in metrics:
             metrics.add("lr", client.conf.optimizer.lr * rates.round_factor(client.conf))
-        if (weighting := self.scope.task_weighting) and not weighting.was_used and not is_built_in(type(client)):
+        if (
+            (weighting := self.scope.task_weighting)
+            and not weighting.was_used
+            and not _is_standard(client, "train", "compute_loss", "load_loss_fn")
+        ):
             self.scope.warn(
                 f"client.task_weighting has no effect on {type(client).__name__}, which takes its loss neither "
                 "from the built-in compute_loss, with the tasks' own losses, nor from a Trainer."
@@ -317,6 +322,10 @@ class Turn:
                 metrics.discard(tag)
                 metrics.add(tag, float(value), size)
         return metrics
+
+
+def _is_standard(client: BaseClient, *hooks: str) -> bool:
+    return all(is_core(getattr(client, hook)) for hook in hooks) or not lacks_consent(client, "standard_steps", hooks)
 
 
 def _as_number(loss: object) -> float | PendingNumber:

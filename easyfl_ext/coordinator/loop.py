@@ -24,7 +24,7 @@ def budgets(conf: DictConfig) -> Tree:
 class RoundLoop:
     def __init__(self, session: Session, schedule: Schedule, shelf: CheckpointShelf, outputs: Outputs) -> None:
         self._session, self._schedule, self._shelf, self._outputs = session, schedule, shelf, outputs
-        self._server, self._board, self._conf = session.server, session.scoreboard, session.plan.conf
+        self._board, self._conf = session.scoreboard, session.plan.conf
         self._driver, self._clock = session.driver, time.perf_counter()
         # Until one has been timed, a checkpoint is taken to cost what a few syncs do.
         self._next_checkpoint = self._clock + CHECKPOINT_SPACING * 0.01
@@ -36,7 +36,7 @@ class RoundLoop:
         if board.rounds == 0:
             self._driver.run("pre_run")
         else:
-            self._session.announce_resume()
+            self._driver.run("on_resume")
         board.stopped_by = "server.rounds" if board.rounds >= conf.server.rounds else ""
         board.ended_under = None
         if board.stopped_by and not self._session.is_evaluated:
@@ -56,10 +56,10 @@ class RoundLoop:
         self._checkpoint()
 
     def _round(self) -> Tree:
-        server, driver, board = self._server, self._driver, self._board
+        server, driver, board = self._session.server, self._driver, self._board
         require_held(self._session.folder.path)
         driver.current_round = board.rounds
-        row = server.round_metrics = {"round": board.rounds}
+        row = driver.figures = {"round": board.rounds}
         # A user's own test leaves the model in evaluation mode, which a round without one, or a resume, would not.
         # It may also leave it on a device where the uploads' mean is not.
         driver.model.to(driver.federation.server_device).train()
@@ -84,7 +84,7 @@ class RoundLoop:
 
     def _evaluate(self) -> None:
         self._session.evaluate()
-        self._board.record(self._server.round_metrics)
+        self._board.record(self._driver.figures)
         self._session.is_evaluated = True
 
     def _evaluate_last_round(self) -> None:
@@ -92,14 +92,14 @@ class RoundLoop:
         number = self._board.rounds - 1
         logged = next((row for row in self._session.folder.read_history() if row["round"] == number), {})
         # The server's hooks find the round's other figures, as they would have.
-        row = self._server.round_metrics = {tag: value for tag, value in logged.items() if value is not None}
+        row = self._driver.figures = {tag: value for tag, value in logged.items() if value is not None}
         row["round"] = number
         self._evaluate()
         self._outputs.amend_last_round(row)
 
     def _reason_to_stop(self, evaluated: bool) -> str:
         directions = self._session.plan.objective.directions
-        spent = self._board.spent_budget(self._server.round_metrics, self._conf.stop, evaluated, directions)
+        spent = self._board.spent_budget(self._driver.figures, self._conf.stop, evaluated, directions)
         wants_to_stop = self._driver.run("should_stop") or self._driver.is_stop
         if self._board.rounds >= self._conf.server.rounds:
             return spent or "server.rounds"

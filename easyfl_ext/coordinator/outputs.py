@@ -10,7 +10,7 @@ import torch
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.inspection import is_built_in, is_core
 from easyfl_ext.planning.choices import displacing_classes, stored_server
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.seeding import seeded
@@ -59,14 +59,15 @@ class Outputs:
     def shown(self, row: Tree) -> Tree:
         """What passes the gate of the round that has just ended."""
         gate, cohort = self.gate, self._driver.cohort
-        if not gate.is_closed or cohort is None or self._driver.federation.private_norm is None:
+        if not gate.is_closed or cohort is None or not cohort.is_released:
             return gate.row(row)
         # A private round leaves in its cohort only the figures that it has given noise.
         return gate.row(row) | cohort.tracked.means()
 
     def add_round(self, row: Tree, is_last: bool) -> None:
-        self.journal.add_round(row if self._stores_all else self.shown(row))
-        self._show_round(self.shown(row), is_last)
+        shown = self.shown(row)
+        self.journal.add_round(row if self._stores_all else shown)
+        self._show_round(shown, is_last)
 
     def amend_last_round(self, row: Tree) -> None:
         self.journal.amend_round(row if self._stores_all else self.shown(row))
@@ -117,7 +118,7 @@ class Outputs:
             "versions": {**versions, "python": platform.python_version()},
             **({"baselines": baselines} if (baselines := self._session.plan.data.baselines) else {}),
             **({"directions": ways} if (ways := self._session.plan.objective.directions) else {}),
-            **({"hostile_clients": sorted(foe.hostile)} if (foe := self._session.plan.adversary) else {}),
+            **{name: value for feature in self._session.plan.features for name, value in feature.summary().items()},
             **({"pretrained": source} if (source := self._session.plan.frozen.pretrained) else {}),
             **({"error": without_credentials(error)} if error else {}),
         }
@@ -150,7 +151,7 @@ class Outputs:
         is_on_images = any(tensor.ndim == 4 for tensor in list_tensors(plan.batch[0])[:1])
         if not (plan.objective.is_multi_task and is_on_images and "test/loss" in self._session.scoreboard.last):
             return
-        if plan.data.test is None or not is_built_in(type(server).test_in_server):
+        if plan.data.test is None or not is_core(type(server).test_in_server):
             return
         samples, model = plan.data.test.samples(), ModelCopier(self._driver.model).copy().eval()
         with seeded(plan.conf.seed, "predictions"):

@@ -11,12 +11,13 @@ from omegaconf import DictConfig
 
 from easyfl_ext.client import stacking
 from easyfl_ext.client.runtime import ClientRuntime
-from easyfl_ext.config.resolve import as_tree, privacy_unit
+from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, lacks_consent
-from easyfl_ext.planning.plan import RunPlan, uses_channels_last
+from easyfl_ext.planning.building import uses_channels_last
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.torch_internals import CAN_TRACE
@@ -25,7 +26,7 @@ from easyfl_ext.training.fast.state_watcher import StateWatcher
 from easyfl_ext.training.numerics import allowed_cores, local_device, resolve_device
 from easyfl_ext.training.optimizers import check_optimizer
 from easyfl_ext.training.step import losses_code
-from easyfl_ext.transforms import transforms_of
+from easyfl_ext.transforms.codecs import Coding, make_codec
 from easyfl_ext.transport.auto import AutoBackend
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.process import ProcessBackend
@@ -75,16 +76,21 @@ def resolve_execution(plan: RunPlan) -> None:
 
 
 def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
-    conf, adversary, restore = plan.conf, plan.adversary, plan.server_class.restore_architecture
+    conf, train, restore = plan.conf, plan.data.train, plan.server_class.restore_architecture
+    for feature in plan.features:
+        train = feature.training_data(train)
+    transforms = [transform for feature in plan.features for transform in feature.before_sending()]
+    if (codec := make_codec(conf.compression.upload, conf.compression.ratio)) is not None:
+        transforms.append(Coding(codec, conf.compression.error_feedback))
     return ClientRuntime(
         client_class=plan.client_class,
-        data=replace(plan.data, train=adversary.poisoned(plan.data.train)) if adversary else plan.data,
+        data=replace(plan.data, train=train),
         objective=plan.objective,
         seed=conf.seed,
         device=local_device(conf.device),
         states=states,
         build_model=lambda summary: restore(ModelCopier(plan.model).copy(), summary),
-        transforms=transforms_of(conf, "before_sending", adversary),
+        transforms=tuple(transforms),
         frozen=plan.frozen,
         weighs_equally=conf.server.aggregation_strategy == "equal",
         skips_errors=conf.server.on_client_error == "skip",
@@ -119,7 +125,7 @@ def build_backend(plan: RunPlan, runtime: ClientRuntime) -> Backend:
         return InlineBackend(runtime)
     if execution.backend == "ray":
         classes = [*plan.client_class.__mro__, *set(map(type, plan.model.modules()))]
-        classes += [type(plan.adversary.attack)] if plan.adversary else []
+        classes += [cls for feature in plan.features for cls in feature.worker_classes()]
         return RayBackend(runtime, execution.address, execution.workers, plan.cohort, classes, plan.conf.device)
     if runtime.device == "cpu":
         most = max(1, allowed_cores() // execution.threads)
@@ -168,8 +174,6 @@ def _batching_obstacle(plan: RunPlan) -> str | None:
         return "execution.batched is off"
     if conf.server.turn_timeout is not None:
         return "server.turn_timeout times each turn by itself"
-    if privacy_unit(conf) == "sample":
-        return "DP-SGD clips each sample's gradient"
     if conf.execution.mixed_precision:
         return "execution.mixed_precision is on"
     if plan.data.train.samples().is_ragged:

@@ -15,18 +15,19 @@ from easyfl_ext.config.comparison import filled_in
 from easyfl_ext.config.resolve import as_tree, read_layers, resolve
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import placement, privacy, resuming, robustness, scheduling
+from easyfl_ext.coordinator import resuming
+from easyfl_ext.coordinator.checks import prepare
 from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.origin import origin_record
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.result import RunResult
-from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.easyfl import initial
 from easyfl_ext.errors import ConfigError, DataError, StorageError
+from easyfl_ext.planning.building import outline_of
 from easyfl_ext.planning.own_code import note_resume, watching_code
-from easyfl_ext.planning.plan import RunPlan, announce, build_plan
-from easyfl_ext.planning.site_part import SERVER_KEY, SITE_KEY, SitePart
+from easyfl_ext.planning.plan import RunPlan
+from easyfl_ext.planning.site_part import SERVER_KEY, SITE_KEY
 from easyfl_ext.privacy.gate import KEY, Gate
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import Checkpoint, CheckpointShelf
@@ -36,7 +37,6 @@ from easyfl_ext.storage.vetting import addresses, refuse_addresses
 from easyfl_ext.tracking.console import RunLog, details, run_logging, withholding
 from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
-from easyfl_ext.transforms.codecs import make_codec
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,12 @@ OpenLog = Callable[[RunFolder], None]
 
 
 def init(conf: Source = None, init_all: bool = True) -> None:
-    """Check a config and keep it for `run()`, as in EasyFL. `init_all` is EasyFL's, and changes nothing."""
+    """Check a config and keep it for `run()`, as in EasyFL.
+
+    Args:
+        conf: As for `run`.
+        init_all: EasyFL's, and without effect.
+    """
     resolve(conf)
     initial.start_from(read_layers(conf))
 
@@ -60,13 +65,33 @@ def reset() -> None:
 
 
 def run(conf: Source = None) -> RunResult:
-    """Train under a config: a dict, a `DictConfig` or a YAML file's path. Without one, under that given to `init`."""
-    if conf is None:
-        initial.adopt_changed_model()
-    resolved, warnings = resolve(*(initial.layers if conf is None else [conf]))
+    """Train under a config.
+
+    Args:
+        conf: A dict, a `DictConfig` or a YAML file's path. Without one, that given to `init`.
+    """
+    resolved, warnings = _resolved(conf)
     with logged(resolved, warnings) as log, watching_code(resolved):
         folder = RunFolder.reserve(resolved)
         return RunResult(folder, begin(resolved, folder, prepare, log))
+
+
+def check(conf: Source = None) -> str:
+    """The plan of a run in words, without training or writing anything. A `ConfigError` lists every conflict.
+
+    Args:
+        conf: As for `run`.
+    """
+    resolved, warnings = _resolved(conf)
+    with logged(resolved, warnings), watching_code(resolved):
+        make_trackers(as_tree(resolved.tracking))
+        return outline_of(prepare(resolved, is_thorough=True))
+
+
+def _resolved(conf: Source) -> tuple[DictConfig, list[str]]:
+    if conf is None:
+        initial.adopt_changed_model()
+    return resolve(*(initial.layers if conf is None else [conf]))
 
 
 def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig], RunPlan], log: OpenLog) -> Session:
@@ -103,7 +128,12 @@ def resume(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: 
     """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
 
     A finished run is returned as it is, unless `overrides` give it more rounds or other budgets. If it has lost its
-    model file, that is restored. `trust` lets its saved objects call functions that your program does not name.
+    model file, that is restored.
+
+    Args:
+        run_dir: The run's folder.
+        overrides: Keys to change, such as `server.rounds`.
+        trust: Lets its saved objects call functions that your program does not name.
     """
     folder = RunFolder.existing(run_dir, trust)
     session = go_on(folder, overrides, _prepare_to_train)
@@ -127,7 +157,9 @@ def go_on(
     with logged(conf, warnings) as log, folder.locked(), folder.as_begun(), watching_code(conf):
         plan = preparing(folder, conf)
         plan.server_class.check_resume(before, conf)
-        privacy.check_resume(before, conf)
+        Gate.of(as_tree(conf)).check_resume(Gate.of(as_tree(before)))
+        for feature in plan.features:
+            feature.check_resume(before)
         checkpoint = resuming.checkpoint_to_resume(folder, conf)
         if checkpoint is None:
             plan.start()
@@ -142,7 +174,12 @@ def go_on(
 
 
 def open_run(run_dir: str | os.PathLike[str], *, trust: bool = False) -> RunResult:
-    """The result of a stored run. Nothing is written, and the data is loaded only for `client_model`."""
+    """The result of a stored run. Nothing is written, and the data is loaded only for `client_model`.
+
+    Args:
+        run_dir: The run's folder.
+        trust: As for `resume`.
+    """
     folder = RunFolder.existing(run_dir, trust)
     return RunResult(folder, lambda: open_session(folder))
 
@@ -169,36 +206,6 @@ def open_plan(folder: RunFolder, overrides: Source = None) -> RunPlan:
         conf.device = "cpu"
     with folder.as_begun(), gated_logging(conf):
         return _prepare_again(folder, conf)
-
-
-def prepare(conf: DictConfig, folder: RunFolder | None = None, share: SitePart | None = None) -> RunPlan:
-    """Everything that can be refused before training starts. A real site gives its `share`, or its folder has it."""
-    conf.device = device = placement.resolve_run_device(conf)
-    make_codec(conf.compression.upload, conf.compression.ratio)
-    share = SitePart.stored_in(folder.read_json(folder.manifest)) if folder else share
-    # One thread, so that generated data and initial weights do not depend on the machine's cores.
-    with repeatable(1, device), preserved_streams():
-        plan = build_plan(conf, folder.partition if folder and folder.partition.exists() else None, share)
-        if share is None:
-            announce(plan)
-        if folder is None:
-            plan.start()
-        plan.adversary = robustness.make_adversary(plan)
-        check_run(plan, folder)
-    return plan
-
-
-def check_run(plan: RunPlan, folder: RunFolder | None) -> None:
-    """Refuse what the config's sections cannot do together, and fill in the rest. A new run has no `folder` yet."""
-    conf = plan.conf
-    check_budgets(conf.stop, plan.data.val is not None)
-    check_direction(conf.stop, plan.objective.directions, folder.read_config().get("stop") if folder else None)
-    privacy.prepare(plan)
-    robustness.check_defence(plan)
-    scheduling.check(plan)
-    if folder is None:
-        scheduling.make_fleet(plan)
-    placement.resolve_execution(plan)
 
 
 def _prepare_to_train(folder: RunFolder, conf: DictConfig) -> RunPlan:
@@ -236,7 +243,7 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: OpenLog, is
                 folder.write_config(session.plan.conf)
             shelf.discard_after(session.scoreboard.rounds, session.states)
             with session.running(), sparing_collections():
-                RoundLoop(session, scheduling.schedule(session), shelf, outputs).run()
+                RoundLoop(session, session.start_features(), shelf, outputs).run()
             outputs.finish()
             shelf.release(session.states)
         except BaseException as error:

@@ -13,16 +13,19 @@ from omegaconf import OmegaConf
 from torch import Tensor, nn
 
 from easyfl_ext.config.easyfl_keys import with_easyfl_keys
-from easyfl_ext.config.resolve import as_tree, privacy_unit
+from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.coordinator.placement import build_backend, build_runtime, server_device
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, StateError
-from easyfl_ext.inspection import is_built_in, is_own_hook
+from easyfl_ext.inspection import is_built_in
+from easyfl_ext.needs import LOGGING, Need
 from easyfl_ext.planning.plan import RunPlan
+from easyfl_ext.schedules import Schedule, SynchronousRounds
 from easyfl_ext.seeding import seeded
-from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer, ServerDriver
+from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer
 from easyfl_ext.server.context import RunContext
+from easyfl_ext.server.driver import ServerDriver
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.storage.attributes import AttributeKeeper
 from easyfl_ext.storage.checkpoints import Checkpoint
@@ -35,6 +38,7 @@ from easyfl_ext.storage.vetting import vet_states
 from easyfl_ext.training.numerics import local_device
 from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 from easyfl_ext.weights.frozen import FrozenReference, ShiftLog
 from easyfl_ext.weights.named import ModelCopier, frozen_tensors, load_exactly, share_weights, structure
 
@@ -74,16 +78,18 @@ class Session:
             start_parts=functools.partial(plan.load_starting_weights, only_by_part=True),
             secret=folder.secret,
             warn_once=warn_once,
-            colluders=plan.adversary if plan.adversary and plan.adversary.attack.uses("collude") else None,
+            combination=plan.combination,
+            waived=_waived(type(server)),
             frozen=plan.frozen,
-            is_private=bool(privacy_unit(conf)),
         )
         references: Tree = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
         references |= {"clients": federation.clients, "objective": plan.objective}
         self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references, plan.frozen)
         # What cannot be saved is named now, and not by the first checkpoint.
         self._keeper.save(None, {})
-        driver.federation, driver.clients = federation, federation.clients
+        driver.federation, driver.clients, driver.features = federation, federation.clients, plan.features
+        for feature in plan.features:
+            feature.driver = driver
         if checkpoint is None:
             driver.model = self._on_server(plan.model)
         else:
@@ -95,20 +101,15 @@ class Session:
             return nullcontext()
         return self.transport.running_on(build_backend(self.plan, self.transport.runtime))
 
-    def evaluate(self) -> None:
-        """The server's test stages, and how far an attack has got with the global model."""
-        self.driver.evaluate()
-        adversary, test, federation = self.plan.adversary, self.plan.data.test, self.federation
-        if adversary is None or not adversary.attack.uses("succeeds"):
-            return
-        if test is None or self.driver.download().layout.local:
-            federation.warn_once("The attack's success is not measured: it takes test data, and a whole global model.")
-        elif (rate := adversary.success(self.driver.model, test, federation.objective, federation.device)) is not None:
-            self.server.round_metrics["test/attack_success"] = rate
+    def start_features(self) -> Schedule:
+        """Returns the run's schedule."""
+        offers = [feature.start() for feature in self.plan.features]
+        return next(filter(None, offers), None) or SynchronousRounds()
 
-    def announce_resume(self) -> None:
-        if is_own_hook(self.server.on_resume):
-            self.driver.run("on_resume")
+    def evaluate(self) -> None:
+        self.driver.evaluate()
+        for feature in self.plan.features:
+            feature.after_test()
 
     def client_model(self, cid: str) -> nn.Module:
         """The global model with a client's personal parts, on the CPU."""
@@ -123,7 +124,7 @@ class Session:
             "is_evaluated": self.is_evaluated,
             "summary": json_ready(server.summary),
             "server": bytes(self._keeper.save(model, {}) or b""),
-            "selected": list(map(cid_of, server.selected_clients)),
+            "selected": list(map(cid_of, self.driver.selected)),
             "client_figures": self.driver.client_figures,
             "schedule": self.federation.schedule_state,
         }
@@ -210,6 +211,12 @@ class Session:
             del references[name]
         parts = [*model.named_modules(prefix="model"), *model.named_parameters(prefix="model")]
         references.update([*parts, *model.named_buffers(prefix="model")])
+
+
+def _waived(server_class: type[BaseServer]) -> frozenset[Need]:
+    if predates(3):  # The run has begun without these guards.
+        return LOGGING | {Need.COHORT, Need.OWN_WEIGHT}
+    return LOGGING if server_class.only_logs else frozenset()
 
 
 def _vet(checkpoint: Checkpoint, folder: RunFolder) -> None:

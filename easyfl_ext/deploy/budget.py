@@ -8,7 +8,7 @@ from pathlib import Path
 from easyfl_ext.errors import StorageError
 from easyfl_ext.messages import MessageError
 from easyfl_ext.privacy.accounting import epsilon_of
-from easyfl_ext.privacy.rounds import PrivateRounds
+from easyfl_ext.privacy.by_sample import SamplePrivacy
 from easyfl_ext.storage.files import to_json, write_atomically
 from easyfl_ext.types import Tree
 
@@ -16,7 +16,7 @@ from easyfl_ext.types import Tree
 class Account:
     """One run's entry in the site's file. `limit` is the (epsilon, delta) that all entries together must keep to."""
 
-    def __init__(self, file: Path, run: str, plan: PrivateRounds, limit: tuple[float, float] | None) -> None:
+    def __init__(self, file: Path, run: str, plan: SamplePrivacy, limit: tuple[float, float] | None) -> None:
         self._file, self._plan, self._limit = file, plan, limit
         self.noise_multiplier, self.steps_a_turn = plan.noise_multiplier, plan.budget.steps // plan.options.turns
         self._run = f"{run} {self.noise_multiplier} {self.steps_a_turn}"

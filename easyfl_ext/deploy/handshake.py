@@ -15,7 +15,6 @@ from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
 from easyfl_ext.config.settings import escaped
-from easyfl_ext.coordinator import privacy
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
 from easyfl_ext.deploy.description import first_difference, model_difference, problem_of
@@ -37,6 +36,7 @@ from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Member, Poll
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import parsed
+from easyfl_ext.privacy.by_sample import plan_turns
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.types import Tree
 
@@ -65,7 +65,7 @@ class Start:
             self._share_table(surveys)
         members, unlike_forms = self._count(greetings), self._adopt_forms(greetings)
         if privacy_unit(conf) == "sample":
-            privacy.plan_turns(conf, server_class, len(members), sum(own.sizes["train"] for own in members.values()))
+            plan_turns(conf, server_class, len(members), sum(own.sizes["train"] for own in members.values()))
             terms.settings = settings_of(conf)
         self._descriptions = self._ask("build", Description)
         self._keep_alike(self._descriptions, problem_of)

@@ -6,10 +6,10 @@ from pathlib import Path
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.config.sources import Source, merge
-from easyfl_ext.deploy import obstacles
+from easyfl_ext.coordinator import checks
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.planning.plan import load_data, resolve_client_share
+from easyfl_ext.planning.building import load_data, resolve_client_share
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.training.numerics import allowed_cores, repeatable
 from easyfl_ext.types import Tree
@@ -24,7 +24,7 @@ _SERVERS_OWN = ("task_id", "server", "checkpoint", "stop", "tracking")
 def local_sites(conf: Source) -> dict[str, Tree]:
     """Each site's name and its own config, in the order of the clients."""
     resolved = resolve(conf)[0]
-    obstacles.check(resolved)
+    checks.refuse_at_sites(resolved)
     given = as_tree(resolved)
     with repeatable(1, "cpu"), preserved_streams():
         clients = load_data(resolved)[0].train.users

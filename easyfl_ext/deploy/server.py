@@ -10,18 +10,19 @@ from omegaconf import DictConfig
 from easyfl_ext.config.resolve import as_tree, built_in_section, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator import resuming, runs
+from easyfl_ext.coordinator import checks, resuming, runs
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.session import Session
-from easyfl_ext.deploy import obstacles, without_data
+from easyfl_ext.deploy import without_data
 from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.handshake import Start, settings_of
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Sites
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.planning.building import announce, resolve_client_share
 from easyfl_ext.planning.choices import choose_classes
-from easyfl_ext.planning.plan import RunPlan, announce, resolve_client_share
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import CheckpointShelf
@@ -42,13 +43,13 @@ FINISH_SECONDS, FINISH_BYTES_A_SECOND = 30.0, 10**6
 
 def check(conf: Source) -> None:
     """Refuse a config that cannot run on real sites."""
-    obstacles.check(resolve(conf)[0])
+    checks.refuse_at_sites(resolve(conf)[0])
 
 
 def serve(conf: Source, link: Link, folder: Path | None = None, *, trust: bool = False) -> RunResult:
     """Carry out a run with the sites behind `link`, or go on with the one that the run folder holds."""
     resolved, warnings = resolve(conf)
-    obstacles.check(resolved)
+    checks.refuse_at_sites(resolved)
     asked = _asked(resolved)
     if folder is not None:
         place = Path(folder).expanduser().absolute()
@@ -78,7 +79,7 @@ def resume(run_dir: str | os.PathLike[str], link: Link, overrides: Source = None
         if session is None:
             plan = _prepare_again(link, folder, conf)
             session = Session(plan, folder, CheckpointShelf(folder).final())
-            session.announce_resume()
+            session.driver.run("on_resume")
         _tell_sites(session)
     return RunResult(folder, session)
 
@@ -122,7 +123,7 @@ def _prepare_again(link: Link, folder: RunFolder, conf: DictConfig) -> RunPlan:
         raise ConfigError("metrics cannot change when a deployed run resumes, as the sites have agreed on them.")
     if gone := [site for site in agreement.members if site not in link.sites]:
         raise ConfigError(f"The run has the site '{gone[0]}', which this federation lacks. Use the run's own kit.")
-    obstacles.check(conf)
+    checks.refuse_at_sites(conf)
     _fit_to_sites(conf, link)
     resuming.check_registrations(conf, manifest, needs_data=False)
     with repeatable(1, conf.device), preserved_streams():
@@ -159,7 +160,7 @@ def _tell_of_unsent_keys(conf: DictConfig) -> None:
 def _complete(plan: without_data.ServerAssembly, link: Link, folder: RunFolder | None) -> None:
     plan.sites = Sites(link, plan.agreement, plan)
     announce(plan)
-    runs.check_run(plan, folder)
+    checks.complete(plan, folder)
 
 
 def _untold(folder: RunFolder) -> list[str]:

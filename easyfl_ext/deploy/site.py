@@ -39,7 +39,7 @@ from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import MessageError, parsed
 from easyfl_ext.planning import targets
-from easyfl_ext.planning.plan import load_data
+from easyfl_ext.planning.building import load_data
 from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, writing

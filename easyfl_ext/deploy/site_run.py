@@ -10,9 +10,10 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext import messages
-from easyfl_ext.config.resolve import as_tree, privacy_unit
+from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
-from easyfl_ext.coordinator import privacy, resuming, runs
+from easyfl_ext.coordinator import resuming, runs
+from easyfl_ext.coordinator.checks import prepare
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.placement import build_runtime
 from easyfl_ext.coordinator.session import Session
@@ -30,6 +31,7 @@ from easyfl_ext.messages import Instruction, MessageError
 from easyfl_ext.planning.site_part import SITE_KEY, SitePart, min_count
 from easyfl_ext.privacy import dpsgd
 from easyfl_ext.privacy import gate as private_outputs
+from easyfl_ext.privacy.by_sample import SamplePrivacy, check_steps
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.run_folder import RunFolder
@@ -53,7 +55,7 @@ class SiteRun:
         if folder.config.exists() and not _has_terms(folder, terms):
             raise MessageError("its settings are not those that the run began with")
         conf.task_id = folder.path.name
-        self.plan = plan = runs.prepare(conf, share=share)
+        self.plan = plan = prepare(conf, share=share)
         check_share(plan.data, share)
         if folder.config.exists():
             resuming.check_same_run(plan, folder.read_json(folder.manifest))
@@ -65,9 +67,10 @@ class SiteRun:
         runtime = build_runtime(plan, StateStore(folder.states, _ANY_SIZE))
         transforms = (replace(one, keeps_code=True) if isinstance(one, Coding) else one for one in runtime.transforms)
         self._runtime = replace(runtime, transforms=tuple(transforms), keeps_train_record=False)
-        self._is_private, self._account = privacy_unit(conf) == "sample", None
-        if self._is_private:
-            self._account = Account(home / "privacy.json", self.digest, privacy.schedule(plan), config.budget)
+        privacy = next((feature for feature in plan.features if isinstance(feature, SamplePrivacy)), None)
+        self._is_private, self._account = privacy is not None, None
+        if privacy is not None:
+            self._account = Account(home / "privacy.json", self.digest, privacy, config.budget)
             self._account.admit()
             gate.check_sampling(conf.privacy, self._account.noise_multiplier, self._counts)
         else:
@@ -88,7 +91,7 @@ class SiteRun:
         self._states.keep_only({request.state, *request.keep}, instruction.round_id)
         with runs.numerics(self.plan.conf):
             if self._account and is_training:
-                privacy.check_steps(as_settings(instruction.conf))
+                check_steps(as_settings(instruction.conf))
                 instruction.broadcast[dpsgd.TERMS] = turn_terms(
                     self._account, self.folder, self.plan.conf, message, state
                 )

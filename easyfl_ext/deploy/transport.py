@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field, replace
 from omegaconf import DictConfig
 
 from easyfl_ext import messages
-from easyfl_ext.client.base import BaseClient
 from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.figures import make_poolable
@@ -28,8 +27,9 @@ from easyfl_ext.deploy.protocol import (
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.states import NAME
 from easyfl_ext.errors import ClientError, TrainingError
-from easyfl_ext.inspection import names_by_class, overrides
+from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import Instruction, MessageError, Reply, parsed
+from easyfl_ext.needs import Need, needs_of
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.privacy import dpsgd
 from easyfl_ext.server.base import BaseServer
@@ -135,9 +135,8 @@ class Sites(Transport):
         self._coding = None if codec is None else Coding(codec, error_feedback=False)
         self._expected = asdict(replace(agreement.description, model=model_facts(plan), frozen=[]))
         #: A site that could name a group of its own would be beyond the reach of a robust rule.
-        self._joins_groups = bool(overrides(plan.server_class, BaseServer, "combine_groups")) or any(
-            "join_group" in names for names in names_by_class(plan.client_class, BaseClient).values()
-        )
+        declares = Need.GROUPS in needs_of(plan.client_class, "client", plan.conf)
+        self._joins_groups = declares or bool(overrides(plan.server_class, BaseServer, "combine_groups"))
         #: By site, the name of the state that goes with its last reply, and with its last accepted one.
         self._staged: dict[str, str] = {}
         self._accepted: dict[str, str] = {}

@@ -19,8 +19,9 @@ from easyfl_ext.deploy.transport import Agreement
 from easyfl_ext.errors import DataError
 from easyfl_ext.models.factory import default_model_name
 from easyfl_ext.planning import fingerprint
+from easyfl_ext.planning.building import check_classes, initial_model
 from easyfl_ext.planning.choices import choose_named
-from easyfl_ext.planning.plan import RunPlan, check_classes, initial_model
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import seeded
 from easyfl_ext.types import Tree

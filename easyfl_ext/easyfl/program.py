@@ -9,8 +9,8 @@ from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.easyfl import initial
 from easyfl_ext.models.factory import build_model
+from easyfl_ext.planning.building import build_plan, load_data
 from easyfl_ext.planning.choices import means_unnamed
-from easyfl_ext.planning.plan import build_plan, load_data
 from easyfl_ext.seeding import seeded
 from easyfl_ext.training.numerics import repeatable
 

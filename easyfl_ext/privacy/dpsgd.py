@@ -1,9 +1,9 @@
 """DP-SGD within a client (Abadi et al., 2016, arXiv 1607.00133), on per-sample gradients from Opacus."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from numpy.random import Generator
@@ -13,8 +13,12 @@ from torch.utils import _pytree as pytree
 
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config.settings import Settings
+from easyfl_ext.conflicts import Combination, Setting
+from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.samples import Batch
 from easyfl_ext.errors import ConfigError, import_extra
+from easyfl_ext.inspection import overrides
+from easyfl_ext.needs import Need
 from easyfl_ext.privacy.steady import SteadyModels, renorm_all_rows
 from easyfl_ext.privacy.streams import noise_like, poisson_sample, secret_streams
 from easyfl_ext.seeding import seed_globals
@@ -22,6 +26,7 @@ from easyfl_ext.tasks.scope import turn_scope
 from easyfl_ext.training import gradients_of, loop
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.step import Step
+from easyfl_ext.version import predates
 from easyfl_ext.weights.named import ModelCopier, sum_type
 
 #: Where in the broadcast a turn finds its `key`, its `noise_multiplier` and the `steps` that it was charged for.
@@ -42,7 +47,8 @@ def steps_a_turn(client_class: type[BaseClient], conf: Settings) -> int:
 def with_dp_sgd(cls: type[BaseClient]) -> type[BaseClient]:
     """The class with DP-SGD behind it. It keeps its name, by which a stored run knows it."""
     bases = (DPSGDClient,) if cls is BaseClient else (cls, DPSGDClient)
-    return type(cls.__name__, bases, {"__module__": cls.__module__})
+    # A run that an earlier release began goes on as it did.
+    return type(cls.__name__, bases, {"__module__": cls.__module__, "only_logs": cls.only_logs or predates(3)})
 
 
 @dataclass
@@ -59,8 +65,68 @@ class PoissonBatches:
             yield rows, rows
 
 
+def _refuse_raw_use(client: "DPSGDClient", name: str) -> None:
+    if client.is_sealed():
+        Combination({Setting.SAMPLE_PRIVACY: ""}).require(Need.RAW_DATA, f"{type(client).__name__}'s use of {name}")
+
+
+def _sealed(name: str) -> Any:
+    """An attribute that would give a training turn's hooks their data without noise."""
+
+    def read(client: "DPSGDClient") -> object:
+        _refuse_raw_use(client, name)
+        return vars(client)[name]
+
+    return property(read, lambda client, value: vars(client).__setitem__(name, value))
+
+
+@dataclass
+class _SealedLoader:
+    """Stands for a training turn's batches, which DP-SGD draws itself."""
+
+    client: "DPSGDClient"
+
+    def __iter__(self) -> Iterator[Batch]:
+        _refuse_raw_use(self.client, "train_loader")
+        return iter(BaseClient.load_loader(self.client, self.client.conf))
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse_raw_use(self.client, "train_loader")
+        return getattr(BaseClient.load_loader(self.client, self.client.conf), name)
+
+
 class DPSGDClient(BaseClient):
     """Sees its data only through noisy gradients, so whatever it makes of them is private too."""
+
+    train_data, test_data = _sealed("train_data"), _sealed("test_data")
+
+    @property
+    def train_loss(self) -> list[float]:
+        # A class that lists its calls to run_epochs is given their losses anyway.
+        if not overrides(type(self), BaseClient, "run_epochs_calls"):
+            _refuse_raw_use(self, "train_loss")
+        return vars(self)["train_loss"]
+
+    @train_loss.setter
+    def train_loss(self, losses: object) -> None:
+        vars(self)["train_loss"] = losses
+
+    def is_sealed(self) -> bool:
+        """Other turns upload no weights, and save nothing."""
+        return turn_scope().address[3:4] == ("train",) and not self.only_logs
+
+    def load_loader(self, conf: Settings) -> Iterable[Batch]:
+        return _SealedLoader(self) if self.is_sealed() else super().load_loader(conf)
+
+    def test_local(self) -> None:
+        """Its figures are only logged."""
+        vars(self)["only_logs"] = True
+        try:
+            super().test_local()
+        finally:
+            del vars(self)["only_logs"]
 
     def run_epochs(
         self, optimizer: Optimizer, epochs: int, penalty: Penalty | None = None, tag: str = "train/loss"
@@ -74,7 +140,7 @@ class DPSGDClient(BaseClient):
         sampling, noise = secret_streams(terms["key"], address, bound_to)
         # With dropout masks that anyone can work out, the others' gradients would show whether a sample was taken.
         seed_globals(sampling.bytes(16).hex())
-        size, gradients = self.train_data.size(self.cid), SampleGradients(self, parameters, options.vectorized)
+        size, gradients = vars(self)["train_data"].size(self.cid), SampleGradients(self, parameters, options.vectorized)
 
         def set_gradients(batch: Batch, *_: object) -> Tensor:
             terms["steps"] -= 1
@@ -111,7 +177,8 @@ class SampleGradients:
 
     def __init__(self, client: BaseClient, parameters: Sequence[Tensor], vectorized: bool) -> None:
         self._client, self._parameters, model = client, parameters, client.model
-        self._samples, self._move = client.train_data.samples(client.cid), batch_mover(model, client.device)
+        self._data: FederatedDataset = vars(client)["train_data"]
+        self._samples, self._move = self._data.samples(client.cid), batch_mover(model, client.device)
         if client.loss_fn is None:
             client.loss_fn = client.load_loss_fn(client.conf)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -156,7 +223,7 @@ class SampleGradients:
                 yield found
 
     def of(self, rows: Tensor, is_alone: bool = False) -> Gradients:
-        client, augment = self._client, self._client.train_data.augment
+        client, augment = self._client, self._data.augment
         batch = self._move(augment(*self._samples.fetch(rows)) if augment else self._samples.fetch(rows))
         if self._twin is None or is_alone:
             found = gradients_of(loss := client.compute_loss(batch), self._parameters)

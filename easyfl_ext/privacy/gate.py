@@ -35,8 +35,9 @@ _MANIFEST = (
 _LOGGERS = tuple(
     f"easyfl_ext.{name}."
     for name in (
-        *("planning.choices", "coordinator.privacy", "coordinator.resuming", "coordinator.runs", "tracking"),
+        *("planning.choices", "coordinator.resuming", "coordinator.runs", "tracking"),
         *("storage.checkpoints", "storage.starting", "algorithms.sgdmf.server"),
+        *("privacy.feature", "privacy.by_client", "privacy.by_sample"),
         *("deploy.handshake", "deploy.flare", "deploy.server"),
     )
 )
@@ -66,6 +67,10 @@ class Gate:
         has_guarantee = has_noise and not str(claim.get("guarantee")).startswith("none")
         is_closed = has_noise and not privacy.get("log_raw_figures")
         return cls(has_guarantee, is_closed, tuple(claim.get("covered", _ALWAYS)))
+
+    def check_resume(self, before: "Gate") -> None:
+        if self.is_closed and not before.is_closed:
+            raise ConfigError(f"{KEY} cannot be turned off on resume: the run's files hold raw figures already.")
 
     def lets(self, tag: str) -> bool:
         """Whether a figure may leave."""

@@ -1,9 +1,10 @@
 """Rounds in which the server waits for its whole cohort."""
 
 import time
+from contextlib import ExitStack
 from typing import Protocol
 
-from easyfl_ext.server.base import ServerDriver
+from easyfl_ext.server.driver import ServerDriver
 
 
 class Schedule(Protocol):
@@ -18,29 +19,36 @@ class SynchronousRounds:
     def advance(self, driver: ServerDriver) -> None:
         driver.run("pre_train")
         started = time.perf_counter()
-        self.select(driver)
+        if not any(feature.hides_cohort for feature in driver.features):
+            self.select(driver)
         driver.run("compression")
         if self.gather(driver):
-            driver.run("aggregation")
-        if (clock := driver.federation.clock) is not None:
-            driver.server.round_metrics["clock/seconds"] = clock.now
-            if clock.is_selective:
-                driver.server.round_metrics["clock/late"] = driver.cohort.late if driver.cohort else 0
-        driver.server.round_metrics["round_seconds"] = time.perf_counter() - started
+            driver.aggregate()
+        for feature in driver.features:
+            feature.after_round()
+        driver.figures["round_seconds"] = time.perf_counter() - started
         driver.run("post_train")
 
     def select(self, driver: ServerDriver) -> None:
         clients, count = driver.clients, driver.server.conf.server.clients_per_round
-        if (clock := driver.federation.clock) is not None:
-            clients, count = clock.candidates(clients), clock.to_start(count)
+        for feature in driver.features:
+            clients, count = feature.candidates(clients, count)
         chosen = driver.run("selection", clients, count)
         if chosen is not None:
-            driver.server.selected_clients = list(chosen)
+            driver.selected = list(chosen)
 
     def gather(self, driver: ServerDriver) -> bool:
         """Have the cohort train. Returns whether there is an update to apply."""
-        driver.run("distribution_to_train")
-        return driver.cohort is not None and bool(driver.cohort.sizes)
+        with ExitStack() as stack:
+            for feature in driver.features:
+                stack.enter_context(feature.around_training())
+            driver.run("distribution_to_train")
+        if (cohort := driver.cohort) is None:
+            return False
+        for feature in driver.features:
+            feature.after_sum(cohort)
+        return bool(cohort.sizes) or cohort.is_released
 
     def finish(self, driver: ServerDriver) -> None:
-        pass
+        for feature in driver.features:
+            feature.after_last_round()

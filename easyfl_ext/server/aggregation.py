@@ -16,7 +16,8 @@ from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import Reply
 from easyfl_ext.server import rules
 from easyfl_ext.server.rules import MEANS
-from easyfl_ext.transforms import Attack, Transform, transforms_of
+from easyfl_ext.transforms import Attack, Transform
+from easyfl_ext.transforms.clipping import Clipping
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, Weights, from_vector, to_vector
 
@@ -40,8 +41,10 @@ class Rule:
     takes_whole_updates: bool = False
 
     @classmethod
-    def of(cls, conf: DictConfig, private_norm: float | None = None) -> "Rule":
-        server, arriving = conf.server, transforms_of(conf, "on_arrival", private_norm=private_norm)
+    def of(cls, conf: DictConfig, last: Sequence[Transform] = ()) -> "Rule":
+        """The config's rule. The transforms `last` follow `server.clip_norm`, so that nothing can undo them."""
+        server = conf.server
+        arriving = (*(() if server.clip_norm is None else [Clipping(server.clip_norm)]), *last)
         strategy, mixes, arguments = server.aggregation_strategy, server.mixing == "nnm", dict(server.aggregation_args)
         is_whole = mixes or not (strategy in MEANS or registry.aggregations[strategy].by_coordinate)
         return cls(strategy, server.trim_ratio, arriving, arguments, mixes, server.hostile_share, is_whole)

@@ -1,13 +1,11 @@
 """The server: the stages of a round, each of which a subclass may override."""
 
 import functools
-import inspect
 import itertools
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import torch
@@ -17,7 +15,7 @@ from torch import Tensor, nn
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.upload import payload_bytes
-from easyfl_ext.config.resolve import CORE_KEYS, as_tree, privacy_unit
+from easyfl_ext.config.resolve import CORE_KEYS, as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
@@ -29,17 +27,17 @@ from easyfl_ext.easyfl.server import (
     report_test,
     save_state_dict,
 )
-from easyfl_ext.errors import ConfigError, EasyFLError, TrainingError, blame, suggest
-from easyfl_ext.inspection import is_built_in, is_own_hook, names_reached, overrides
+from easyfl_ext.errors import TrainingError, suggest
+from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import Instruction, Reply
-from easyfl_ext.seeding import numpy_generator, seed_globals
+from easyfl_ext.needs import LOGGING, Need
+from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server import evaluation
 from easyfl_ext.server.aggregation import Aggregate, Group, Rule, mean_of_holders
-from easyfl_ext.server.cohort import Cohort
+from easyfl_ext.server.cohort import Cohort, RoundHooks
 from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
 from easyfl_ext.tasks.nested import Batch
-from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.types import CPU, Device, Tree
@@ -57,26 +55,59 @@ DATA_SIZE = "data_size"
 _GROUP = "group_for_download"
 
 
+class _Guarded(Generic[Value]):
+    """An attribute that a server may read only if the run can give `need`. The framework reads it from `vars`."""
+
+    def __init__(self, need: Need) -> None:
+        self._need = need
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, server: "BaseServer", owner: type) -> Value:
+        if server is None:
+            return cast(Value, self)
+        if self._name not in vars(server):
+            raise AttributeError(self._name)
+        _require(server, self._need, self._name)
+        return vars(server)[self._name]
+
+    def __set__(self, server: "BaseServer", value: Value) -> None:
+        vars(server)[self._name] = value
+
+
 class BaseServer(EasyFLServer):
     """A server that averages its clients' models, as in FedAvg.
 
     Whatever a subclass sets on `self` goes into checkpoints, unless the class names it in `transient`.
     """
 
+    #: What it needs of a run, beside what its bases do: some `Need`s, or a class method from the config to them.
+    needs: ClassVar[Any] = ()
     #: Attributes that checkpoints leave out.
     transient: ClassVar[Collection[str]] = ()
     #: Dotted config keys, or whole sections, of this class's own, so that none is taken for a slip.
     config_keys: ClassVar[Collection[str]] = ()
+    #: Set it on a mixin whose hooks call `super()`, so that they may stand in front of another class's.
+    calls_super: ClassVar[bool] = False
     #: Set it to read every uploaded model in a hook. Overriding `aggregation` or `aggregate` implies it.
     keep_uploads: ClassVar[bool] = False
     #: Set it on a class whose hooks work with `_model`, `mean` and `extras` on a GPU. Else they find them on the CPU.
     on_device: ClassVar[bool] = False
-    #: Set it on a class that reads figures without noise, such as `round_metrics`, only to log them. See `privacy`.
+    #: Set it on a class that reads figures without noise, such as `round_metrics`, only to log them.
     only_logs: ClassVar[bool] = False
     #: Set it on a class that trains on `val_data`, so that a server which holds no data refuses it.
     needs_own_data: ClassVar[bool] = False
     #: The way to the clients: its `client_class`, its `transport`, and the run's `objective`.
     _federation: RunContext
+    _round_hooks: Sequence[RoundHooks] = ()
+    #: The held-out sets.
+    test_data = _Guarded[FederatedDataset | None](Need.HELD_OUT_DATA)
+    val_data = _Guarded[FederatedDataset | None](Need.HELD_OUT_DATA)
+    #: This round's figures so far, by tag.
+    round_metrics = _Guarded[dict[str, float]](Need.RAW_FIGURES)
+    #: Handles of this round's clients.
+    selected_clients = _Guarded[Sequence[ClientHandle]](Need.COHORT)
 
     def __init__(
         self,
@@ -94,10 +125,8 @@ class BaseServer(EasyFLServer):
         self.broadcast: Tree = {}
         #: What ends up in summary.json.
         self.summary: Tree = {}
-        #: This round's figures so far, by tag.
-        self.round_metrics: dict[str, float] = {}
-        #: Handles of this round's clients.
-        self.selected_clients: Sequence[ClientHandle] = []
+        self.round_metrics = {}
+        self.selected_clients = []
         #: Handles of all clients.
         self._clients: Sequence[ClientHandle] = []
         #: The global model.
@@ -109,7 +138,6 @@ class BaseServer(EasyFLServer):
         #: Whether `stop` has been called.
         self._is_stop = False
         self._cohort: Cohort | None = None
-        self._trains_in_update: bool | None = None
         self._client_figures: dict[str, dict[str, dict[str, float]]] = {}
         #: The latest evaluation, if it was by clients.
         self._by_clients = evaluation.ClientFigures()
@@ -126,16 +154,6 @@ class BaseServer(EasyFLServer):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         """Raise a `ConfigError` if this server cannot work with the model or the config. It may fill in `conf`."""
-        if has_groups(cls) and privacy_unit(conf) == "client":
-            raise ConfigError(
-                f"{cls.__name__} combines uploads group by group, and privacy.unit=client sets its noise for one sum. "
-                "Use another algorithm, or leave out the section privacy."
-            )
-        if has_groups(cls) and (_keeps_models(cls) or overrides(cls, BaseServer, "decompression")):
-            raise ConfigError(
-                f"{cls.__name__} combines uploads group by group, so it cannot also take them as whole models. "
-                "Remove keep_uploads, aggregation, aggregate and decompression, or the mixin that has them."
-            )
 
     @classmethod
     def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:
@@ -196,24 +214,21 @@ class BaseServer(EasyFLServer):
 
     def distribution_to_train(self) -> None:
         """Give each selected client its turn, and gather the uploads."""
-        cls, cids = type(self), map(cid_of, self.selected_clients)
-        keeps_models = self.keep_uploads or _keeps_models(cls)
+        cls, cids, features = type(self), map(cid_of, vars(self)["selected_clients"]), self._round_hooks
+        keeps_models = self.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
         decompress = self.decompression if overrides(cls, BaseServer, "decompression") else None
-        wants_weights = keeps_models or bool(decompress) or self._federation.colluders is not None
-        if wants_weights and has_groups(cls):
-            raise ConfigError(
-                f"{cls.__name__} combines uploads group by group, so it cannot take them as whole models, as an "
-                "attack that colludes needs. Use one in which each client acts alone, such as sign_flip."
-            )
+        if keeps_models:
+            _require(self, Need.SINGLE_UPLOADS, "keep_uploads")
+        wants_weights = keeps_models or bool(decompress) or any(feature.wants_uploads for feature in features)
         download = self._download("train", self._compressed_model, wants_weights=wants_weights)
-        cohort = Cohort(self._federation, download, self.conf, decompress, keeps_models)
+        cohort = Cohort(self._federation, download, self.conf, features, decompress, keeps_models)
         cohort.train(list(dict.fromkeys(cids)), self._downloads_by_client(download))
-        if cohort.aggregate.groups and self._federation.private_norm is not None:
-            raise ConfigError("A client has joined a group, and privacy.unit=client sets its noise for one sum.")
+        if cohort.aggregate.groups:
+            self._federation.require(Need.GROUPS, "A client's join_group")
         self._cohort = cohort
         for tag, value in self._tracked_by_clients(cohort.tracked.means()).items():
             self.track(tag, value)
-        _count_bytes(self.round_metrics, cohort.bytes_up, cohort.bytes_down)
+        _count_bytes(self, cohort.bytes_up, cohort.bytes_down)
 
     def decompression(self, model: nn.Module) -> nn.Module:
         """Undo a client's `compression` on one upload."""
@@ -230,7 +245,7 @@ class BaseServer(EasyFLServer):
         else:
             mean = moved(cohort.start, self._combined(cohort.aggregate))
         try:
-            with torch.set_grad_enabled(self._update_needs_gradients()):
+            with torch.no_grad():
                 self.apply_update(mean, cohort.aggregate.extras)
         except RuntimeError as error:
             if "does not require grad" not in str(error):
@@ -272,8 +287,8 @@ class BaseServer(EasyFLServer):
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         """Make the new global model from the uploads' `mean`, by name, and the sum of the clients' `extras`.
 
-        Server mathematics goes here: change the entries of `mean`, then call `super().apply_update`. Gradients are
-        recorded only if your code asks for them, by `backward` or `torch.autograd`, so it may also train a model.
+        Server mathematics goes here: change the entries of `mean`, then call `super().apply_update`. No gradients
+        are recorded, so parameters may change in place. To train a model here, do so under `torch.enable_grad()`.
         """
         load_weights(self._model, mean)
 
@@ -285,6 +300,15 @@ class BaseServer(EasyFLServer):
 
     def test(self) -> None:
         """Evaluate the global model as `test/...` and `val/...`, and personal ones as `personal/...`."""
+        federation, waived = self._federation, self._federation.waived
+        # These figures only go to the log.
+        federation.waived |= LOGGING
+        try:
+            self._run_tests()
+        finally:
+            federation.waived = waived
+
+    def _run_tests(self) -> None:
         federation = self._federation
         has_local_parts = bool(self._layout(self._model).local)
         # With parts that only clients train, the global model is not a whole model, and its figures would mislead.
@@ -303,14 +327,16 @@ class BaseServer(EasyFLServer):
 
     def test_in_server(self, device: Device = CPU) -> dict[str, float]:
         """The global model's figures on the whole test set, as `loss`, `accuracy` and so on."""
+        _require(self, Need.HELD_OUT_DATA, "test_in_server")
         return Figures(self._test_global("test"))
 
     def test_in_client(self, personal: bool = False, split: str = "client_test") -> dict[str, float]:
         """The figures of the global model, or of each client's own, on the clients' test data, with their spread."""
+        _require(self, Need.RAW_FIGURES, "test_in_client")
         transport, self._by_clients = self._federation.transport, evaluation.ClientFigures()
         if not len(users := clients_to_test(self, split)):
             return {}
-        if split == "client_test" and is_own_hook(self.get_test_clients):
+        if split == "client_test" and overrides(type(self), BaseServer, "get_test_clients"):
             users = list(dict.fromkeys(map(cid_of, self.get_test_clients())))
         if self._compressed_model is None and self._current_round >= 0:
             self.compression()
@@ -326,7 +352,7 @@ class BaseServer(EasyFLServer):
         if split == "client_test":
             self._client_figures["personal" if personal else "global"] = figures.by_client
         for tag, value in self._tracked_by_clients(figures.tracked).items():
-            self.round_metrics.setdefault(tag, value)
+            vars(self)["round_metrics"].setdefault(tag, value)
         return Figures(figures.overall)
 
     def post_test(self) -> None:
@@ -354,12 +380,15 @@ class BaseServer(EasyFLServer):
 
     def get_client_uploads(self) -> dict[str, Tree]:
         """This round's accepted uploads: {MODEL: {cid: model}, DATA_SIZE: {cid: samples}}."""
+        _require(self, Need.COHORT, "get_client_uploads")
         cohort = self._uploads()
         is_streamed = cohort.sizes and not cohort.models
         return _Uploads({DATA_SIZE: cohort.sizes} | ({} if is_streamed else {MODEL: cohort.models}))
 
     def client_sums(self) -> dict[str, tuple[float, float]]:
         """What this round's clients tracked, by tag: the weighted sum and the total weight behind each mean."""
+        is_listed = overrides(type(self), BaseServer, "figures_acted_on")
+        _require(self, Need.NOISY_FIGURES if is_listed else Need.RAW_FIGURES, "client_sums outside figures_acted_on")
         return self._uploads().tracked.sums()
 
     def ask_clients(self, question: str, clients: Iterable[ClientHandle], whole: bool = False) -> dict[str, Tree]:
@@ -367,9 +396,8 @@ class BaseServer(EasyFLServer):
 
         They get the model that they would train, or with `whole` the global one. Both ways count in the round's bytes.
         """
+        _require(self, Need.QUESTIONS, "ask_clients")
         transport = self._federation.transport
-        if self._federation.is_private:
-            raise ConfigError(f"In a private run a server cannot ask clients for '{question}', which has no noise.")
         common = self._download(split="train", question=question)
         download_of = self._downloads_by_client(common)
         asked: dict[ReceivedModel, list[str]] = {}
@@ -381,14 +409,14 @@ class BaseServer(EasyFLServer):
             down = download.model_bytes + payload_bytes(self.broadcast)
             for reply in transport.test(download, cids, self.conf.server.rounds - self._current_round):
                 costs[reply.cid] = down, reply.bytes, transport.size(reply.cid, "train") / self.conf.client.batch_size
-                _count_bytes(self.round_metrics, reply.bytes, down)
+                _count_bytes(self, reply.bytes, down)
                 if reply.status == "done":
                     answers[reply.cid] = reply.extras
                 else:
                     logger.warning("Skipped: %s", reply.error)
         # What is asked for a test delays no training.
-        if self._federation.clock is not None and self._cohort is None:
-            self._federation.clock.poll(costs)
+        for feature in self._round_hooks if self._cohort is None else ():
+            feature.after_question(costs)
         return answers
 
     def model_answer(self, model: nn.Module, batch: Batch) -> Any:
@@ -428,6 +456,7 @@ class BaseServer(EasyFLServer):
 
         The factors are sent, counted and stored in place of the weight, until together they are larger than it is.
         """
+        _require(self, Need.SAME_VERSION, "shift_frozen")
         tensors, federation = frozen_tensors(self._model), self._federation
         if name not in tensors:
             raise TrainingError(f"shift_frozen: the model has no frozen weight '{name}'. {suggest(name, tensors)}")
@@ -437,7 +466,7 @@ class BaseServer(EasyFLServer):
     def track(self, name: str, value: object) -> None:
         """Log a number, or the mean of several, under `name` for this round. `round` stays the run's own count."""
         if name != "round":
-            self.round_metrics[name] = float(torch.as_tensor(value, dtype=torch.float64).detach().mean())
+            vars(self)["round_metrics"][name] = float(torch.as_tensor(value, dtype=torch.float64).detach().mean())
 
     def track_heat_map(self, name: str, table: Table) -> None:
         """Log a table, row -> column -> number, as a picture."""
@@ -482,20 +511,13 @@ class BaseServer(EasyFLServer):
         return lambda cid: of_group(group) if (group := self.group_for_download(cid)) else common
 
     def _combined(self, aggregate: Aggregate) -> Weights:
+        if self._cohort is not None:
+            self._cohort.is_combined = True
         return aggregate.result(self._memory_of_rule(aggregate))
 
     def _memory_of_rule(self, aggregate: Aggregate) -> Tree:
         # As an attribute, what a rule remembers goes into checkpoints.
         return vars(self).setdefault("_rule_memory", {}) if aggregate.rule.holds_updates else {}
-
-    def _update_needs_gradients(self) -> bool:
-        """Code that never asks for a gradient may change parameters in place, which recording them would forbid."""
-        if self._trains_in_update is None:
-            names = set() if is_built_in(type(self)) else names_reached(self, "apply_update")
-            self._trains_in_update = bool(names & {"backward", "autograd"}) and "enable_grad" not in names
-            if self._trains_in_update:
-                logger.info("apply_update asks for gradients, so it records them. torch.no_grad() overrules that.")
-        return self._trains_in_update
 
     def _draw(self, population: int, count: int, purpose: str) -> list[int]:
         if not self.conf.server.random_selection or count == population:
@@ -504,13 +526,9 @@ class BaseServer(EasyFLServer):
         return generator.choice(population, count, replace=False).tolist()
 
     def _tracked_by_clients(self, figures: dict[str, float]) -> dict[str, float]:
-        """A private run lets a figure out by its tag, so these get none that its guarantee covers."""
-        privacy = self.summary.get("privacy")
-        covered = privacy.get("covered", ()) if isinstance(privacy, dict) and privacy.get("noise_multiplier") else ()
-        return {
-            f"clients/{tag}" if any(fnmatchcase(tag, pattern) for pattern in covered) else tag: value
-            for tag, value in figures.items()
-        }
+        for feature in self._round_hooks:
+            figures = {feature.tag_for_clients(tag): value for tag, value in figures.items()}
+        return figures
 
     def _test_global(self, split: str) -> dict[str, float]:
         federation, self._by_clients = self._federation, evaluation.ClientFigures()
@@ -537,20 +555,16 @@ class BaseServer(EasyFLServer):
             self.track(f"{under}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
 
 
-def has_groups(cls: type[BaseServer]) -> bool:
-    """Whether a server's clients may start from different models, so that their updates make no single sum."""
-    # A namesake that takes other arguments is older than the hook.
-    takes_start = "start" in inspect.signature(cls.combine_groups).parameters
-    return bool(overrides(cls, BaseServer, "group_for_download", *["combine_groups"] * takes_start))
+def _require(server: BaseServer, need: Need, name: str) -> None:
+    # A server's __init__ runs before it has a run.
+    if context := vars(server).get("_federation"):
+        context.require(need, f"{type(server).__name__}'s use of {name}")
 
 
-def _count_bytes(metrics: dict[str, float], up: int, down: int) -> None:
+def _count_bytes(server: BaseServer, up: int, down: int) -> None:
+    metrics = vars(server)["round_metrics"]
     for tag, size in (("bytes/up", up), ("bytes/down", down)):
         metrics[tag] = metrics.get(tag, 0) + size
-
-
-def _keeps_models(cls: type[BaseServer]) -> bool:
-    return cls.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
 
 
 def _is_part(model: nn.Module, download: ReceivedModel, cohort: Cohort | None) -> bool:
@@ -572,56 +586,7 @@ class _Uploads(dict[str, Tree]):
         )
 
 
-class _Protected(Generic[Value]):
-    """On a driver, the server's attribute of the same name with an underscore before it."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = f"_{name}"
-
-    def __get__(self, driver: "ServerDriver", owner: type) -> Value:
-        return getattr(driver.server, self._name)
-
-    def __set__(self, driver: "ServerDriver", value: Value) -> None:
-        setattr(driver.server, self._name, value)
-
-
-class ServerDriver:
-    """Runs a server's stages, and is the framework's one way to its protected attributes, many of them EasyFL's."""
-
-    model = _Protected[nn.Module]()
-    compressed_model = _Protected[nn.Module | None]()
-    clients = _Protected[Sequence[ClientHandle]]()
-    current_round = _Protected[int]()
-    is_stop = _Protected[bool]()
-    federation = _Protected[RunContext]()
-    cohort = _Protected[Cohort | None]()
-    client_figures = _Protected[dict[str, dict[str, dict[str, float]]]]()
-    heat_maps = _Protected[dict[str, Table]]()
-    wants_model_saved = _Protected[bool]()
-
-    def __init__(self, server: BaseServer) -> None:
-        self.server = server
-
-    def run(self, stage: str, *arguments: object) -> Any:
-        # An address for each stage, so that what one draws, or whether it ran, changes no other.
-        address = (self.federation.seed, self.current_round, "server", stage)
-        seed_globals(*address)
-        try:
-            with TurnScope(address).entered():
-                return getattr(self.server, stage)(*arguments)
-        except Exception as error:
-            if not isinstance(error, EasyFLError):
-                raise blame(error, "The server", self.current_round, stage, TrainingError) from error
-            raise
-
-    def evaluate(self) -> None:
-        for stage in ("pre_test", "test", "post_test"):
-            self.server._by_clients = evaluation.ClientFigures()
-            self.run(stage)
-
-    def download(self) -> ReceivedModel:
-        return self.server._download()
-
-
 #: The attributes that each run or round sets anew, and that checkpoints therefore leave out.
-MANAGED_ATTRIBUTES = frozenset({*vars(BaseServer(DictConfig({}))), "_federation"} - {"broadcast", "summary"})
+MANAGED_ATTRIBUTES = frozenset(
+    {*vars(BaseServer(DictConfig({}))), "_federation", "_round_hooks"} - {"broadcast", "summary"}
+)

@@ -1,13 +1,12 @@
 """Has a round's cohort train, and gathers its replies. Clients that cannot train, drop out or fail are left out."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.upload import payload_bytes
 from easyfl_ext.datasets.finite import first_non_finite
@@ -18,10 +17,59 @@ from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.context import RunContext
 from easyfl_ext.transport.base import Sum, SummedChunk, Summing, add_to_sum
+from easyfl_ext.server.handles import ClientHandle
+from easyfl_ext.transforms import Transform
 from easyfl_ext.version import predates
-from easyfl_ext.weights import Weights, all_finite, load_weights, moved, named_tensors
+from easyfl_ext.weights import Weights, all_finite, load_weights, named_tensors
 
 logger = logging.getLogger(__name__)
+
+
+class RoundHooks:
+    """Where a feature meets a round, in the round's order. Each hook leaves the round as it is by default."""
+
+    #: Whether the feature draws the cohort in secret, in `around_training`. No hook, and no error, then tells of it.
+    hides_cohort = False
+    #: Whether the uploads wait, as whole models, for `before_sum`.
+    wants_uploads = False
+
+    def candidates(self, clients: Sequence[ClientHandle], count: int) -> tuple[Sequence[ClientHandle], int]:
+        """Whom the server's `selection` chooses from, and how many."""
+        return clients, count
+
+    def around_training(self) -> AbstractContextManager[None]:
+        """It holds the server's `distribution_to_train`."""
+        return nullcontext()
+
+    def is_present(self, cid: str) -> bool:
+        return True
+
+    def deliveries(self, cohort: "Cohort", cids: Sequence[str]) -> Iterator[Delivery[Aggregate]] | None:
+        """The clients' replies, where the feature decides which of them count."""
+        return None
+
+    def on_arrival(self) -> Sequence[Transform]:
+        """What each update goes through last, before it joins the sum."""
+        return ()
+
+    def before_sum(self, cohort: "Cohort") -> None:
+        """Change or `drop` the cohort's `waiting` uploads."""
+
+    def after_sum(self, cohort: "Cohort") -> None:
+        """Look at the sum, or `release` something in its place."""
+
+    def after_round(self) -> None:
+        """Log the feature's figures, before the server's `post_train`."""
+
+    def after_last_round(self) -> None:
+        """The round that has just ended is the last, and has yet to be logged."""
+
+    def after_question(self, costs: Mapping[str, tuple[int, int, float]]) -> None:
+        """Clients have answered, before a round's training. Each has its bytes down, its bytes up and its batches."""
+
+    def tag_for_clients(self, tag: str) -> str:
+        """The tag under which a figure that clients track is logged."""
+        return tag
 
 
 class Cohort:
@@ -32,8 +80,9 @@ class Cohort:
         federation: RunContext,
         download: ReceivedModel,
         conf: DictConfig,
-        decompress: Callable[[nn.Module], nn.Module | None] | None,
-        keeps_models: bool,
+        features: Sequence[RoundHooks],
+        decompress: Callable[[nn.Module], nn.Module | None] | None = None,
+        keeps_models: bool = False,
     ) -> None:
         """`decompress` is the server's hook, if it has one. With `keeps_models` the uploads are listed, not summed."""
         self._federation, self.download, self._conf = federation, download, conf.server
@@ -41,7 +90,8 @@ class Cohort:
         self.download_of: Callable[[str], ReceivedModel] = lambda cid: download
         #: The weights that were sent out, from which the updates are measured.
         self.start, self.layout = download.weights, download.layout
-        self.aggregate = Aggregate(download.layout, Rule.of(conf, federation.private_norm), federation.server_device)
+        self._features, arriving = features, [step for feature in features for step in feature.on_arrival()]
+        self.aggregate = Aggregate(download.layout, Rule.of(conf, arriving), federation.server_device)
         self.sizes: dict[str, int] = {}
         self.weights: dict[str, float] = {}
         self.models: dict[str, nn.Module] = {}
@@ -54,19 +104,25 @@ class Cohort:
         self.bytes_up = 0
         #: The replies that came in time, and those that did not.
         self.answered = self.late = 0
+        #: By client, the uploads that a feature wants to see before they are summed.
+        self.waiting: dict[str, tuple[Reply, nn.Module]] = {}
+        #: Whether a feature has put its release in the place of what was gathered, and whether the rule has run.
+        self.is_released = self.is_combined = False
         self._failures: list[str] = []
-        self._waiting: list[tuple[Reply, nn.Module]] = []
 
     def train(self, selected: Sequence[str], download_of: Callable[[str], ReceivedModel] | None = None) -> None:
         """`download_of` gives a client's download, where not all get the same. Equal ones must be one object."""
         self.download_of = download_of or self.download_of
-        cids, clock = self.admit(selected), self._federation.clock
-        for delivery in self.deliveries(cids, self.aggregate.rule) if clock is None else clock.race(self, cids):
+        cids = self.admit(selected)
+        offers = (feature.deliveries(self, cids) for feature in self._features)
+        for delivery in next(filter(None, offers), None) or self.deliveries(cids, self.aggregate.rule):
             self.aggregate.merge(delivery.total)
             for reply in delivery.replies:
                 self._judge(reply, delivery.models.get(reply.cid))
-        if self._federation.colluders is not None:
-            self._let_collude(self._federation.colluders)
+        for feature in self._features:
+            feature.before_sum(self)
+        for cid in list(self.waiting):
+            self._add(*self.waiting.pop(cid))
         if not self.sizes:
             self.explain_emptiness()
 
@@ -94,14 +150,20 @@ class Cohort:
     def explain_emptiness(self) -> None:
         """Of a round without an update: a warning if no reply came, and an error if all were of no use."""
         if not self.answered:
-            cause = " Its clients all missed clock.deadline." if self.bytes_to else ""
+            cause = " Its clients all missed the deadline." if self.bytes_to else ""
             logger.warning("Round %d has no usable client.%s", self._round, cause)
-        # The end of a private run would tell of the clients, and those that were late may be sound.
-        elif self._federation.private_norm is None and not self.late:
+        # The end of the run would tell of a secret cohort, and those that were late may be sound.
+        elif not (self.late or any(feature.hides_cohort for feature in self._features)):
             raise TrainingError(self._why_none_counts(self.answered))
 
-    def keep_only(self, update: Weights, tracked: Metrics) -> None:
-        """Put what a private round releases in the place of everything that was gathered."""
+    def drop(self, cid: str) -> None:
+        """Leave out a waiting upload that is no longer finite."""
+        del self.waiting[cid], self.sizes[cid], self.weights[cid]
+        self._note_not_finite(cid)
+
+    def release(self, update: Weights, tracked: Metrics) -> None:
+        """Put these in the place of everything that was gathered."""
+        self.is_released = True
         self.aggregate = Aggregate(self.layout, Rule(), self._federation.server_device)
         self.aggregate.add(Reply("", update=update, buffer_weight=1.0))
         self.sizes, self.weights, self.tracked_by, self.tracked = {}, {}, {}, tracked
@@ -113,8 +175,8 @@ class Cohort:
         return groups
 
     def _is_present(self, cid: str) -> bool:
-        rate, clock = self._conf.dropout_rate, self._federation.clock
-        if clock is not None and not clock.is_present(cid):
+        rate = self._conf.dropout_rate
+        if not all(feature.is_present(cid) for feature in self._features):
             return False
         return not rate or derive_seed(self._federation.seed, self._round, cid, "dropout") / 2**63 >= rate
 
@@ -165,26 +227,11 @@ class Cohort:
         tensors = [value for name, value in named_tensors(model).items() if name not in constants]
         if not all_finite(tensor.detach() for tensor in tensors if not tensor.is_quantized):
             return False
-        if self._federation.colluders is None:
-            self._add(reply, model)
+        if any(feature.wants_uploads for feature in self._features):
+            self.waiting[reply.cid] = reply, model
         else:
-            self._waiting.append((reply, model))
-        return True
-
-    def _let_collude(self, adversary: Adversary) -> None:
-        parameters = replace(self.download.layout, buffers=())
-        updates = {reply.cid: parameters.update(model, self.start) for reply, model in self._waiting}
-        with seeded(self._federation.seed, self._round, "collude"):
-            forged = adversary.forge(updates, self.weights, self._federation.warn_once)
-        del updates
-        while self._waiting:
-            reply, model = self._waiting.pop(0)
-            if reply.cid in forged and not all_finite(forged[reply.cid].values()):
-                del self.sizes[reply.cid], self.weights[reply.cid]
-                self._note_not_finite(reply.cid)
-                continue
-            load_weights(model, moved(self.start, forged.get(reply.cid, {})))
             self._add(reply, model)
+        return True
 
     def _add(self, reply: Reply, model: nn.Module) -> None:
         if self._keeps_models:

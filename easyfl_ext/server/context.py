@@ -2,22 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch import nn
 
-from easyfl_ext.attacks.adversary import Adversary
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.conflicts import Combination
 from easyfl_ext.figures.metrics import Metrics
+from easyfl_ext.needs import Need
 from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
 from easyfl_ext.weights.frozen import FrozenWeights, ShiftLog
-
-if TYPE_CHECKING:
-    from easyfl_ext.clock.timing import Clock
 
 
 @dataclass(eq=False)
@@ -41,19 +38,26 @@ class RunContext:
     #: Gives the run's secret key.
     secret: Callable[[], bytes]
     warn_once: Callable[[str], None]
-    #: Hostile clients that see the honest updates before they send their own. The simulation plays them at the server.
-    colluders: Adversary | None = None
+    #: What the run has, against which a need is held where it is used, and the needs that pass for now.
+    combination: Combination = field(default_factory=Combination)
+    waived: frozenset[Need] = frozenset()
     frozen: FrozenWeights = field(default_factory=FrozenWeights)
     shifts: ShiftLog = field(default_factory=ShiftLog)
-    #: Whether the run is private, and under `privacy.unit: client` the norm that bounds this round's updates.
-    is_private: bool = False
-    private_norm: float | None = None
-    #: Plain values that the schedule carries from round to round. Checkpoints keep them.
+    #: Plain values that the schedule and the features carry from round to round. Checkpoints keep them.
     schedule_state: Tree = field(default_factory=dict)
-    #: Simulated time, where the run has any, and whether turns are under way between its rounds.
-    clock: "Clock | None" = None
-    is_asynchronous: bool = False
     clients: ClientList = field(init=False)
 
     def __post_init__(self) -> None:
         self.clients = ClientList(self, self.transport.clients("train"))
+
+    def require(self, need: Need, who: str) -> None:
+        if need not in self.waived:
+            self.combination.require(need, who)
+
+    def read_attribute(self, cid: str, name: str) -> object:
+        self.require(Need.READS_CLIENTS, f"The server's use of a client's '{name}'")
+        return self.transport.read_attribute(self.current_download(), cid, name)
+
+    def write_attribute(self, cid: str, name: str, value: object) -> None:
+        self.require(Need.WRITES_CLIENTS, f"The server's use of a client's '{name}'")
+        self.transport.write_attribute(self.current_download(), cid, name, value)

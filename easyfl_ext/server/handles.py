@@ -1,12 +1,15 @@
 """Light stand-ins for clients, which exist only while they have a turn."""
 
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, Protocol, overload
 
-from easyfl_ext.errors import ConfigError
 
-if TYPE_CHECKING:
-    from easyfl_ext.server.context import RunContext
+class ClientStates(Protocol):
+    """A handle's way to its client."""
+
+    def read_attribute(self, cid: str, name: str) -> object: ...
+
+    def write_attribute(self, cid: str, name: str, value: object) -> None: ...
 
 
 class ClientHandle:
@@ -16,24 +19,20 @@ class ClientHandle:
     """
 
     __slots__ = ("_federation", "cid")
-    _federation: "RunContext"
+    _federation: ClientStates
     cid: str
 
-    def __init__(self, federation: "RunContext", cid: str) -> None:
+    def __init__(self, federation: ClientStates, cid: str) -> None:
         object.__setattr__(self, "_federation", federation)
         object.__setattr__(self, "cid", cid)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in self.__slots__:
             raise AttributeError(name)
-        if self._federation.is_private:
-            raise ConfigError(f"In a private run a server cannot read a client's '{name}', which has no noise.")
-        return self._federation.transport.read_attribute(self._federation.current_download(), self.cid, name)
+        return self._federation.read_attribute(self.cid, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if self._federation.is_asynchronous:
-            raise ConfigError(f"In an asynchronous run a client may be training, so send its '{name}' in broadcast.")
-        self._federation.transport.write_attribute(self._federation.current_download(), self.cid, name, value)
+        self._federation.write_attribute(self.cid, name, value)
 
     def __reduce__(self) -> tuple[object, ...]:
         return ClientHandle, (self._federation, self.cid)
@@ -59,7 +58,7 @@ def cid_of(client: object) -> str:
 class ClientList(MutableSequence[ClientHandle]):
     """Every client, in the data set's order. It holds only their ids, and a server may treat it as a list."""
 
-    def __init__(self, federation: "RunContext", cids: Sequence[str]) -> None:
+    def __init__(self, federation: ClientStates, cids: Sequence[str]) -> None:
         self._federation, self._cids = federation, cids
         self.is_changed = False
 

@@ -1,8 +1,9 @@
 """`server.aggregation_strategy`: the rules that need all of a round's updates, to withstand hostile ones."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from easyfl_ext import registry
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need, checked
 from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
 
@@ -42,6 +44,7 @@ class Defence:
     combine: Callable[..., Tensor]
     fewest: Callable[[int], int]
     by_coordinate: bool
+    needs: frozenset[Need] = frozenset()
 
 
 def register_aggregation(
@@ -50,18 +53,22 @@ def register_aggregation(
     *,
     fewest: Callable[[int], int] = lambda hostile: 1,
     by_coordinate: bool = False,
+    needs: Collection[Need] = (),
 ) -> Callable[..., Any]:
     """Make `server.aggregation_strategy: NAME` available. Also a decorator.
 
-    `combine` gets `Updates`, and `server.aggregation_args` as keywords, and returns the step as one flat vector.
-    `fewest` gives the smallest cohort that it can take with that many hostile clients. A rule that treats each
-    coordinate alone may say `by_coordinate`: it then gets a tensor at a time, buffers too.
+    Args:
+        name: The value of `server.aggregation_strategy`.
+        combine: Gets `Updates`, and `server.aggregation_args` as keywords, and returns the step as one flat vector.
+        fewest: Gives the smallest cohort that the rule can take with that many hostile clients.
+        by_coordinate: Whether it treats each coordinate alone. It then gets a tensor at a time, buffers too.
+        needs: What it needs of a run, beyond holding a round's updates.
     """
     if combine is None:
-        return lambda function: register_aggregation(name, function, fewest=fewest, by_coordinate=by_coordinate)
+        return partial(register_aggregation, name, fewest=fewest, by_coordinate=by_coordinate, needs=needs)
     if name in MEANS or not callable(combine):
         raise ConfigError("register_aggregation takes a new name, and a function from Updates to one vector.")
-    registry.aggregations.add(Defence(combine, fewest, by_coordinate), name)
+    registry.aggregations.add(Defence(combine, fewest, by_coordinate, checked(needs, name)), name)
     return combine
 
 

@@ -29,10 +29,10 @@ def evaluate(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust
         server, conf = session.server, session.plan.conf
         load_exactly(session.driver.model, FrozenStore(folder).read_model(session.plan.frozen)[0])
         with repeatable(conf.execution.threads, conf.device), preserved_streams(), folder.as_begun():
-            session.announce_resume()
+            session.driver.run("on_resume")
             session.evaluate()
     gate = Gate.of(as_tree(conf), server.summary)
-    figures = {tag: value for tag, value in server.round_metrics.items() if tag.startswith(EVALUATION_PREFIXES)}
+    figures = {tag: value for tag, value in session.driver.figures.items() if tag.startswith(EVALUATION_PREFIXES)}
     if figures and not gate.row(figures):
         raise ConfigError(
             f"This run is private, and its guarantee covers none of its test figures. To see them: {KEY}=true"

@@ -30,7 +30,10 @@ class Codec(Protocol):
 def register_codec(name: str, codec: Any = None) -> Any:
     """Make `compression.upload: NAME` available. Also a decorator.
 
-    `codec` is a `Codec` or a class of them. A class with a parameter `ratio` is given `compression.ratio`.
+    Args:
+        name: The value of `compression.upload`.
+        codec: A `Codec` or a class of them, which may declare `needs`. A class with a parameter `ratio` is given
+            `compression.ratio`.
     """
     if codec is None:
         return lambda decorated: register_codec(name, decorated)

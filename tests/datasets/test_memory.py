@@ -35,7 +35,7 @@ def little_memory(monkeypatch, tmp_path):
     limits[1].write_text("max\n")
     limits[2].write_text(f"{16 * 2**20}\n")
     monkeypatch.setattr(memory, "_CGROUP_LIMITS", limits)
-    monkeypatch.setattr("easyfl_ext.coordinator.runs.announce", lambda _: pytest.fail("It was not refused."))
+    monkeypatch.setattr("easyfl_ext.coordinator.checks.announce", lambda _: pytest.fail("It was not refused."))
 
 
 @pytest.mark.parametrize(("settings", "key", "value"), TOO_LARGE, ids=str)

@@ -8,7 +8,7 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext.errors import TrainingError
-from easyfl_ext.privacy.rounds import PrivateRounds
+from easyfl_ext.schedules import SynchronousRounds
 from tests.support import BASE, Net, register_problem, run, seeded_model
 
 #: One budget for most tests, as each new one takes the accountant a second.
@@ -43,7 +43,7 @@ def assert_deviation(values, expected):
 
 def crash(monkeypatch, settings, round_id=2):
     """The folder of a run that failed at the start of a round."""
-    advance = PrivateRounds.advance
+    advance = SynchronousRounds.advance
 
     def fail(self, driver):
         if driver.current_round == round_id:
@@ -51,6 +51,6 @@ def crash(monkeypatch, settings, round_id=2):
         advance(self, driver)
 
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match="power cut"):
-        patch.setattr(PrivateRounds, "advance", fail)
+        patch.setattr(SynchronousRounds, "advance", fail)
         run(settings, task_id="cut")
     return f"{easyfl_ext.load_config(BASE).tracking.log_dir}/cut"

@@ -159,15 +159,15 @@ def test_noise_on_another_sum_is_other_noise(monkeypatch):
 
 KILLED = """
 import os, signal, easyfl_ext
-from easyfl_ext.privacy.rounds import PrivateRounds
+from easyfl_ext.schedules import SynchronousRounds
 from tests.privacy.support import *
-advance = PrivateRounds.advance
+advance = SynchronousRounds.advance
 def kill(self, driver):
     advance(self, driver)
     if driver.current_round == 2:
         torch.save(driver.model.state_dict(), "lost.pt")
         os.kill(os.getpid(), signal.SIGKILL)
-PrivateRounds.advance = kill
+SynchronousRounds.advance = kill
 register_padded()
 run(PRIVATE | {"checkpoint.every": 1}, task_id="killed")
 """
@@ -272,7 +272,7 @@ def test_the_count_has_its_noise():
     settings = {"privacy.clip_quantile": 0.5, "privacy.count_noise": 50, "privacy.clip_rate": 0.001}
     settings |= {"server.rounds": 200, "server.test_every": 200, "server.dropout_rate": 0.99}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("easyfl_ext.coordinator.privacy.least_noise", lambda *_: 1.0)
+        patch.setattr("easyfl_ext.privacy.feature.least_noise", lambda *_: 1.0)
         patch.setattr("easyfl_ext.privacy.rounds.close_epsilon", lambda *_: 1.0)
         norms = np.log([row["privacy/clip_norm"] for row in run(SEEDED | settings).history])
     assert np.diff(norms).std() / 0.001 == pytest.approx(50 / 2, rel=0.15)

@@ -15,7 +15,7 @@ import torch
 import easyfl_ext
 from easyfl_ext.deploy import server
 from easyfl_ext.deploy.site import Site
-from easyfl_ext.privacy.rounds import PrivateRounds
+from easyfl_ext.schedules import SynchronousRounds
 
 STORED = Path(__file__).parents[1] / "stored_runs" / "private"
 PROBLEM = {"model": "mlp", "model_args.hidden": [], "device": "cpu", "execution.threads": 1}
@@ -66,14 +66,14 @@ def test_a_site_replays_its_noise_and_spends_no_further_turn():
 
 
 def write_stored_run(case, start, resume):
-    advance = PrivateRounds.advance
+    advance = SynchronousRounds.advance
 
     def cut_off(self, driver):
         advance(self, driver)
         if driver.current_round == 2:
             raise KeyboardInterrupt
 
-    with patch.object(PrivateRounds, "advance", cut_off), pytest.raises(KeyboardInterrupt):
+    with patch.object(SynchronousRounds, "advance", cut_off), pytest.raises(KeyboardInterrupt):
         start()
     stored = shutil.copytree(case, Path("private", case), ignore=shutil.ignore_patterns("*.log", ".lock"))
     Path(stored, "expected.json").write_text(json.dumps([round(value, 7) for value in weights_of(resume())]) + "\n")

@@ -284,7 +284,7 @@ def test_a_run_that_was_started_on_a_guessed_direction_still_resumes(monkeypatch
     with pytest.raises(ConfigError, match=r"stop\.mode"):
         easyfl_ext.resume(folder, ["server.rounds=9", "stop.mode=auto"])
     with monkeypatch.context() as first_release:
-        first_release.setattr("easyfl_ext.coordinator.runs.check_direction", lambda *_: None)
+        first_release.setattr("easyfl_ext.coordinator.checks.check_direction", lambda *_: None)
         first_release.setattr("easyfl_ext.coordinator.scoreboard.direction", lambda *_: "min")
         folder = run({**ONE_ROUND, "stop": {"metric": "my_error", "target": 3}}).run_dir
     assert easyfl_ext.resume(folder, ["server.rounds=9"]).summary["rounds"] == 3

@@ -12,7 +12,6 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.registry import is_built_in
 from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.tracking import details
 from easyfl_ext.training import Step, turn_scope
@@ -28,6 +27,7 @@ class MASClientOptions:
 class MASClient(BaseClient):
     """Trains all tasks with a `Trainer`, and holds no model between turns."""
 
+    replayable = standard_steps = True
     transient = ("_task_loss",)
     unused_hooks = ("pretrain_setup", "run_epochs")
     #: While `compute_loss` runs within the trainer's step: the loss of the group whose step it is.
@@ -63,7 +63,7 @@ class MASClient(BaseClient):
     def _adapt_step(self, step: Step) -> None:
         super()._adapt_step(step)
         self._add_penalty(step, self.penalty())
-        if not is_built_in(self.compute_loss):
+        if type(self).compute_loss is not MASClient.compute_loss:
             step.loss = functools.partial(self._through_compute_loss, step.model, step.loss)
             step.describe = self._describe_steps
 

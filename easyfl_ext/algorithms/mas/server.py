@@ -17,7 +17,7 @@ from easyfl_ext.algorithms.mas.grouping import check_splits, group_tasks
 from easyfl_ext.algorithms.mas.groups import GroupedModel
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError, TrainingError, suggest
-from easyfl_ext.privacy import privacy_unit
+from easyfl_ext.needs import Need
 from easyfl_ext.server import BaseServer
 from easyfl_ext.tasks import TASK_LETTERS, decoder_keys, task_names
 from easyfl_ext.tracking import table
@@ -42,12 +42,17 @@ class MASOptions:
 
 
 class MASServer(BaseServer):
-    only_logs = True
+    on_device = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # By tag: the sum of the clients' mean transference, and the number of clients in it.
         self.measured: dict[str, tuple[float, float]] = {}
+
+    @classmethod
+    def needs(cls, conf: DictConfig) -> set[Need]:
+        splits = len(conf.mas.groups) if isinstance(conf.mas.groups, ListConfig) else conf.mas.splits
+        return {*[Need.SPLIT_MODEL] * (splits != 1), *[Need.CLIENT_SIZES] * (splits is None and not conf.mas.groups)}
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
@@ -72,8 +77,6 @@ class MASServer(BaseServer):
                     "MAS cannot choose groups without measuring. Set client.lookahead=y, with mas.merge_rounds and "
                     "mas.affinity_rounds above 0; or name the groups in mas.groups; or set mas.splits=1."
                 )
-        if mas.splits is None and privacy_unit(conf):
-            raise ConfigError("mas.splits=auto goes by the clients' sizes, which are private. Give a number of groups.")
         if mas.splits != 1 and mas.merge_rounds > conf.server.rounds:
             raise ConfigError(
                 f"mas.merge_rounds ({mas.merge_rounds}) is above server.rounds ({conf.server.rounds}). Lower it."
@@ -139,7 +142,7 @@ class MASServer(BaseServer):
             self._split()
             if isinstance(self._model, GroupedModel):
                 self._federation.start_parts(self._model)
-        if self._federation.is_private:
+        if not self._federation.combination.allows(Need.RAW_FIGURES):
             return  # The summary goes into the model's file, and these figures would have no noise.
         figures = self.test_in_client() if self.conf.test_mode == "test_in_client" else self.test_in_server()
         self.summary["initial_metrics"] = {f"test/{tag}": value for tag, value in figures.items()}

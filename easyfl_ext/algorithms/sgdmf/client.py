@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import logging
 from typing import Any, cast
 
 import torch
@@ -20,8 +19,6 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.training import turn_scope
 from easyfl_ext.types import CPU, Device
 
-logger = logging.getLogger(__name__)
-
 
 class SGDMFClient(BaseClient):
     """Keeps its rows of the private table in `own_rows`, outside the model that it uploads.
@@ -29,6 +26,7 @@ class SGDMFClient(BaseClient):
     With `local_keys` every client would save the whole table. This way all of them together save one.
     """
 
+    standard_steps = True
     unused_hooks = (
         *("pretrain_setup", "load_loader", "load_optimizer", "run_epochs"),
         *("compute_loss", "penalty", "pre_step", "post_step"),
@@ -53,8 +51,6 @@ class SGDMFClient(BaseClient):
             )
         if optimizer.args:
             raise ConfigError("SGDMF takes plain SGD steps of its own. Unset client.optimizer.args.")
-        if conf.virtual_batch_multiplier > 1:
-            logger.warning("SGDMF ignores client.virtual_batch_multiplier: sgdmf.sample_rate sets its batches.")
         if conf.clip_grad:
             raise ConfigError("SGDMF clips by sgdmf.clip_norm. Unset client.clip_grad.")
         # A frozen table does not travel. In the global model it holds the starting rows for good.

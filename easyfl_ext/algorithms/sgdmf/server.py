@@ -16,6 +16,7 @@ from easyfl_ext.algorithms.sgdmf.model import project
 from easyfl_ext.algorithms.sgdmf.options import is_accounted, is_per_user
 from easyfl_ext.datasets import DataBundle
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.needs import Need
 from easyfl_ext.privacy import (
     Budget,
     check_resume,
@@ -24,7 +25,6 @@ from easyfl_ext.privacy import (
     key_of_seed,
     least_noise,
     portable_key,
-    privacy_unit,
 )
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import Tree
@@ -37,6 +37,8 @@ MOST_READINGS = 40
 
 
 class SGDMFServer(BaseServer):
+    needs = (Need.OWN_NOISE, Need.ONE_GLOBAL_MODEL)
+    on_device = True
     transient = ("_verdict",)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -71,8 +73,6 @@ class SGDMFServer(BaseServer):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
-        if privacy_unit(conf):
-            raise ConfigError("SGDMF adds noise of its own. Set sgdmf.epsilon, and leave out the section privacy.")
         if not conf.client.local_steps:
             raise ConfigError("SGDMF needs client.local_steps of at least 1.")
         if is_per_user(conf.sgdmf) and conf.server.aggregation_strategy == "FedAvg":

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import easyfl_ext
-from easyfl_ext.planning.plan import load_data
+from easyfl_ext.planning.building import load_data
 from tests.support import BASE
 
 SETTINGS = {

@@ -14,7 +14,7 @@ from torch.nn import functional
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError
 from easyfl_ext.datasets.readers.table import preprocessing
-from easyfl_ext.planning.plan import build_plan, load_data
+from easyfl_ext.planning.building import build_plan, load_data
 from tests.datasets.readers.table_support import (
     FEATURES,
     SETTINGS,

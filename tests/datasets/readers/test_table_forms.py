@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import easyfl_ext
 from easyfl_ext import DataError
 from easyfl_ext.datasets.readers.table.suspect_values import is_likely_id, likely_codes, missing_words
-from easyfl_ext.planning.plan import load_data
+from easyfl_ext.planning.building import load_data
 from easyfl_ext.version import begun_in
 from tests.datasets.data_support import SEEDED
 from tests.datasets.readers.table_support import FEATURES, SETTINGS, everything, load, read, train, visits, write

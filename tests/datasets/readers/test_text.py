@@ -12,7 +12,7 @@ import easyfl_ext
 from easyfl_ext.datasets.readers.table_files import read_table
 from easyfl_ext.datasets.readers.text import text
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.planning.plan import load_data
+from easyfl_ext.planning.building import load_data
 from tests.text_support import WORDS, speeches, text_settings, write_csv
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError
-from easyfl_ext.planning.plan import load_data
+from easyfl_ext.planning.building import load_data
 from easyfl_ext.version import begun_in
 from tests.support import REPOSITORY, assert_identical, run, shared_data
 
