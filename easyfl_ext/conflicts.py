@@ -202,6 +202,7 @@ CONFLICTS = (
     ),
     Conflict((Need.PLAIN_MEAN,), _RULE, "it works through its weights, which such a rule ignores", "Unset the rule"),
     Conflict((Need.UNCLIPPED_UPLOADS,), (*_RULE, *_CLIPPING), "that would undo the defence", "Unset the defence"),
+    Conflict((Need.SINGLE_ARRIVALS,), _RULE, "the rule compares updates, and a step has one", "Use fedbuff"),
     Conflict((Need.NARROW_MODELS,), _RULE, "the rule compares updates of one shape", "Use server.clip_norm"),
     Conflict(
         (*_RULE, *_CLIPPING, Setting.CODEC, Setting.UPDATE_ATTACK, *_PRIVATE),

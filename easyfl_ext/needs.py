@@ -25,6 +25,7 @@ class Need(Enum):
     ONE_GLOBAL_MODEL = "steps one global model"
     SAME_VERSION = "counts on all clients having one version of the model"
     ASYNCHRONY = "is asynchronous"
+    SINGLE_ARRIVALS = "steps on each arrival"
     SPLIT_MODEL = "splits the model during the run"
     FIXED_ARCHITECTURE = "counts on one model whose parts keep their names"
     NARROW_MODELS = "gives clients narrower models"

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import option
+from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.schedules import AsynchronousServer
 
@@ -29,6 +30,7 @@ class FedAsyncClient(BaseClient):
 
 
 class FedAsyncServer(AsynchronousServer):
+    needs = (Need.SINGLE_ARRIVALS,)
     on_device = True
     mixes_models = True
 

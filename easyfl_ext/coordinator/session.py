@@ -215,7 +215,7 @@ class Session:
 
 def _waived(server_class: type[BaseServer]) -> frozenset[Need]:
     if predates(3):  # The run has begun without these guards.
-        return LOGGING | {Need.COHORT, Need.OWN_WEIGHT}
+        return LOGGING | {Need.COHORT}
     return LOGGING if server_class.only_logs else frozenset()
 
 

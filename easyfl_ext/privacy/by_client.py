@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from easyfl_ext.conflicts import Setting, Trait, in_use
+from easyfl_ext.conflicts import Combination, Setting, Trait, in_use
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.needs import Need
@@ -19,6 +19,7 @@ from easyfl_ext.privacy.transforms import PrivateClipping
 from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.handles import ClientHandle
 from easyfl_ext.transforms import Transform
+from easyfl_ext.version import predates
 from easyfl_ext.weights import Layout
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ class ClientPrivacy(Privacy):
         driver.selected = []
 
     def on_arrival(self) -> Sequence[Transform]:
-        return [PrivateClipping(self.state["clip_norm"])]
+        return [PrivateClipping(self.state["clip_norm"], Combination() if predates(3) else self.plan.combination)]
 
     def after_sum(self, cohort: Cohort) -> None:
         self._check_sum(cohort)
@@ -104,8 +105,6 @@ class ClientPrivacy(Privacy):
             raise ConfigError("A private round needs the plain sum of the updates. Do not change the rule in a hook.")
         if cohort.aggregate.extras:
             context.require(Need.EXTRAS, client)
-        if any(weight != 1 for weight in cohort.weights.values()):
-            context.require(Need.OWN_WEIGHT, client)
         if cohort.layout.buffers:
             mean = cohort.aggregate.result({})
             if changed := next((name for name in cohort.layout.buffers if name in mean and mean[name].any()), None):

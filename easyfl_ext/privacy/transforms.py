@@ -1,12 +1,14 @@
 """What `privacy` does to each client's reply."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from easyfl_ext.conflicts import Combination
 from easyfl_ext.messages import Instruction, Reply
+from easyfl_ext.needs import Need
 from easyfl_ext.transforms.base import Transform
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
@@ -20,8 +22,12 @@ class PrivateClipping(Transform):
     """Whatever a client sends, it adds at most `limit` to the sum, and weighs as any other does."""
 
     limit: float
+    #: What a client's own weight is held against.
+    combination: Combination = field(default_factory=Combination)
 
     def on_arrival(self, reply: Reply, layout: Layout) -> None:
+        if reply.weight != 1:
+            self.combination.require(Need.OWN_WEIGHT, "The client")
         reply.weight, reply.buffer_weight, reply.shares = 1.0, 1.0, {}
         reply.tracked.discard(UNCLIPPED)
         if changes := [reply.update[name] for name in layout.parameters]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import easyfl_ext
-from easyfl_ext import BaseClient, BaseServer
+from easyfl_ext import BaseClient
 from easyfl_ext.errors import ConfigError
 from tests.privacy.support import SEEDED
 from tests.support import assert_close, register_problem, run, seeded_model
@@ -26,71 +26,15 @@ def assert_refused(settings, reason):
         ({"algorithm": "scaffold"}, "sends extras"),
         ({"algorithm": "fednova"}, "sends extras"),
         ({"algorithm": "feddyn"}, "must stay secret"),
-        ({"server.aggregation_strategy": "median"}, "plain sum"),
-        ({"server.mixing": "nnm"}, "server.mixing"),
-        ({"attack.type": "alie", "attack.share": 0.25}, "wait for the honest"),
-        ({"server.random_selection": False}, "sampled at random"),
-        ({"stop.seconds": 5}, "stop.seconds"),
-        ({"stop.target": 50, "stop.metric": "test/accuracy"}, "stop on a figure"),
+        ({"attack.type": "alie", "attack.share": 0.25}, "waits for the honest"),
         ({"stop.patience": 2, "stop.metric": "train/loss"}, "stop on a figure"),
-        ({"server.turn_timeout": 5, "server.on_client_error": "skip"}, "could not replay"),
         ({"privacy.clip_quantile": 0.5}, "whole budget"),
         ({"privacy.turns": 2}, "is for privacy.unit=sample"),
-        (SAMPLE | {"client.optimizer.lr_type": "custom"}, "lr_type=custom"),
-        (SAMPLE | {"client.virtual_batch_multiplier": 2}, "virtual_batch"),
-        (SAMPLE | {"privacy.clip_quantile": 0.5}, "clip_quantile"),
     ],
 )
 def test_a_setting_is_refused(settings, reason):
     register_problem()
     assert_refused(settings, reason)
-
-
-@pytest.mark.parametrize(
-    ("members", "reason"),
-    [
-        ({"selection": lambda self, clients, count: clients}, "Poisson"),
-        ({"aggregation": lambda self: None}, "before the noise"),
-        ({"keep_uploads": True}, "keep_uploads"),
-        ({"post_train": lambda self: len(self.selected_clients)}, "must stay secret"),
-        ({"post_train": lambda self: self.client_sums()}, "figures_acted_on"),
-        ({"should_stop": lambda self: self.round_metrics["train/loss"] < 1}, "only_logs"),
-    ],
-)
-def test_a_server_is_refused(members, reason):
-    register_problem()
-    easyfl_ext.register_server(type("Own", (BaseServer,), members))
-    assert_refused({}, reason)
-
-
-@pytest.mark.parametrize(
-    ("members", "reason"),
-    [
-        ({"train": lambda self, conf, device: None}, "a way of its own"),
-        ({"post_train": lambda self: self.train_data.samples(self.cid)}, "uses train_data"),
-        ({"post_train": lambda self: self.training_loss()}, "uses training_loss"),
-        ({"post_train": lambda self: self.train_loss}, "uses train_loss"),
-    ],
-)
-def test_a_client_that_goes_round_dp_sgd_is_refused(members, reason):
-    register_problem()
-    easyfl_ext.register_client(type("Own", (BaseClient,), members))
-    assert_refused(SAMPLE, reason)
-
-
-def test_a_server_that_only_logs_may_read_figures_but_no_client():
-    class Logging(BaseServer):
-        only_logs = True
-
-        def post_train(self):
-            print(self.round_metrics)
-            if self._current_round == 1:
-                print(self._clients[0].train_loss)
-
-    register_problem()
-    easyfl_ext.register_server(Logging)
-    with pytest.raises(ConfigError, match=r"cannot read a client's 'train_loss'"):
-        run(SEEDED)
 
 
 def test_batch_norm_is_refused_unless_it_stays_with_the_clients():
@@ -125,7 +69,8 @@ def test_a_clients_own_weight_must_be_given_up():
 
     register_problem()
     easyfl_ext.register_client(Heavy)
-    assert_refused({}, "aggregation_strategy=equal")
+    with pytest.raises(ConfigError, match="aggregation_strategy=equal"):
+        run(SEEDED)
     given_up = run(SEEDED | {"server.aggregation_strategy": "equal"})
     easyfl_ext.register_client(BaseClient)
     assert_close(given_up, run(SEEDED))

@@ -38,7 +38,7 @@ def test_time_never_runs_backwards_after_a_question():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"algorithm": "feddyn", "server.mixins": ["fedbuff"]}, "cannot be asynchronous"),
+        ({"algorithm": "feddyn", "server.mixins": ["fedbuff"]}, "which is asynchronous"),
         ({"algorithm": "heterofl", "heterofl.redraw": True, "client.mixins": ["feddyn"]}, "last width"),
         ({"algorithm": "pfedme", "client.mixins": ["moon"]}, "Put pfedme in front"),
         ({"algorithm": "pfedme", "client.mixins": ["fedproto"]}, "Put pfedme in front"),

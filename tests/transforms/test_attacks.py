@@ -6,9 +6,9 @@ from torch import nn
 
 import easyfl_ext
 from easyfl_ext import Attack, BaseClient, BaseServer, ConfigError, FederatedTensorDataset
+from easyfl_ext.attacks.builtin import Backdoor, LabelFlip, LittleIsEnough
 from easyfl_ext.server import MODEL
 from easyfl_ext.transforms import Round
-from easyfl_ext.transforms.attacks import Backdoor, LabelFlip, LittleIsEnough
 from tests.algorithms.mas.mas_support import register_tasks
 from tests.coordinator.test_resume import interrupted
 from tests.plain_support import InOrder
