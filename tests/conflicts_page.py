@@ -10,13 +10,13 @@ from tests.support import REPOSITORY
 
 PAGE = REPOSITORY / "docs/reference/conflicts.md"
 COLUMNS = {
-    "Private by client": Setting.CLIENT_PRIVACY,
-    "Private by sample": Setting.SAMPLE_PRIVACY,
-    "Robust rules": Setting.ROBUST_RULE,
-    "Clipping": Setting.CLIPPING,
-    "Codecs": Setting.CODEC,
-    "Colluding attacks": Need.HONEST_UPDATES,
-    "Real sites": Setting.SITES,
+    "Private by client": [Setting.CLIENT_PRIVACY],
+    "Private by sample": [Setting.SAMPLE_PRIVACY],
+    "Robust rules": [Setting.ROBUST_RULE],
+    "Clipping": [Setting.CLIPPING],
+    "Codecs": [Setting.CODEC],
+    "Colluding attacks": [Need.HONEST_UPDATES, Setting.UPDATE_ATTACK],
+    "Real sites": [Setting.SITES],
 }
 INTRODUCTION = """\
 # What goes with what
@@ -65,10 +65,9 @@ def algorithm_rows():
         client, server = entry.client or BaseClient, entry.server or BaseServer
         if is_built_in(client) and is_built_in(server):
             needs = needs_of(client, "client", conf) | needs_of(server, "server", conf)
-            yield [
-                f"`{name}`",
-                *("no" if Combination(needs | {one: ""}).conflicts() else "yes" for one in COLUMNS.values()),
-            ]
+            needs |= {Setting.BATCH_NORM: ""} if conf.model == "lenet_bn" else {}
+            verdicts = [Combination(needs | dict.fromkeys(traits, "")).conflicts() for traits in COLUMNS.values()]
+            yield [f"`{name}`", *("no" if found else "yes" for found in verdicts)]
 
 
 def need_rows():
@@ -80,10 +79,7 @@ def need_rows():
             for hook in implied
             if implied[hook] is need
         ]
-        hooks += {
-            Need.OWN_LOOP: ["a `train` without `run_epochs_calls`"],
-            Need.HONEST_UPDATES: ["an attack's `collude`"],
-        }.get(need, [])
+        hooks += ALSO_IMPLIED.get(need, [])
         yield [f"`{need.name}`", need.value, ", ".join(hooks)]
 
 

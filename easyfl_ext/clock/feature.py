@@ -21,7 +21,7 @@ from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.server.cohort import Cohort
 from easyfl_ext.server.handles import ClientHandle
-from easyfl_ext.transport.base import Delivery
+from easyfl_ext.transport.base import SummedChunk
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class SimulatedTime(Feature):
     def is_present(self, cid: str) -> bool:
         return self._clock.is_present(cid)
 
-    def deliveries(self, cohort: Cohort, cids: Sequence[str]) -> Iterator[Delivery[Aggregate]]:
+    def deliveries(self, cohort: Cohort, cids: Sequence[str]) -> Iterator[SummedChunk[Aggregate]]:
         return self._clock.race(cohort, cids)
 
     def after_round(self) -> None:

@@ -16,9 +16,9 @@ from easyfl_ext.messages import Reply
 from easyfl_ext.seeding import derive_seed, seeded
 from easyfl_ext.server.aggregation import Aggregate, Rule
 from easyfl_ext.server.context import RunContext
-from easyfl_ext.transport.base import Sum, SummedChunk, Summing, add_to_sum
 from easyfl_ext.server.handles import ClientHandle
 from easyfl_ext.transforms import Transform
+from easyfl_ext.transport.base import Sum, SummedChunk, Summing, add_to_sum
 from easyfl_ext.version import predates
 from easyfl_ext.weights import Weights, all_finite, load_weights, named_tensors
 
@@ -44,7 +44,7 @@ class RoundHooks:
     def is_present(self, cid: str) -> bool:
         return True
 
-    def deliveries(self, cohort: "Cohort", cids: Sequence[str]) -> Iterator[Delivery[Aggregate]] | None:
+    def deliveries(self, cohort: "Cohort", cids: Sequence[str]) -> Iterator[SummedChunk[Aggregate]] | None:
         """The clients' replies, where the feature decides which of them count."""
         return None
 

@@ -5,7 +5,7 @@ from typing import Any, Generic
 
 from torch import nn
 
-from easyfl_ext.client.runtime import ReceivedModel
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.errors import EasyFLError, TrainingError, blame
 from easyfl_ext.needs import Need
 from easyfl_ext.seeding import seed_globals

@@ -21,24 +21,9 @@ def tune(model):
     optimizer.step()
 
 
-class Tuner:
-    def fit(self, model):
-        tune(model)
-
-
-class ByFunction(BaseServer):
+class WithoutGradients(BaseServer):
     def apply_update(self, mean, extras):
-        super().apply_update(mean, extras)
         tune(self._model)
-
-
-class ByObject(BaseServer):
-    def pre_run(self):
-        self.tuner = Tuner()
-
-    def apply_update(self, mean, extras):
-        super().apply_update(mean, extras)
-        self.tuner.fit(self._model)
 
 
 class WithItsOwnSwitch(BaseServer):
@@ -49,13 +34,15 @@ class WithItsOwnSwitch(BaseServer):
             tune(self._model)
 
 
-@pytest.mark.parametrize("server", [ByFunction, ByObject, WithItsOwnSwitch])
-def test_a_server_trains_in_apply_update(server):
+def test_a_server_trains_in_apply_update_under_enable_grad():
     register_problem()
     expected = copy.deepcopy(run({"server.rounds": 1}).model)
     tune(expected)
-    easyfl_ext.register_server(server)
+    easyfl_ext.register_server(WithItsOwnSwitch)
     assert_identical(run({"server.rounds": 1}), expected)
+    easyfl_ext.register_server(WithoutGradients)
+    with pytest.raises(easyfl_ext.TrainingError, match="enable_grad"):
+        run()
 
 
 def test_a_server_that_does_not_train_may_change_parameters_in_place():
