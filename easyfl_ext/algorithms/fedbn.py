@@ -6,14 +6,13 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
+from easyfl_ext.training import BatchNorm
 
 
 class FedBNClient(BaseClient):
     @classmethod
     def local_keys(cls, model: nn.Module, conf: Settings) -> list[str]:
-        layers = [
-            (name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        ]
+        layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, BatchNorm)]
         if not layers:
             raise ConfigError(
                 "FedBN keeps BatchNorm layers at each client, and the model has none, so it would be FedAvg. "

@@ -20,6 +20,7 @@ from easyfl_ext.needs import Need
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.seeding import torch_generator
 from easyfl_ext.server import MODEL, BaseServer
+from easyfl_ext.training import BatchNorm
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, load_weights, snapshot
 
@@ -81,7 +82,7 @@ class FedDFServer(BaseServer):
             targets = [self.log_scores(teachers, batch) for batch in batches]
         for module in student.modules():
             # The statistics stay the clients' mean, and a batch of one does no harm.
-            module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
+            module.training = not isinstance(module, BatchNorm)
         optimizer = torch.optim.Adam([student.get_parameter(name) for name in names], options.lr)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
         best, best_step = snapshot(student, names), 0

@@ -9,7 +9,7 @@ from torch import nn
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models import HuggingFaceModel
 from easyfl_ext.tasks import SINGLE
-from easyfl_ext.training import turn_scope
+from easyfl_ext.training import is_compiled, turn_scope
 
 __all__ = ["head_keys", "require_classes", "uncompiled"]
 
@@ -44,5 +44,4 @@ def require_classes(reason: str) -> None:
 
 def uncompiled(model: nn.Module) -> AbstractContextManager[object]:
     """A block in which the model runs as it is written, since compiled code would not notice a new hook."""
-    is_compiled = hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
-    return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
+    return torch.compiler.set_stance("force_eager") if is_compiled(model) else nullcontext()

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from omegaconf import DictConfig
@@ -18,11 +19,9 @@ from easyfl_ext.privacy import privacy_unit
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.seeding import derive_seed
 from easyfl_ext.server import BaseServer
-from easyfl_ext.training import held_tensors, model_call, model_output, sample_count
+from easyfl_ext.training import BatchNorm, held_tensors, model_call, model_output, sample_count
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import all_finite, load_weights
-
-BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 @dataclass
@@ -139,7 +138,7 @@ class _Scaler:
         return output / self.rate if layer.training else output
 
 
-def _batch_norms(model: nn.Module) -> dict[str, BatchNorm]:
+def _batch_norms(model: nn.Module) -> dict[str, Any]:
     return {name: own for name, own in model.named_modules() if isinstance(own, BatchNorm) and own.track_running_stats}
 
 

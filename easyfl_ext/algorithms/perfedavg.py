@@ -16,7 +16,7 @@ from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.registry import register_algorithm
-from easyfl_ext.training import staged, trainable
+from easyfl_ext.training import foreach_copy_, staged, trainable
 from easyfl_ext.types import CPU, Device
 
 
@@ -80,7 +80,7 @@ class PerFedAvgClient(BaseClient):
 
     @torch.no_grad()
     def _go_back(self) -> None:
-        torch._foreach_copy_(trainable(self.model), self.unadapted)
+        foreach_copy_(trainable(self.model), self.unadapted)
 
 
 def _doubled(conf: Settings) -> Settings:

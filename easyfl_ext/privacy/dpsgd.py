@@ -9,7 +9,6 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config.settings import Settings
@@ -23,6 +22,7 @@ from easyfl_ext.privacy.steady import SteadyModels, renorm_all_rows
 from easyfl_ext.privacy.streams import noise_like, poisson_sample, secret_streams
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.tasks.scope import turn_scope
+from easyfl_ext.torch_internals import tree_flatten, tree_unflatten
 from easyfl_ext.training import gradients_of, loop
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.step import Step
@@ -254,9 +254,9 @@ def _summed_over_samples(loss_fn: Callable[..., Tensor], count: int) -> Callable
     """A batch's mean may divide by its number of labels, and so let one sample change the others' gradients."""
 
     def summed(output: object, target: object) -> Tensor:
-        leaves, shape = pytree.tree_flatten((output, target))
+        leaves, shape = tree_flatten((output, target))
         parts = [[None] * count if own is None else own.split(1) for own in leaves]
-        samples = (pytree.tree_unflatten(list(sample), shape) for sample in zip(*parts, strict=True))
+        samples = (tree_unflatten(list(sample), shape) for sample in zip(*parts, strict=True))
         return torch.stack([loss_fn(*sample) for sample in samples]).sum()
 
     return summed

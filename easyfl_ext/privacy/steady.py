@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.torch_internals import lazy_clone
 from easyfl_ext.training.fast.state_watcher import StateWatcher
 from easyfl_ext.weights.copy_on_write import is_shared, memory_of
 
@@ -47,7 +48,7 @@ def _tensors_of(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _copy(tensor: Tensor) -> Tensor:
     """That of a frozen weight takes no memory until one of the two is written to."""
-    return torch._lazy_clone(tensor) if is_shared(tensor) else tensor.clone()
+    return lazy_clone(tensor) if is_shared(tensor) else tensor.clone()
 
 
 def _is_same(tensor: Tensor, other: Tensor) -> bool:

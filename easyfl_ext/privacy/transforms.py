@@ -9,6 +9,7 @@ from torch import Tensor
 from easyfl_ext.conflicts import Combination
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.needs import Need
+from easyfl_ext.torch_internals import foreach_mul_, foreach_norm
 from easyfl_ext.transforms.base import Transform
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
@@ -35,13 +36,13 @@ class PrivateClipping(Transform):
 
     def _clip(self, changes: list[Tensor]) -> float | Tensor:
         """Returns 1 if that changed nothing, and else 0."""
-        norms = torch._foreach_norm(changes, 2, dtype=torch.float64)
+        norms = foreach_norm(changes, 2, dtype=torch.float64)
         if not changes[0].is_cpu:  # Reading the norm would make the host wait.
             share = self.limit / torch.linalg.vector_norm(torch.stack(norms))
-            torch._foreach_mul_(changes, share.clamp(max=1))
+            foreach_mul_(changes, share.clamp(max=1))
             return (share >= 1).double()
         if (norm := math.hypot(*map(float, norms))) > self.limit:
-            torch._foreach_mul_(changes, self.limit / norm)
+            foreach_mul_(changes, self.limit / norm)
         return float(norm <= self.limit)
 
 

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from easyfl_ext.client import BaseClient
 from easyfl_ext.datasets.samples import Batch
@@ -19,6 +18,7 @@ from easyfl_ext.privacy.steady import SteadyModels, renorming
 from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.scope import TurnScope
+from easyfl_ext.torch_internals import tree_flatten
 from easyfl_ext.training import gradients_of, trainable
 from easyfl_ext.training.batches import batch_mover, model_output
 from easyfl_ext.version import predates
@@ -131,7 +131,7 @@ def _couples_samples(client: BaseClient, rows: Tensor, has_several_tasks: bool =
     is_ragged = client.train_data.samples(client.cid).is_ragged
     if is_ragged or has_several_tasks or not torch.allclose(whole, again, 1e-3, 1e-9):
         return False
-    labels = [own for own in pytree.tree_leaves(_batch(client, rows)[1]) if isinstance(own, Tensor)]
+    labels = [own for own in tree_flatten(_batch(client, rows)[1])[0] if isinstance(own, Tensor)]
     has_one_label = bool(labels) and all(own.numel() == len(rows) for own in labels)
     parts = (alone.sum(0, keepdim=True) if has_one_label else alone).T
     nearest = parts @ torch.linalg.lstsq(parts, whole[:, None], driver="gelsd").solution[:, 0]

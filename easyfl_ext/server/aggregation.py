@@ -16,6 +16,7 @@ from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import Reply
 from easyfl_ext.server import rules
 from easyfl_ext.server.rules import MEANS
+from easyfl_ext.torch_internals import foreach_add_, foreach_mul
 from easyfl_ext.transforms import Attack, Transform
 from easyfl_ext.transforms.clipping import Clipping
 from easyfl_ext.types import Tree
@@ -174,9 +175,9 @@ class Aggregate:
         if self.device is not None:
             changes = [change.to(self.device) for change in changes]
         if names in self._sums:
-            torch._foreach_add_(self._sums[names], changes, alpha=factor)
+            foreach_add_(self._sums[names], changes, alpha=factor)
         else:
-            self._sums[names] = list(torch._foreach_mul(changes, factor))
+            self._sums[names] = list(foreach_mul(changes, factor))
 
     def _of_whole_updates(self, held: dict[str, list[tuple[Tensor, float]]], memory: Tree) -> Weights:
         rows = [dict(zip(held, entries, strict=True)) for entries in zip(*held.values(), strict=True)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.messages import Reply
+from easyfl_ext.torch_internals import foreach_mul_
 from easyfl_ext.transforms.base import Transform
 from easyfl_ext.weights import Layout
 
@@ -23,4 +24,4 @@ def clip(changes: Sequence[Tensor], limit: float) -> None:
     """Scale tensors, in place, so that their joint norm is at most `limit`."""
     if changes:
         norms = torch.stack([torch.linalg.vector_norm(change, dtype=torch.float64) for change in changes])
-        torch._foreach_mul_(list(changes), (limit / torch.linalg.vector_norm(norms)).clamp(max=1))
+        foreach_mul_(list(changes), (limit / torch.linalg.vector_norm(norms)).clamp(max=1))
