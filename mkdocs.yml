@@ -64,6 +64,10 @@ nav:
       - reference/config.md
       - reference/algorithms.md
       - reference/hooks.md
+      - reference/conflicts.md
+      - reference/privacy.md
+      - reference/sgdmf.md
+      - reference/sweeps.md
       - reference/metrics.md
       - reference/table-files.md
       - reference/storage.md
