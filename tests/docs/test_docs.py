@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,22 @@ def blocks(page, language):
     return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def without_numbers(text):
+    """Its lines, less what differs between machines and run lengths: numbers, and the widths of columns."""
+    text = re.sub(r"-{2,}", "--", re.sub(r"[-+]?\d[\d.,]*(e-\d+)?", "N", text))
+    return [" ".join(line.split()) for line in text.splitlines() if line.strip() not in ("", "...")]
+
+
+def assert_printed(shown, printed):
+    printed = without_numbers(printed)
+    assert [line for line in without_numbers(shown) if line not in printed] == []
+
+
+def examples_with_output(page, language):
+    """Each block that the page follows directly with its output, as (code, output)."""
+    return re.findall(rf"^```(?:{language})\n([^`]*)```\n\n```text\n([^`]*)```", page.read_text(), re.MULTILINE)
+
+
 def name_of(page):
     return str(page.relative_to(REPOSITORY))
 
@@ -32,9 +49,31 @@ def name_of(page):
     mostly_slow((page for page in PAGES if blocks(page, "python")), quick=[REPOSITORY / "README.md"]),
     ids=name_of,
 )
-def test_python_examples_run(page):
+def test_python_examples_run(page, capsys):
     Path("examples.py").write_text("\n".join(blocks(page, "python")))
     runpy.run_path("examples.py", run_name="examples")
+    assert_printed("".join(shown for _, shown in examples_with_output(page, "python")), capsys.readouterr().out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["privacy", "sgdmf", "sweeps"])
+def test_a_guide_shows_what_its_steps_print(name, capsys):
+    needs_fashion_mnist()
+    page = REPOSITORY / f"docs/guides/{name}.md"
+    shutil.copytree(REPOSITORY / "configs", "configs")
+    Path("study.yaml").write_text("".join(blocks(page, "yaml")))
+    steps = examples_with_output(page, "sh|py")
+    assert steps
+    for code, shown in steps:
+        if code.startswith("easyfl-ext"):
+            for line in code.splitlines():
+                command, _, flags = line.partition(" --")
+                short = "" if " report " in command else " server.rounds=2 execution.backend=inline"
+                assert main(shlex.split(command + short + (flags and f" --{flags}"))[1:]) == 0
+        else:
+            exec(code, {})
+        printed = capsys.readouterr()
+        assert_printed(shown, printed.out + printed.err)
 
 
 def self_contained_commands():
