@@ -12,13 +12,20 @@ from easyfl_ext.types import Tree
 class DataBundle:
     """A data set's splits, and the facts about it that its tensors do not show.
 
-    `test` is what the server evaluates, and `client_test` what clients do; a run derives either from the other.
-    `tasks` holds the losses of the targets, by the names in `y`. `outputs` is the shape that a model must give for
-    each task, or under "" for a single one; what is missing is read off the data. `default_model` is used where
-    the config names none. `extra` holds plain values that go into the `DataSpec`, and so are saved with the model.
-    `baselines` are the test figures of trivial predictors, name -> tag -> value, to be shown beside a run's.
-    `after_division` gets the bundle once its rows are divided and returns the final one, so that scales and the like
-    can come from training rows alone. A `digest` of the content lets a resume notice any change to it.
+    Args:
+        train: the clients' training samples.
+        test: what the server evaluates.
+        val: what the best round is chosen on.
+        client_test: what the clients evaluate. A run derives either of the two test sets from the other.
+        tasks: the losses of the targets, by the names in `y`.
+        outputs: the shape that a model must give for each task, or under "" for a single one. What is missing is read
+            off the data.
+        default_model: used where the config names none.
+        extra: plain values that go into the `DataSpec`, and so are saved with the model.
+        baselines: the test figures of trivial predictors, name -> tag -> value, to be shown beside a run's.
+        after_division: gets the bundle once its rows are divided and returns the final one, so that scales and the like
+            can come from training rows alone.
+        digest: of the content, which lets a resume notice any change to it.
     """
 
     train: FederatedDataset
@@ -38,7 +45,13 @@ class DataBundle:
 
 @dataclass(frozen=True)
 class DataSpec:
-    """The shapes of one sample, from which a model sizes itself. A single task has the name ""."""
+    """The shapes of one sample, from which a model sizes itself.
+
+    Args:
+        input_shape: of one input, without the batch's axis.
+        outputs: the shape that the model must give, by task. A single task has the name "".
+        extra: the bundle's `extra`.
+    """
 
     input_shape: tuple[int, ...]
     outputs: dict[str, tuple[int, ...]]

@@ -63,12 +63,28 @@ class FederatedDataset(ABC):  # noqa: B024 (a subclass has two ways to be comple
         transform: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
     ) -> Loader:
-        """Batches of one client's samples, or of everyone's. `transform` takes the place of the data's own."""
+        """Batches of one client's samples, or of everyone's.
+
+        Args:
+            batch_size: the samples in a batch.
+            client_id: whose samples; everyone's if None.
+            shuffle: whether each pass has a new order.
+            seed: joins the turn's own seed in deciding the order.
+            num_workers: processes that read the batches.
+            transform: a function of one input, which takes the place of the data's own.
+            drop_last: leave out a short last batch.
+        """
         return Loader(self, batch_size, client_id, shuffle, seed, num_workers, transform, drop_last)
 
 
 class IndexedDataset(FederatedDataset):
-    """One pool of samples, and the rows of it that each client holds. Without `rows` the pool has no clients."""
+    """One pool of samples, and the rows of it that each client holds.
+
+    Args:
+        pool: all the samples.
+        rows: by client id, its row numbers in the pool. Without them the pool has no clients.
+        augment: a random change to a batch (x, y), which every loader applies.
+    """
 
     #: False where the clients are a stand-in, which a run replaces by the config's partition.
     has_own_clients = True
@@ -125,7 +141,11 @@ def check_client_ids(ids: Sequence[str], fix: str) -> None:
 
 
 def consecutive_rows(sizes: Mapping[Any, int]) -> dict[str, Tensor]:
-    """The rows of clients whose samples lie one after another in a pool."""
+    """The rows of clients whose samples lie one after another in a pool.
+
+    Args:
+        sizes: each client's number of samples, by id, in the pool's order.
+    """
     check_rows(sum(sizes.values()))
     ends = itertools.accumulate(sizes.values())
     rows = {str(cid): torch.arange(end - size, end) for (cid, size), end in zip(sizes.items(), ends, strict=True)}

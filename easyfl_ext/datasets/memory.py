@@ -15,7 +15,13 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 
 
 def check_fits(size: int, what: str, fix: str) -> None:
-    """Raise a `ConfigError` if `what`, which takes `size` bytes, is more than this process may ever have."""
+    """Raise a `ConfigError` if something takes more memory than this process may ever have.
+
+    Args:
+        size: in bytes.
+        what: starts the message, as in "1,000 models".
+        fix: ends it, with the key to change.
+    """
     if size > (allowed := allowed_memory()):
         raise ConfigError(
             f"{what} would take about {size // 2**20:,} MiB of memory, and there are {allowed // 2**20:,} MiB. {fix}"

@@ -14,7 +14,11 @@ DEFAULT_NUM_OF_CLIENTS = 10
 
 
 def client_id(index: int) -> str:
-    """The id of a simulated client, as EasyFL writes it."""
+    """The id of a simulated client, as EasyFL writes it.
+
+    Args:
+        index: its place among the clients, from 0.
+    """
     return f"f{index:07d}"
 
 

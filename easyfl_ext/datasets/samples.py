@@ -67,9 +67,12 @@ class Samples(ABC):
 
 
 class TensorSamples(Samples):
-    """Samples in memory. `y` is a tensor, or a dict of them by task.
+    """Samples in memory.
 
-    `decode` turns a fetched batch into what the model sees, so that images can be stored as bytes.
+    Args:
+        x: the inputs, one along the first axis for each sample.
+        y: the targets: a tensor, or a dict of them by task.
+        decode: turns a fetched (x, y) into what the model sees, so that images can be stored as bytes.
     """
 
     def __init__(self, x: Tensor, y: Target, decode: Callable[..., Batch] | None = None) -> None:

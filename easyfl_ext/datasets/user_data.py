@@ -39,13 +39,23 @@ _INDEX_SAMPLES = 256
 class FederatedTensorDataset(IndexedDataset):
     """Data in memory: by client, {"cid": {"x": ..., "y": ...}}, or pooled, {"x": ..., "y": ...}.
 
-    The form of `data` tells which, whatever `simulated` says. `y` may be a dict, task -> target. `process_x` and
-    `process_y` run once, on a client's whole data; `transform` and `target_transform` on each sample as it is read.
-    As in EasyFL, `transform` gets tensors, but numpy arrays if `process_x` is None or returns no tensor.
+    A run divides pooled data by its config, unless an argument from `num_of_clients` on divides it here.
 
-    A run divides pooled data by its config, unless an argument from `num_of_clients` on divides it here. With
-    `weights` the clients form that many equal groups, which hold those shares of the data. `do_simulate=False`
-    keeps the data pooled.
+    Args:
+        data: either form. `y` may be a dict, task -> target.
+        transform: runs on each input as it is read. As in EasyFL it gets tensors, but numpy arrays if `process_x` is
+            None or returns no tensor.
+        target_transform: runs on each target as it is read.
+        process_x: runs once, on all of a client's inputs.
+        process_y: runs once, on all of a client's targets.
+        simulated: EasyFL's, and not read, since the form of `data` tells.
+        do_simulate: False keeps pooled data pooled.
+        num_of_clients: how many clients to divide pooled data among.
+        simulation_method: iid, dir, class or quantity, as in `data.split_type`.
+        weights: the clients form that many equal groups, which hold these shares of the data.
+        alpha: as `data.alpha`.
+        min_size: as `data.min_size`.
+        class_per_client: as `data.class_per_client`.
     """
 
     def __init__(
@@ -110,9 +120,13 @@ class FederatedTensorDataset(IndexedDataset):
 
 
 class FederatedTorchDataset(IndexedDataset):
-    """Torch `Dataset`s, read lazily: a dict of them by client, or one with no clients. An iterable one is read once.
+    """Torch `Dataset`s, read lazily.
 
-    `users` picks the clients and their order. `target` and `collate_fn` are those of `register_dataset`.
+    Args:
+        data: a dict of them by client, or one with no clients. An iterable one is read once.
+        users: picks the clients and their order.
+        target: the target's index or key in a sample that is no pair (x, y).
+        collate_fn: joins a list of samples into a batch, where stacking them does not.
     """
 
     def __init__(

@@ -13,7 +13,13 @@ from easyfl_ext.registry import register_model
 
 
 class Classifier(nn.Module):
-    """`head(encoder(x))`, with a linear head."""
+    """`head(encoder(x))`, with a linear head.
+
+    Args:
+        encoder: gives a vector for each sample.
+        features: that vector's length.
+        spec: has the number of classes.
+    """
 
     def __init__(self, encoder: nn.Module, features: int, spec: DataSpec) -> None:
         super().__init__()

@@ -33,6 +33,7 @@ class HuggingFaceModel(nn.Module):
     """Takes a tokenizer's output as keywords, and returns the logits. `network` is transformers' model, or PEFT's.
 
     Args:
+        spec: the data's classes, or that the task is next tokens.
         name: a hub name, or a folder that `save_pretrained` wrote.
         lora: options of `peft.LoraConfig`, or true for its defaults. Without it, all weights train.
         revision: the hub's branch, tag or commit.

@@ -35,12 +35,21 @@ class LoraLayer(NamedTuple):
 
 
 def random_factors(model: nn.Module) -> list[nn.Parameter]:
-    """The factors that start at random: A, but for an embedding, whose A starts at zero, B."""
+    """The factors that start at random: A, but for an embedding, whose A starts at zero, B.
+
+    Args:
+        model: has PEFT's LoRA layers at any depth.
+    """
     return [own for name, own in model.named_parameters() if {"lora_A", "lora_embedding_B"} & set(name.split("."))]
 
 
 def dense_layers(model: nn.Module, user: str) -> list[LoraLayer]:
-    """The model's LoRA layers, which for `user` must all be just W + c B A. They are known by PEFT's attributes."""
+    """The model's LoRA layers, which must all be just W + c B A. They are known by PEFT's attributes.
+
+    Args:
+        model: has PEFT's LoRA layers at any depth.
+        user: who needs them so, such as an algorithm's name. It starts the error for a layer of another kind.
+    """
     layers, modules = [], dict[str, Any](model.named_modules())
     for path, module in modules.items():
         if not {"lora_A", "base_layer"} <= dict(module.named_children()).keys():

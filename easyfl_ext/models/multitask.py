@@ -36,7 +36,12 @@ class Decoders(nn.ModuleDict):
 
 
 class MultiTaskModel(nn.Module):
-    """Answers with a dict, task -> output. The gradient that enters the encoder is scaled by 1 / sqrt(decoders)."""
+    """Answers with a dict, task -> output. The gradient that enters the encoder is scaled by 1 / sqrt(decoders).
+
+    Args:
+        encoder: gives the features that all tasks share.
+        decoders: by task, a module from those features to its output.
+    """
 
     def __init__(self, encoder: nn.Module, decoders: Mapping[str, nn.Module]) -> None:
         super().__init__()

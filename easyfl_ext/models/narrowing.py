@@ -12,7 +12,11 @@ _NORMS = (BatchOrInstanceNorm, nn.GroupNorm, nn.LayerNorm)
 
 
 def hidden_layers(model: nn.Module) -> list[nn.Module]:
-    """The linear and convolutional layers, but for the last."""
+    """The linear and convolutional layers, but for the last.
+
+    Args:
+        model: its layers are taken in the order in which they were added.
+    """
     return list[nn.Module](own for own in model.modules() if isinstance(own, (nn.Linear, *_CONVOLUTIONS)))[:-1]
 
 
@@ -20,6 +24,10 @@ def narrowed(model: nn.Module, rate: float) -> nn.Module:
     """A copy in which each of the `hidden_layers` keeps its first ceil(`rate` * width) channels.
 
     It takes the layers to run in the order in which they were added, and cuts no other kind. So try the result.
+
+    Args:
+        model: it is left as it is.
+        rate: the share of each width to keep, above 0 and at most 1.
     """
     narrow = ModelCopier(model).copy(next(model.parameters()).device)
     hidden, cut, previous = hidden_layers(narrow), set[int](), None

@@ -6,7 +6,11 @@ from torch import nn
 
 
 def decoder_keys(model: nn.Module) -> dict[str, str]:
-    """By task, the name of its module within `model.decoders`. Empty for a model that does not tell."""
+    """By task, the name of its module within `model.decoders`. Empty for a model that does not tell.
+
+    Args:
+        model: has `decoders`, as a `ModuleDict` by task or as a `ModuleList` beside a dict `task_to_decoder`.
+    """
     decoders, table = getattr(model, "decoders", None), getattr(model, "task_to_decoder", None)
     if isinstance(decoders, nn.ModuleDict):
         return {task: task for task in decoders}
@@ -26,7 +30,12 @@ def decoder_paths(model: nn.Module) -> dict[str, str]:
 
 
 def keep_decoders(model: nn.Module, tasks: Collection[str]) -> None:
-    """Remove the decoders of all other tasks."""
+    """Remove the decoders of all other tasks.
+
+    Args:
+        model: as for `decoder_keys`. It is changed in place.
+        tasks: those whose decoders stay.
+    """
     others, decoders = [task for task in decoder_keys(model) if task not in tasks], model.decoders
     table: nn.ModuleDict = decoders if isinstance(decoders, nn.ModuleDict) else model.task_to_decoder  # type: ignore[assignment]
     for task in others:

@@ -12,8 +12,11 @@ logger = logging.getLogger(__name__)
 def get_losses(task_str: str, rotate_loss: bool = False, task_weights: object = None) -> Objective:
     """The Taskonomy losses that `task_str` spells, as the `criteria` of a `Trainer`.
 
-    `task_weights` is a dict by task, a list in the order of `task_str`, or, as in the original MAS code, text with
-    commas that has the chosen tasks' weights in the order sdnkertac.
+    Args:
+        task_str: a letter for each task, such as "sdn".
+        rotate_loss: lets depth and normals be off by a pixel.
+        task_weights: a dict by task, a list in the order of `task_str` or, as in the original MAS code, text with
+            commas that has the chosen tasks' weights in the order sdnkertac.
     """
     names, known = task_names(task_str), taskonomy_tasks(bool(rotate_loss))
     weights = read_weights(task_weights, names)

@@ -23,12 +23,15 @@ Metric = Callable[..., SupportsFloat]
 
 @dataclass(frozen=True)
 class Task:
-    """`loss` maps (output, target) to the mean over a batch, and each of `metrics` those of a whole set to a number.
+    """A loss and metrics for one target.
 
-    A `masked` loss takes the batch's mask, or None, as a third argument. `count` gives the number of values that a
-    batch's mean is over, where that is not its number of samples. `classifies` marks targets that are class indices.
-    An `optional` target may be missing from a sample. `count` then counts the samples that have it, and the task's
-    decoder is averaged by that number.
+    Args:
+        loss: maps (output, target) to the mean over a batch.
+        metrics: by name, each maps the (output, target) of a whole set to a number.
+        masked: whether the loss takes the batch's mask, or None, as a third argument.
+        count: gives the number of values that a batch's mean is over, where that is not its number of samples.
+        classifies: whether the targets are class indices.
+        optional: whether a sample may lack the target. `count` then counts those that have it, and weighs the decoder.
     """
 
     loss: Callable[..., Tensor]
@@ -62,11 +65,15 @@ def register_task(
     directions: Mapping[str, str] | None = None,
     batch_means: Collection[str] = (),
 ) -> None:
-    """Give the target `name` a loss, which maps (output, target) to the mean over a batch, and metrics by name.
+    """Give a target a loss and metrics.
 
-    A metric is a `torchmetrics.Metric` or a function of (output, target), and is given the whole evaluated set.
-    Those named in `batch_means` are means over samples: they get a batch at a time, and no output is kept for them.
-    `directions` has "min" or "max" by metric. `kind` is the built-in task that reads its output as this one does.
+    Args:
+        name: the target's key in `y`, or a name for `client.tasks`.
+        loss: maps (output, target) to the mean over a batch.
+        metrics: by name, a `torchmetrics.Metric` or a function of (output, target). Each gets the whole evaluated set.
+        kind: the built-in task that reads its output as this one does, such as "binary".
+        directions: "min" or "max", by metric.
+        batch_means: the metrics that are means over samples. They get a batch at a time, so no output is kept.
     """
     if not callable(loss) or not isinstance(metrics or {}, Mapping):
         raise ConfigError(f"Task '{name}' needs a function loss(output, target), and its metrics as a dict of such.")

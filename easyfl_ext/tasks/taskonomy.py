@@ -37,7 +37,11 @@ WEIGHT_ORDER = "sdnkertac"
 
 
 def task_names(task_str: str) -> list[str]:
-    """The tasks that a string of letters such as "sdn" stands for, in its order."""
+    """The tasks that a string of letters such as "sdn" stands for, in its order.
+
+    Args:
+        task_str: keys of `TASK_LETTERS`, each at most once.
+    """
     for letter in task_str:
         if letter not in TASK_LETTERS:
             known = ", ".join(f"{key} ({name})" for key, name in TASK_LETTERS.items())

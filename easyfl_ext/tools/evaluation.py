@@ -19,8 +19,10 @@ from easyfl_ext.weights import load_exactly
 def evaluate(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: bool = False) -> dict[str, float]:
     """A finished run's last figures, by tag, measured again from model.safetensors and the clients' states.
 
-    Nothing is written. `overrides` are those that `resume` takes, such as `data.root` where the data has moved.
-    `trust` lets the folder's saved objects call functions that your program does not define.
+    Args:
+        run_dir: the run's folder. Nothing is written to it.
+        overrides: what `resume` takes, such as `data.root` where the data has moved.
+        trust: let the folder's saved objects call functions that your program does not name.
     """
     folder = finished_run(run_dir, trust)
     folder.read_model_notes()  # A lost model should not wait for the data to load.

@@ -39,13 +39,15 @@ def export(
     overrides: Source = None,
     trust: bool = False,
 ) -> Path:
-    """Write a finished run's model to the new or empty folder `out`, and return that.
+    """Write a finished run's model to `out`, and return that folder.
 
     It gets `model.safetensors`, `export.json`, and `model.onnx` where the model allows. Parts that work alone, such
     as MAS's groups, also get a subfolder each. A model with the method `export_to(folder, merged)` writes itself.
     What is written is loaded again, and must give the run's outputs.
 
     Args:
+        run_dir: the run's folder.
+        out: a new or an empty folder.
         client: whose personal model to write, in place of the global one.
         merge: for a model with adapters, write it whole with these merged in.
         overrides: what `resume` takes, such as `data.root` where the data has moved.

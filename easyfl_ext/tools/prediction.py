@@ -56,6 +56,7 @@ def predict(
     """Write the rows of `file`, with a finished table run's predictions for them, to a CSV file. Returns its path.
 
     Args:
+        run_dir: the run's folder.
         file: a table, or a folder with a file for each client. It needs the run's features, and no target.
         out: by default `<name of file>_predictions.csv` in the current folder.
         client: whose personal model serves every row, in place of the client column.

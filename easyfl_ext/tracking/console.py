@@ -186,7 +186,12 @@ def number(value: object) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """The first column to the left, and the others to the right."""
+    """A table as text, with the first column to the left and the others to the right.
+
+    Args:
+        header: the columns' titles.
+        rows: their cells. A float shows four digits, and None nothing.
+    """
     cells = [list(header), *([number(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(

@@ -48,7 +48,12 @@ class Tracker:
 
 
 def register_tracker(name: str, tracker: type[Tracker] | None = None) -> Callable[..., object]:
-    """Make `tracking.sinks: [NAME]` available, for a subclass of `Tracker`. Also a decorator."""
+    """Make `tracking.sinks: [NAME]` available.
+
+    Args:
+        name: its name in `tracking.sinks` and `tracking.sink_args`.
+        tracker: a subclass of `Tracker`. Without it, the call is a decorator.
+    """
     if tracker is None and isinstance(name, str):
         return lambda decorated: register_tracker(name, decorated)
     if not (isinstance(tracker, type) and issubclass(tracker, Tracker)):

@@ -67,14 +67,18 @@ def report(
 ) -> Report:
     """Compare the runs under a folder, or under several, over their seeds.
 
-    The files go to `out`, by default `report` in the first folder. `metrics` picks the tables' columns by name or
-    pattern, as in `["rmse/*", "val/loss", "train/loss"]`; the first is the one that the curves show.
-
-    `tune` keeps each method's best setting and round, chosen on validation figures. `by` names the figure, or is
-    `rounds`, `bytes` or `seconds` to the target. Keys in `per` are kept apart and keys in `over` are tuned, whatever
-    the report would take them for. `target` adds the cost to reach that value of the first metric. `against` names
-    one or more baselines for paired intervals, such as `"fedavg"` or `"fedavg lr=0.1"`. `pool` names columns of
-    versions, such as `"client code"` or `"data version"`, that you know to make no difference.
+    Args:
+        runs: a folder that holds runs at any depth, or several.
+        out: where the files go; by default `report` in the first folder.
+        metrics: the tables' columns by name or pattern, as in `["rmse/*", "val/loss"]`. The curves show the first.
+        figures: whether to draw figures too.
+        tune: keep each method's best setting and round, chosen on validation figures.
+        by: the figure to tune by, or `rounds`, `bytes` or `seconds` to the target.
+        per: keys whose values are kept apart in tuning.
+        over: keys that are tuned, whatever the report would take them for.
+        target: adds the cost to reach this value of the first metric.
+        against: baselines for paired intervals, such as `"fedavg"` or `"fedavg lr=0.1"`.
+        pool: columns of versions that you know to make no difference, such as `"client code"` or `"data version"`.
     """
     folders = [Path(path).expanduser() for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if (by or per or over) and not tune:

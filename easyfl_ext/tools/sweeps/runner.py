@@ -62,10 +62,14 @@ class SweepResult:
 def sweep(conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = False) -> SweepResult:
     """Run `conf` at each point of `grid`, such as `{"algorithm": ["fedavg", "moon"], "seed": range(3)}`.
 
-    A key such as `"moon:client.optimizer.lr"` holds for that algorithm alone.
     A mistake in any config raises before the first run starts. Finished runs are skipped and broken ones resumed.
-    A run that fails does not stop the others: see the result's `failed`. `jobs` runs go on at once, by default one
-    for each core. A single job runs in this process. `trust` is passed on to `resume`.
+    A run that fails does not stop the others: see the result's `failed`.
+
+    Args:
+        conf: what all runs share, in any form that `run` takes.
+        grid: values by key, or a list of such dicts. A key such as `"moon:client.optimizer.lr"` is for one algorithm.
+        jobs: how many runs go on at once; by default one for each core. A single job runs in this process.
+        trust: passed on to `resume`.
     """
     if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
         raise ConfigError(f"jobs must be a whole number of at least 1, not {jobs!r}.")

@@ -23,7 +23,11 @@ FORM_KEYS = ("decimal", "columns", "encoding", "missing_values", "real_values")
 
 
 def file_form(data: DictConfig) -> Tree:
-    """The options of `read_table` that a config's `data` section gives."""
+    """The options of `read_table` that a config's `data` section gives.
+
+    Args:
+        data: `conf.data`.
+    """
     lists = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "missing_values", "real_values")}
     return {key: lists.get(key, data[key]) for key in FORM_KEYS}
 

@@ -69,10 +69,18 @@ def read_ratings(
     highest_key: str = "highest",
     **form: str | Sequence[object],
 ) -> Ratings:
-    """Read a ratings file, or the one in a folder. A column that is not named is found by its usual names.
+    """Read who rated what. A column that is not named is found by its usual names.
 
-    `form` takes `read_table`'s `columns`, `encoding`, `real_values` and `missing_values`. A rating that is such
-    a code is left out. `highest_key` is what errors call `highest`.
+    Args:
+        path: a ratings file, or the folder that has one.
+        user_column: the name of the users' column.
+        item_column: that of the items'.
+        rating_column: that of the ratings'.
+        highest: the top of the scale, which starts at 0.
+        decimal: as for `read_table`.
+        highest_key: what errors call `highest`.
+        **form: `read_table`'s `columns`, `encoding` and `missing_values`; a rating that is such a code is left out.
+            `real_values` are ids that only look damaged, such as 1E+12.
     """
     file = _ratings_file(Path(os.path.expanduser(path)))
     named = {"user": user_column, "item": item_column, "rating": rating_column}

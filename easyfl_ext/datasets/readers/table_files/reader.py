@@ -29,13 +29,25 @@ _OTHER_FORMATS = (
 
 
 def table_files(folder: str | os.PathLike[str]) -> list[Path]:
-    """A folder's files by name, without hidden files, documentation and code."""
+    """A folder's files by name, without hidden files, documentation and code.
+
+    Args:
+        folder: its subfolders are not searched.
+    """
     entries = visible_entries(Path(folder).expanduser())
     return [entry for entry in entries if entry.is_file() and not NOT_DATA.fullmatch(unpacked_name(entry).name)]
 
 
 def read_table(path: str | os.PathLike[str], expected: Sequence[str] = (), decimal: str = "", **form: Any) -> Table:
-    """Read CSV, TSV, JSON lines, Parquet or .xlsx, compressed or not, by its content. `ReadOptions` has the options."""
+    """Read CSV, TSV, JSON lines, Parquet or .xlsx, compressed or not, by its content.
+
+    Args:
+        path: the file.
+        expected: names that help to find the header row. They need not all be there.
+        decimal: "." or ",". When empty, the file's own numbers decide.
+        **form: `columns` names every column of a file without a header. `encoding` takes the place of the guess.
+            `missing_values` are codes such as -200. `select` gets the header's names, and returns those to keep.
+    """
     if decimal not in ("", ".", ","):
         raise ConfigError(f'data.decimal must be "." or ",", not {decimal!r}.')
     file = Path(os.path.expanduser(path))
