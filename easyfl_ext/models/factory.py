@@ -8,7 +8,6 @@ from torch import nn
 
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.errors import ConfigError, EasyFLError, suggest
-from easyfl_ext.inspection import is_built_in
 from easyfl_ext.weights import ModelCopier
 from easyfl_ext.weights.copy_on_write import shared_copy
 
@@ -31,9 +30,9 @@ def build_model(source: Any, spec: DataSpec, arguments: Mapping[str, Any]) -> nn
     try:
         model = source(**given)
     except (TypeError, ValueError, RuntimeError) as error:
-        if isinstance(error, EasyFLError) or not is_built_in(source):
+        if isinstance(error, EasyFLError) or not arguments:
             raise
-        raise ConfigError(f"The model cannot be built with model_args {dict(arguments)}: {error}") from None
+        raise ConfigError(f"The model cannot be built with model_args {dict(arguments)}: {error}") from error
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The registered model factory must return an nn.Module, not {type(model).__name__}.")
     return model

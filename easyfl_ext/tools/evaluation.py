@@ -4,12 +4,13 @@ import os
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import Source
-from easyfl_ext.coordinator.resuming import stored_config
-from easyfl_ext.coordinator.runs import gated_logging, open_session
+from easyfl_ext.coordinator.runs import gated_logging, open_plan
 from easyfl_ext.coordinator.scoreboard import EVALUATION_PREFIXES
+from easyfl_ext.coordinator.session import Session
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.privacy.gate import KEY, Gate
 from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.frozen_store import FrozenStore
 from easyfl_ext.tools.saved_models import finished_run
 from easyfl_ext.training.numerics import repeatable
@@ -26,14 +27,15 @@ def evaluate(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust
     """
     folder = finished_run(run_dir, trust)
     folder.read_model_notes()  # A lost model should not wait for the data to load.
-    with gated_logging(stored_config(folder, overrides)[1]):
-        session = open_session(folder, overrides)
-        server, conf = session.server, session.plan.conf
-        load_exactly(session.driver.model, FrozenStore(folder).read_model(session.plan.frozen)[0])
-        with repeatable(conf.execution.threads, conf.device), preserved_streams(), folder.as_begun():
+    plan = open_plan(folder, overrides)
+    conf = plan.conf
+    with gated_logging(conf), preserved_streams(), folder.as_begun():
+        session = Session(plan, folder, CheckpointShelf(folder).final())
+        load_exactly(session.driver.model, FrozenStore(folder).read_model(plan.frozen)[0])
+        with repeatable(conf.execution.threads, conf.device):
             session.driver.run("on_resume")
             session.evaluate()
-    gate = Gate.of(as_tree(conf), server.summary)
+    gate = Gate.of(as_tree(conf), session.server.summary)
     figures = {tag: value for tag, value in session.driver.figures.items() if tag.startswith(EVALUATION_PREFIXES)}
     if figures and not gate.row(figures):
         raise ConfigError(

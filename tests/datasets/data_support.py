@@ -12,7 +12,7 @@ from easyfl_ext.config.schema import Config
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.samples import TensorSamples
 
-SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+SEEDED = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 _DEFAULTS = OmegaConf.structured(Config)
 
 

@@ -140,31 +140,22 @@ def test_settings_that_cannot_be_right_are_refused_before_training(settings, mes
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("how", ["minus_100", "stated", "registered", "clients_loss"])
-def test_ignored_labels_train_and_measure_as_if_they_were_not_there(how):
-    settings = {"client.batch_size": 100, "server.aggregation_strategy": "equal", **AT_CLIENTS}
-    data = use(client_data(), seeded_model())
-    expected = run({**settings, "metrics": ["f1", "accuracy"]})
-    mark = -100 if how == "minus_100" else 255
-    use(
-        {
-            cid: {"x": own["x"].repeat(2, 1), "y": torch.cat([own["y"], own["y"] * 0 + mark])}
-            for cid, own in data.items()
-        }
-    )
-    if how == "stated":
-        with pytest.raises(DataError, match=r"set data\.ignored_label=255"):
-            run(settings)
-        settings["data.ignored_label"] = 255
-    elif how == "registered":
-        register_task("own", nn.CrossEntropyLoss(ignore_index=255))
-        settings["client.tasks"] = ["own"]
-    elif how == "clients_loss":
-        loss = nn.CrossEntropyLoss(ignore_index=255)
-        easyfl_ext.register_client(type("Own", (BaseClient,), {"load_loss_fn": lambda self, conf: loss}))
-    result = run({**settings, "metrics": ["f1", "accuracy"]})
-    assert_close(result, expected)
-    assert result.metrics == pytest.approx(expected.metrics, rel=1e-4)
+def test_ignored_labels_train_and_measure_as_if_they_were_not_there():
+    settings = {"client.batch_size": 100, "server.aggregation_strategy": "equal", "server.rounds": 2, **AT_CLIENTS}
+    settings["metrics"] = ["f1", "accuracy"]
+    data, loss = use(client_data(), seeded_model()), nn.CrossEntropyLoss(ignore_index=255)
+    expected = run(settings)
+    register_task("own", loss)
+    easyfl_ext.register_client(type("Own", (BaseClient,), {"load_loss_fn": lambda self, conf: loss}), name="own")
+    ways = [{"data.ignored_label": 255}, {"client.tasks": ["own"]}, {"client.name": "own"}]
+    for mark, way in [(-100, {}), *((255, way) for way in ways)]:
+        marked = {cid: torch.cat([own["y"], own["y"] * 0 + mark]) for cid, own in data.items()}
+        use({cid: {"x": own["x"].repeat(2, 1), "y": marked[cid]} for cid, own in data.items()})
+        result = run(settings | way)
+        assert_close(result, expected)
+        assert result.metrics == pytest.approx(expected.metrics, rel=1e-4), way
+    with pytest.raises(DataError, match=r"set data\.ignored_label=255"):
+        run(settings)
 
 
 def test_labels_that_only_a_users_loss_passes_over_do_not_count_in_silence():
@@ -220,10 +211,7 @@ Outputs = collections.namedtuple("Outputs", "logits aux")
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "moon"])
-@pytest.mark.parametrize(
-    "pack", [lambda y, x: Outputs(y, y * 2), lambda y, x: [x, y], lambda y, x: {"features": x, "out": y}]
-)
-def test_extra_outputs_in_training_mode_change_nothing(pack, algorithm, caplog):
+def test_extra_outputs_in_training_mode_change_nothing(algorithm, caplog):
     class Extra(Net):
         def forward(self, x):
             return pack(super().forward(x), x) if self.training else super().forward(x)
@@ -231,8 +219,10 @@ def test_extra_outputs_in_training_mode_change_nothing(pack, algorithm, caplog):
     register_problem()
     expected = run({"server.rounds": 2}, algorithm=algorithm)
     register_problem(seeded_model(Extra))
-    assert_identical(run({"server.rounds": 2}, algorithm=algorithm), expected)
-    assert "client.output_item names another" in caplog.text
+    for pack in (lambda y, x: Outputs(y, y * 2), lambda y, x: [x, y], lambda y, x: {"features": x, "out": y}):  # noqa: B007
+        caplog.clear()
+        assert_identical(run({"server.rounds": 2}, algorithm=algorithm), expected)
+        assert "client.output_item names another" in caplog.text
 
 
 def test_a_stated_item_serves_in_both_modes():
@@ -241,9 +231,9 @@ def test_a_stated_item_serves_in_both_modes():
             return x[:, :3], super().forward(x)
 
     register_problem()
-    expected = run()
+    expected = run(ONE_ROUND)
     register_problem(seeded_model(Both))
-    assert run({"client.output_item": 1}).metrics == expected.metrics
+    assert run({**ONE_ROUND, "client.output_item": 1}).metrics == expected.metrics
 
 
 def test_directions_are_declared_and_never_read_off_a_name():
@@ -290,8 +280,7 @@ def test_a_run_that_was_started_on_a_guessed_direction_still_resumes(monkeypatch
     assert easyfl_ext.resume(folder, ["server.rounds=9"]).summary["rounds"] == 3
 
 
-@pytest.mark.parametrize("target", [2, -1, "label"])
-def test_the_target_of_a_longer_sample_is_named_or_stated(target, caplog):
+def test_the_target_of_a_longer_sample_is_named_or_stated(caplog):
     data = client_data()
     use({cid: TensorDataset(own["x"], own["y"], own["y"] * 0) for cid, own in data.items()}, seeded_model())
     with pytest.raises(DataError, match=r"item 1 or item 2 could be its target.*target=1"):
@@ -301,10 +290,11 @@ def test_the_target_of_a_longer_sample_is_named_or_stated(target, caplog):
     expected = run(ONE_ROUND)
     assert "item 1 as the target" in caplog.text
     caplog.clear()
-    pack = (lambda x, y: {"label": y, "input": x}) if target == "label" else (lambda x, y: (x, 0, y))
-    use({cid: list(map(pack, own["x"], own["y"])) for cid, own in data.items()}, target=target)
-    assert_identical(run(ONE_ROUND), expected)
-    assert "as the target" not in caplog.text
+    for target in (2, -1, "label"):
+        pack = (lambda x, y: {"label": y, "input": x}) if target == "label" else (lambda x, y: (x, 0, y))
+        use({cid: list(map(pack, own["x"], own["y"])) for cid, own in data.items()}, target=target)
+        assert_identical(run(ONE_ROUND), expected)
+        assert "as the target" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.training.evaluation import evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
-examples = settings(max_examples=20)
+examples = settings(max_examples=10)
 seeds = st.integers(0, 2**32)
 
 

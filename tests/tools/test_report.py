@@ -171,6 +171,21 @@ def test_runs_of_an_unnamed_class_are_not_mixed_with_others():
     assert re.search(r"fedavg Mine global 1 .*\nfedavg global 1 ", tables())
 
 
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_a_users_algorithm_needs_no_column_for_its_class_until_another_runs_under_its_name(is_registered):
+    def store_with(client, seed):
+        manifest = {"format": 3, "own_classes": {"client": client}, "code": {"client": client}}
+        (store(client, {}, {"algorithm": "mine", "seed": seed}) / "run.json").write_text(json.dumps(manifest))
+
+    if is_registered:
+        easyfl_ext.register_algorithm("mine", client=type("Mine", (easyfl_ext.BaseClient,), {}))
+    store("plain", {})
+    store_with("Mine", 0)
+    assert varied_keys() == ["algorithm"]
+    store_with("Other", 1)
+    assert varied_keys() == ["algorithm", "client class"]
+
+
 def test_curves_add_up_time_and_bytes_over_the_rounds_that_all_seeds_have():
     for seed, losses in enumerate([{1: 4.0, 3: 2.0, 5: 1.0}, {1: 6.0, 3: 8.0}]):
         history = [{"round": n, "round_seconds": 1 + seed, "bytes/up": 10, "bytes/down": 5} for n in range(6)]

@@ -19,7 +19,7 @@ from easyfl_ext.cli import main
 from easyfl_ext.tools.sweeps.grid import points_of
 from tests.support import BASE, assert_identical, has_ended, register_problem, run, wait_until
 
-CONF = {**BASE, "server.rounds": 2}
+CONF = {**BASE, "server.rounds": 2, "client.batch_size": 20}
 
 
 def statuses(result):
@@ -105,7 +105,7 @@ def test_a_wider_grid_skips_what_is_done_and_another_config_does_not():
     register_problem()
     (first,) = sweep(CONF, {"seed": [0]}, jobs=1).runs
     written = (first.run_dir / "summary.json").stat().st_mtime_ns
-    wider = sweep({**CONF, "tracking.log_level": "ERROR"}, {"client.batch_size": [4, 5]}, jobs=1)
+    wider = sweep({**CONF, "tracking.log_level": "ERROR"}, {"client.batch_size": [20, 21]}, jobs=1)
     assert statuses(wider) == ["skipped", "finished"] and wider.runs[0].run_dir == first.run_dir
     assert (first.run_dir / "summary.json").stat().st_mtime_ns == written
     assert statuses(sweep({**CONF, "client.optimizer.lr": 0.2}, {}, jobs=1)) == ["finished"]

@@ -218,10 +218,11 @@ def test_an_algorithms_default_that_changes_the_data_gets_a_column_and_no_pairin
     assert [row["data.validation_split"] for row in found] == [0, 0.1] and "accuracy vs fedavg" not in found[1]
 
 
-def test_heterofls_widths_are_not_tuned_away():
+@pytest.mark.parametrize("name", ["heterofl", "my_copy"])
+def test_heterofls_widths_are_not_tuned_away(name):
     curves({}, val=[1], test=[1])
     for rates in ([1.0], [1.0, 0.5]):
-        curves({"algorithm": "heterofl", "heterofl.rates": rates}, val=[rates[-1]], test=[4 * rates[-1]])
+        curves({"algorithm": name, f"{name}.rates": rates}, val=[rates[-1]], test=[4 * rates[-1]])
     assert [row.get("accuracy vs fedavg") for row in rows(tune=True, against="fedavg")] == [3, 1, None]
 
 

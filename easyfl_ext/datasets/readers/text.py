@@ -34,7 +34,6 @@ from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.datasets.samples import Samples, SubsetSamples
 from easyfl_ext.errors import ConfigError, DataError
-from easyfl_ext.inspection import is_built_in
 from easyfl_ext.tasks.labels import IGNORED
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.tasks.objective import SINGLE
@@ -149,9 +148,8 @@ def _read(data: DictConfig, read_classes: Callable[[TableSource, str], Column]) 
 
 def _find_tokenizer(conf: DictConfig) -> Pretrained:
     """For `hf`, the config keeps the folder or the commit that was found, so that a resume loads the same."""
-    models, arguments, own = registry.models, conf.model_args, None
-    is_named = conf.model in models or models.unnamed is None
-    if is_named and (conf.model or "hf") == "hf" and is_built_in(models["hf"]):
+    arguments, own = conf.model_args, None
+    if conf.model == "hf" or (not conf.model and registry.models.unnamed is None):
         own = Pretrained.find(arguments.get("name"), arguments.get("revision"))
         arguments.update({"name": escaped(own.name)} | ({"revision": own.revision} if own.revision else {}))
     if own is None or conf.data.tokenizer:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from easyfl_ext.tools.reports.grouping import RunGroup
-from easyfl_ext.tools.reports.stored_runs import CLOCK, StoredRun
+from easyfl_ext.tools.reports.stored_runs import CLOCK, StoredRun, bytes_sent
 
 ROUNDS, SECONDS, BYTES, SIMULATED = "rounds", "training seconds", "bytes up and down", "simulated seconds"
 _MOST_POINTS = 400
@@ -38,7 +38,7 @@ def curve_of(group: RunGroup, tag: str) -> Curve | None:
 
 def _points(run: StoredRun, tag: str) -> dict[int, tuple[int, float, float, float, float | None]]:
     seconds = itertools.accumulate(row.get("round_seconds") or 0 for row in run.history)
-    sent = itertools.accumulate((row.get("bytes/up") or 0) + (row.get("bytes/down") or 0) for row in run.history)
+    sent = itertools.accumulate(map(bytes_sent, run.history))
     return {
         row["round"]: (row["round"] + 1, so_long, so_much, row.get(CLOCK) or 0, row[tag])
         for row, so_long, so_much in zip(run.history, seconds, sent, strict=True)

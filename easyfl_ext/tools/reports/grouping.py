@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from easyfl_ext import registry
 from easyfl_ext.config.comparison import (
     OWN_KEY_LISTS,
     Flat,
@@ -82,7 +83,7 @@ class RunGroup:
 
     @property
     def is_withheld(self) -> bool:
-        return any(run.gate.is_closed for run in self.runs)
+        return any(run.is_withheld for run in self.runs)
 
     @property
     def problem(self) -> Flat:
@@ -205,14 +206,20 @@ def _varied_keys(settings: dict[StoredRun, Flat], defaults: dict[str, Flat]) -> 
 
 
 def _tells_runs_apart(kind: str, settings: dict[StoredRun, Flat], keys: list[str]) -> bool:
-    """Whether a user's client or server ran, or models differ where their names do not."""
-    if kind != "model":
-        return any(kind in run.own_classes and not _is_named_by_mixins(run, kind, keys) for run in settings)
-    return _differ_under_equal_keys(settings, ["model"], lambda run: run.own_classes.get(kind))
+    """Whether classes differ where their names do not, or a client or a server ran that no column names."""
+    naming = ["model"] if kind == "model" else ["algorithm", f"{kind}.mixins"]
+    if _differ_under_equal_keys(settings, naming, lambda run: run.own_classes.get(kind)):
+        return True
+    return kind != "model" and any(kind in run.own_classes and not _is_named(run, kind, keys) for run in settings)
 
 
-def _is_named_by_mixins(run: StoredRun, kind: str, keys: list[str]) -> bool:
-    return f"{kind}.mixins" in keys and run.own_classes[kind] == "+".join(run.used.get(f"{kind}.mixins") or ())
+def _is_named(run: StoredRun, kind: str, keys: list[str]) -> bool:
+    """By the column of mixins, or by that of the algorithm, which need not be registered here."""
+    if mixins := run.used.get(f"{kind}.mixins"):
+        return f"{kind}.mixins" in keys and run.own_classes[kind] == "+".join(mixins)
+    if run.algorithm not in registry.algorithms:
+        return not run.used.get(f"{kind}.name")
+    return run.own_classes[kind] == getattr(getattr(registry.algorithms[run.algorithm], kind), "__name__", None)
 
 
 def _differ_under_equal_keys(

@@ -15,6 +15,7 @@ from easyfl_ext.config.comparison import Flat
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.privacy.gate import Gate
+from easyfl_ext.privacy.guarantee import stored_verdict
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.secrets import without_secrets
 from easyfl_ext.tools.sweeps.outcomes import PATTERN
@@ -36,6 +37,10 @@ COSTS = ("rounds", "bytes", "seconds")
 def plain_name(tag: str) -> str:
     """A column serves global and personal models alike, so its name says neither."""
     return ("val/" if tag.startswith("val/") else "") + tag.removeprefix(_prefix_of(tag))
+
+
+def bytes_sent(row: Tree) -> float:
+    return (row.get("bytes/up") or 0) + (row.get("bytes/down") or 0)
 
 
 @functools.cache
@@ -74,6 +79,17 @@ class StoredRun:
     def is_finished(self) -> bool:
         return bool(self.summary["status"] == "finished")
 
+    @property
+    def is_withheld(self) -> bool:
+        return self.gate.is_closed
+
+    @property
+    def guarantee(self) -> str:
+        """An epsilon means little without its delta and its unit, and nothing where the run says that it is void."""
+        terms = self.summary.get("privacy") or {}
+        terms = {**terms, "guarantee": stored_verdict(terms)}
+        return "; ".join(f"{key} {terms[key]}" for key in ("delta", "unit", "guarantee") if terms.get(key)).rstrip(".")
+
     @cached_property
     def has_diverged(self) -> bool:
         """Whether it ended with a loss that is not finite, which is stored as null."""
@@ -91,7 +107,7 @@ class StoredRun:
     @cached_property
     def totals(self) -> dict[str, float]:
         tags = ("round_seconds", "bytes/up", "bytes/down")
-        if self.gate.is_closed:
+        if self.is_withheld:
             return dict.fromkeys(tags, math.nan)
         if self.history and len(self.history) < self.summary["rounds"]:
             logger.warning("%s has lost rounds, so the run's costs are unknown.", self.folder.metrics)
@@ -101,10 +117,9 @@ class StoredRun:
     def spent_until(self, number: int) -> dict[str, float]:
         """The `COSTS` up to the end of a round, without the seconds if the run has no clock."""
         rows = [row for row in self.history if row["round"] <= number]
-        sent = sum((row.get("bytes/up") or 0) + (row.get("bytes/down") or 0) for row in rows)
         rounds = min(number + 1, self.summary["rounds"])
-        spent = {"rounds": rounds, "bytes": sent if len(rows) == rounds else math.nan}
-        if self.gate.is_closed:
+        spent = {"rounds": rounds, "bytes": sum(map(bytes_sent, rows)) if len(rows) == rounds else math.nan}
+        if self.is_withheld:
             return {"rounds": rounds}
         return spent | ({"seconds": rows[-1][CLOCK]} if rows and rows[-1].get(CLOCK) is not None else {})
 
@@ -155,8 +170,10 @@ def read_runs(folders: Sequence[Path]) -> tuple[list[StoredRun], list[tuple[str,
                 left_out.append((name, _why_unfinished(note)))
                 continue
             # With its config, even a damaged run shows in its row.
-            runs.append(run := _read_config(name, RunFolder(path)))
-            _read_results(run)
+            folder = RunFolder(path)
+            manifest, config = folder.read_json(folder.manifest), folder.read_config()
+            runs.append(run := _without_results(name, folder, manifest, config))
+            _read_results(run, config)
             if not run.is_finished:
                 left_out.append((name, _why_unfinished(run.summary)))
         except EasyFLError as error:
@@ -188,8 +205,7 @@ def _name(path: Path, top: Path, is_one_of_several: bool) -> str:
     return (path if is_one_of_several else path.relative_to(top)).as_posix() if path != top else top.resolve().name
 
 
-def _read_config(name: str, folder: RunFolder) -> StoredRun:
-    manifest, config = folder.read_json(folder.manifest), folder.read_config()
+def _without_results(name: str, folder: RunFolder, manifest: Tree, config: Tree) -> StoredRun:
     used = _shown(flatten(config))
     if not {"algorithm", "seed"} <= used.keys():
         raise ConfigError("config.yaml is damaged. Restore it from a copy.")
@@ -200,10 +216,10 @@ def _read_config(name: str, folder: RunFolder) -> StoredRun:
     return StoredRun(name, folder, used, asked, classes, manifest, Gate.of(config, {}), {"status": "damaged"})
 
 
-def _read_results(run: StoredRun) -> None:
+def _read_results(run: StoredRun, config: Tree) -> None:
     folder = RunFolder.existing(run.folder.path)
     stored = folder.read_summary()
-    run.gate = gate = Gate.of(folder.read_config(), stored)
+    run.gate = gate = Gate.of(config, stored)
     summary = gate.summary(stored)
     run.own_classes |= summary.get("displaced_by", {})
     if summary["status"] == "finished":

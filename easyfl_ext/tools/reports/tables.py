@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 from easyfl_ext.config.comparison import Flat, as_typed
-from easyfl_ext.privacy.guarantee import stored_verdict
 from easyfl_ext.tools.reports.document import Cell, Number, ReportTable
 from easyfl_ext.tools.reports.grouping import DATA, RunGroup, Study
 from easyfl_ext.tools.reports.pairing import CONFIDENCE
@@ -23,7 +22,6 @@ from easyfl_ext.tools.reports.stored_runs import CLOCK
 from easyfl_ext.tools.reports.targets import REACHED, to_target
 from easyfl_ext.tools.reports.versions import UNRECORDED
 from easyfl_ext.tracking.console import number
-from easyfl_ext.types import Tree
 
 EPSILON, WITHHELD = "epsilon spent", "withheld"
 _NAMED_METHODS = 8
@@ -335,17 +333,10 @@ def _costs(study: Study) -> ReportTable:
         for place, group in enumerate(groups)
     ]
     note = "Training seconds are wall time without evaluation, so they depend on what else the machine was doing."
-    terms = _by_label("Epsilon", {group.label: [_terms_of(run.summary) for run in group.runs] for group in groups})
+    terms = _by_label("Epsilon", {group.label: [run.guarantee for run in group.runs] for group in groups})
     notes = [note] * ("training seconds" in names) + [f"{sentence}." for sentence in terms]
     table = ReportTable("Cost of a run", [*_key_titles(study), *names], rows, notes)
     return _with_troubles(table, [troubles_of(group) for group in groups])
-
-
-def _terms_of(summary: Tree) -> str:
-    """An epsilon means little without its delta and its unit, and nothing where the run says that it is void."""
-    privacy = summary.get("privacy") or {}
-    privacy = {**privacy, "guarantee": stored_verdict(privacy)}
-    return "; ".join(f"{key} {privacy[key]}" for key in ("delta", "unit", "guarantee") if privacy.get(key)).rstrip(".")
 
 
 def _task_groups(study: Study) -> ReportTable:

@@ -14,8 +14,8 @@ from easyfl_ext.tools.reports.scores import WITHHELD_HINT, better_sign
 from easyfl_ext.tools.reports.stored_runs import COSTS, SCOPES, StoredRun, plain_name
 from easyfl_ext.tools.reports.targets import Target, cost_to_reach
 
-#: Keys that make a method another, so that each of their values is tuned on its own.
-_METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class", "* code", "heterofl.rates")
+#: Keys that make a method another, so that each of their values is tuned on its own. Rates are widths.
+_METHOD_KEYS = ("algorithm", "model", "*.mixins", "client.name", "server.name", "* class", "* code", "*.rates")
 _NO_VALIDATION = "Run the sweep with data.validation_split=0.1, or register validation data."
 
 

@@ -58,7 +58,7 @@ def data_versions(runs: list[StoredRun]) -> Versions:
             if (place := next(known, len(sources))) == len(sources):
                 sources.append(source)
             versions[run] = place + 1
-        elif data.get("contents") or (run.gate.is_closed and "code" in run.manifest and not data):
+        elif data.get("contents") or (run.is_withheld and "code" in run.manifest and not data):
             # A private run keeps its fingerprint for its owner.
             versions[run] = UNRECORDED
         else:

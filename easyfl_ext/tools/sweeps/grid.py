@@ -99,14 +99,14 @@ def _owner_and_key(name: str) -> tuple[str, str]:
 
 
 def _read_mapping(grid: Mapping[str, object]) -> Axes:
-    axes = {}
+    axes, list_keys = {}, _list_keys()
     for name, given in flatten(grid).items():
         key = _owner_and_key(name)[1]
         is_single = isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)
         values = [given] if is_single else list(given)
         if not values:
             raise ConfigError(f"The grid gives {key} no value.")
-        if _takes_a_list(key) and not any(isinstance(value, list | tuple) for value in values):
+        if key in list_keys and not any(isinstance(value, list | tuple) for value in values):
             values = [given if is_single else values]
         axes[name] = [read_layers({key: value}) for value in values]
     return axes
@@ -116,13 +116,13 @@ def _read_word(word: str) -> tuple[str, list[Tree]]:
     name, equals, text = word.partition("=")
     name, values = name.strip(), split_values(text)
     key = _owner_and_key(name)[1]
-    if len(values) == 1 or text == "," or (_takes_a_list(key) and "[" not in text):
+    if len(values) == 1 or text == "," or ("[" not in text and key in _list_keys()):
         return name, [read_layers([key + equals + text])]
     if "" in values:
         raise ConfigError(f"{name} has an empty value. Remove the extra comma, and put no space after a comma.")
     return name, [read_layers([f"{key}={value}"]) for value in values]
 
 
-def _takes_a_list(key: str) -> bool:
-    entry = flatten(full_schema()).get(key)
-    return isinstance(entry, Key) and isinstance(entry.default, list)
+def _list_keys() -> set[str]:
+    schema = flatten(full_schema())
+    return {key for key, entry in schema.items() if isinstance(entry, Key) and isinstance(entry.default, list)}

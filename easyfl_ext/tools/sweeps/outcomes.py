@@ -1,15 +1,23 @@
-"""Notes the failures that a run could not note itself, so that a report shows them."""
+"""How a sweep's runs ended: their summaries, and notes of the failures that a run could not note itself."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from easyfl_ext.errors import EasyFLError
 from easyfl_ext.privacy.gate import Gate
+from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.secrets import without_secrets
 from easyfl_ext.tools.sweeps.plan import PlannedRun
+from easyfl_ext.types import Tree
 
 #: The files, beside the run folders, of runs that failed before they had one.
 PATTERN = "failed-*.json"
+
+
+def shown_summary(folder: RunFolder) -> Tree:
+    """A private run of an earlier release has stored all its figures."""
+    summary = folder.read_summary()
+    return Gate.of(folder.read_config(), summary).summary(summary)
 
 
 def note_outcome(run: PlannedRun, error: str, was_killed: bool) -> None:

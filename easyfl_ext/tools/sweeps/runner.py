@@ -10,13 +10,12 @@ from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator.resuming import mend_finished
 from easyfl_ext.errors import ConfigError, import_extra
-from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.secrets import without_credentials
 from easyfl_ext.tools.sweeps.attempt import attempt, collected_warnings
 from easyfl_ext.tools.sweeps.checks import check_runs
 from easyfl_ext.tools.sweeps.grid import Grid, points_of
-from easyfl_ext.tools.sweeps.outcomes import note_outcome
+from easyfl_ext.tools.sweeps.outcomes import note_outcome, shown_summary
 from easyfl_ext.tools.sweeps.plan import PlannedRun, describe_point, plan_runs
 from easyfl_ext.tools.sweeps.workers import attempt_in_workers
 from easyfl_ext.tracking.console import HEADLINE_TAGS
@@ -53,7 +52,7 @@ class SweepResult:
         pandas, rows = import_extra("pandas", "tables"), []
         keys = dict.fromkeys(key for run in self.runs for key in run.values)
         for run in self.runs:
-            summary = {} if run.status == "failed" else _shown_summary(RunFolder(run.run_dir))
+            summary = {} if run.status == "failed" else shown_summary(RunFolder(run.run_dir))
             facts = {"status": run.status, "error": run.error, "run_dir": str(run.run_dir)}
             rows.append(keys | run.values | facts | {"rounds": summary.get("rounds")} | summary.get("metrics", {}))
         return pandas.DataFrame(rows)
@@ -75,7 +74,7 @@ def sweep(conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = Fa
         raise ConfigError(f"jobs must be a whole number of at least 1, not {jobs!r}.")
     planned = plan_runs(read_layers(conf), points_of(grid))
     console = _Console(planned[0].tree["tracking"]["log_level"])
-    console.inform(f"Checking {_count(len(planned), 'run')}.")
+    console.inform(f"Checking {len(planned)} {'run' if len(planned) == 1 else 'runs'}.")
     with collected_warnings() as warnings:
         check_runs(planned)
         for run in planned:
@@ -117,20 +116,10 @@ def _default_jobs(planned: list[PlannedRun]) -> int:
     return max(1, allowed_cores() // max(run.tree["execution"]["threads"] for run in planned))
 
 
-def _shown_summary(folder: RunFolder) -> Tree:
-    """A private run of an earlier release has stored all its figures."""
-    summary = folder.read_summary()
-    return Gate.of(folder.read_config(), summary).summary(summary)
-
-
 def _headline(run: PlannedRun) -> str:
-    summary = _shown_summary(run.folder)
+    summary = shown_summary(run.folder)
     figures = [f": {tag} {value:.4g}" for tag in HEADLINE_TAGS if (value := summary["metrics"].get(tag)) is not None]
     return (f" in {summary['seconds']:.1f} s" if "seconds" in summary else "") + "".join(figures[:1])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 class _Console:

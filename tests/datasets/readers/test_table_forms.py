@@ -1,5 +1,6 @@
 """Runs on tables with codes, ids, no header or another encoding."""
 
+import functools
 import gzip
 import json
 import re
@@ -113,17 +114,23 @@ def test_stated_codes_give_what_empty_cells_give(caplog):
     assert stated.digest == empty.digest and "missing_values" not in caplog.text
 
 
+def write_coded(column, cell):
+    write([{**row, column: cell} if at % 6 == 0 else row for at, row in enumerate(visits())])
+
+
+@functools.cache
+def digest_with_empty_cells(column):
+    write_coded(column, "")
+    return load()[0].digest
+
+
 @pytest.mark.parametrize(
     ("column", "code"),
     [("dose", -200), ("age", 999), ("weight", -9), ("weight", -999.9), *(("outcome", word) for word in WORDS)],
 )
 def test_a_likely_code_is_refused_until_the_offered_setting_says_what_it_is(column, code):
-    def coded(cell):
-        write([{**row, column: cell} if at % 6 == 0 else row for at, row in enumerate(visits())])
-
-    coded("")
-    empty = load()[0].digest
-    coded(code)
+    empty = digest_with_empty_cells(column)
+    write_coded(column, code)
     with pytest.raises(DataError, match=re.escape(f"'{code}' in '{column}'")) as refusal:
         load()
     as_missing, as_real = (
@@ -285,9 +292,10 @@ def test_a_run_goes_on_in_its_own_encoding_where_another_is_now_guessed(wording,
         easyfl_ext.resume(log.parent, ["server.rounds=3"])
 
 
-@pytest.mark.parametrize("settings", [{"client.tasks": ["regression"]}, {"metrics": ["RMSE", "MAE"]}], ids=str)
-def test_errors_stay_in_the_targets_units_however_they_are_asked_for(settings):
+def test_errors_stay_in_the_targets_units_however_they_are_asked_for():
     Path("t.csv").write_text("a,y\n" + "".join(f"{row % 7}.5,{row % 5}00.5\n" for row in range(40)))
     data = {"dataset": "table", "root": "t.csv", "targets": ["y"], "num_of_clients": 2}
     conf = {"data": data, "server.rounds": 1, "execution.backend": "inline"}
-    assert easyfl_ext.run(conf | settings).metrics == easyfl_ext.run(conf).metrics
+    expected = easyfl_ext.run(conf).metrics
+    for settings in ({"client.tasks": ["regression"]}, {"metrics": ["RMSE", "MAE"]}):
+        assert easyfl_ext.run(conf | settings).metrics == expected
