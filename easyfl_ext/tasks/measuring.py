@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from easyfl_ext.figures.metrics import Metrics
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.inspection import is_core
 from easyfl_ext.tasks.labels import IGNORED, PassingOver, class_axis, count_labelled, with_ignored_as
 from easyfl_ext.tasks.scores import Rows, Score
 from easyfl_ext.tasks.task import Metric, Task
@@ -38,7 +38,7 @@ def tag_of(figure: str, task_name: str) -> str:
 
 def is_own(function: object) -> bool:
     """Whether a loss or a metric is a user's, also behind a `partial`."""
-    return not is_built_in(getattr(function, "func", function))
+    return not is_core(getattr(function, "func", function))
 
 
 def needs_outputs(task: Task, metric: str) -> bool:

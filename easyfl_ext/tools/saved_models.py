@@ -1,11 +1,12 @@
-"""A finished run's global and personal models. For built-in clients they need none of the run's data."""
+"""A finished run's global and personal models. The run's data is loaded only for a client that needs it."""
 
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
+from typing import NoReturn, cast
 
-import torch
 from omegaconf import DictConfig
 from torch import nn
 
@@ -20,10 +21,9 @@ from easyfl_ext.coordinator.result import stored_model
 from easyfl_ext.coordinator.runs import open_session
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.federated import IndexedDataset
-from easyfl_ext.datasets.samples import TensorSamples
-from easyfl_ext.errors import ConfigError, StorageError, suggest
-from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.errors import ConfigError, DataError, EasyFLError, StorageError, suggest
+from easyfl_ext.inspection import lacks_consent, overrides
 from easyfl_ext.messages import Instruction
 from easyfl_ext.planning.choices import choose_classes
 from easyfl_ext.planning.site_part import SERVER_KEY, SitePart
@@ -33,9 +33,12 @@ from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import Location, StateStore
 from easyfl_ext.tasks import Objective
+from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
 
 logger = logging.getLogger(__name__)
+#: The hooks that lead from the global model to a client's personal one.
+_RECEIVING_HOOKS = ("shape_local_parts", "download", "decompression", "personalize")
 
 
 def finished_run(run_dir: str | os.PathLike[str], trust: bool = False) -> RunFolder:
@@ -44,6 +47,21 @@ def finished_run(run_dir: str | os.PathLike[str], trust: bool = False) -> RunFol
     if folder.read_summary()["status"] != "finished":
         raise StorageError(f"{folder.path} has not finished. Finish it first: easyfl-ext resume {folder.path}")
     return folder
+
+
+def _not_loaded(*_: object) -> NoReturn:
+    raise DataError("The run's data and its server's broadcast are not loaded.")
+
+
+class _NoData(FederatedDataset):
+    users = property(_not_loaded)
+
+    def samples(self, cid: str | None = None) -> NoReturn:
+        _not_loaded()
+
+
+class _NoBroadcast(Mapping[str, object]):
+    __getitem__ = __iter__ = __len__ = _not_loaded
 
 
 class SavedModels:
@@ -58,7 +76,9 @@ class SavedModels:
         self._client_class = client_class = choose_classes(conf)[0]
         model, client_conf = stored_model(folder), BaseServer(conf).client_config()
         layout = Layout.of(model, client_class.local_keys(model, as_settings(client_conf)))
-        self._download = ReceivedModel(Instruction("test", 0, {}, layout, client_conf), model)
+        self._download = ReceivedModel(
+            Instruction("test", 0, {}, layout, client_conf, cast(Tree, _NoBroadcast())), model
+        )
         self.shared = None if layout.local else model
         self.has_personal = bool(layout.local or overrides(client_class, BaseClient, "personalize"))
         self._share = SitePart.stored_in(manifest)
@@ -76,11 +96,16 @@ class SavedModels:
         """The model that the run evaluated for this client, or None if the client has none."""
         if not self.has_personal:
             return None
-        if not is_built_in(self._client_class) or self._client_class.personalizes_from_run:
-            # A user's own client may personalise on its training rows, so it gets the whole run.
-            train = self._session.plan.data.train
-            is_known = cid in self._states if self.shared is None else train.has_client(cid)
-            return self._session.client_model(cid) if is_known else None
+        cls = self._client_class
+        if not (cls.personalizes_from_run or lacks_consent(cls, "standard_steps", _RECEIVING_HOOKS)):
+            # A client that asks for more than its state, or whose state has to be vetted, gets the whole run.
+            with suppress(EasyFLError):
+                return self._from_state(cid)
+        train = self._session.plan.data.train
+        is_known = cid in self._states if self.shared is None else train.has_client(cid)
+        return self._session.client_model(cid) if is_known else None
+
+    def _from_state(self, cid: str) -> nn.Module | None:
         if cid not in self._states:
             return None
         turn = Turn(self._runtime, self._download, cid, self._states[cid], is_visit=True)
@@ -101,11 +126,10 @@ class SavedModels:
 
     @cached_property
     def _runtime(self) -> ClientRuntime:
-        no_data = DataBundle(IndexedDataset(TensorSamples(torch.empty(0), {})))
         states, model = StateStore(self._folder.states, 0, self._states), self._download.model
         return ClientRuntime(
             client_class=self._client_class,
-            data=no_data,
+            data=DataBundle(_NoData(), _NoData()),
             objective=Objective({}),
             seed=self._conf.seed,
             device="cpu",

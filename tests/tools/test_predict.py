@@ -1,6 +1,8 @@
+import inspect
 import json
 import math
 import os
+import re
 import shutil
 import statistics
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import easyfl_ext
-from easyfl_ext import BaseClient, ConfigError, DataError, StorageError, predict
+from easyfl_ext import BaseClient, ConfigError, DataError, StorageError, predict, registry
 from easyfl_ext.cli import main
 from tests import support
 from tests.datasets.readers.table_support import FEATURES, joined, load, read, train, visits, write
@@ -93,12 +95,24 @@ def test_a_client_is_named_by_option_or_by_file():
         predict(run_dir, "new.csv", "sites/out.csv", client="rest")
 
 
-def test_a_users_own_personalisation_is_applied():
+@pytest.mark.parametrize(("source", "is_standard"), [("data", False), ("data", True), ("broadcast", True)])
+def test_a_users_own_personalisation_is_applied(source, is_standard):
     class Sized(BaseClient):
+        standard_steps = is_standard
+
+        def post_train(self):
+            self.has_trained = True
+
         def personalize(self):
+            size = self.train_data.size(self.cid) if source == "data" else self.received.get(self.cid, 0)
             with torch.no_grad():
                 self.model.head.weight.zero_()
-                self.model.head.bias.fill_(self.train_data.size(self.cid))
+                self.model.head.bias.fill_(size)
+
+    @easyfl_ext.register_server
+    class Telling(easyfl_ext.BaseServer):
+        def pre_train(self):
+            self.broadcast.update(north=16, west=8)
 
     rows, settings = write(visits()), {**FEATURES, "data.targets": ["weight"]}
     easyfl_ext.register_client(Sized)
@@ -106,6 +120,19 @@ def test_a_users_own_personalisation_is_applied():
     known = [rows[place]["weight"] for place in joined(load(settings)[1].train)]
     expected = [statistics.fmean(known) + size * statistics.pstdev(known) for size in (16, 8)]
     assert [float(written[place]["predicted_weight"]) for place in (0, -1)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["ditto", "fedrep"])
+def test_a_copy_of_an_algorithms_client_predicts_as_it_does_without_the_data(name):
+    write(visits())
+    client = registry.algorithms[name].client
+    source = re.sub(r"(?m)^register_algorithm\((.*\)|(?s:.*?)\n\))$", "", inspect.getsource(inspect.getmodule(client)))
+    exec(source, copied := {"__name__": __name__})
+    easyfl_ext.register_client(copied[client.__name__], name="copy")
+    runs = [train({"server.rounds": 1, "client.name": own}, algorithm=name).run_dir for own in ("", "copy")]
+    Path("visits.csv").rename("new.csv")
+    original, copy = (read(predict(run_dir, "new.csv")) for run_dir in runs)
+    assert copy == original and {row["model"] for row in copy} == {"personal"}
 
 
 def test_an_unseen_category_counts_as_empty_and_a_missing_number_as_the_mean(caplog):
