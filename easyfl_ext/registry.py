@@ -1,12 +1,14 @@
 """Names for clients, servers, models, data sets, tasks, codecs and algorithms."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.version import predates
 
 __all__ = [
     "is_built_in",
@@ -70,8 +72,6 @@ class WithCollation:
 
 
 algorithms: Registry[Algorithm] = Registry("algorithm")
-#: Built-in algorithms that are newer than some users' programs, and so give way to a client or server of their name.
-giving_way: list[Algorithm] = []
 clients: Registry[type] = Registry("client")
 servers: Registry[type] = Registry("server")
 models: Registry[Any] = Registry("model")
@@ -84,6 +84,12 @@ trackers: Registry[Any] = Registry("tracker")
 ALL: tuple[Registry[Any], ...] = (
     *(algorithms, clients, servers, models, datasets, tasks, codecs, attacks, aggregations, trackers),
 )
+#: The entries of `datasets` that give ready data, and so read no key of the config.
+fixed_data: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+#: EasyFL's own names. There a registration wins over them, and its MAS application counts on that.
+_EASYFL_LABELS = ("xception", "rnn", "simple_cnn", "femnist", "shakespeare")
+#: In a run of format 1 or 2, these names too only labelled what was registered without a name.
+_STORED_LABELS = ("hf", "text", "tox21")
 
 
 def _register(registry: Registry[Any], entry: Any, name: str | None) -> Any:
@@ -98,19 +104,31 @@ def _register(registry: Registry[Any], entry: Any, name: str | None) -> Any:
 
 
 def register_client(client: Any = None, name: str | None = None) -> Any:
-    """Register a `BaseClient` subclass: unnamed for the coming runs, or by name. Also a decorator."""
+    """Register a `BaseClient` subclass: unnamed for the coming runs, or by name. Also a decorator.
+
+    Args:
+        client: The class. With a name it may also be a mixin.
+        name: What `client.name`, `client.mixins` or `algorithm` calls it.
+    """
     return _register(clients, client, name)
 
 
 def register_server(server: Any = None, name: str | None = None) -> Any:
-    """Register a `BaseServer` subclass: unnamed for the coming runs, or by name. Also a decorator."""
+    """Register a `BaseServer` subclass: unnamed for the coming runs, or by name. Also a decorator.
+
+    Args:
+        server: The class. With a name it may also be a mixin.
+        name: What `server.name`, `server.mixins` or `algorithm` calls it.
+    """
     return _register(servers, server, name)
 
 
 def register_model(model: Any = None, name: str | None = None) -> Any:
     """Register a module's class, factory or instance. Also a decorator.
 
-    A class or factory is called with `model_args`, and with `spec` (a `DataSpec`) if it has that parameter.
+    Args:
+        model: A class or factory is called with `model_args`, and with `spec` (a `DataSpec`) if it has that parameter.
+        name: What the key `model` calls it. Without one, it is the model of the coming runs.
     """
     return _register(models, model, name)
 
@@ -125,11 +143,16 @@ def register_dataset(
     target: int | str | None = None,
     **splits: Any,
 ) -> Any:
-    """Register data, unnamed or by name. The splits may also be given as `train=`, `test=` and `val=`.
+    """Register data. As a decorator it registers a function from the config to a `DataBundle`, or to (train, test).
 
-    `collate_fn` makes a batch of a list of samples, as for a `DataLoader`. `target` is the index or key of the target
-    in a sample, or in what `collate_fn` returns, where that is not (x, y).
-    As a decorator it registers a function from the config to a `DataBundle`, or to (train, test).
+    Args:
+        train_data: The training data, pooled or by client; or a `DataBundle`, or such a function.
+        test_data: The test data.
+        val_data: The validation data.
+        name: What `data.dataset` calls it. Without one, it is the data of the coming runs.
+        collate_fn: Makes a batch of a list of samples, as for a `DataLoader`.
+        target: The index or key of the target in a sample, or in what `collate_fn` returns, where that is not (x, y).
+        **splits: `train=`, `test=` and `val=`, in place of the first three.
     """
     given = splits.pop("train", train_data), splits.pop("test", test_data), splits.pop("val", val_data)
     if splits:
@@ -144,7 +167,10 @@ def register_dataset(
     is_builder = callable(train) and not hasattr(train, "__getitem__")
     build = train if is_builder else lambda conf: given
     is_plain = collate_fn is None and target is None
-    datasets.add(build if is_plain else lambda conf: WithCollation(build(conf), collate_fn, target), name)
+    entry = build if is_plain else lambda conf: WithCollation(build(conf), collate_fn, target)
+    datasets.add(entry, name)
+    if not is_builder:
+        fixed_data.add(entry)
     return train
 
 
@@ -158,8 +184,13 @@ def register_algorithm(
 ) -> None:
     """Make `algorithm: NAME` available.
 
-    `options` is a dataclass that becomes the config section NAME, and `client_options` one whose fields join the
-    `client` section. `defaults` is a partial config that lies under the user's.
+    Args:
+        name: The algorithm's name, and that of its config section.
+        client: A `BaseClient` subclass. Its hooks call `super()`, so that it can be a mixin too.
+        server: The same for `BaseServer`.
+        options: A dataclass that becomes the config section NAME.
+        defaults: A partial config that lies under the user's.
+        client_options: A dataclass whose fields join the `client` section.
     """
     for schema in (options, client_options):
         if schema is not None and not (isinstance(schema, type) and dataclasses.is_dataclass(schema)):
@@ -169,12 +200,39 @@ def register_algorithm(
 
 def find_algorithm(name: str) -> Algorithm:
     """The algorithm of that name, or one made of the client and the server registered under it."""
-    has_classes = name in clients or name in servers
-    if name in algorithms and not (has_classes and any(algorithms[name] is newer for newer in giving_way)):
+    if name in algorithms and not (predates(3) and _has_namesake(algorithms[name])):
         return algorithms[name]
-    if has_classes:
+    if name in clients or name in servers:
         return Algorithm(name, clients.named.get(name), servers.named.get(name))
     raise ConfigError(f"There is no algorithm named '{name}'. {suggest(name, {*algorithms, *clients, *servers})}")
+
+
+def _has_namesake(algorithm: Algorithm) -> bool:
+    """A stored run's `algorithm` may mean the user's classes of that name, from before it was a built-in's."""
+    halves = (
+        (clients.named.get(algorithm.name), algorithm.client),
+        (servers.named.get(algorithm.name), algorithm.server),
+    )
+    namesakes = [(cls, half) for cls, half in halves if cls]
+    return bool(namesakes) and not any(half and issubclass(cls, half) for cls, half in namesakes)
+
+
+def belongs_to_algorithm(cls: type) -> bool:
+    """Whether a class is a registered algorithm's client or server, or a base of one."""
+    halves = (half for entry in algorithms.named.values() for half in (entry.client, entry.server) if half)
+    return any(cls in half.__mro__ for half in halves)
+
+
+def means_unnamed(registry: Registry[Any], name: str) -> bool:
+    """Whether a config with this name for its model or data gets the unnamed one. Then the name is only a label."""
+    is_label = name in _EASYFL_LABELS or (predates(3) and name in _STORED_LABELS)
+    return registry.unnamed is not None and (name not in registry or (is_label and is_built_in(registry[name])))
+
+
+def classes_in_use(registry: Registry[type], algorithm: Algorithm, section: Mapping[str, Any]) -> list[type]:
+    """The mixins and the class behind them, for the config's section `client` or `server`."""
+    picked = pick_class(registry, section["name"], getattr(algorithm, registry.kind))
+    return [*find_mixins(registry, section["mixins"]), *filter(None, [picked])]
 
 
 def pick_class(registry: Registry[type], name: str, default: type | None) -> type | None:

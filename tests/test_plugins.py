@@ -51,6 +51,7 @@ def test_list_names_a_plug_in_that_registers_on_import(offer, capsys):
 
 def test_load_model_finds_a_plug_ins_model(offer):
     register_problem()
+    registry.models.unnamed = None
     easyfl_ext.register_model(Net, name="net")
     result = run({"server.rounds": 1}, model="net")
     del registry.models.named["net"]

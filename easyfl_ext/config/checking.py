@@ -48,7 +48,9 @@ class Key:
 Schema = Tree
 
 
+@lru_cache(maxsize=256)
 def schema_of(options: type) -> Schema:
+    """The schema of an options dataclass. It is shared, so change only a copy."""
     hints = typing.get_type_hints(options)
     return {
         field.name: schema_of(hints[field.name])
@@ -144,6 +146,8 @@ def _convert(path: str, value: Any, value_type: Any) -> Any:
         return value
     kinds = [typing.get_origin(kind) or kind for kind in (value_type, *typing.get_args(value_type))]
     kind: Any = next((kind for kind in kinds if kind in _TYPE_WORDS), None)
+    if kind in (list, dict) and type(value) is kind and not value:
+        return value
     if kind is list and isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
     if value_type == list[str] and type(value) in (int, float):

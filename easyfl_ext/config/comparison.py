@@ -6,6 +6,7 @@ from typing import Any
 from easyfl_ext import registry
 from easyfl_ext.config.checking import defaults_of
 from easyfl_ext.config.resolve import PASSED_ON, full_schema
+from easyfl_ext.config.schema import AttackConfig
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.types import Tree
@@ -36,6 +37,10 @@ def default_settings(algorithm: str) -> Flat:
 
 def essential(settings: Mapping[str, object], unread_sections: Collection[str] = ()) -> Flat:
     """Without the incidental keys, and without the sections that the run's classes do not read."""
+    if settings.get("attack.type") == "none":
+        settings = {
+            key: value for key, value in settings.items() if key != "attack.share" or value != AttackConfig.share
+        }
     return {
         key: value
         for key, value in settings.items()

@@ -45,7 +45,28 @@ def with_easyfl_keys(tree: Tree) -> Tree:
     return merge(answers, {"distributed": distributed, "server": {"track": False}, "client": {"track": False}}, tree)
 
 
-def translate_gpu(tree: Tree) -> Tree:
+def translated(tree: Tree) -> Tree:
+    """A source with EasyFL's spellings rewritten as the schema's keys."""
+    return _translate_strategy(_translate_gpu(tree))
+
+
+def implied(given: Tree) -> Tree:
+    """The keys that EasyFL's delays stand for. They lie under the user's own."""
+    clock = _clock_of_delays(given.get(DELAYS))
+    return {"clock": clock} if clock else {}
+
+
+def warning_for(path: str, given: Tree) -> str | None:
+    """What becomes of a key that the schema lacks, if it is EasyFL's."""
+    if path == DELAYS and (clock := _clock_of_delays(given.get(DELAYS))):
+        return (
+            f"EasyFL's {path} stands for clock={clock}. No client sleeps, and total_time is not used: "
+            "a turn's time follows from its steps and bytes, and is logged as clock/seconds."
+        )
+    return f"EasyFL's key {path} means nothing here and is ignored." if path in (*IGNORED, DELAYS) else None
+
+
+def _translate_gpu(tree: Tree) -> Tree:
     """Rewrite `gpu: 0 | 1 | N` as a device and a number of workers."""
     if "gpu" not in tree:
         return tree
@@ -58,7 +79,7 @@ def translate_gpu(tree: Tree) -> Tree:
     return merge({"execution": {"workers": count}}, rest) if count > 1 else rest
 
 
-def translate_strategy(tree: Tree) -> Tree:
+def _translate_strategy(tree: Tree) -> Tree:
     """EasyFL's MAS application misspells `server.aggregation_strategy`."""
     if not isinstance(server := tree.get("server"), dict) or "aggregation_stragtegy" not in server:
         return tree
@@ -66,7 +87,7 @@ def translate_strategy(tree: Tree) -> Tree:
     return tree | {"server": {"aggregation_strategy": rest.pop("aggregation_stragtegy")} | rest}
 
 
-def clock_of_delays(section: object) -> Tree | None:
+def _clock_of_delays(section: object) -> Tree | None:
     """The section `clock` for EasyFL's `resource_heterogeneous`: log-normal speeds that vary as its delays do."""
     if not (isinstance(section, dict) and section.get("simulate")):
         return None

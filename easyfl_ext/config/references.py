@@ -18,6 +18,8 @@ _PENDING = "${_pending_}"
 
 
 def interpolate(tree: Tree) -> Tree:
+    if _is_literal(tree):
+        return tree
     try:
         conf = OmegaConf.create(tree)
         _resolve_one_by_one(list(_references(conf, tree)))
@@ -25,6 +27,15 @@ def interpolate(tree: Tree) -> Tree:
     except OmegaConfBaseException as error:
         fix = " To mean the letters ${, write \\${." if isinstance(error, GrammarParseError) else ""
         raise ConfigError(f"{error.full_key} cannot be used: {str(error).splitlines()[0]}{fix}") from None
+
+
+def _is_literal(value: object) -> bool:
+    """Whether OmegaConf would neither change nor refuse a value. To ask it takes half of a config's time."""
+    if isinstance(value, dict):
+        return all(type(key) is str and _is_literal(item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(map(_is_literal, value))
+    return "${" not in value if type(value) is str else value is None or type(value) in (bool, int, float)
 
 
 def _references(node: Any, plain: Any) -> Iterator[tuple[Any, Any, str]]:

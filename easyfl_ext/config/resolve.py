@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext import registry
-from easyfl_ext.config import easyfl_keys, unknown_keys
+from easyfl_ext.config import easyfl_keys, effects, unknown_keys
 from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, schema_of
 from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.references import interpolate
@@ -27,10 +28,25 @@ CORE_KEYS = _TOP_KEYS - {"metrics", "init_from"}
 PASSED_ON = "passed_on"
 
 
+class _Typed(NamedTuple):
+    """A complete config whose values have their types."""
+
+    tree: Tree
+    schema: Schema
+    #: The keys that the schema lacks.
+    unknown: list[str]
+    algorithm: Algorithm
+    classes: list[type]
+
+
 def load_config(file: Source = None, overrides: Source = None) -> DictConfig:
-    """The complete, checked config from a YAML file (or a dict) and overrides (`key=value` strings, or a dict).
+    """The complete config, with its keys, types and limits checked.
 
     `model` and `data.dataset` stay empty unless you name them, so a model or data registered later still applies.
+
+    Args:
+        file: A YAML file's path, a dict or a `DictConfig`.
+        overrides: `key=value` strings, or a dict. They win over `file`.
     """
     return resolve(file, overrides)[0]
 
@@ -42,71 +58,88 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
         raise ConfigError("own_sections is gone: a built-in key always has its built-in meaning. Rename your section.")
     if not predates(3):
         given.pop(PASSED_ON, None)
-    passed_on = given.get(PASSED_ON, [])
-    algorithm = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm))
-    delays = easyfl_keys.clock_of_delays(given.get(easyfl_keys.DELAYS))
-    layered = merge(_defaults_without_names(algorithm), {"clock": delays} if delays else {}, given)
-    classes = [cls for entries in (registry.clients, registry.servers) for cls in _classes(entries, algorithm, layered)]
-    has_own_class = not all(map(is_built_in, classes))
-    # A user's class may build on any algorithm's, and so read any algorithm's keys.
-    in_use = [
-        other
-        for other in registry.algorithms.named.values()
-        if other.name in (*layered, algorithm.name)
-        or other.client in classes
-        or other.server in classes
-        or (has_own_class and is_built_in(other.options))
-    ]
-    schema, unknown = without_keys(full_schema(), passed_on), list[str]()
-    optional = {name: schema[name] for name in OPTIONAL_SECTIONS if name in layered and name in schema}
-    defaults = defaults_of(without_keys(_schema(in_use), passed_on) | optional)
-    typed = interpolate(merge(defaults, layered, {"algorithm": algorithm.name}))
-    tree = check_values(typed, schema, unknown)
+    typed = _complete(given)
+    warnings = _judge_unknown_keys(typed, given)
+    _check_budgets(typed, given)
+    _check_options(typed, given)
+    if not predates(3) and (slips := effects.slips(typed.tree, flatten(given))):
+        raise ConfigError("\n".join([*slips, *effects.problems(typed.tree)]))
+    return OmegaConf.create(escaped(typed.tree)), warnings
 
-    warnings, declared = [], unknown_keys.declared_keys(classes) if has_own_class else None
-    for path in unknown:
-        if path == easyfl_keys.DELAYS and delays:
-            warnings.append(
-                f"EasyFL's {path} stands for clock={delays}. No client sleeps, and total_time is not used: "
-                "a turn's time follows from its steps and bytes, and is logged as clock/seconds."
-            )
-        elif path in (*easyfl_keys.IGNORED, easyfl_keys.DELAYS):
-            warnings.append(f"EasyFL's key {path} means nothing here and is ignored.")
-        elif path not in (*passed_on, PASSED_ON):
-            warnings += unknown_keys.judge(path, tree, schema, declared)
-    if tree["server"]["clients_per_round"] == 1 and isinstance(typed["server"]["clients_per_round"], float):
+
+def read_layers(*sources: Source) -> Tree:
+    """The keys that `sources` set, with no defaults and no checks.
+
+    A source that turns something off takes with it what earlier ones set for that, as `split_type=iid` does `alpha`.
+    """
+    schema = full_schema()
+    keys = flatten(schema)
+    given: Tree = {}
+    switched: set[tuple[str, effects.Effect]] = set()
+    for source in sources:
+        tree = easyfl_keys.translated(_nest_sections(read_source(source, keys), schema))
+        later = flatten(tree)
+        if "server.clients_per_round" in later and isinstance(given.get("server"), dict):
+            # Two keys for one number: the later wins.
+            given["server"].pop("client_share", None)
+        switched = {pair for pair in switched if pair[0] not in later} | effects.switched(flatten(given), later)
+        given = merge(given, tree)
+    if switched and not predates(3):
+        with suppress(ConfigError):  # It is for `resolve` to say, perhaps with more sources.
+            return without_keys(given, effects.turned_off(_complete(given).tree, switched))
+    return given
+
+
+def _complete(given: Tree) -> _Typed:
+    """Lay the user's keys over EasyFL's implied ones, the algorithm's defaults and the schema's."""
+    algorithm, passed_on = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm)), _passed_on(given)
+    layered = merge(
+        _defaults_without_names(algorithm), easyfl_keys.implied(given), given, {"algorithm": algorithm.name}
+    )
+    classes = [cls for entries in (registry.clients, registry.servers) for cls in _classes(entries, algorithm, layered)]
+    schema, unknown = without_keys(full_schema(), passed_on), list[str]()
+    defaults = defaults_of(without_keys(_sections_in_use(layered, classes), passed_on))
+    untyped = interpolate(merge(defaults, layered))
+    tree = check_values(untyped, schema, unknown)
+    if tree["server"]["clients_per_round"] == 1 and isinstance(untyped["server"]["clients_per_round"], float):
         raise ConfigError(
             "server.clients_per_round is a count, and 1.0 looks like a share. "
             "Write server.client_share=1.0 for all clients, or server.clients_per_round=1 for one."
         )
-    if "privacy" in optional:
-        _check_budget(layered["privacy"] or {})
-    if not _runs_sgdmf(algorithm, classes) and "sgdmf" not in passed_on:
-        if _asks_only_sgdmf_for_noise(given, schema) and not predates(3):
-            raise ConfigError(
-                "sgdmf.epsilon adds noise only under algorithm=sgdmf, so this run would have none. "
-                "Use privacy.epsilon and privacy.clip_norm, or leave it out."
-            )
-        # A config shows no budget that its run does not keep.
-        tree.get("sgdmf", {}).pop("epsilon", None)
-    if algorithm.options is not None and algorithm.name not in passed_on:
-        _run_own_checks(algorithm.name, algorithm.options, tree[algorithm.name])
-    return OmegaConf.create(escaped(tree)), warnings
+    return _Typed(tree, schema, unknown, algorithm, classes)
 
 
-def read_layers(*sources: Source) -> Tree:
-    """The keys that `sources` set, with no defaults and no checks."""
-    schema = full_schema()
-    keys = flatten(schema)
-    given: Tree = {}
-    for source in sources:
-        tree = easyfl_keys.translate_gpu(_nest_sections(read_source(source, keys), schema))
-        tree = easyfl_keys.translate_strategy(tree)
-        if "server.clients_per_round" in flatten(tree) and isinstance(given.get("server"), dict):
-            # Two keys for one number: the later wins.
-            given["server"].pop("client_share", None)
-        given = merge(given, tree)
-    return given
+def _sections_in_use(layered: Tree, classes: list[type]) -> Schema:
+    """The sections that get their defaults: the core's, those that are set, and those that the classes may read."""
+    # A user's class may build on any built-in algorithm, or be a copy of one.
+    may_read_any = not all(map(is_built_in, classes))
+    algorithms = [
+        other
+        for other in registry.algorithms.named.values()
+        if other.name in (*layered, layered["algorithm"])
+        or other.client in classes
+        or other.server in classes
+        or (may_read_any and is_built_in(other.options))
+    ]
+    return _schema(algorithms) | {name: schema_of(own) for name, own in OPTIONAL_SECTIONS.items() if name in layered}
+
+
+def _judge_unknown_keys(typed: _Typed, given: Tree) -> list[str]:
+    """Each is EasyFL's, or a class's, or refused. Gives the warnings."""
+    declared = {*unknown_keys.declared_keys(typed.classes), *flatten(read_source(typed.algorithm.defaults))}
+    # An algorithm declares its keys. A class that is registered alone may be EasyFL's, which declares nothing.
+    has_own_class = not all(map(registry.belongs_to_algorithm, typed.classes))
+    warnings = []
+    for path in typed.unknown:
+        if warning := easyfl_keys.warning_for(path, given):
+            warnings.append(warning)
+        elif path not in (*_passed_on(given), PASSED_ON):
+            warnings += unknown_keys.judge(path, typed.tree, typed.schema, declared, has_own_class)
+    return warnings
+
+
+def _passed_on(given: Tree) -> list[str]:
+    return given.get(PASSED_ON, []) if predates(3) else []
 
 
 def full_schema() -> Schema:
@@ -152,14 +185,14 @@ def _nest_sections(tree: Tree, schema: Schema) -> Tree:
 
 
 def _schema(algorithms: list[Algorithm]) -> Schema:
-    schema = schema_of(Config)
+    schema = dict(schema_of(Config))
     for algorithm in algorithms:
         if algorithm.options is not None:
             if algorithm.name in (*_TOP_KEYS, *OPTIONAL_SECTIONS):
                 raise ConfigError(f"An algorithm with options cannot be named '{algorithm.name}', a config key.")
             schema[algorithm.name] = schema_of(algorithm.options)
         if algorithm.client_options is not None:
-            schema["client"].update(schema_of(algorithm.client_options))
+            schema["client"] = schema["client"] | schema_of(algorithm.client_options)
     return schema
 
 
@@ -171,18 +204,28 @@ def _defaults_without_names(algorithm: Algorithm) -> Tree:
 def _classes(entries: Registry[type], algorithm: Algorithm, tree: Tree) -> list[type]:
     """The mixins and the class behind them, from a config that has not been checked yet."""
     section = tree[entries.kind] if isinstance(tree.get(entries.kind), dict) else {}
-    picked = registry.pick_class(entries, str(section.get("name") or ""), getattr(algorithm, entries.kind))
-    names = as_texts(f"{entries.kind}.mixins", section.get("mixins"))
-    return [*registry.find_mixins(entries, names), *filter(None, [picked])]
+    name, mixins = str(section.get("name") or ""), as_texts(f"{entries.kind}.mixins", section.get("mixins"))
+    return registry.classes_in_use(entries, algorithm, {"name": name, "mixins": mixins})
 
 
-def _check_budget(privacy: Tree) -> None:
-    """`log_raw_figures` alone asks for no privacy: it is also for an algorithm with noise of its own."""
-    if "epsilon" not in privacy and privacy.keys() != {"log_raw_figures"}:
-        raise ConfigError(
-            "The section privacy has no epsilon, so the run would have no noise. Set privacy.epsilon, "
-            "or write privacy.epsilon=null for a run without noise."
-        )
+def _check_budgets(typed: _Typed, given: Tree) -> None:
+    """A config shows no budget that its run does not keep."""
+    layered, passed_on = merge(read_source(typed.algorithm.defaults), given), _passed_on(given)
+    if "privacy" in layered and "privacy" not in passed_on:
+        privacy = layered["privacy"] or {}
+        # `log_raw_figures` alone asks for no privacy: it is also for an algorithm with noise of its own.
+        if "epsilon" not in privacy and privacy.keys() != {"log_raw_figures"}:
+            raise ConfigError(
+                "The section privacy has no epsilon, so the run would have no noise. Set privacy.epsilon, "
+                "or write privacy.epsilon=null for a run without noise."
+            )
+    if not _runs_sgdmf(typed.algorithm, typed.classes) and "sgdmf" not in passed_on:
+        if _asks_only_sgdmf_for_noise(given, typed.schema) and not predates(3):
+            raise ConfigError(
+                "sgdmf.epsilon adds noise only under algorithm=sgdmf, so this run would have none. "
+                "Use privacy.epsilon and privacy.clip_norm, or leave it out."
+            )
+        typed.tree.get("sgdmf", {}).pop("epsilon", None)
 
 
 def _runs_sgdmf(algorithm: Algorithm, classes: list[type]) -> bool:
@@ -197,10 +240,11 @@ def _asks_only_sgdmf_for_noise(given: Tree, schema: Schema) -> bool:
     return is_asked and given["sgdmf"] != defaults_of(schema["sgdmf"])
 
 
-def _run_own_checks(name: str, options: type, values: Tree) -> None:
-    """Give an options dataclass's `__post_init__` its say."""
-    if hasattr(options, "__post_init__"):
-        known = {field.name: values[field.name] for field in dataclasses.fields(options)}
+def _check_options(typed: _Typed, given: Tree) -> None:
+    """Give the `__post_init__` of the algorithm's options its say."""
+    name, options = typed.algorithm.name, typed.algorithm.options
+    if options is not None and hasattr(options, "__post_init__") and name not in _passed_on(given):
+        known = {field.name: typed.tree[name][field.name] for field in dataclasses.fields(options)}
         try:
             OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(options), known))
         except ValueError as error:

@@ -21,21 +21,26 @@ def declared_keys(classes: Iterable[type]) -> set[str]:
     return {key for keys in listed for key in ([keys] if isinstance(keys, str) else keys)}
 
 
-def judge(path: str, tree: Tree, schema: Schema, declared: Collection[str] | None) -> list[str]:
-    """The warning, if any, for a key of `tree` that may pass. `declared` is None without a class of the user's own."""
+def is_declared(key: str, declared: Collection[str]) -> bool:
+    return any(f"{key}.".startswith(f"{listed}.") for listed in declared)
+
+
+def judge(path: str, tree: Tree, schema: Schema, declared: Collection[str], has_own_class: bool) -> list[str]:
+    """The warning, if any, for a key of `tree` that may pass."""
     known = flatten(schema)
     if (section := path.rpartition(".")[0]) not in OPEN_SECTIONS:
         beside = [key for key in known if key.startswith(f"{section}.")]
         raise ConfigError(f"Unknown key {path}. Did you mean {nearest_key(path, dict.fromkeys(beside) or known)}?")
     within = [key for key in flatten(tree) if key.startswith(f"{path}.")]
-    undeclared = [key for key in within or [path] if not any(f"{key}.".startswith(f"{own}.") for own in declared or ())]
+    undeclared = [key for key in within or [path] if not is_declared(key, declared)]
     if not undeclared:
         return []
     slips = [(key, meant) for key in (path, *undeclared) if (meant := _meant_by(key, known))]
-    if declared is None:
+    if not has_own_class:
         key, meant = slips[0] if slips else (path, nearest_key(path, known))
         raise ConfigError(
-            f"Unknown key {key}. Did you mean {meant}? (A key of your own passes once your class is registered.)"
+            f"Unknown key {key}. Did you mean {meant}? (A key of your own passes once a class in use lists it in "
+            "config_keys.)"
         )
     for key, meant in slips:
         raise ConfigError(

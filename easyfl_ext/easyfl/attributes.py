@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from easyfl_ext.inspection import is_built_in
-
 Value = TypeVar("Value")
 REMOTE = (
     "EasyFL's gRPC training has no counterpart in code: leave it out. The same classes train across machines with "
@@ -57,7 +55,4 @@ class EasyFLNames:
 def uncalled_methods(cls: type, base: type) -> dict[str, str]:
     """The methods of `cls` that EasyFL would call and a run here does not, each with what to use instead."""
     absent = {name: value for parent in base.__mro__ for name, value in vars(parent).items() if type(value) is Absent}
-    methods = {name: getattr(cls, name, None) for name in absent}
-    return {
-        name: absent[name].advice for name, method in methods.items() if callable(method) and not is_built_in(method)
-    }
+    return {name: value.advice for name, value in absent.items() if callable(getattr(cls, name, None))}

@@ -1,38 +1,65 @@
 """Which client, server, model and data a run uses: a name wins over an unnamed registration, then the default."""
 
+import difflib
 import logging
-from types import FunctionType
+from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
 from easyfl_ext.client.base import BaseClient
+from easyfl_ext.config import effects
+from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.easyfl.attributes import uncalled_methods
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in
-from easyfl_ext.planning.mixins import clashes, compose
-from easyfl_ext.registry import Registry
+from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.planning.mixins import clashes, compose, hooks_of
+from easyfl_ext.registry import Registry, means_unnamed
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 BASES: dict[str, type] = {"client": BaseClient, "server": BaseServer}
-#: The first release's models and data sets. A later built-in does not displace what a program registers without a name.
-FIRST_NAMES = (
-    *("cnn", "lenet", "lenet_bn", "mf", "mlp", "multitask", "resnet18", "resnet_multitask"),
-    *("cifar10", "cifar100", "fashion_mnist", "image_folder", "leaf", "mnist", "multi_fashion", "ratings", "rooms"),
-    *("synthetic", "table", "taskonomy"),
-)
+#: How like a hook's name another must be, from 0 to 1, to be taken for a slip.
+_NEAR = 0.9
+_RESET = "Call easyfl_ext.reset() to forget it"
+
+
+def problems(conf: DictConfig) -> Iterator[str]:
+    """A sentence for each key, class, model or data set that a run is given and would not use. It needs no data."""
+    if predates(3):
+        return
+    yield from effects.problems(as_tree(conf))
+    for entries, key, name in (
+        (registry.models, "model", conf.model),
+        (registry.datasets, "data.dataset", conf.data.dataset),
+    ):
+        if entries.unnamed is not None and not means_unnamed(entries, name) and entries[name] is not entries.unnamed:
+            yield f"The registered {entries.kind} is passed over, as {key} is '{name}'. {_RESET}, or leave {key} out."
+    try:
+        classes = {entries.kind: class_in_use(entries, conf) for entries in (registry.clients, registry.servers)}
+    except ConfigError as error:
+        yield str(error)
+        return
+    for entries in (registry.clients, registry.servers):
+        yield from _lost_halves(entries, conf, classes)
+        yield from _passed_over(entries, conf, classes[entries.kind])
+        if mixins := registry.find_mixins(entries, conf[entries.kind].mixins):
+            yield from clashes(mixins, classes[entries.kind], BASES[entries.kind])
 
 
 def choose_classes(conf: DictConfig) -> tuple[type[BaseClient], type[BaseServer]]:
-    """The run's two classes, with a warning for whatever of them will not run."""
-    for entries in (registry.clients, registry.servers):
-        _warn_of_losses(entries, conf)
-    return class_in_use(registry.clients, conf), class_in_use(registry.servers, conf)
+    """The run's two classes, with a warning for each of their methods that looks like a hook and is none."""
+    if found := list(problems(conf)):
+        raise ConfigError("\n".join(found))
+    client, server = class_in_use(registry.clients, conf), class_in_use(registry.servers, conf)
+    for warning in (*_false_hooks(client, BaseClient), *_false_hooks(server, BaseServer)):
+        logger.warning(warning)
+    return client, server
 
 
 def class_in_use(entries: Registry[type], conf: DictConfig) -> type:
@@ -69,43 +96,54 @@ def _picked(entries: Registry[type], conf: DictConfig) -> type:
     return chosen
 
 
-def _warn_of_losses(entries: Registry[type], conf: DictConfig) -> None:
-    name, algorithm, unnamed = conf[entries.kind].name, conf.algorithm, entries.unnamed
-    chosen, default = _picked(entries, conf), getattr(registry.find_algorithm(algorithm), entries.kind)
-    if default is not None and not issubclass(chosen, default):
-        logger.warning(
-            "%s.name is '%s', so %s takes the place of %s, and that half of '%s' does not run. "
-            "To keep it, use %s.mixins=[%s] instead, or subclass %s.",
-            *(entries.kind, name, chosen.__name__, default.__name__, algorithm, entries.kind, name, default.__name__),
+def _lost_halves(entries: Registry[type], conf: DictConfig, classes: dict[str, type]) -> Iterator[str]:
+    kind, other = entries.kind, "server" if entries.kind == "client" else "client"
+    algorithm = registry.find_algorithm(conf.algorithm)
+    name, default = conf[kind].name, getattr(algorithm, kind)
+    # Where the half is a loop of its own, another loop may serve the server, as EasyFL's MAS client does.
+    is_rewritten = (
+        algorithm.server and getattr(default, "unused_hooks", ()) and overrides(classes[kind], BaseClient, "train")
+    )
+    if default is not None and not issubclass(classes[kind], default) and not is_rewritten:
+        yield (
+            f"{kind}.name is '{name}', so {entries[name].__name__} takes the place of {default.__name__}, and that "
+            f"half of '{conf.algorithm}' does not run. Use {kind}.mixins=[{name}], or subclass {default.__name__}."
         )
-    mixins, composed = registry.find_mixins(entries, conf[entries.kind].mixins), class_in_use(entries, conf)
-    for clash in clashes(mixins, composed, BASES[entries.kind]) if mixins else ():
-        logger.warning(clash)
-    other = "server" if entries.kind == "client" else "client"
-    for mixin in conf[entries.kind].mixins:
+    for mixin in conf[kind].mixins:
         half = None if mixin in entries else getattr(registry.algorithms[mixin], other)
-        if half is not None and mixin not in conf[other].mixins:
-            logger.warning(
-                "The %s of '%s' does not run. To have it, add '%s' to %s.mixins.", other, mixin, mixin, other
-            )
-    if unnamed is not None and unnamed is not chosen and unnamed not in mixins:
-        reason = (
-            f"{entries.kind}.name is '{name}'"
-            if name
-            else f"it does not subclass {chosen.__name__}, the {entries.kind} of '{algorithm}'"
+        if half is not None and not issubclass(classes[other], half):
+            yield f"The {kind} of '{mixin}' would run without its {other}. Add {mixin} to {other}.mixins."
+
+
+def _passed_over(entries: Registry[type], conf: DictConfig, in_use: type) -> Iterator[str]:
+    kind, name, algorithm = entries.kind, conf[entries.kind].name, conf.algorithm
+    if (unnamed := entries.unnamed) is not None and not issubclass(in_use, unnamed):
+        default = getattr(registry.find_algorithm(algorithm), kind) or BASES[kind]
+        reason = f"{kind}.name is '{name}'" if name else f"it does not subclass {default.__name__}"
+        yield (
+            f"The registered {kind} {unnamed.__name__} is passed over under '{algorithm}', as {reason}. {_RESET}, "
+            f"or register it by name and list it in {kind}.mixins."
         )
-        logger.warning("The registered %s %s is passed over: %s.", entries.kind, unnamed.__name__, reason)
-    for method, advice in uncalled_methods(composed, BASES[entries.kind]).items():
-        logger.warning(
-            "%s.%s is not a stage here, as it is in EasyFL: it runs only if your own code calls it. %s",
-            *(composed.__name__, method, advice),
+    if (namesake := entries.named.get(algorithm)) is not None and not name and not issubclass(in_use, namesake):
+        yield (
+            f"The registered {kind} {namesake.__name__} is passed over, as '{algorithm}' is also an algorithm's name. "
+            "Register it under another."
         )
 
 
-def means_unnamed(entries: Registry[Any], name: str) -> bool:
-    """Whether a run whose config gives this name uses the unnamed registration. Then the name is only a label."""
-    is_taken = name in entries and (name in FIRST_NAMES or not _is_shipped(entries[name]))
-    return entries.unnamed is not None and not is_taken
+def _false_hooks(cls: type, base: type) -> Iterator[str]:
+    """A warning for each method that its author may take for a hook. It may as well be a helper."""
+    for method, advice in uncalled_methods(cls, base).items():
+        yield (
+            f"{cls.__name__}.{method} is not a stage here, as it is in EasyFL: it runs only if your own code calls it. "
+            f"{advice}"
+        )
+    for owner in (owner for owner in cls.__mro__ if owner not in base.__mro__):
+        free = [hook for hook in hooks_of(base) if not hook.startswith("_") and hook not in vars(owner)]
+        for method in hooks_of(owner):
+            is_public = not (method.startswith("_") or hasattr(base, method))
+            if is_public and (near := difflib.get_close_matches(method.lower(), free, n=1, cutoff=_NEAR)):
+                yield f"{owner.__name__}.{method} is no hook, so the run never calls it. Did you mean {near[0]}?"
 
 
 def unnamed_kinds(conf: DictConfig) -> list[str]:
@@ -116,11 +154,6 @@ def unnamed_kinds(conf: DictConfig) -> list[str]:
 def is_built_in_data(conf: DictConfig) -> bool:
     name = conf.data.dataset
     return is_built_in(registry.datasets.named.get(name)) and not means_unnamed(registry.datasets, name)
-
-
-def _is_shipped(entry: object) -> bool:
-    """A user's data is wrapped in a function of the registry's, and a user's instance may be of a built-in class."""
-    return is_built_in(entry) and isinstance(entry, type | FunctionType) and entry.__module__ != registry.__name__
 
 
 def choose_named(entries: Registry[Any], key: str, conf: DictConfig, fallback: str) -> tuple[Any, str]:
@@ -135,10 +168,6 @@ def choose_named(entries: Registry[Any], key: str, conf: DictConfig, fallback: s
                 name,
             )
         return entries.unnamed, name
-    if entries.unnamed is not None:
-        logger.warning(
-            "The registered %s is passed over: %s is '%s'. To use it, leave that out.", entries.kind, key, name
-        )
     defaults = flatten(read_source(registry.find_algorithm(conf.algorithm).defaults))
     name = name or defaults.get(key) or fallback
     return entries[name], name

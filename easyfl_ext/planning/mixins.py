@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from easyfl_ext.errors import ConfigError, first_line
-from easyfl_ext.inspection import is_built_in, names_in
+from easyfl_ext.inspection import is_built_in
+from easyfl_ext.registry import belongs_to_algorithm
 
 
 def compose(mixins: Sequence[type], own: type, kind: str) -> type:
@@ -31,22 +32,29 @@ def compose(mixins: Sequence[type], own: type, kind: str) -> type:
         raise ConfigError(f"{kind}.mixins cannot go in front of {own.__name__}: {first_line(error)}") from None
 
 
+def hooks_of(base: type) -> list[str]:
+    return [name for name, value in vars(base).items() if inspect.isroutine(value)]
+
+
 def clashes(mixins: Sequence[type], composed: type, base: type) -> Iterator[str]:
-    """A warning for each hook of a mixin that hides another class's, or that the algorithm never calls."""
-    hooks = [name for name, value in vars(base).items() if inspect.isroutine(value) and name != "__init__"]
-    added = {cls for mixin in mixins for cls in mixin.__mro__} - set(composed.__bases__[-1].__mro__)
-    for hook in ("__init__", *hooks):
+    """A sentence for each hook of a mixin that the algorithm never calls, or that may hide another class's."""
+    behind = composed.__bases__[-1].__mro__
+    vouched = {cls for mixin in mixins if getattr(mixin, "calls_super", False) for cls in mixin.__mro__}
+    for hook in hooks_of(base):
         definers = [cls for cls in composed.__mro__ if hook in vars(cls) and cls not in base.__mro__]
+        unused_by = next((cls for cls in composed.__mro__ if hook in vars(cls).get("unused_hooks", ())), None)
         for place, cls in enumerate(definers):
-            if cls not in added:
+            if cls in behind:
                 continue
+            name = f"{cls.__name__}.{hook}"
             # To replace what it inherits is a class's own affair.
-            hidden = [other for other in definers[place + 1 :] if not issubclass(cls, other)]
-            if hidden and hook not in names_in(vars(cls)[hook]):
+            hidden = next((other.__name__ for other in definers[place + 1 :] if not issubclass(cls, other)), None)
+            if unused_by and not issubclass(unused_by, cls):
+                yield f"{unused_by.__name__} trains without {hook}, so {name} has no effect. Change client.mixins."
+            elif hidden and hook == "train" and vars(cls).get("unused_hooks") and cls not in vouched:
+                yield f"{name} is a loop of its own, so {hidden}.train would never run. Change client.mixins."
+            elif hidden and cls not in vouched and not belongs_to_algorithm(cls):
                 yield (
-                    f"{cls.__name__}.{hook} does not call super().{hook}, so {hidden[0].__name__}.{hook} never runs. "
-                    "Call it, unless that is what you want."
+                    f"{name} stands in front of {hidden}.{hook}, which runs only if it calls super().{hook}. "
+                    "See that the mixin's hooks do so, and say it on the class: calls_super = True"
                 )
-                break
-            if unused_by := next((own for own in composed.__mro__ if hook in vars(own).get("unused_hooks", ())), None):
-                yield f"{unused_by.__name__} trains without {hook}, so {cls.__name__}.{hook} has no effect."

@@ -11,11 +11,10 @@ from omegaconf import OmegaConf
 
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, load_config, option
-from easyfl_ext.algorithms.fedprox import FedProxClient
 from easyfl_ext.cli import main
 from easyfl_ext.config.resolve import full_schema, read_layers
 from easyfl_ext.config.settings import flatten
-from tests.support import BASE, REPOSITORY, Net, assert_identical, register_problem, run
+from tests.support import BASE, REPOSITORY, assert_identical, register_problem, run
 
 
 @pytest.mark.parametrize(
@@ -130,26 +129,6 @@ def test_an_algorithms_options_are_typed_and_checked():
             load_config({"algorithm": "mine"}, [override])
 
 
-def test_a_name_wins_over_an_unnamed_registration_which_wins_over_the_default(caplog):
-    unrelated, related = type("Unrelated", (BaseClient,), {}), type("Related", (FedProxClient,), {})
-    conf = load_config({**BASE, "server.rounds": 1})
-    register_problem()
-    easyfl_ext.register_client(related, name="related")
-
-    def announced(**changes):
-        caplog.clear()
-        result = easyfl_ext.run(OmegaConf.merge(conf, changes))
-        return re.search(r"client (\w+), server", caplog.text)[1], type(result.model), "passed over" in caplog.text
-
-    easyfl_ext.register_client(unrelated)
-    assert announced() == ("Unrelated", Net, False)
-    assert announced(algorithm="fedprox") == ("FedProxClient", Net, True)
-    assert announced(client={"name": "related"}) == ("Related", Net, True)
-    easyfl_ext.register_client(related)
-    assert announced(algorithm="fedprox") == announced(algorithm="related") == ("Related", Net, False)
-    assert announced(model="mlp")[1:] == (easyfl_ext.models.Classifier, True)
-
-
 def test_run_leaves_its_config_alone_and_the_stored_one_repeats_it():
     conf = {**BASE, "model": "mlp", "data": {"samples_per_client": 8}, "client": {"optimizer": {"momentum": 0.5}}}
     before = copy.deepcopy(conf)
@@ -167,11 +146,6 @@ def test_the_reference_lists_every_core_key_with_its_default():
     assert {key: OmegaConf.create(f"v: {value}").v for key, value in listed.items()} == {
         key: entry.default for key, entry in keys.items()
     }
-
-
-@pytest.mark.parametrize("file", sorted(path.name for path in (REPOSITORY / "configs").glob("*.yaml")))
-def test_every_ready_config_loads(file):
-    assert load_config(REPOSITORY / "configs" / file).server.rounds > 1
 
 
 def test_dotted_keys_work_within_a_section_but_not_within_a_value():

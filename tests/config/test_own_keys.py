@@ -80,6 +80,14 @@ def test_a_class_may_declare_a_near_miss_but_not_a_key_of_a_feature(caplog):
         load_config({**BUDGET, "privacy.mine": 1})
 
 
+def test_an_algorithm_takes_only_the_keys_that_it_declares():
+    easyfl_ext.register_algorithm("mine", client=Mine, defaults={"client.warm_up": 1})
+    assert load_config({"algorithm": "mine", "client.warm_up": 2}).client.warm_up == 2
+    for algorithm in ("mine", "fedprox"):
+        with pytest.raises(ConfigError, match=r"Unknown key client\.cool_down"):
+            load_config({"algorithm": algorithm, "client.cool_down": 2})
+
+
 def test_the_keys_of_easyfls_applications_pass():
     easyfl_ext.register_client(Mine)
     client = ["model", "gaussian", "image_size", "random_selection", "momentum_update", "test_every", "buc.batch_size"]

@@ -1,7 +1,5 @@
 """An add-on that is written once goes in front of any algorithm."""
 
-import logging
-
 import pytest
 import torch
 
@@ -27,6 +25,8 @@ from tests.support import (
 
 class Shaken:
     """A loss term, and noise that grows with the client's turns."""
+
+    calls_super = True
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -75,7 +75,7 @@ def add_ons():
 
 
 @pytest.mark.parametrize("algorithm", mostly_slow([*CLASSIFICATION_ALGORITHMS, "mas"]))
-def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm, caplog):
+def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm):
     register_tasks() if algorithm == "mas" else register_problem(seeded_model(norm=True))
     # An asynchronous server has no cohort to select, and Power-of-Choice is a selection itself.
     settings = {
@@ -88,7 +88,6 @@ def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm, caplog):
 
     assert_same_run(mixed, run(settings))
     assert differ(mixed.client_model(mixed.clients[0]), plain.client_model(plain.clients[0]))
-    assert "super()" not in caplog.text
 
 
 @pytest.mark.parametrize("hook", ["compute_loss", "penalty"])
@@ -102,7 +101,7 @@ def test_a_term_of_the_loss_is_weight_decay(algorithm, hook):
     def penalty(self):
         return Penalty(0.1, {name: 0.1 * weight.detach() for name, weight in self.model.named_parameters()})
 
-    decay = type("Decay", (), {hook: locals()[hook]})
+    decay = type("Decay", (), {hook: locals()[hook], "calls_super": True})
     easyfl_ext.register_client(decay, name="decay")
     register_tasks() if algorithm == "mas" else register_problem()
     settings = {"algorithm": algorithm, "mas.groups": [["a", "b"], ["c"]], "mas.merge_rounds": 1}
@@ -136,6 +135,8 @@ def test_a_resume_needs_the_mixins_and_ends_as_an_unbroken_run():
 @pytest.mark.slow
 def test_mixins_reach_workers():
     class Local:
+        calls_super = True
+
         def post_train(self):
             super().post_train()
             self.seen = [*getattr(self, "seen", []), self.post_train]
@@ -159,28 +160,37 @@ def test_a_sweep_varies_mixins_and_a_report_names_them():
     assert "Settings: 2" in text and "fedprox" in text
 
 
-def test_hooks_that_hide_each_other_or_never_run_get_a_warning(caplog):
-    class Selfish(BaseClient):
-        def post_train(self):
-            pass
+class Selfish(BaseClient):
+    def post_train(self):
+        pass
 
-        def load_optimizer(self, conf):
-            return super().load_optimizer(conf)
+    def load_optimizer(self, conf):
+        return super().load_optimizer(conf)
 
+
+@pytest.mark.parametrize(
+    ("algorithm", "keys", "message"),
+    [
+        ("feddyn", {"mixins": ["selfish"]}, "Selfish.post_train stands in front of FedDynClient.post_train"),
+        ("fedavg", {"mixins": ["selfish", "shaken"]}, "in front of Shaken.post_train.*calls_super = True"),
+        ("fedrep", {"mixins": ["selfish"]}, "FedRepClient trains without load_optimizer, so Selfish.load_optimizer"),
+        ("mas", {"mixins": ["fedrep"]}, "MASClient.train would never run"),
+        ("feddyn", {"name": "selfish"}, r"half of 'feddyn' does not run. Use client.mixins=\[selfish\]"),
+        ("fedavg", {"mixins": ["scaffold"]}, "Add scaffold to server.mixins"),
+    ],
+)
+def test_a_hook_or_a_half_that_may_never_run_is_refused(algorithm, keys, message):
+    easyfl_ext.register_client(Selfish, name="selfish")
+    with pytest.raises(ConfigError, match=message):
+        run(algorithm=algorithm, client=keys)
+
+
+def test_a_mixin_that_hides_nothing_declares_nothing_and_two_halves_make_an_algorithm():
     register_problem()
     easyfl_ext.register_client(Selfish, name="selfish")
-    with caplog.at_level(logging.WARNING):
-        run({"client.mixins": ["selfish"], "server.rounds": 1})
-        assert not caplog.records
-        run({"client.mixins": ["selfish"], "server.rounds": 1}, algorithm="feddyn")
-        run({"client.mixins": ["selfish", "shaken"], "server.rounds": 1}, algorithm="fedrep")
-        run({"client.name": "selfish", "server.rounds": 1}, algorithm="feddyn")
-        run({"client.mixins": ["scaffold"], "server.rounds": 1})
-    assert "add 'scaffold' to server.mixins" in caplog.text
-    assert "Selfish.post_train does not call super().post_train, so FedDynClient.post_train never runs" in caplog.text
-    assert "so Shaken.post_train never runs" in caplog.text
-    assert "FedRepClient trains without load_optimizer, so Selfish.load_optimizer has no effect" in caplog.text
-    assert "use client.mixins=[selfish] instead" in caplog.text
+    halves = {"client.mixins": ["scaffold"], "server.mixins": ["scaffold"], "server.rounds": 2}
+    assert_same_run(run(halves), run({"server.rounds": 2}, algorithm="scaffold"))
+    assert len(run({"client.mixins": ["selfish"], "server.rounds": 1}).history) == 1
 
 
 @pytest.mark.parametrize(
