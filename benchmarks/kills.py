@@ -51,7 +51,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
         "model_args.width": 4,
         "mas.merge_rounds": 3,
     },
-    "sgdmf": {"sgdmf": {"noise_seed": 1}, "data.samples_per_client": 300},
+    "sgdmf": {"sgdmf": {"noise_seed": 1}},
     **{name: {**CLASSIFIER, "model": "lora_mlp", "data.dataset": "synthetic"} for name in ("ffalora", "fedexlora")},
     "stateful": {**CLASSIFIER, "compression.upload": "topk", "server.dropout_rate": 0.2},
 }

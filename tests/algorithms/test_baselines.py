@@ -235,7 +235,7 @@ def test_fedrep_takes_no_momentum(simulate, options, head, body):
     model = seeded_model()
     expected = keeping(model, "head.", train)
 
-    result = simulate("fedrep", model, options, momentum=0.6)
+    result = simulate("fedrep", model, options, momentum=0.9)
 
     for cid in SIZES:
         assert_close(result.client_model(cid), expected[cid])

@@ -251,7 +251,8 @@ def test_perfedavg(simulate, alpha, steps):
     model = seeded_model()
     w = federate(model, train)
 
-    result = simulate("perfedavg", model, {"alpha": alpha}, 0.6, settings={"client.local_steps": steps})
+    limit = {"client.local_steps": steps, "client.local_epoch": 1} if steps else {}
+    result = simulate("perfedavg", model, {"alpha": alpha}, 0.6, settings=limit)
 
     assert_close(result, w)
     for cid in SIZES:
@@ -407,7 +408,7 @@ SAMPLE_PRIVACY = {"privacy.unit": "sample", "privacy.clip_norm": 1, "privacy.eps
     [
         ("fedsam", {"client.optimizer.type": "LBFGS"}, "SGD or Adam"),
         ("fedlc", SAMPLE_PRIVACY, "class counts"),
-        ("fedavg", {**SAMPLE_PRIVACY, "client.mixins": ["fedlc"]}, "class counts"),
+        ("fedavg", {**SAMPLE_PRIVACY, "client.mixins": ["fedlc"], "server.mixins": ["fedlc"]}, "class counts"),
         ("qfedavg", SAMPLE_PRIVACY, "by its loss"),
         ("qfedavg", {"privacy.clip_norm": 1, "privacy.epsilon": None}, "sends extras"),
         ("qfedavg", {"server.aggregation_strategy": "median"}, "robust rules"),

@@ -499,6 +499,7 @@ PER_SAMPLE = {**PRIVATE, "privacy.unit": "sample"}
 )
 def test_what_cannot_be_right_is_refused(algorithm, settings, message):
     register_problem()
-    easyfl_ext.register_model(Fixed, name="fixed")
+    if "model" in settings:
+        easyfl_ext.register_model(Fixed)
     with pytest.raises(ConfigError, match=message):
         run(settings, algorithm=algorithm)

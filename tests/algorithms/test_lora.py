@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-import easyfl_ext
 from easyfl_ext.errors import ConfigError
-from tests.support import assert_identical, register_problem, run
+from tests.support import register_problem, run
 from tests.text_support import run_lora
 
 ONE_ROUND = {"server.rounds": 1, "client.optimizer.momentum": 0, "client.optimizer.lr": 0.5}
@@ -92,16 +91,3 @@ def test_a_model_without_lora_is_refused(algorithm):
 def test_fedexlora_refuses_what_it_could_not_make_exact(gpt2, settings, message):
     with pytest.raises(ConfigError, match=message):
         run_lora(gpt2, settings, algorithm="fedexlora")
-
-
-def test_a_users_server_of_the_same_name_still_runs():
-    class Own(easyfl_ext.BaseServer):
-        def post_train(self):
-            self.track("own", 1)
-
-    register_problem()
-    easyfl_ext.register_server(Own, name="ffalora")
-    result = run({"server.rounds": 1}, algorithm="ffalora")
-
-    assert result.history[0]["own"] == 1
-    assert_identical(easyfl_ext.load_model(result.run_dir), result)

@@ -101,6 +101,7 @@ def test_it_also_runs_under_the_mas_server_when_named():
 
     own, built_in = run({**ROOMS, "client.name": "mine"}, algorithm="mas"), run(ROOMS, algorithm="mas")
 
+    assert own.summary["displaced_by"] == {"client": "MultiTaskClient"}
     assert own.summary["groups"] == built_in.summary["groups"]
     assert_close(own, built_in, tolerance=1e-4)
 

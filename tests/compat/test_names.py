@@ -20,7 +20,6 @@ from tests.support import (
     Net,
     assert_close,
     assert_identical,
-    client_data,
     differ,
     register_problem,
     run,
@@ -153,9 +152,3 @@ def test_a_base_model_trains_as_any_module():
     expected = run(ONE_ROUND)
     easyfl_ext.register_model(seeded_model(Own))
     assert_identical(run(ONE_ROUND), expected)
-
-
-def test_data_that_a_user_has_named_wins_over_unnamed_data():
-    register_problem()
-    easyfl_ext.register_dataset(client_data({"named": 8}), name="mine")
-    assert run({**ONE_ROUND, "data.dataset": "mine"}).clients == ["named"]

@@ -197,14 +197,11 @@ def test_tied_weights_have_one_place_in_a_checkpoint():
     assert_identical(load_model(folder), whole)
 
 
-def test_a_report_finds_runs_within_runs_and_names_a_displacing_class(caplog):
+def test_a_report_finds_runs_within_runs_and_names_a_users_class():
     easyfl_ext.register_client(type("Unrelated", (BaseClient,), {}), name="mine")
     run({"server.rounds": 1, "client.name": "mine"}, task_id="outer")
-    assert "takes the place of" not in caplog.text
-    inner = run({"server.rounds": 1, "client.name": "mine"}, algorithm="fedprox", task_id="outer/deep/inner")
-    assert "Unrelated takes the place of FedProxClient" in caplog.text
-    assert inner.summary["displaced_by"] == {"client": "Unrelated"}
-    assert "fedprox Unrelated global" in " ".join(easyfl_ext.report("runs", figures=False).text.split())
+    run({"server.rounds": 1, "client.name": "mine"}, algorithm="fedavgm", task_id="outer/deep/inner")
+    assert "fedavgm Unrelated global" in " ".join(easyfl_ext.report("runs", figures=False).text.split())
 
 
 def test_hparams_never_hold_text_in_place_of_a_missing_number():

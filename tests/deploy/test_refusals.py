@@ -176,6 +176,7 @@ def test_a_site_keeps_its_traceback(caplog):
 
 @pytest.mark.slow
 def test_sites_that_do_not_fit_stop_the_start_unless_enough_are_left():
+    easyfl_ext.registry.models.unnamed = None
     conf = {**BASE, "model": "mlp", "model_args.hidden": [6], "server.rounds": 1}
     configs = local_sites(conf)
     link = InProcess(configs | {"b": configs["b"] | {"model_args": {"hidden": [7]}}})

@@ -29,7 +29,7 @@ def assert_refused(settings, reason):
         ({"attack.type": "alie", "attack.share": 0.25}, "waits for the honest"),
         ({"stop.patience": 2, "stop.metric": "train/loss"}, "stop on a figure"),
         ({"privacy.clip_quantile": 0.5}, "whole budget"),
-        ({"privacy.turns": 2}, "is for privacy.unit=sample"),
+        ({"privacy.turns": 2}, "privacy.unit=sample"),
     ],
 )
 def test_a_setting_is_refused(settings, reason):

@@ -6,6 +6,7 @@ import torch
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError, TrainingError
 from easyfl_ext.algorithms.fedbuff import FedBuffServer
+from easyfl_ext.algorithms.feddyn import FedDynClient
 from easyfl_ext.clock import flights
 from easyfl_ext.storage import state_store
 from tests.coordinator.test_resume import interrupted
@@ -130,7 +131,8 @@ def test_a_run_resumes_exactly_with_updates_in_flight(algorithm):
 @both
 def test_running_ahead_changes_nothing(algorithm, monkeypatch):
     register_problem(sizes=MANY)
-    settings = {**BUSY, "algorithm": algorithm, "client.mixins": ["feddyn"]}
+    easyfl_ext.register_client(FedDynClient, name="drifting")
+    settings = {**BUSY, "algorithm": algorithm, "client.mixins": ["drifting"]}
     ahead = run(settings)
 
     monkeypatch.setattr(flights, "RUN_AHEAD", 1)
@@ -145,7 +147,8 @@ def test_workers_give_the_same_bits_with_large_states_under_way_at_a_checkpoint(
         torch.nn.Linear(4, state_store.LARGE_STATE // 16), torch.nn.Linear(state_store.LARGE_STATE // 16, 3)
     )
     register_problem(wide, MANY)
-    settings = {**BUSY, "algorithm": algorithm, "client.mixins": ["feddyn"], "checkpoint.every": 1}
+    easyfl_ext.register_client(FedDynClient, name="drifting")
+    settings = {**BUSY, "algorithm": algorithm, "client.mixins": ["drifting"], "checkpoint.every": 1}
     settings |= {"client.optimizer.lr": 1e-4, "server.rounds": 12}
 
     on_workers = run(settings, execution={"backend": "process", "workers": 2})

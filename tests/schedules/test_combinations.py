@@ -41,7 +41,7 @@ def test_time_never_runs_backwards_after_a_question():
         ({"algorithm": "feddyn", "server.mixins": ["fedbuff"]}, "which is asynchronous"),
         ({"algorithm": "heterofl", "heterofl.redraw": True, "client.mixins": ["feddyn"]}, "last width"),
         ({"algorithm": "pfedme", "client.mixins": ["moon"]}, "Put pfedme in front"),
-        ({"algorithm": "pfedme", "client.mixins": ["fedproto"]}, "Put pfedme in front"),
+        ({"algorithm": "pfedme", "client.mixins": ["fedproto"], "server.mixins": ["fedproto"]}, "Put pfedme in front"),
         ({"algorithm": "fedbabu", "client.mixins": ["perfedavg"]}, "plain steps"),
     ],
 )

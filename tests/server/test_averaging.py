@@ -227,7 +227,7 @@ def test_local_steps_replace_epochs():
     register_problem()
     easyfl_ext.register_client(Counting)
     for batched in (False, True):
-        run({"client.local_steps": 4, "client.local_epoch": 9, "server.rounds": 1, "execution.batched": batched})
+        run({"client.local_steps": 4, "server.rounds": 1, "execution.batched": batched})
     assert steps == [4] * 8
 
 

@@ -127,9 +127,9 @@ def test_a_folder_whose_run_or_data_has_changed_is_not_taken_for_done():
 
 def test_values_never_become_paths():
     register_problem()
-    easyfl_ext.register_algorithm("../a/<b>")
+    easyfl_ext.register_algorithm("../a/<b>", defaults={"client.note": ""})
     result = sweep(
-        {**CONF, "task_id": "study"}, {"algorithm": "../a/<b>", "stop.metric": ["../../x", "../../X", "y" * 300]}, 1
+        {**CONF, "task_id": "study"}, {"algorithm": "../a/<b>", "client.note": ["../../x", "../../X", "y" * 300]}, 1
     )
     assert statuses(result) == ["finished"] * 3 and os.listdir() == ["runs"]
     names = os.listdir("runs/study")

@@ -71,7 +71,7 @@ def test_every_algorithm_with_batch_norm_dropout_and_a_schedule(algorithm, lanes
 
 def test_sgdmf_takes_its_own_steps_in_any_lane():
     settings = {"algorithm": "sgdmf", "device": DEVICE, "sgdmf.noise_seed": 1, "server.rounds": 2}
-    settings |= {"data.samples_per_client": 300, "execution.backend": "inline", "execution.threads": 1}
+    settings |= {"execution.backend": "inline", "execution.threads": 1}
     first = easyfl_ext.run({**settings, "execution": {"graphs": False, "lanes": 1}})
     assert_same_run(easyfl_ext.run({**settings, "execution.lanes": 4}), first)
 

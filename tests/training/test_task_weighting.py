@@ -200,6 +200,8 @@ def test_other_algorithms_take_it(method, algorithm):
 @pytest.mark.parametrize("settings", [{}, MAS], ids=["fedavg", "mas"])
 def test_a_mixin_still_changes_the_weighted_loss(settings):
     class Doubled(BaseClient):
+        calls_super = True
+
         def compute_loss(self, batch):
             return 2 * super().compute_loss(batch)
 

@@ -196,5 +196,5 @@ def test_a_run_without_noise_may_be_given_more_rounds():
 def test_a_client_that_adds_no_noise_gets_no_guarantee():
     easyfl_ext.register_client(easyfl_ext.BaseClient, name="plain")
     register()
-    with pytest.raises(ConfigError, match="Only an SGDMFClient"):
+    with pytest.raises(ConfigError, match="takes the place of SGDMFClient"):
         run({"client.name": "plain"})
