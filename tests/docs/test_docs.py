@@ -69,7 +69,8 @@ def test_a_guide_shows_what_its_steps_print(name, capsys):
             for line in code.splitlines():
                 command, _, flags = line.partition(" --")
                 short = "" if " report " in command else " server.rounds=2 execution.backend=inline"
-                assert main(shlex.split(command + short + (flags and f" --{flags}"))[1:]) == 0
+                status = main(shlex.split(command + short + (flags and f" --{flags}"))[1:])
+                assert status == (2 if shown.startswith("Error") else 0)
         else:
             exec(code, {})
         printed = capsys.readouterr()
