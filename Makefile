@@ -7,7 +7,8 @@ CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
 OLDEST_PYTHON := 3.10
 FLOOR := $(VENV)/floor
-FLOOR_TESTS ?= tests
+# Only slow tests call MLflow, W&B and ONNX.
+EXTRAS_TESTS := tests/tracking tests/tools/test_export.py tests/models/test_hf.py
 
 .PHONY: demo test test-slow test-floor lint docs constraints
 
@@ -20,11 +21,12 @@ test: $(VENV)/.has-test
 test-slow: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# The quick tests on the oldest Python and the oldest versions that pyproject.toml allows.
+# The tests on the oldest Python and the oldest versions that pyproject.toml allows.
 test-floor: | $(BIN)/uv
 	$(BIN)/uv venv --clear --python $(OLDEST_PYTHON) $(FLOOR)
 	$(BIN)/uv pip install --python $(FLOOR) --resolution lowest-direct --editable . -r pyproject.toml --extra test --extra ray
-	$(FLOOR)/bin/pytest -n auto --dist worksteal -m "not slow" $(FLOOR_TESTS)
+	$(FLOOR)/bin/pytest -n auto --dist worksteal -m "not slow"
+	$(FLOOR)/bin/pytest -n 2 --dist worksteal -m slow $(EXTRAS_TESTS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
