@@ -157,7 +157,7 @@ def _tell_of_unsent_keys(conf: DictConfig) -> None:
         logger.info("The attack runs at the sites whose own config has it. Its success is not measured.")
 
 
-def _complete(plan: without_data.ServerAssembly, link: Link, folder: RunFolder | None) -> None:
+def _complete(plan: without_data.ServerPlan, link: Link, folder: RunFolder | None) -> None:
     plan.sites = Sites(link, plan.agreement, plan)
     announce(plan)
     checks.complete(plan, folder)

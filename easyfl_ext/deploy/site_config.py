@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from omegaconf import DictConfig
 
-from easyfl_ext import registry
 from easyfl_ext.config.checking import check_values, defaults_of, schema_of
 from easyfl_ext.config.migration import migrated
 from easyfl_ext.config.resolve import (
@@ -23,9 +22,7 @@ from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source, merge, nest
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.inspection import is_built_in
 from easyfl_ext.messages import MessageError
-from easyfl_ext.planning.choices import class_in_use
 from easyfl_ext.training.numerics import allowed_cores
 from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
@@ -95,10 +92,8 @@ class SitePolicy:
         elif self.budget:
             kept = merge(kept, {"privacy": {"public_statistics": flat.get("privacy.public_statistics", False)}})
         try:
-            conf, warnings = resolve(own, _known(settings, full_schema()), kept, limit, AT_A_SITE)
-            # Keys that no schema has are for a user's own classes, which may be the server's alone.
-            if not all(is_built_in(class_in_use(entries, conf)) for entries in (registry.clients, registry.servers)):
-                conf, warnings = resolve(own, settings, kept, limit, AT_A_SITE)
+            taken = settings if predates(3) else _without_servers_keys(settings, own, kept)
+            conf, warnings = resolve(own, taken, kept, limit, AT_A_SITE)
         except ConfigError as error:
             raise MessageError(str(error)) from None
         for warning in warnings:
@@ -158,9 +153,13 @@ def _read_options(given: object) -> SiteOptions:
     return SiteOptions(**options)
 
 
-def _known(settings: Tree, schema: Tree) -> Tree:
-    return {
-        name: _known(value, schema[name]) if isinstance(value, dict) and isinstance(schema[name], dict) else value
-        for name, value in settings.items()
-        if name in schema
-    }
+def _without_servers_keys(settings: Tree, own: Tree, kept: Tree) -> Tree:
+    """A key that no schema has, and that the site's classes do not take, is for a class at the server alone."""
+    unknown, refused = list[str](), list[str]()
+    check_values(settings, full_schema(), unknown)
+    for key in unknown:
+        try:
+            resolve(own, without_keys(settings, set(unknown) - {key}), kept, AT_A_SITE)
+        except ConfigError:
+            refused.append(key)
+    return without_keys(settings, refused)

@@ -48,7 +48,7 @@ class AtSites(FederatedDataset):
 
 
 @dataclass
-class ServerAssembly(RunPlan):
+class ServerPlan(RunPlan):
     agreement: Agreement = field(kw_only=True)
     #: The config as it was given, by dotted key. What differs when it is given again is an override.
     asked: Tree = field(kw_only=True, default_factory=dict)
@@ -72,7 +72,7 @@ class ServerAssembly(RunPlan):
         }
 
 
-def build_plan(conf: DictConfig, classes: tuple[type, type], agreement: Agreement) -> ServerAssembly:
+def build_plan(conf: DictConfig, classes: tuple[type, type], agreement: Agreement) -> ServerPlan:
     """The initial model is built as a simulation's is, so it has the same weights."""
     problem, members = agreement.description.problem, agreement.members.values()
     train, test, val = (
@@ -88,7 +88,7 @@ def build_plan(conf: DictConfig, classes: tuple[type, type], agreement: Agreemen
     blank = torch.zeros(()).expand(2, *problem.spec.input_shape), torch.zeros(2)
     with seeded(conf.seed, "setup"):
         model, no_source = initial_model(source, problem.spec, conf, blank, None), fingerprint.Source({}, False)
-        plan = ServerAssembly(
+        plan = ServerPlan(
             conf, *classes, data, None, objective, problem.spec, model, blank, no_source, agreement=agreement
         )
         check_classes(plan)

@@ -14,6 +14,7 @@ from easyfl_ext.datasets import DataBundle
 from easyfl_ext.deploy import server
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.site import Site
+from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.messages import MessageError, Reply
 from easyfl_ext.storage import values
 from tests.deploy.in_process import (
@@ -114,8 +115,13 @@ def field(name, value):
     return lambda _, fields: fields.update({name: value(fields[name])})
 
 
+def fedper_at_one_site(rounds):
+    register_problem(sizes={"a": SIZES["a"]})
+    return deployed({"algorithm": "fedper", "server.rounds": rounds, "server.clients_per_round": 1})[1]
+
+
 def test_a_site_refuses_bad_requests_and_goes_on():
-    _, link = deployed({"algorithm": "fedper", "server.rounds": 1})
+    link = fedper_at_one_site(rounds=1)
     call, site = next(call for call, _ in link.wire if call.trains("a")), link.running["a"]
     forbidden = {
         **{"data.root": "rows", "data.dataset": "table", "model": "hf", "model_args.name": "gpt2", "init_from": "x"},
@@ -154,6 +160,18 @@ def test_a_path_in_the_servers_config_is_not_sent_and_a_site_has_its_own():
     result = server.serve({**BASE, "own.cache": "/there", "own.rate": 2, "server.rounds": 1}, link)
     assert result.history[0]["here"] == 2
     assert not any(b"there" in call.payload for call, _ in link.wire)
+
+
+def test_a_site_takes_the_keys_of_its_own_classes_and_leaves_those_of_the_servers():
+    sent = {"algorithm": "fedavg", "mine": {"rate": 2}, "client": {"local_epochs": 3}}
+    assert "mine" not in SitePolicy({}).with_settings(sent)
+
+    class Rated(BaseClient):
+        config_keys = ("mine",)
+
+    easyfl_ext.register_client(Rated)
+    conf = SitePolicy({}).with_settings(sent)
+    assert conf.mine == {"rate": 2} and "local_epochs" not in conf.client
 
 
 @pytest.mark.slow
@@ -290,7 +308,7 @@ def test_a_later_instruction_cannot_declare_a_personal_head_shared():
         fields["conf"]["fedper"]["local_param"] = ["encoder"]
         fields["layout"] = replace(fields["layout"], parameters=fields["layout"].local)
 
-    _, link = deployed({"algorithm": "fedper", "server.rounds": 2})
+    link = fedper_at_one_site(rounds=2)
     call = next(call for call, _ in link.wire if call.trains("a", 1))
     assert "stays at the site" in answer_of(link.running["a"].handle(with_request(call, head_for_encoder))).reason
 

@@ -17,6 +17,7 @@ from tests.support import BASE, assert_close, run
 
 HOSPITALS = {"east": 30, "north": 41, "south": 25}
 SMALL = {"model_args.width": 8}
+SHORT = {"server.rounds": 2, "client.batch_size": 16}
 
 
 def write_tables(change=lambda name, columns: None):
@@ -68,7 +69,7 @@ def predicted(file, column):
 def test_the_sites_agree_on_what_the_pooled_table_gives():
     write_tables()
     link = hospitals(["stage", "days"])
-    result, simulated = serve({**BASE, **SMALL}, link), pooled(["stage", "days"])
+    result, simulated = serve({**BASE, **SMALL, **SHORT}, link), pooled(["stage", "days"], **SHORT)
     assert_same_preprocessing(result, simulated)
     assert_close(result, simulated)
     assert result.metrics == pytest.approx(simulated.metrics, rel=1e-4, abs=1e-5)
@@ -122,9 +123,10 @@ def test_a_column_may_be_na_throughout_at_a_site_and_other_spellings_are_told(ca
             columns.update(pressure=["NA"] * 25, smoker=["Yes", "No"] * 12 + ["No"])
 
     write_tables(change)
-    result = serve({**BASE, **SMALL, "server.rounds": 1}, hospitals(["stage", "days"]))
+    once = {**SHORT, "server.rounds": 1}
+    result = serve({**BASE, **SMALL, **once}, hospitals(["stage", "days"]))
     assert "'No' and 'no' count as different values" in caplog.text
-    assert_same_preprocessing(result, pooled(["stage", "days"]))
+    assert_same_preprocessing(result, pooled(["stage", "days"], **once))
 
 
 def test_classes_that_one_site_writes_as_numbers_are_not_taken_for_further_ones():
