@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.nn.functional import cross_entropy
@@ -93,12 +93,21 @@ SERVER_KEYS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=6, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.fixed_dictionaries({}, optional=SERVER_KEYS), st.fixed_dictionaries({}, optional=STEPS), st.integers(5, 7))
-@example({"client.batch_size": 11, "metrics": ["auc"], "client.local_test": True}, {}, 5)
-@example({"data.train_test_split": 0.97, "client.local_test": True}, {"batch_size": 1}, 5)
-@example({"data.train_test_split": 0.05}, {}, 5)
 def test_whatever_a_server_sends_no_value_of_a_few_rows_is_in_an_answer(batches, keys, later_keys, least):
+    assert_nothing_rare_leaves(batches, keys, later_keys, least)
+
+
+def test_no_value_of_a_few_rows_is_in_an_answer(batches):
+    link = assert_nothing_rare_leaves(batches, {"client.batch_size": 11, "metrics": ["auc"], "client.local_test": True})
+    assert link.replies("test")
+    assert_nothing_rare_leaves(batches, {"data.train_test_split": 0.97, "client.local_test": True}, {"batch_size": 1})
+    assert_nothing_rare_leaves(batches, {"data.train_test_split": 0.05})
+
+
+def assert_nothing_rare_leaves(batches, keys, later_keys=(), least=5):
     table = patients(
         ward=column(["a", "b"], "isolation", "isolation"),
         notes=column([""], "", "", "only twin"),
@@ -135,7 +144,7 @@ def test_whatever_a_server_sends_no_value_of_a_few_rows_is_in_an_answer(batches,
         counts = [count for (bins,) in reply.measured.kept.get("rows", ()) for count in bins[:, 2]]
         hits, _, misses = reply.measured.tallies.get("outcomes", torch.zeros(3, 1))
         assert not [count for count in (*weights, *counts, *(hits + misses)) if 0 < count < least]
-    assert keys != {"client.batch_size": 11, "metrics": ["auc"], "client.local_test": True} or link.replies("test")
+    return link
 
 
 def test_the_gate_is_closed_to_what_it_does_not_know():

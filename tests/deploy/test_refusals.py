@@ -28,6 +28,8 @@ from tests.deploy.in_process import (
 )
 from tests.support import BASE, assert_identical, client_data, register_problem, run, seeded_model
 
+BRIEF = {"server.rounds": 1, "client.batch_size": 32, "tracking.sinks": []}
+
 
 @pytest.fixture(autouse=True)
 def problem():
@@ -117,7 +119,7 @@ def field(name, value):
 
 def fedper_at_one_site(rounds):
     register_problem(sizes={"a": SIZES["a"]})
-    return deployed({"algorithm": "fedper", "server.rounds": rounds, "server.clients_per_round": 1})[1]
+    return deployed({**BRIEF, "algorithm": "fedper", "server.rounds": rounds, "server.clients_per_round": 1})[1]
 
 
 def test_a_site_refuses_bad_requests_and_goes_on():
@@ -232,24 +234,32 @@ class Writing(BaseServer):
         self._clients[0].rate = 2
 
 
+class Declaring(Reading):
+    needs = frozenset({easyfl_ext.Need.READS_CLIENTS})
+
+
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"algorithm": "centralized"}, "algorithm=centralized"),
-        ({"algorithm": "fedbuff"}, "algorithm=fedbuff is asynchronous"),
+        ({"algorithm": "centralized"}, "arrange_data"),
+        ({"algorithm": "fedbuff"}, "is asynchronous"),
         ({"clock.speeds": "lognormal"}, "section clock"),
-        ({"attack.type": "backdoor"}, "attack.type=backdoor sees"),
-        ({"server.name": "Reading"}, "Reading.post_train uses a client's 'train_loss'"),
-        ({"server.name": "Ranking"}, "Ranking.selection uses a client's 'score'"),
-        ({"server.name": "Writing"}, "Writing.pre_train uses a client's 'rate'"),
+        ({"attack.type": "backdoor"}, "attack.type=backdoor"),
+        ({"server.name": "Declaring"}, "reads clients' attributes"),
     ],
     ids=str,
 )
 def test_what_needs_the_simulator_is_refused_before_any_site_is_asked(settings, name):
-    for cls in (Reading, Ranking, Writing):
-        easyfl_ext.register_server(cls, name=cls.__name__)
-    with pytest.raises(ConfigError, match=f"needs the simulator.*{name}"):
+    easyfl_ext.register_server(Declaring, name="Declaring")
+    with pytest.raises(ConfigError, match=f"{name}.*needs the simulator"):
         server.serve({**BASE, **settings}, link=None)
+
+
+@pytest.mark.parametrize(("cls", "attribute"), [(Reading, "train_loss"), (Ranking, "score"), (Writing, "rate")])
+def test_a_server_that_looks_into_a_client_unannounced_is_refused_there(cls, attribute):
+    easyfl_ext.register_server(cls)
+    with pytest.raises(ConfigError, match=f"'{attribute}'.*needs the simulator"):
+        server.serve({**BASE, **BRIEF, "server.clients_per_round": 1}, InProcess({"a": {"site.client": "a"}}))
 
 
 def test_a_server_that_only_uses_ids_passes_and_a_sites_config_is_checked_at_once():
@@ -273,7 +283,7 @@ def test_a_site_cannot_escape_a_robust_rule_by_naming_a_group():
     def carry(call, handle):
         return with_reply(handle(call.payload), harmful) if call.trains("b") else handle(call.payload)
 
-    result, _ = deployed({"server.aggregation_strategy": "median", "server.rounds": 1}, carry)
+    result, _ = deployed({"server.aggregation_strategy": "median", **BRIEF}, carry)
     assert result.model.head.bias.abs().max() < 10
 
 
@@ -320,5 +330,5 @@ def test_a_site_that_is_left_out_of_the_start_for_its_classes_does_not_train():
 
     easyfl_ext.register_dataset(named_classes)
     link = InProcess({name: {"site.client": name, "data.root": name, "execution.threads": 1} for name in SIZES})
-    server.serve({**BASE, "server.min_sites": 2, "server.rounds": 1}, link)
+    server.serve({**BASE, "server.min_sites": 2, **BRIEF}, link)
     assert [reply.cid for reply in link.replies("train")] == ["a", "b"]

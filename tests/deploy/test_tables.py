@@ -17,7 +17,7 @@ from tests.support import BASE, assert_close, run
 
 HOSPITALS = {"east": 30, "north": 41, "south": 25}
 SMALL = {"model_args.width": 8}
-SHORT = {"server.rounds": 2, "client.batch_size": 16}
+SHORT = {"server.rounds": 2, "client.batch_size": 16, "tracking.sinks": []}
 
 
 def write_tables(change=lambda name, columns: None):
