@@ -101,9 +101,8 @@ def _lost_halves(entries: Registry[type], conf: DictConfig, classes: dict[str, t
     algorithm = registry.find_algorithm(conf.algorithm)
     name, default = conf[kind].name, getattr(algorithm, kind)
     # Where the half is a loop of its own, another loop may serve the server, as EasyFL's MAS client does.
-    is_rewritten = (
-        algorithm.server and getattr(default, "unused_hooks", ()) and overrides(classes[kind], BaseClient, "train")
-    )
+    has_own_loop = bool(getattr(default, "unused_hooks", None))
+    is_rewritten = algorithm.server and has_own_loop and overrides(classes[kind], BaseClient, "train")
     if default is not None and not issubclass(classes[kind], default) and not is_rewritten:
         yield (
             f"{kind}.name is '{name}', so {entries[name].__name__} takes the place of {default.__name__}, and that "
