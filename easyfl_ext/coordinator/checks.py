@@ -8,7 +8,7 @@ from easyfl_ext.clock.feature import SimulatedTime
 from easyfl_ext.conflicts import Combination, Trait, noting, refuse
 from easyfl_ext.coordinator import placement
 from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
-from easyfl_ext.planning import traits
+from easyfl_ext.planning import choices, traits
 from easyfl_ext.planning.building import announce, build_plan
 from easyfl_ext.planning.choices import class_in_use
 from easyfl_ext.planning.defence import check_defence
@@ -33,7 +33,8 @@ def prepare(
     A real site gives its `share`, or its `folder` has it. What the config alone shows is refused without waiting for
     the data, unless the check `is_thorough`.
     """
-    problems = problems_of(conf)
+    # A stored run goes on whatever else is registered, and with the keys that it began with.
+    problems = [*problems_of(conf), *(choices.problems(conf) if folder is None else ())]
     if problems and not is_thorough:
         refuse(problems)
     try:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 from easyfl_ext.config.resolve import as_tree, built_in_section, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
+from easyfl_ext.conflicts import refuse
 from easyfl_ext.coordinator import checks, resuming, runs
 from easyfl_ext.coordinator.result import RunResult
 from easyfl_ext.coordinator.session import Session
@@ -21,7 +22,7 @@ from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Sites
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.planning.building import announce, resolve_client_share
-from easyfl_ext.planning.choices import choose_classes
+from easyfl_ext.planning.choices import choose_classes, problems
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import preserved_streams
@@ -97,6 +98,7 @@ def _record(folder: RunFolder) -> Tree:
 
 
 def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> RunPlan:
+    refuse(problems(conf))
     _fit_to_sites(conf, link)
     classes = choose_classes(conf)
     resolve_client_share(conf, len(link.sites))

@@ -54,8 +54,6 @@ def problems(conf: DictConfig) -> Iterator[str]:
 
 def choose_classes(conf: DictConfig) -> tuple[type[BaseClient], type[BaseServer]]:
     """The run's two classes, with a warning for each of their methods that looks like a hook and is none."""
-    if found := list(problems(conf)):
-        raise ConfigError("\n".join(found))
     client, server = class_in_use(registry.clients, conf), class_in_use(registry.servers, conf)
     for warning in (*_false_hooks(client, BaseClient), *_false_hooks(server, BaseServer)):
         logger.warning(warning)

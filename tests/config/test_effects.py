@@ -113,7 +113,7 @@ def test_a_sweep_may_vary_the_switch_but_not_an_idle_key():
     base = {**BASE, "server.rounds": 1, "data.num_of_clients": 2, "tracking.sinks": []}
     with pytest.raises(ConfigError, match=r"data\.alpha has no effect"):
         easyfl_ext.sweep(base, {"data.alpha": [0.1, 100]}, jobs=1)
-    swept = easyfl_ext.sweep({**base, "data.alpha": 0.1}, {"data.split_type": ["iid", "dir"]}, jobs=1)
+    swept = easyfl_ext.sweep(base, ["data.split_type=iid,dir", "data.alpha=0.1"], jobs=1)
     assert [load_config(one.run_dir / "config.yaml").data.alpha for one in swept.runs] == [0.5, 0.1]
 
 

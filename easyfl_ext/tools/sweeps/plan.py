@@ -12,6 +12,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from easyfl_ext.config.comparison import Flat, as_typed, default_settings, essential, sections_of_others, short_names
+from easyfl_ext.config.effects import SWITCHES
 from easyfl_ext.config.resolve import as_tree, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import merge
@@ -52,7 +53,9 @@ def plan_runs(base: Tree, points: list[Point]) -> list[PlannedRun]:
     existing: dict[str, str] | None = None
     for point in points:
         with blaming(point.varied):
-            conf, warnings = resolve(base, point.overrides)
+            # Last, so that a point which turns something off drops the keys that the other points need for it.
+            switches = {key: value for key, value in point.varied.items() if key in SWITCHES}
+            conf, warnings = resolve(base, point.overrides, switches)
             conf.execution.backend, conf.execution.address, conf.execution.workers = "inline", "", None
             # Not from the number of jobs, since the threads affect rounding.
             conf.execution.threads = conf.execution.threads or 1
