@@ -5,7 +5,6 @@ from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import load_config, option
 from easyfl_ext.coordinator import RunResult, check, init, load_model, open_run, reset, resume, run
 from easyfl_ext.datasets import DataBundle, DataSpec, FederatedDataset, FederatedTensorDataset, FederatedTorchDataset
-from easyfl_ext.easyfl.moved import keep_old_paths
 from easyfl_ext.easyfl.paths import add_easyfl_paths
 from easyfl_ext.easyfl.program import init_dataset, init_model
 from easyfl_ext.easyfl.remote import start_client, start_remote_client, start_remote_server, start_server  # noqa: F401
@@ -22,7 +21,6 @@ from easyfl_ext.transforms import Attack, register_attack, register_codec
 from easyfl_ext.types import CPU
 from easyfl_ext.version import __version__
 
-keep_old_paths()
 add_easyfl_paths()
 
 __all__ = [

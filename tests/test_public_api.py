@@ -80,11 +80,12 @@ def test_no_module_reaches_for_the_private_names_of_another():
     defined = {path: set(filter(is_private, private_names_defined(tree))) for path, tree in TREES.items()}
     # These are also attributes of torch's modules and tensors.
     ours = set().union(*defined.values()) - {"_parameters", "_buffers", "_modules", "_version"}
+    foreign = {path: ours - names for path, names in defined.items()}
     reached = [
         f"{path}:{node.lineno} {ast.unparse(node)}"
         for path, tree in TREES.items()
         for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and not is_on_self(node) and node.attr in ours - defined[path]
+        if isinstance(node, ast.Attribute) and node.attr in foreign[path] and not is_on_self(node)
     ]
     imported = [f"{path}: {name}" for path, tree in TREES.items() for _, name in names_taken(tree) if is_private(name)]
     assert reached + imported == []

@@ -1,1 +1,1 @@
-"""Names that exist for the sake of programs written for EasyFL, or for an earlier release."""
+"""Names that exist for the sake of programs written for EasyFL."""

@@ -31,7 +31,7 @@ class EasyFLClient(EasyFLNames):
 
     def simulate_straggler(self) -> None:
         """Wait for the `sleep_time` that `__init__` was given. `pretrain_setup` calls it."""
-        if isinstance(self._sleep_time, int | float) and self._sleep_time > 0:
+        if self._sleep_time:
             time.sleep(self._sleep_time)
 
     run_train = Absent("Override the stages: download, decompression, pre_train, train, post_train and compression.")

@@ -36,6 +36,22 @@ class FederatedImageDataset(IndexedDataset):
     `transform` gets a PIL image; without one, images become RGB tensors from 0 to 1. Each root numbers its own
     classes, and with a list of them `classes` and `class_to_idx` are by client. One root is divided as a
     `FederatedTensorDataset` divides pooled data.
+
+    Args:
+        root: One folder, or a list with one for each client.
+        simulated: Ignored, as `root` shows whether the data is divided.
+        do_simulate: Whether one root is divided. Without it, the data is a test set.
+        extensions: The suffixes of the files to read.
+        is_valid_file: Picks files by their path, in place of `extensions`.
+        transform: Applied to each image.
+        target_transform: Applied to each label.
+        client_ids: An id for each root of a list.
+        num_of_clients: How many clients share one root.
+        simulation_method: `iid`, `dir` or `class`.
+        weights: The clients' shares of the samples.
+        alpha: The concentration under `dir`.
+        min_size: The fewest samples that a client may get.
+        class_per_client: A client's classes under `class`.
     """
 
     def __init__(
@@ -170,7 +186,19 @@ def data_simulation(
     class_per_client: int = 1,
     stack_x: bool = True,
 ) -> tuple[list[str], Tree]:
-    """Divide samples by `iid`, `dir` or `class`. Gives the clients' ids, and {cid: {"x": array, "y": array}}."""
+    """Divide samples by `iid`, `dir` or `class`. Gives the clients' ids, and {cid: {"x": array, "y": array}}.
+
+    Args:
+        data_x: The inputs.
+        data_y: A target for each input.
+        num_of_clients: How many clients share them.
+        data_distribution: `iid`, `dir` or `class`.
+        weights: The clients' shares of the samples.
+        alpha: The concentration under `dir`.
+        min_size: The fewest samples that a client may get under `dir`.
+        class_per_client: A client's classes under `class`.
+        stack_x: Ignored: the inputs are always one array.
+    """
     x, y = np.asarray(data_x), np.asarray(data_y)
     if len(x) != len(y):
         raise DataError(f"data_x has {len(x):,} samples, but data_y has {len(y):,}. Give one for each.")

@@ -45,6 +45,9 @@ NAMES: dict[str, dict[str, object]] = {
 
 
 def add_easyfl_paths() -> None:
+    # The docs reach these two as attributes. `datasets` cannot import them, as one of them imports an algorithm.
+    for path in ("datasets.ratings", "datasets.tables"):
+        importlib.import_module(f"easyfl_ext.{path}")
     for path, own in PATHS.items():
         module = sys.modules[f"easyfl_ext.{path}"] = importlib.import_module(f"easyfl_ext.easyfl.{own}")
         parent, _, name = f"easyfl_ext.{path}".rpartition(".")

@@ -28,9 +28,8 @@ def reduce_values(values: Sequence[float], device: Device) -> Tensor:
 
 
 def reduce_weighted_values(values: Sequence[float], weights: Sequence[float], device: Device) -> Tensor:
-    return reduce_value(sum(value * weight for value, weight in zip(values, weights, strict=True)), device) / sum(
-        weights
-    )
+    total = sum(value * weight for value, weight in zip(values, weights, strict=True))
+    return reduce_value(total, device) / sum(weights)
 
 
 @torch.no_grad()

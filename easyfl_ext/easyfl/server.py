@@ -1,6 +1,5 @@
 """The names of EasyFL's `BaseServer` that are no part of a round's stages."""
 
-import inspect
 import io
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from torch import nn
 
 from easyfl_ext.easyfl.attributes import DATABASE, DISTRIBUTED, REMOTE, Absent, Computed, EasyFLNames
 from easyfl_ext.easyfl.metric import TEST_TIME
-from easyfl_ext.inspection import is_built_in, is_own_hook, names_in
+from easyfl_ext.inspection import overrides
 from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, ClientList
 from easyfl_ext.storage.files import write_atomically, writing
@@ -122,9 +121,6 @@ class EasyFLServer(EasyFLNames):
     notify_all = Absent(REMOTE)
 
 
-# These are no methods, so that no subclass's own can be mistaken for one.
-
-
 def clients_to_test(server: EasyFLServer, split: str) -> Sequence[str]:
     users, conf = server._federation.transport.clients(split), server.conf.server
     if conf.test_all:
@@ -133,19 +129,15 @@ def clients_to_test(server: EasyFLServer, split: str) -> Sequence[str]:
 
 
 def is_asked_to_stop(server: EasyFLServer) -> bool:
-    # A subclass may have a method, or some other object, of that name.
+    # A method of that name would be true, and so end the run after one round.
     flag = server._should_stop
     return server._is_stop or (isinstance(flag, int | np.bool_ | torch.Tensor) and bool(flag))
 
 
 def report_test(server: EasyFLServer, figures: Mapping[str, float] | None, seconds: float) -> None:
-    """Log a test's figures, and show them to the subclass's `track_test_results`, unless it calls that itself."""
+    """Log a test's figures, and show them to the subclass's `track_test_results`, as EasyFL does."""
     server._track_figures("test", figures)
-    if figures is None or not is_own_hook(server.track_test_results, figures):
-        return
-    name = "track_test_results"
-    methods = [item for cls in type(server).__mro__ if not is_built_in(cls) for item in vars(cls).items()]
-    if not any(name in names_in(method) for key, method in methods if key != name and inspect.isfunction(method)):
+    if figures is not None and overrides(type(server), EasyFLServer, "track_test_results"):
         results = {f"test_{tag.removeprefix('test_').removeprefix('test/')}": one for tag, one in figures.items()}
         server.track_test_results({**results, TEST_TIME: seconds})
 

@@ -19,7 +19,9 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.storage.allowed import is_installed
 from easyfl_ext.storage.functions import globals_read
+from easyfl_ext.storage.sharing import inside
 
 #: On a class or a function, the user's word for its version, which takes the place of all that it holds and reads.
 DECLARED = "code_version"
@@ -30,16 +32,22 @@ _HOOKS = {name for name, held in vars(nn.Module()).items() if "hooks" in name an
 _SEARCHED_ITEMS = 64
 #: Objects may form long chains. The bound keeps far from Python's own.
 _DEEPEST = 60
+#: The names that documented modules and classes have in stored digests, so that a new name is no edit by the user.
+_RECORDED_AS = {
+    "easyfl_ext.datasets.ratings": "easyfl_ext.algorithms.sgdmf.dataset",
+    "easyfl_ext.datasets.tables": "easyfl_ext.datasets.readers.table_files",
+    "easyfl_ext.figures.ledger.PendingNumber": "Later",
+}
 
 
 def digest_of(entry: object, with_values: bool = True) -> str:
     """Without values, only the user's functions and classes count, and an entry that has none gives ""."""
-    walk = _Walk(with_values)
-    walk.add(entry)
-    return walk.hash.hexdigest()[:16] if walk.has_content else ""
+    hasher = _CodeHasher(with_values)
+    hasher.add(entry)
+    return hasher.hash.hexdigest()[:16] if hasher.has_content else ""
 
 
-class _Walk:
+class _CodeHasher:
     """Libraries count by name. Bytecode stands for a function, as a notebook has no source and a file may be newer."""
 
     def __init__(self, with_values: bool) -> None:
@@ -66,7 +74,7 @@ class _Walk:
         self._met[key] = value
         self._depth += 1
         if isinstance(value, types.ModuleType) and not self._is_own(value.__name__):
-            self._value(value.__name__)
+            self._value(_recorded_name(value.__name__))
         elif is_space or isinstance(value, types.ModuleType):
             self._members({name: vars(value)[name] for name in names if name in vars(value)}, names)
         else:
@@ -109,18 +117,16 @@ class _Walk:
             # An installed package that builds on this one is a user's too.
             self._own_packages.add(cls.__module__.partition(".")[0])
         if not self._is_own(cls.__module__):
-            return self._value(cls.__name__)
+            return self._value(_RECORDED_AS.get(f"{cls.__module__}.{cls.__name__}", cls.__name__))
         self._code(cls.__name__)
         self._items(cls.__bases__)
         return self._members({name: value for name, value in vars(cls).items() if _is_written(name, value)})
 
     def _add_function(self, function: types.FunctionType) -> None:
-        code, read = function.__code__, {}
-        is_own = self._is_own(function.__globals__.get("__name__"))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It has no value yet.
-                read[name] = cell.cell_contents
-        if not is_own:
+        code = function.__code__
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        read = {name: value for name, cell in cells for value in inside(cell)}
+        if not self._is_own(function.__globals__.get("__name__")):
             self._value(function.__name__)
             # A library's decorator, or a wrapper of ours, holds the user's function.
             return self._members(read if is_built_in(function) else {"": getattr(function, "__wrapped__", None)})
@@ -148,7 +154,9 @@ class _Walk:
         if isinstance(value, nn.Module):
             self._add_module(value)
         elif is_open or self._is_own(cls.__module__):
-            self._members(getattr(value, "__dict__", {}))
+            # What a rule needs of a run changes no result, and stored digests lack it.
+            skipped = ("needs",) if is_built_in(cls) else ()
+            self._members({name: held for name, held in getattr(value, "__dict__", {}).items() if name not in skipped})
         elif not self._with_values:
             # Such as torchvision's data sets and Compose, which hold the user's transforms.
             self._items(getattr(value, name, None) for name in ("dataset", "datasets", "transform", "transforms"))
@@ -191,11 +199,15 @@ class _Walk:
 
     def _is_own(self, module: str | None) -> bool:
         package = str(module).partition(".")[0]
-        file = str(getattr(top := sys.modules.get(package), "__path__", None) or getattr(top, "__file__", ""))
         if package == "__main__" or package in self._own_packages:
             return True
-        is_installed = package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
-        return not is_installed and package != "easyfl_ext"
+        return not (
+            package in sys.stdlib_module_names or package == "easyfl_ext" or is_installed(sys.modules.get(package))
+        )
+
+
+def _recorded_name(module: str) -> str:
+    return _RECORDED_AS.get(module, module.replace("easyfl_ext.easyfl.", "easyfl_ext.compat."))
 
 
 def _is_seed(name: object, value: object) -> bool:

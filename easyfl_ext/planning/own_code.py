@@ -3,20 +3,18 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext import registry, tasks  # noqa: F401 (registers the built-in tasks)
+from easyfl_ext import registry
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.planning.choices import class_in_use, means_unnamed
 from easyfl_ext.planning.code_digest import digest_of
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.tasks import Objective
 from easyfl_ext.types import Tree
-
-if TYPE_CHECKING:
-    from easyfl_ext.planning.plan import RunPlan
 
 #: A digest for each of `KINDS` in which a run has code of the user's.
 Code = dict[str, str]
@@ -28,12 +26,17 @@ _began_as: dict[str, str] = {}
 _at_start: ContextVar[tuple[Entries, Code] | None] = ContextVar("code", default=None)
 
 
+class _Plan(Protocol):
+    conf: DictConfig
+    objective: Objective
+
+
 def code_of(conf: DictConfig) -> Code:
     """As far as the config shows it. The data may name further tasks."""
     return _digests(_own_entries(conf))
 
 
-def code_record(plan: "RunPlan") -> Code:
+def code_record(plan: _Plan) -> Code:
     used, (named, at_start) = _own_entries(plan.conf, plan.objective.tasks), _at_start.get() or ({}, {})
     known = {kind: digest for kind, digest in at_start.items() if len(named.get(kind, ())) == len(used.get(kind, ()))}
     return _digests({kind: entries for kind, entries in used.items() if kind not in known}) | known
@@ -42,23 +45,21 @@ def code_record(plan: "RunPlan") -> Code:
 @contextmanager
 def watching_code(conf: DictConfig, code: Code | None = None) -> Iterator[None]:
     """What the user's code changes in its own variables meanwhile is no edit. `code` is another process's record."""
-    entries = _own_entries(conf)
-
-    def note_changes() -> None:
-        _began_as.update({_digest(kind, entries[kind]): at_start[kind] for kind in entries.keys() & at_start.keys()})
-
+    entries, outer = _own_entries(conf), _at_start.get()
+    if code is None and outer and _identities(outer[0]) == _identities(entries):
+        # A sweep is watching this very code already.
+        yield
+        return
     at_start = _digests(entries) if code is None else code
-    if code is not None:
-        note_changes()
     token = _at_start.set((entries, at_start))
     try:
         yield
     finally:
         _at_start.reset(token)
-        note_changes()
+        _began_as.update({_digest(kind, entries[kind]): at_start[kind] for kind in entries.keys() & at_start.keys()})
 
 
-def note_resume(folder: RunFolder, plan: "RunPlan", rounds: int) -> None:
+def note_resume(folder: RunFolder, plan: _Plan, rounds: int) -> None:
     """Record it where a run goes on after `rounds` with other code than it had."""
     manifest, code = folder.read_json(folder.manifest), code_record(plan)
     if "code" in manifest and code != code_versions(manifest)[-1]:
@@ -75,6 +76,15 @@ def code_versions(manifest: Tree) -> list[Code]:
         for place, version in enumerate(versions)
         if all(later["round"] > version["round"] for later in versions[place + 1 :])
     ]
+
+
+def _identities(entries: Entries) -> dict[str, list[int]]:
+    return {kind: [id(part) for entry in found for part in _parts(entry)] for kind, found in entries.items()}
+
+
+def _parts(entry: object) -> Iterable[object]:
+    """A class with mixins is composed anew at each use, and is named `First+Second`."""
+    return entry.__bases__ if isinstance(entry, type) and "+" in entry.__name__ else [entry]
 
 
 def _digests(entries: Entries) -> Code:

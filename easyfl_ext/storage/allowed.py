@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from easyfl_ext import registry
+from easyfl_ext.storage.renamed import present_name
 
 #: By module, what may be called with any arguments: none of it reads a file, imports, or finds an attribute by name.
 _LISTED = {
@@ -81,18 +82,28 @@ _STATES = (
     *("omegaconf", "peft", "torchvision.transforms", "easyfl_ext.algorithms", "easyfl_ext.datasets"),
     *("easyfl_ext.messages", "easyfl_ext.models", "easyfl_ext.training"),
 )
+#: Within those packages, what is the run's machinery and no value.
+_MACHINERY = ("easyfl_ext.datasets.hub", "easyfl_ext.tasks.nested", "easyfl_ext.tasks.scope")
 _LIBRARIES = ("easyfl_ext", "numpy", "torch")
+
+
+def is_installed(module: types.ModuleType | None) -> bool:
+    """Whether a module or a package lies where pip puts libraries."""
+    space = getattr(module, "__dict__", {})
+    place = f"{space.get('__path__')} {space.get('__file__')}"
+    return "site-packages" in place or "dist-packages" in place
 
 
 def find(module: str, name: str) -> object:
     """What a pickle means by a name, or None. No module is imported for it, but for those of the lists."""
+    module, name = present_name(module, name)
     first, *rest = name.split(".")
     found: object = None
     if first in _LISTED.get(module, "").split():
         with suppress(ImportError):
             found = getattr(importlib.import_module(module), first, None)
     else:
-        # Stored runs name this package's modules by earlier paths too.
+        # A few of this package's modules are imported only when they are needed.
         if _is_within(module, ("easyfl_ext",)) and "__" not in module:
             with suppress(Exception):
                 importlib.import_module(module)
@@ -104,24 +115,26 @@ def find(module: str, name: str) -> object:
 
 
 @dataclass(frozen=True)
-class Code:
+class CodeKey:
     """What decides what a function's code does, without its name and its place."""
 
     parts: tuple[object, ...]
 
     @classmethod
-    def of(cls, arguments: tuple[object, ...]) -> "Code":
+    def of(cls, arguments: tuple[object, ...]) -> "CodeKey":
         """From the arguments of `CodeType`."""
         return cls((*arguments[:10], *arguments[-3 if sys.version_info >= (3, 11) else -2 :]))
 
 
-class Program:
+class ReaderProgram:
     """The reader's program, as it is now: its own modules, and what it has registered."""
 
     def may_call(self, value: Any) -> bool:
         module, name = _module_of(value), getattr(value, "__qualname__", "")
         if id(value) in self._listed or isinstance(value, _CONSTANTS) or self.owns(module):
             return True
+        if module in _MACHINERY:
+            return False
         if isinstance(value, type):
             return _is_within(module, _CLASSES) or issubclass(value, enum.Enum | np.number | np.bool_)
         if not isinstance(name, str) or (last := name.rpartition(".")[2]).startswith("_"):
@@ -136,7 +149,7 @@ class Program:
     def may_fill(self, value: object) -> bool:
         """Whether it is a class whose instances may be restored from their attributes, without its `__init__`."""
         module = _module_of(value)
-        if not isinstance(value, type) or _is_within(module, ("torch", *sys.stdlib_module_names)):
+        if not isinstance(value, type) or _is_within(module, ("torch", *_MACHINERY, *sys.stdlib_module_names)):
             return False
         return (
             issubclass(value, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
@@ -157,9 +170,11 @@ class Program:
         return module in self._modules
 
     def has_functions(self, module: str) -> bool:
-        return self.owns(module) or (module in sys.modules and _is_within(module, _FUNCTIONS))
+        return self.owns(module) or (
+            module in sys.modules and module not in _MACHINERY and _is_within(module, _FUNCTIONS)
+        )
 
-    def has_code(self, code: Code) -> bool:
+    def has_code(self, code: CodeKey) -> bool:
         return code in self._codes
 
     def namesake(self, module: str, name: str) -> type | None:
@@ -188,7 +203,7 @@ class Program:
             name: module
             for name, module in list(sys.modules.items())
             if isinstance(module, types.ModuleType) and name.partition(".")[0] not in others
-            if name == "__main__" or _is_within(name, packages) or _is_uninstalled(vars(module).get("__file__"))
+            if name == "__main__" or _is_within(name, packages) or _is_users_file(module)
         }
 
     @cached_property
@@ -214,7 +229,7 @@ class Program:
         return named
 
     @cached_property
-    def _codes(self) -> set[Code]:
+    def _codes(self) -> set[CodeKey]:
         """The code of its functions, and of the lambdas and local functions in those."""
         functions = (value for value in gc.get_objects() if type(value) is types.FunctionType)
         homes = ((str(function.__globals__.get("__name__")), function.__code__) for function in functions)
@@ -229,11 +244,11 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _key_of(code: types.CodeType) -> Code:
+def _key_of(code: types.CodeType) -> CodeKey:
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_nlocals, code.co_stacksize
     constants = tuple(_key_of(one) if isinstance(one, types.CodeType) else one for one in code.co_consts)
     body = code.co_flags, code.co_code, constants, code.co_names, code.co_varnames
-    return Code.of((*counts, *body, getattr(code, "co_exceptiontable", b""), code.co_freevars, code.co_cellvars))
+    return CodeKey.of((*counts, *body, getattr(code, "co_exceptiontable", b""), code.co_freevars, code.co_cellvars))
 
 
 def _module_of(value: object) -> str:
@@ -249,7 +264,6 @@ def _is_here(module: str) -> bool:
     return not module.startswith("numpy.core.") or "numpy._core.multiarray" not in sys.modules
 
 
-def _is_uninstalled(file: object) -> bool:
-    if not isinstance(file, str) or not os.path.isabs(file):
-        return False
-    return {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+def _is_users_file(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and os.path.isabs(file) and not is_installed(module)

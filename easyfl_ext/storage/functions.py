@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 import cloudpickle
 
 from easyfl_ext.inspection import is_built_in
+from easyfl_ext.storage.renamed import present_module
 from easyfl_ext.storage.sharing import inside
 from easyfl_ext.types import Tree
 
@@ -61,7 +62,7 @@ def new_function(
     """`script` is the file of a module that cannot be imported. A process that does not run it gets copies."""
     space = next((space for name, space in _namespaces(type(owner)) if name == home), None)
     if space is None and script is None:
-        space = vars(importlib.import_module(module))
+        space = vars(importlib.import_module(present_module(module)))
     elif space is None:
         space = getattr(sys.modules.get(module), "__dict__", {})
         space = space if space and str(space.get("__file__")) == script else {"__name__": module}

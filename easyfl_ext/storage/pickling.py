@@ -1,5 +1,6 @@
 """Pickling for users' objects. Stored runs refer to `rebuild_tensor`, `rebuild_frozen` and `find_class` by name."""
 
+import importlib
 import io
 import pickle
 import sys
@@ -14,6 +15,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.storage.renamed import present_module, present_name
 from easyfl_ext.types import Tree
 from easyfl_ext.weights.copy_on_write import raw_bytes
 from easyfl_ext.weights.frozen import FrozenReference, FrozenWeights
@@ -63,13 +65,22 @@ class ObjectPickler(cloudpickle.Pickler):
 
 
 class ObjectUnpickler(pickle.Unpickler):
+    """Reads what an `ObjectPickler` of any release wrote."""
+
     def __init__(self, data: bytes, frozen: FrozenWeights | None, buffers: Iterable[object] = ()) -> None:
         super().__init__(io.BytesIO(data), buffers=buffers)
         self._frozen = frozen or FrozenWeights()
 
     def find_class(self, module: str, name: str) -> object:
-        found = super().find_class(module, name)
+        found = super().find_class(*present_name(module, name))
+        # A function that is stored with its code may have modules among its globals.
+        if found is cloudpickle.cloudpickle.subimport:
+            return _import_present
         return partial(found, self._frozen) if found is rebuild_frozen else found
+
+
+def _import_present(module: str) -> object:
+    return importlib.import_module(present_module(module))
 
 
 def rebuild_frozen(
@@ -94,11 +105,11 @@ def _with_traits(values: Tensor, is_parameter: bool, trains: bool, marks: Tree |
 
 def find_class(token: str, module: str, name: str, definition: bytes) -> type:
     """The very class if this process has met it, else its namesake, else one made from its definition."""
-    found = _look_up(module, name) if (meaning := meaning_of(token)) is None else meaning
+    found = _look_up(*present_name(module, name)) if (meaning := meaning_of(token)) is None else meaning
     if not isinstance(found, type):
         if not (definition := found if isinstance(found, bytes) else definition):
             raise pickle.UnpicklingError(f"the class {name} is not defined here")
-        found = _classes[token] = pickle.loads(definition)
+        found = _classes[token] = ObjectUnpickler(definition, None).load()
     return found
 
 

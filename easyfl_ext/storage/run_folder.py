@@ -1,5 +1,6 @@
 """The files of a run. docs/reference/storage.md describes their format."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -39,6 +40,8 @@ from easyfl_ext.weights.copy_on_write import memory_of
 Digests = dict[str, list[str]]
 #: The key in summary.json that names the tensors which clients keep, and which the global model has untrained.
 KEPT = "kept_by_clients"
+#: The one in C is far quicker, but not every build of PyYAML has it.
+_SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def check_format(version: object, source: Path) -> None:
@@ -103,7 +106,7 @@ class RunFolder:
         return folder
 
     def as_begun(self) -> AbstractContextManager[None]:
-        """Within it, `formats.predates` speaks of this stored run."""
+        """Within it, `version.predates` speaks of this stored run."""
         return begun_in(self.read_json(self.manifest)["format"])
 
     def refuse_if_used(self) -> None:
@@ -163,7 +166,10 @@ class RunFolder:
     def read_config(self) -> Tree:
         """The config as the run wrote it, whatever has become of config.yaml since."""
         written = self.written_configs()
-        config = read_source(self.config if self._config_as_found() in written else yaml.safe_load(written[-1]))
+        if (text := self._config_as_found()) in written:
+            config = copy.deepcopy(_parsed_config(self.config, text))
+        else:
+            config = read_source(yaml.load(written[-1], _SafeLoader))
         if not self.is_trusted:
             refuse_resolvers(config, self.config)
         return config
@@ -265,9 +271,15 @@ def _read_json(path: Path) -> Tree:
     return content
 
 
+@functools.lru_cache(64)
+def _parsed_config(file: Path, text: str) -> Tree:
+    """A resume or a report asks many times. The file's `text` is the cache's key."""
+    return read_source(file)
+
+
 @functools.lru_cache(16)
 def _shown_config(text: str) -> str:
-    whole = yaml.safe_load(text)
+    whole = yaml.load(text, _SafeLoader)
     shown = without_secrets(whole)
     return text if shown == whole else OmegaConf.to_yaml(shown)
 

@@ -20,6 +20,7 @@ import torch
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.storage import allowed, pickling, values
+from easyfl_ext.storage.renamed import present_module
 from easyfl_ext.types import Tree
 
 _ADVICE = "If you trust whoever made the folder, add --trust, or trust=True in Python."
@@ -61,7 +62,7 @@ class _Tainted(tuple[Any, ...]):
 
 def vet_states(states: Iterable[tuple[str, bytes]], model: bytes = b"") -> None:
     """Refuse saved states, each with its owner's label, and a pickled model, that name more than is `allowed`."""
-    program = allowed.Program()
+    program = allowed.ReaderProgram()
     if model:
         _vet(model, "the global model", program)
     for label, state in states:
@@ -98,17 +99,17 @@ def refuse_addresses(conf: Tree, given: Tree, source: Path) -> None:
         raise ConfigError(f"Only {source} names the address in {', '.join(keys)}. Give that again. {_ADVICE}")
 
 
-def _vet(data: bytes, label: str, program: allowed.Program) -> None:
-    walk = _Walk(program)
+def _vet(data: bytes, label: str, program: allowed.ReaderProgram) -> None:
+    checker = _PickleChecker(program)
     try:
-        walk.follow(data)
+        checker.follow(data)
     except _RefusedError as error:
-        what = f"The saved attribute '{walk.attribute}' of" if walk.attribute else "What is saved of"
+        what = f"The saved attribute '{checker.attribute}' of" if checker.attribute else "What is saved of"
         raise ConfigError(f"{what} {label} needs {error}, which your program does not define. {_ADVICE}") from None
 
 
-class _Walk:
-    def __init__(self, program: allowed.Program) -> None:
+class _PickleChecker:
+    def __init__(self, program: allowed.ReaderProgram) -> None:
         self._program = program
         #: If the pickle is a dict of attributes, the one that was refused.
         self.attribute = ""
@@ -214,16 +215,16 @@ class _Walk:
             case "_builtin_type", str(kind):
                 return self._judged(type if kind == "ClassType" else getattr(types, kind, None), f"types.{kind}")
             case "builtins.code", *_:
-                if not program.has_code(code := allowed.Code.of(arguments)):
+                if not program.has_code(code := allowed.CodeKey.of(arguments)):
                     raise _RefusedError("the code of a function")
                 return code
             case "subimport", str(module):
-                if not program.may_import(module):
+                if not program.may_import(present_module(module)):
                     raise _RefusedError(f"the module {module}")
                 return _Found(name=module)
             case "functions.new_function", body, closure, _Found(), _, str(module), *script:
                 # The code's globals will be this module's.
-                if not program.has_functions(module):
+                if not program.has_functions(present_module(module)):
                     raise _RefusedError(f"the module {module}")
                 _free(body, closure, *script)
                 return _Made()
@@ -243,7 +244,7 @@ class _Walk:
                 except (pickle.UnpicklingError, RuntimeError, EOFError):
                     raise _RefusedError("more than values in a tensor") from None
                 return _Made()
-            case "easyfl_ext.weights.load_script" | "easyfl_ext.weights.named.load_script", _:
+            case "easyfl_ext.weights.named.load_script", _:
                 raise _RefusedError("the code of a TorchScript module")
         raise _RefusedError(function.name)
 
@@ -252,7 +253,7 @@ class _Walk:
         meaning = pickling.meaning_of(token) or self._program.namesake(module, name)
         if meaning is None:
             try:
-                _Walk(self._program).follow(meaning := definition)
+                _PickleChecker(self._program).follow(meaning := definition)
             except _RefusedError:
                 raise _RefusedError(f"the class {module}.{name}") from None
         pickling.pinned[token] = meaning

@@ -81,10 +81,7 @@ def test_a_subclass_may_keep_values_of_its_own_under_the_new_names(base):
     names = [
         name for name, value in vars(holder).items() if not name.startswith("__") and not inspect.isfunction(value)
     ]
-    names = [name for name in names if name not in ("_should_stop", "_sleep_time")] + [
-        "simulate_straggler",
-        "_do_every",
-    ]
+    names = [name for name in names if name not in ("_should_stop", "_sleep_time")] + ["_do_every"]
 
     class Counting(base):
         def __init__(self, *arguments, **options):
@@ -114,14 +111,8 @@ def test_methods_of_a_subclass_and_of_a_later_parent_keep_their_meaning():
         def _should_stop(self):
             return False
 
-        def get_test_clients(self, count):
-            raise AssertionError
-
-        def track_test_results(self, results):
-            self.summary.setdefault("seen", []).append(results)
-
         def post_test(self):
-            self.track_test_results(self.num_of_clients() + self._mean_value())
+            self.summary.setdefault("seen", []).append(self.num_of_clients() + self._mean_value())
 
     register(Own)
     assert run(test_mode="test_in_client").summary["seen"] == [82] * 3
@@ -169,6 +160,21 @@ def test_track_test_results_gets_easyfls_names_and_no_time_enters_the_history():
     assert seen == [*[expected.metrics["test/accuracy"]] * 2, expected.metrics["test/loss"], True]
 
 
+def test_track_test_results_is_called_after_each_test_even_if_the_class_calls_it_too():
+    seen = []
+
+    class Calling(BaseServer):
+        def track_test_results(self, results):
+            seen.append(metric.TEST_TIME in results)
+
+        def post_test(self):
+            self.track_test_results({metric.TEST_LOSS: 1.0})
+
+    register(Calling)
+    run(ONE_ROUND)
+    assert seen == [True, False]
+
+
 def test_the_servers_small_helpers_and_keys(caplog):
     class Asking(BaseServer):
         def post_train(self):
@@ -193,6 +199,8 @@ def test_save_model_path_gets_easyfls_files(tmp_path):
 
 
 class PartByPart(BaseServer):
+    needs = frozenset({easyfl_ext.Need.SINGLE_UPLOADS})
+
     def aggregation(self):
         uploads = self.get_client_uploads()
         for part in ("encoder", "head"):

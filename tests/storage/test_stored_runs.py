@@ -68,13 +68,21 @@ def outcome(result):
     return {**sums, **{tag: value for tag, value in result.metrics.items() if "accuracy" not in tag}}
 
 
-@pytest.mark.parametrize("stored", sorted(STORED.glob("v*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def stored_runs():
+    """The quick tests take every run of the last release, and of the other formats those of users' classes."""
+    for path in sorted(STORED.glob("v*/*/")):
+        is_quick = path.parent.name == "v2-3dd29e9" or (path.parent.name != "v2" and path.name == "stateful")
+        yield pytest.param(path, id=f"{path.parent.name}-{path.name}", marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("stored", list(stored_runs()))
 def test_a_stored_run_opens_and_resumes(stored):
     register_cases()
     folder = shutil.copytree(stored, "run")
     expected = json.loads((stored / "expected.json").read_text())
 
     opened = easyfl_ext.open_run(folder)
+    opened_as = opened.describe()
     assert len(opened.history) == 3
     assert outcome(opened) == pytest.approx(expected["stored"], rel=1e-5)
     resumed = easyfl_ext.resume(folder)
@@ -82,6 +90,10 @@ def test_a_stored_run_opens_and_resumes(stored):
     assert resumed.history[:2] == opened.history[:2]
     assert outcome(resumed) == pytest.approx(expected["resumed"], rel=2e-3)
     assert outcome(easyfl_ext.open_run(folder)) == outcome(resumed)
+    if stored.name in ("stateful", "own_sections"):
+        # They have no noise, and must not be taken for private runs.
+        assert "guarantee" not in opened_as + resumed.describe()
+        assert "test/loss" in easyfl_ext.evaluate(folder)
 
 
 def test_a_stored_runs_own_sections_do_not_pass_to_a_new_run():
@@ -95,16 +107,6 @@ def test_a_stored_runs_own_sections_do_not_pass_to_a_new_run():
     assert "privacy" not in easyfl_ext.resume(folder).summary
     with pytest.raises(easyfl_ext.ConfigError):
         easyfl_ext.run(folder / "config.yaml")
-
-
-@pytest.mark.parametrize("case", ["stateful", "own_sections"])
-def test_a_stored_run_without_noise_is_not_taken_for_a_private_one(case):
-    register_cases()
-    folder = shutil.copytree(STORED / "v2-3dd29e9" / case, "run")
-
-    assert "guarantee" not in easyfl_ext.open_run(folder).describe()
-    assert "guarantee" not in easyfl_ext.resume(folder).describe()
-    assert "test/loss" in easyfl_ext.evaluate(folder)
 
 
 def test_the_current_format_has_stored_runs():

@@ -31,6 +31,7 @@ from easyfl_ext.storage import pickling, values
 from easyfl_ext.storage.attributes import AttributeKeeper, to_device
 from easyfl_ext.storage.vetting import refuse_addresses, vet_states
 from easyfl_ext.tools import evaluate
+from easyfl_ext.weights.named import load_script
 from tests.support import REPOSITORY, Net, assert_identical, register_problem, run
 
 MARKER = Path("marker")
@@ -160,7 +161,7 @@ REFUSED = {
     "a module to import": lambda: Call(cloudpickle.cloudpickle.subimport, "this"),
     "a change to a module": lambda: Call(cloudpickle.cloudpickle.subimport, "os", state={"marker": 1}),
     "a resolver": lambda: OmegaConf.create({"a": "${oc.env:HOME}"}),
-    "TorchScript": lambda: Call(easyfl_ext.weights.load_script, b""),
+    "TorchScript": lambda: Call(load_script, b""),
 }
 
 

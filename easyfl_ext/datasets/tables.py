@@ -1,0 +1,3 @@
+"""The short name of `easyfl_ext.datasets.readers.table_files`."""
+
+from easyfl_ext.datasets.readers.table_files import *  # noqa: F403
