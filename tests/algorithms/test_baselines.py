@@ -314,7 +314,7 @@ class Headless(nn.Module):
         ("scaffold", Net, {"client.optimizer.type": "Adam"}, "SGD"),
         ("scaffold", Net, {"client.optimizer.lr": 0}, "positive rate"),
         ("fednova", Net, {"client.optimizer.lr_type": "custom"}, "constant or poly"),
-        ("fednova", Net, {"server.aggregation_strategy": "median"}, "robust rules"),
+        ("fednova", Net, {"server.aggregation_strategy": "median"}, "works through its weights"),
     ],
 )
 def test_what_an_algorithm_cannot_use_is_refused_before_a_run_folder_exists(algorithm, model, settings, advice):

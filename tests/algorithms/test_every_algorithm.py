@@ -30,6 +30,8 @@ from tests.support import (
 
 ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local", "lgfedavg", "fedproto"}
 PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg", "ifca"}
+#: One of each kind that takes the batched path: plain, with a penalty, with a state, and with a part kept.
+STACKED = ("fedavg", "fedprox", "scaffold", "fedper")
 ONE_CORE = {"device": "cpu", "execution.backend": "inline", "execution.threads": 1}
 
 every_algorithm = pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
@@ -81,7 +83,9 @@ class Awkward(nn.Module):
 @pytest.mark.parametrize(
     ("algorithm", "norm"),
     [
-        pytest.param(name, norm, marks=() if name in QUICK_ALGORITHMS else pytest.mark.slow)
+        pytest.param(
+            name, norm, marks=() if name in QUICK_ALGORITHMS and (norm or name in STACKED) else pytest.mark.slow
+        )
         for name in CLASSIFICATION_ALGORITHMS
         for norm in (True, False)
         if norm or name != "fedbn"

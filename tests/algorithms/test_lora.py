@@ -82,8 +82,8 @@ def test_a_model_without_lora_is_refused(algorithm):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"server.aggregation_strategy": "median"}, "would undo a robust rule"),
-        ({"server.clip_norm": 1}, "would undo a robust rule"),
+        ({"server.aggregation_strategy": "median"}, "would undo the defence"),
+        ({"server.clip_norm": 1}, "would undo the defence"),
         ({"model_args.lora": {"use_dora": True}}, "one plain LoRA adapter"),
         ({"model_args.dtype": "bfloat16"}, "float32"),
     ],

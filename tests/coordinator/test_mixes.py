@@ -173,7 +173,8 @@ def assert_works(mix):
     result, killed = run_and_copy(mix)
     assert result.summary["status"] == "finished"
     assert bits.bits_of(easyfl_ext.resume(killed)) == bits.bits_of(result)
-    figures = easyfl_ext.evaluate(result.run_dir)
+    # A private run whose guarantee covers no test figure evaluates only when it is asked for raw ones.
+    figures = easyfl_ext.evaluate(result.run_dir, None if result.metrics else {"privacy.log_raw_figures": True})
     expected = {tag: value for tag, value in result.metrics.items() if value is not None}
     assert {tag: figures.get(tag) for tag in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
     if not exports(result, "shared") or any(tag.startswith("personal/") for tag in result.metrics):

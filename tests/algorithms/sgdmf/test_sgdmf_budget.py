@@ -1,5 +1,6 @@
 """The reported epsilon, checked by a second accountant, and what keeps a run within it."""
 
+import functools
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -24,6 +25,11 @@ def run(settings=None):
 
 
 def second_opinion(noise_multiplier, sample_rate, steps, delta, precision=1e-3, **others):
+    return epsilon_by_pld(noise_multiplier, sample_rate, steps, delta, precision)
+
+
+@functools.cache
+def epsilon_by_pld(noise_multiplier, sample_rate, steps, delta, precision):
     step = dp_event.PoissonSampledDpEvent(sample_rate, dp_event.GaussianDpEvent(noise_multiplier))
     return PLDAccountant(value_discretization_interval=precision).compose(step, steps).get_epsilon(delta)
 
@@ -165,11 +171,12 @@ def test_lost_steps_are_replayed_from_the_secret_key_which_is_then_gone(monkeypa
     assert not [file for file in folder.rglob("*") if file.is_file() and key in file.read_bytes()]
 
 
-@pytest.mark.parametrize("change", ["server.rounds=4", "server.rounds=2", "execution.threads=2", "stop.seconds=99"])
-def test_a_resume_that_could_spend_more_is_refused(change, monkeypatch):
+def test_a_resume_that_could_spend_more_is_refused(monkeypatch):
     register()
-    with pytest.raises(ConfigError, match="cannot change when a private run resumes"):
-        easyfl_ext.resume(crash(monkeypatch, {}), [change])
+    folder = crash(monkeypatch, {})
+    for change in ("server.rounds=4", "server.rounds=2", "execution.threads=2", "stop.seconds=99"):
+        with pytest.raises(ConfigError, match="cannot change when a private run resumes"):
+            easyfl_ext.resume(folder, [change])
 
 
 def test_a_resume_on_a_file_with_one_other_rating_is_refused(monkeypatch):

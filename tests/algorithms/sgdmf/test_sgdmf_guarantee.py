@@ -87,6 +87,7 @@ def test_with_public_lists_and_a_public_count_it_holds(settings, caplog):
     ids=str,
 )
 def test_an_epsilon_that_would_not_hold_is_refused_or_not_reported(settings, remedy, caplog):
+    settings = {"server.rounds": 1, "client.local_steps": 1, **settings}
     with pytest.raises(ConfigError, match=rf"{re.escape(remedy)}.*sgdmf.require_guarantee=false"):
         on_file(settings)
     assert not Path("runs").exists()

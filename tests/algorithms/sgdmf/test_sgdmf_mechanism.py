@@ -20,12 +20,16 @@ ONE_STEP = {"data.num_of_clients": 1, "server.rounds": 1, "client.local_steps": 
 WIDE = generate_ratings(1000, 1000, 10_000)
 #: No rating touches a row from 500 on.
 HALF_RATED = subset(WIDE, (WIDE.users < 500) & (WIDE.items < 500))
+#: The tables before the step, by their sizes.
+STARTS = {}
 
 
 def one_step(ratings, settings, rate):
     """A lone client's result, and the gradient that it stepped by. `rate` must keep the projection idle."""
     register(ratings)
-    start = tables(run({**ONE_STEP, **settings, "client.optimizer.lr": 0, "sgdmf.epsilon": None}))
+    if (shape := (len(ratings.user_ids), len(ratings.item_ids))) not in STARTS:
+        STARTS[shape] = tables(run({**ONE_STEP, "client.optimizer.lr": 0, "sgdmf.epsilon": None}))
+    start = STARTS[shape]
     result = run({**ONE_STEP, "sgdmf.noise_seed": 0, **settings, "client.optimizer.lr": rate})
     return result, [(before.double() - after) / rate for before, after in zip(start, tables(result), strict=True)]
 
