@@ -7,8 +7,7 @@ CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
 OLDEST_PYTHON := 3.10
 FLOOR := $(VENV)/floor
-# Only slow tests call MLflow, W&B and ONNX.
-EXTRAS_TESTS := tests/tracking tests/tools/test_export.py tests/models/test_hf.py
+INSTALL_FLOOR := $(BIN)/uv pip install --python $(FLOOR) --resolution lowest-direct --editable . -r pyproject.toml --extra test --extra ray
 
 .PHONY: demo test test-slow test-floor lint docs constraints
 
@@ -21,12 +20,16 @@ test: $(VENV)/.has-test
 test-slow: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# The tests on the oldest Python and the oldest versions that pyproject.toml allows.
+# On the oldest Python and the oldest versions that pyproject.toml allows: the quick tests, and the slow ones that call
+# MLflow, W&B, PEFT and ONNX. ONNX needs a newer torch than the rest, so that comes last.
 test-floor: | $(BIN)/uv
 	$(BIN)/uv venv --clear --python $(OLDEST_PYTHON) $(FLOOR)
-	$(BIN)/uv pip install --python $(FLOOR) --resolution lowest-direct --editable . -r pyproject.toml --extra test --extra ray
+	grep -m 1 -o 'torch>=[0-9.]*' pyproject.toml > $(FLOOR)/oldest-torch.txt
+	$(INSTALL_FLOOR) --overrides $(FLOOR)/oldest-torch.txt
 	$(FLOOR)/bin/pytest -n auto --dist worksteal -m "not slow"
-	$(FLOOR)/bin/pytest -n 2 --dist worksteal -m slow $(EXTRAS_TESTS)
+	$(FLOOR)/bin/pytest -n 2 --dist worksteal -m slow tests/tracking tests/models/test_hf.py
+	$(INSTALL_FLOOR)
+	$(FLOOR)/bin/pytest tests/tools/test_export.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
