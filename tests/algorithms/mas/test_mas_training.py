@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from easyfl_ext.client.schedule import PlateauSchedule
 
 import easyfl_ext
 from easyfl_ext import ConfigError, DataSpec, registry
 from easyfl_ext.algorithms.mas import GroupedModel
+from easyfl_ext.training.rates import PlateauSchedule
 from tests.algorithms.mas.mas_support import DATA, TASKS, TaskNet, make_trainer, plain_turn
 from tests.plain_support import InOrder, batches, fix_cohorts
 from tests.support import assert_close, assert_identical, run, seeded_model
