@@ -13,18 +13,30 @@ __all__ = ["derive_seed", "numpy_generator", "preserved_streams", "seeded", "tor
 
 
 def derive_seed(*address: object) -> int:
-    """A 63-bit seed for an address such as (seed, round, client id, purpose), made of ints and strings."""
+    """A 63-bit seed for an address such as (seed, round, client id, purpose), made of ints and strings.
+
+    Args:
+        address: Ints and strings, which count by their text and their order.
+    """
     text = repr([str(part) for part in address])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
 
 def torch_generator(*address: object) -> torch.Generator:
-    """A generator whose draws follow from the address alone, as in `(conf.seed, conf.round_id, cid, purpose)`."""
+    """A generator whose draws follow from the address alone, as in `(conf.seed, conf.round_id, cid, purpose)`.
+
+    Args:
+        address: As for `derive_seed`.
+    """
     return torch.Generator().manual_seed(derive_seed(*address))
 
 
 def numpy_generator(*address: object) -> np.random.Generator:
-    """As `torch_generator`, for numpy."""
+    """As `torch_generator`, for numpy.
+
+    Args:
+        address: As for `derive_seed`.
+    """
     return np.random.default_rng(derive_seed(*address))
 
 
@@ -79,7 +91,11 @@ def preserved_streams() -> Iterator[None]:
 
 @contextmanager
 def seeded(*address: object) -> Iterator[None]:
-    """Run a block on the streams of an address, leaving no trace on the streams around it."""
+    """Run a block on the streams of an address, leaving no trace on the streams around it.
+
+    Args:
+        address: As for `derive_seed`.
+    """
     with preserved_streams():
         seed_globals(*address)
         yield

@@ -19,9 +19,14 @@ IMPORT_HELP = "a Python file with your registrations, run first"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits 2 for a mistake in the config, the data or the run folder, 1 for a failed run and 130 for Ctrl-C."""
-    # Python's last collections would spend half a second on torch's objects.
-    atexit.register(gc.freeze)
+    """Exits 2 for a mistake in the config, the data or the run folder, 1 for a failed run and 130 for Ctrl-C.
+
+    Args:
+        arguments: The words of a command, from a program that goes on afterwards. Without them the process is ours.
+    """
+    if arguments is None:
+        # Python's last collections would spend a third of a second on torch's objects.
+        atexit.register(gc.freeze)
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
     if any(word.startswith("-") for word in rest) or (rest and "config" not in options):
@@ -39,7 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python's last flush must not fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if arguments is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:
         runs.resume_flags.clear()

@@ -4,6 +4,7 @@ import inspect
 import logging
 import signal
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -66,13 +67,20 @@ def resolve_execution(plan: RunPlan) -> None:
     _announce_replay(conf)
     if execution.backend == "ray":
         import_ray()
-    elif execution.address:
-        raise ConfigError("execution.address names a Ray cluster. Set execution.backend=ray too.")
+    for problem in problems(conf):
+        raise ConfigError(problem)
+
+
+def problems(conf: DictConfig) -> Iterator[str]:
+    """Why a simulation cannot run where the config puts it."""
+    execution = conf.execution
+    if execution.address and execution.backend != "ray":
+        yield "execution.address names a Ray cluster. Set execution.backend=ray too."
     can_interrupt = hasattr(signal, "setitimer") and (
         execution.backend in ("process", "ray") or threading.current_thread() is threading.main_thread()
     )
     if conf.server.turn_timeout is not None and not can_interrupt:
-        raise ConfigError("server.turn_timeout needs Linux or macOS, and the main thread or execution.backend=process.")
+        yield "server.turn_timeout needs Linux or macOS, and the main thread or execution.backend=process."
 
 
 def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:

@@ -36,7 +36,7 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.vetting import addresses, refuse_addresses
 from easyfl_ext.tracking.console import RunLog, details, run_logging, withholding
 from easyfl_ext.tracking.trackers import make_trackers
-from easyfl_ext.training.numerics import repeatable, resolve_device, sparing_collections
+from easyfl_ext.training.numerics import repeatable, resolve_device
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -242,7 +242,7 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: OpenLog, is
             if is_resumed:
                 folder.write_config(session.plan.conf)
             shelf.discard_after(session.scoreboard.rounds, session.states)
-            with session.running(), sparing_collections():
+            with session.running():
                 RoundLoop(session, session.start_features(), shelf, outputs).run()
             outputs.finish()
             shelf.release(session.states)

@@ -73,12 +73,20 @@ class PendingNumber:
 
 
 def settle(values: list[Any]) -> None:
-    """Replace each `PendingNumber` in a list by its number, in place."""
+    """Replace each `PendingNumber` in a list by its number, in place.
+
+    Args:
+        values: Its other entries stay as they are.
+    """
     values[:] = [float(value) if type(value) is PendingNumber else value for value in values]
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
-    """Whether the tensors are free of NaN and infinity."""
+    """Whether the tensors are free of NaN and infinity.
+
+    Args:
+        tensors: On any devices. Those of integers are passed over.
+    """
     ledger = Ledger()
     ledger.require_finite(tensors)
     ledger.read()

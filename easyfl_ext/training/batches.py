@@ -51,13 +51,23 @@ def move_batch(batch: Value, device: Device, dtype: torch.dtype, channels_last: 
 
 
 def batch_mover(model: nn.Module, device: Device) -> Callable[[Batch], Batch]:
-    """A function that puts a loader's batch on `device`, in the form in which the model takes it."""
+    """A function that puts a loader's batch on `device`, in the form in which the model takes it.
+
+    Args:
+        model: Gives the floating type.
+        device: Where batches go.
+    """
     channels_last = turn_scope().channels_last
     return functools.partial(move_batch, device=device, dtype=floating_type(model), channels_last=channels_last)
 
 
 def model_output(model: nn.Module, batch: Batch) -> object:
-    """What the run's model, or a copy of it, returns for a batch on its device, whatever form the inputs have."""
+    """What the run's model, or a copy of it, returns for a batch on its device, whatever form the inputs have.
+
+    Args:
+        model: The run's model, or a copy.
+        batch: (inputs, target).
+    """
     return model_call()(model, *as_pair(batch))
 
 
@@ -82,7 +92,11 @@ def as_pair(batch: object) -> Batch:
 
 
 def sample_count(batch: object) -> int:
-    """How many rows a batch's loss is the mean of. The target tells, as inputs may be packed, or have time first."""
+    """How many rows a batch's loss is the mean of. The target tells, as inputs may be packed, or have time first.
+
+    Args:
+        batch: (inputs, target), or whatever a user's loader gives.
+    """
     parts = batch if isinstance(batch, tuple | list) else (batch,)
     if len(parts) > 1 and isinstance(parts[1], Tensor) and parts[1].ndim:
         return parts[1].shape[0]

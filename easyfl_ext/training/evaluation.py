@@ -30,7 +30,15 @@ def evaluate(
     device: Device,
     loss_fn: Callable[..., Tensor] | None = None,
 ) -> Metrics:
-    """The model's losses and metrics over samples, with dropout off and statistics at rest."""
+    """The model's losses and metrics over samples, with dropout off and statistics at rest.
+
+    Args:
+        model: It is left in the mode that it had.
+        batches: Each is (inputs, target).
+        objective: The tasks, with their losses and metrics.
+        device: Where the model lies.
+        loss_fn: From (output, target) to a batch's mean loss, in place of the objective's.
+    """
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     metrics, forward, lane = Metrics(), _forward_of(model, objective), turn_scope().lane

@@ -16,12 +16,22 @@ from easyfl_ext.training.step import Tape
 
 
 def trainable(model: nn.Module) -> list[Tensor]:
-    """The parameters that require a gradient."""
+    """The parameters that require a gradient.
+
+    Args:
+        model: Any module.
+    """
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def gradients_of(loss: Tensor, parameters: Sequence[Tensor], retain_graph: bool = False) -> dict[Tensor, Tensor]:
-    """The dense gradient of each parameter that the loss uses. No `grad` is touched."""
+    """The dense gradient of each parameter that the loss uses. No `grad` is touched.
+
+    Args:
+        loss: One number.
+        parameters: Each must require a gradient.
+        retain_graph: Whether the loss may be differentiated again.
+    """
     if not loss.requires_grad or not parameters:
         return {}
     nodes = _nodes_behind(loss)
@@ -59,7 +69,12 @@ def _by_backward(
 
 
 def with_gradients(loss: Tensor, gradients: Mapping[Tensor, Tensor]) -> Tensor:
-    """A loss of the same value, whose backward pass gives each tensor the gradient listed for it."""
+    """A loss of the same value, whose backward pass gives each tensor the gradient listed for it.
+
+    Args:
+        loss: Only its value is used.
+        gradients: By parameter.
+    """
     return _GivenGradients.apply(loss.detach(), list(gradients.values()), *gradients)
 
 
@@ -76,7 +91,11 @@ class _GivenGradients(torch.autograd.Function):
 
 @contextmanager
 def parameters_at(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Give parameters other values for a block, and their own back after it, bit for bit."""
+    """Give parameters other values for a block, and their own back after it, bit for bit.
+
+    Args:
+        values: By parameter.
+    """
     before = [parameter.detach().clone() for parameter in values]
     _assign(list(values), list(values.values()))
     try:
@@ -93,7 +112,11 @@ class Passes:
 
     @contextmanager
     def another(self, model: nn.Module | None = None) -> Iterator[None]:
-        """A pass with the same dropout masks and task weights. It logs nothing, and leaves `model` its buffers."""
+        """A pass with the same dropout masks and task weights. It logs nothing, and leaves `model` its buffers.
+
+        Args:
+            model: The module whose buffers to put back, if any.
+        """
         scope = turn_scope()
         buffers = [buffer for buffer in (model.buffers() if model is not None else ()) if not buffer.is_sparse]
         before, kept = [buffer.clone() for buffer in buffers], (scope.metrics, scope.task_weighting)
@@ -107,7 +130,12 @@ class Passes:
 
 
 def staged(key: Hashable, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of `tensors`, at the same addresses in every turn, where a replayed step finds this client's values."""
+    """Copies of `tensors`, at the same addresses in every turn, where a replayed step finds this client's values.
+
+    Args:
+        key: Names the copies among those of a turn.
+        tensors: The values for this turn.
+    """
     lane, values = turn_scope().lane, [tensor.detach() for tensor in tensors]
     if lane is None or not values:
         return [value.clone() for value in values]

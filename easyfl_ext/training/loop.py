@@ -62,13 +62,27 @@ class Learner:
 
 
 def train(step: Step, learner: Learner, conf: Settings, epochs: int) -> list[PendingNumber]:
-    """Train one client. Returns each epoch's mean loss."""
+    """Train one client. Returns each epoch's mean loss.
+
+    Args:
+        step: What each step does.
+        learner: The batches, and where their figures go.
+        conf: The client's config.
+        epochs: How many, unless `conf.local_steps` is set.
+    """
     run_steps(Stepper(step, learner.scope), [learner], conf, epochs)
     return learner.means
 
 
 def follow_plateau(plateau: rates.PlateauSchedule, epoch: Epoch, optimizer: Optimizer, scope: TurnScope) -> None:
-    """The one schedule that needs the losses at once."""
+    """The one schedule that needs the losses at once.
+
+    Args:
+        plateau: The client's schedule.
+        epoch: The one that has just ended.
+        optimizer: Gets the new rate.
+        scope: The turn's.
+    """
     scope.ledger.read()
     rates.set_rate(optimizer, plateau.observe(epoch.losses, optimizer.param_groups[0]["lr"]))
 

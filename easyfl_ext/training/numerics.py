@@ -1,10 +1,7 @@
 """The process-wide settings on which a result depends, made the same wherever a job runs."""
 
-import ctypes
-import gc
 import os
-import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,7 +10,8 @@ import torch
 
 from easyfl_ext.errors import ConfigError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+#: Repeatable matrix products, and a queue of the card for each lane: lanes that share one cannot overlap.
+CUDA_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,6 @@ class Numerics:
         )
 
     def apply(self) -> None:
-        keep_freed_memory()
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.default_dtype)
         # The setter imports torch's compiler, which takes seconds.
@@ -60,41 +57,33 @@ def repeatable(threads: int, device: str) -> Iterator[None]:
         wanted = replace(wanted, deterministic=True, warns_only=True, fills_empty=False)
     wanted.apply()
     try:
-        with torch.enable_grad():
-            use_device(local_device(device))
+        with torch.enable_grad(), using_device(local_device(device)):
             yield
     finally:
         before.apply()
 
 
-def use_device(device: str) -> None:
-    if device.startswith("cuda"):
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        # Lanes that share one of the card's queues cannot overlap.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+@contextmanager
+def using_device(device: str) -> Iterator[None]:
+    if not device.startswith("cuda"):
+        yield
+        return
+    with default_variables(CUDA_VARIABLES):
         torch.cuda.init()
-        torch.cuda.set_device(torch.device(device).index or 0)
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of a step's tensors. It may else hand it back, and fault it in anew."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        for option, size in ((_M_MMAP_THRESHOLD, 32 * 2**20), (_M_TRIM_THRESHOLD, 128 * 2**20)):
-            ctypes.CDLL(None).mallopt(option, size)
+        with torch.cuda.device(torch.device(device).index or 0):
+            yield
 
 
 @contextmanager
-def sparing_collections() -> Iterator[None]:
-    """Have the collector pass over all that exists so far. A look at torch's objects costs as much as a small round."""
-    if gc.get_freeze_count():
-        yield
-        return
-    gc.freeze()
+def default_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set, for a block, those environment variables that are not set."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
     try:
         yield
     finally:
-        gc.unfreeze()
+        for name in added:
+            os.environ.pop(name, None)
 
 
 @cache

@@ -19,12 +19,20 @@ DEFAULT_MINIMUM_RATE = 3e-5
 
 
 def rate_type(conf: Settings) -> str:
-    """The schedule's name."""
+    """The schedule's name.
+
+    Args:
+        conf: The client's config.
+    """
     return str(getattr(conf.optimizer, "lr_type", LR_CONSTANT))
 
 
 def round_factor(conf: Settings) -> float:
-    """What the schedule multiplies a rate by in this round."""
+    """What the schedule multiplies a rate by in this round.
+
+    Args:
+        conf: The client's config.
+    """
     match rate_type(conf):
         case "poly":
             return float(max(1 - conf.round_id / conf.rounds, 0) ** 0.9)
@@ -60,7 +68,13 @@ def _minimum(conf: Settings) -> float:
 
 
 class PlateauSchedule:
-    """The `custom` schedule: halves the rate when a window of batch losses has stopped falling."""
+    """The `custom` schedule: halves the rate when a window of batch losses has stopped falling.
+
+    Args:
+        rate: The last rate, or None before the first epoch.
+        window: How many losses are compared. It doubles with each halving.
+        losses: The batch losses so far.
+    """
 
     FIRST_WINDOW = 50
     SIGNIFICANCE = 0.1
@@ -69,7 +83,12 @@ class PlateauSchedule:
         self.rate, self.window, self.losses = rate, window, list(losses)
 
     def observe(self, losses: Iterable[float], rate: float) -> float:
-        """Take in an epoch's losses, trained at `rate`. Returns the rate to go on with."""
+        """Take in an epoch. Returns the rate to go on with.
+
+        Args:
+            losses: Its batch losses.
+            rate: The rate that it trained at.
+        """
         self.losses = [*self.losses, *losses][-self.window :]
         self.rate = rate
         if len(self.losses) == self.window and not self._is_falling():
@@ -94,7 +113,12 @@ class PlateauSchedule:
 
 
 def set_rate(optimizer: Optimizer, rate: float) -> None:
-    """Give the first parameter group `rate`, and scale the others' with it."""
+    """Give the first parameter group `rate`, and scale the others' with it.
+
+    Args:
+        optimizer: It is changed in place.
+        rate: The new learning rate.
+    """
     old = optimizer.param_groups[0]["lr"]
     if rate != old:
         for group in optimizer.param_groups:

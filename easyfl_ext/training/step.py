@@ -243,5 +243,9 @@ def models_code(lent: Sequence[KeptModel]) -> list[object]:
 
 
 def losses_code(objective: Objective) -> list[object]:
-    """The functions behind the tasks' losses, for a `Program`'s `code`."""
+    """The functions behind the tasks' losses, for a `Program`'s `code`.
+
+    Args:
+        objective: The run's tasks.
+    """
     return [function for task in objective.tasks.values() for function in (task.loss, task.count)]

@@ -167,7 +167,15 @@ def weighting_of(conf: Settings) -> TaskWeighting | None:
 def weighted(
     total: Tensor, losses: Mapping[str, Tensor], objective: Objective, model: nn.Module, tag: str = MAIN_TAG
 ) -> Tensor:
-    """A batch's `total` with the gradient that the turn's method asks for. Its value stays, so figures compare."""
+    """A batch's `total` with the gradient that the turn's method asks for. Its value stays, so figures compare.
+
+    Args:
+        total: The loss under fixed weights.
+        losses: Each task's loss.
+        objective: Has the tasks' fixed weights.
+        model: The model that gave the losses.
+        tag: What the loss is logged as.
+    """
     if (weighting := turn_scope().task_weighting) is None or not losses:
         return total
     descended = weighting.weigh({task: objective.total({task: loss}) for task, loss in losses.items()}, model, tag)

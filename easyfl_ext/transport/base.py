@@ -49,19 +49,37 @@ class Transport(ABC):
 
     @abstractmethod
     def clients(self, split: str) -> Sequence[str]:
-        """The ids of the clients that have the set `split`: `train`, `client_test` or `val`."""
+        """The ids of the clients that have a set.
+
+        Args:
+            split: `train`, `client_test` or `val`.
+        """
 
     @abstractmethod
     def size(self, cid: str, split: str) -> int:
-        """How many samples a client has in that set."""
+        """How many samples a client has in a set.
+
+        Args:
+            cid: The client's id.
+            split: As for `clients`.
+        """
 
     @abstractmethod
     def exchange(self, instruction: Instruction, cids: Sequence[str]) -> Iterator[Reply]:
-        """Each client's reply, in the order of `cids`."""
+        """Each client's reply, in the order of `cids`.
+
+        Args:
+            instruction: The same for all of them.
+            cids: The clients' ids.
+        """
 
     @abstractmethod
     def commit(self, cid: str) -> None:
-        """Tell a client that its last training reply was accepted, so that it keeps its new state."""
+        """Tell a client that its last training reply was accepted, so that it keeps its new state.
+
+        Args:
+            cid: The client's id.
+        """
 
     def discard(self, cid: str) -> None:  # noqa: B027 (optional)
         """Say that a client's last training reply will not be accepted, so that its new state need not be held."""
@@ -71,7 +89,14 @@ class Transport(ABC):
     def train(
         self, download: ReceivedModel, cids: Sequence[str], summing: Summing[Sum], repeats: float
     ) -> Iterator[SummedChunk[Sum]]:
-        """The replies in chunks, each summed. `repeats` is how often such an exchange is yet to come."""
+        """The replies in chunks, each summed.
+
+        Args:
+            download: The instruction, with the global model.
+            cids: The clients' ids, in the order of the sums.
+            summing: Starts each chunk's sum.
+            repeats: How often such an exchange is yet to come.
+        """
         replies, size = self.exchange(download.instruction, cids), chunk_size(len(cids))
         for start in range(0, len(cids), size):
             delivery = SummedChunk([next(replies) for _ in cids[start : start + size]], summing.start(download.layout))

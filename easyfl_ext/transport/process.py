@@ -13,7 +13,6 @@ from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
-import loky
 import psutil
 import torch
 import tqdm
@@ -21,10 +20,16 @@ import tqdm
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.training.numerics import default_variables
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
 from easyfl_ext.transport.jobs import Job, JobReport, Result
 from easyfl_ext.transport.pickled import Pickled, SharedFile
 from easyfl_ext.transport.worker import Briefing, JobAnswer, Worker, pack_shared
+
+#: loky would take a large model for a leak, and restart the worker. Forked ones have the limit of this import.
+_NO_LEAK_LIMIT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+with default_variables(_NO_LEAK_LIMIT):
+    import loky
 
 _worker: Worker
 #: An answer file of this size marks a job that has started and not ended.
@@ -78,7 +83,6 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
         self._briefing.close()
 
     def _start_pool(self) -> None:
-        threads = str(torch.get_num_threads())
         devices = None
         if self._device == "cuda":
             devices = loky.backend.get_context().SimpleQueue()
@@ -89,7 +93,7 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
             context=multiprocessing.get_context("fork") if self._inherited else None,
             initializer=_start_worker,
             initargs=(self._inherited or self._briefing.path, os.getpid(), devices),
-            env=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
+            env=worker_variables(torch.get_num_threads()),
         )
         self._is_stopped = False
         self._greeting: Future[bool] = self._pool.submit(_is_ready)
@@ -139,6 +143,11 @@ class ProcessBackend(PoolBackend[tuple[int, SharedFile], _Ticket]):
         self._is_stopped = bool(tickets)
 
 
+def worker_variables(threads: int) -> dict[str, str]:
+    """What a new loky process must find in its environment."""
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)) | _NO_LEAK_LIMIT
+
+
 def _spare_descriptors() -> float:
     if sys.platform == "win32":
         return math.inf
@@ -177,8 +186,6 @@ def become_worker(parent: int) -> None:
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)  # for DataLoader workers
-    # loky would take a large model for a leak, and restart the worker.
-    loky.process_executor._MAX_MEMORY_LEAK_SIZE = float("inf")
 
 
 def _end_with_parent(parent: int) -> None:

@@ -22,7 +22,7 @@ import torch
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import ConfigError, TrainingError, import_extra
-from easyfl_ext.training.numerics import allowed_cores
+from easyfl_ext.training.numerics import allowed_cores, default_variables
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
 from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 
 #: How long to wait for the cluster to place a worker, when there is none. It may have to start a machine.
 PATIENCE_SECONDS = 600.0
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def import_ray() -> ModuleType:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     return import_extra("ray", "ray")
 
 
@@ -80,7 +80,7 @@ def _connected(address: str, cores: int | None = None) -> Iterator[ModuleType]:
         return
     local = {} if address else {"num_cpus": cores, "include_dashboard": False}
     try:
-        with _keeping_sigterm(), nullcontext() if address else _on_loopback(ray):
+        with _keeping_sigterm(), default_variables(_QUIET), nullcontext() if address else _on_loopback(ray):
             try:
                 ray.init(address or "local", configure_logging=False, **local)
             except (ConnectionError, ValueError) as error:

@@ -1,8 +1,8 @@
 """What runs inside a worker, whether a local process or a Ray actor."""
 
-import gc
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.storage import pickling
-from easyfl_ext.training.numerics import Numerics, use_device
+from easyfl_ext.training.numerics import Numerics, using_device
 from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
 from easyfl_ext.types import Tree
@@ -93,12 +93,12 @@ class Worker:
         self._runtime.device, self._runtime.writes_states = device or self._runtime.device, writes_states
         pickling.pinned.update(opened.pinned_classes)
         opened.numerics.apply()
-        use_device(self._runtime.device)
+        # For the rest of the worker's life.
+        self._device = ExitStack()
+        self._device.enter_context(using_device(self._runtime.device))
         logging.getLogger().handlers = [self._recorder]
         for name, level in opened.log_levels.items():
             logging.getLogger(name).setLevel(level)
-        # Collections then skip the many objects of torch's import.
-        gc.freeze()
 
     def is_ready(self) -> bool:
         return self._runtime is not None

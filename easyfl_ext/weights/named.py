@@ -24,12 +24,20 @@ Weights = dict[str, Tensor]
 
 
 def named_tensors(model: nn.Module) -> Weights:
-    """The parameters and persistent buffers themselves, not copies. A tied tensor comes under each of its names."""
+    """The parameters and persistent buffers themselves, not copies. A tied tensor comes under each of its names.
+
+    Args:
+        model: Any module.
+    """
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
 
 
 def distinct(tensors: Mapping[str, Tensor]) -> Weights:
-    """Each tensor once, under its first name."""
+    """Each tensor once, under its first name.
+
+    Args:
+        tensors: By name, as `named_tensors` gives them.
+    """
     first_names: dict[int, str] = {}
     return {name: tensor for name, tensor in tensors.items() if first_names.setdefault(id(tensor), name) == name}
 
@@ -38,6 +46,11 @@ def changing_names(model: nn.Module, start: Mapping[str, Tensor], part: nn.Modul
     """The tensors of the model, or a `part`, each by its first name: all but frozen ones that still are `start`'s.
 
     A model may write to a frozen parameter itself, as to a momentum encoder's.
+
+    Args:
+        model: A client's model.
+        start: The weights that it began with.
+        part: One of its modules, to list only that one's tensors, by its names for them.
     """
     frozen, tensors = _frozen_by_id(model), named_tensors(model)
     still = {id(own) for name, own in tensors.items() if id(own) in frozen and _is_same(own, start.get(name, own))}
@@ -62,7 +75,12 @@ def _frozen_by_id(model: nn.Module) -> dict[int, Tensor]:
 
 
 def snapshot(model: nn.Module, names: Collection[str] | None = None) -> Weights:
-    """Copies of a model's tensors, all or the named ones. That of a frozen one takes no memory until it is changed."""
+    """Copies of a model's tensors, all or the named ones. That of a frozen one takes no memory until it is changed.
+
+    Args:
+        model: It stays as it is.
+        names: The tensors to copy, or None for all.
+    """
     tensors = named_tensors(model)
     chosen = {name: tensors[name].detach() for name in (tensors if names is None else names)}
     return {name: cheap_copy(own, own.device) if _shares(own) else own.clone() for name, own in chosen.items()}
@@ -70,7 +88,12 @@ def snapshot(model: nn.Module, names: Collection[str] | None = None) -> Weights:
 
 @torch.no_grad()
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Copy `weights`, which may be only some of the model's, into it."""
+    """Copy `weights`, which may be only some of the model's, into it.
+
+    Args:
+        model: It is changed in place.
+        weights: By `state_dict` name.
+    """
     tensors = named_tensors(model)
     for name, value in weights.items():
         if not (_shares(value) and memory_of(value) == memory_of(tensors[name])):
@@ -95,7 +118,13 @@ def _shares(value: object) -> bool:
 
 
 def load_exactly(model: nn.Module, weights: Weights, source: str = "the run stored") -> None:
-    """Load weights, which must be the model's, all of them."""
+    """Load weights, which must be the model's, all of them.
+
+    Args:
+        model: A new model, whose tensors may move.
+        weights: By `state_dict` name.
+        source: Completes "The model is not the one that" in the error.
+    """
     for name, tensor in named_tensors(model).items():
         if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) and name in weights:
             tensor.materialize(weights[name].shape)
@@ -112,12 +141,21 @@ def load_exactly(model: nn.Module, weights: Weights, source: str = "the run stor
 
 
 def to_vector(tensors: Mapping[str, Tensor]) -> Tensor:
-    """All values in one flat tensor, in the names' order."""
+    """All values in one flat tensor, in the names' order.
+
+    Args:
+        tensors: All on one device.
+    """
     return torch.cat([tensor.reshape(-1) for tensor in tensors.values()])
 
 
 def from_vector(vector: Tensor, like: Mapping[str, Tensor]) -> Weights:
-    """Undo `to_vector`, into new tensors with the names, shapes and types of `like`."""
+    """Undo `to_vector`, into new tensors with the names, shapes and types of `like`.
+
+    Args:
+        vector: As many values as `like` has.
+        like: Only its names, shapes, types and devices are used.
+    """
     pieces = vector.split([tensor.numel() for tensor in like.values()])
     return {
         name: piece.reshape(old.shape).to(old, copy=True)
@@ -126,7 +164,12 @@ def from_vector(vector: Tensor, like: Mapping[str, Tensor]) -> Weights:
 
 
 def moved(start: Mapping[str, Tensor], update: Mapping[str, Tensor]) -> Weights:
-    """start + update. Floating tensors keep the update's precision; integers and booleans keep their own type."""
+    """start + update. Floating tensors keep the update's precision; integers and booleans keep their own type.
+
+    Args:
+        start: The weights before the change.
+        update: The changes. Only its names are in the result.
+    """
     weights = {}
     for name, change in update.items():
         old = start[name].to(change.device)
@@ -150,7 +193,11 @@ def structure(model: nn.Module) -> list[object]:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    """Whether the model has a BatchNorm layer, even a scripted one."""
+    """Whether the model has a BatchNorm layer, even a scripted one.
+
+    Args:
+        model: All its parts are looked at.
+    """
     return any(
         isinstance(module, BatchNorm)
         or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name)
@@ -174,7 +221,13 @@ def sum_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def difference(new: Tensor, old: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """new - old on `new`'s device, in `dtype` or else the type for sums."""
+    """new - old, on `new`'s device.
+
+    Args:
+        new: It is detached.
+        old: On any device.
+        dtype: The result's type. By default `old`'s, but at least float32.
+    """
     dtype = dtype or sum_type(old.dtype)
     if new.dtype == old.dtype == dtype and new.device == old.device:
         return new.detach() - old
@@ -197,7 +250,12 @@ class Layout:
         return self.parameters + self.buffers
 
     def update(self, model: nn.Module, start: Mapping[str, Tensor]) -> Weights:
-        """How far `model` has moved from `start`. Buffers go in float64, so that a small variance stays positive."""
+        """How far `model` has moved from `start`. Buffers go in float64, so that a small variance stays positive.
+
+        Args:
+            model: A trained copy of the global model.
+            start: The global weights.
+        """
         tensors = named_tensors(model)
         for name in self.sent:
             if name not in tensors or tensors[name].shape != start[name].shape:
@@ -213,6 +271,13 @@ class Layout:
 
     @classmethod
     def of(cls, model: nn.Module, local_keys: Collection[str] = (), with_buffers: bool = True) -> "Layout":
+        """The layout of a model.
+
+        Args:
+            model: Its frozen parameters are left out.
+            local_keys: The tensors that stay with each client.
+            with_buffers: Whether buffers are sent.
+        """
         tensors = named_tensors(model)
         local_ids = {id(tensors[name]) for name in local_keys}
         # A TorchScript module's parameters are no instances of `nn.Parameter`.
@@ -257,6 +322,9 @@ class ModelCopier:
 
     The structure is pickled once, without `tensors` and `code`. A copy unpickles it around clones of the tensors.
     Within a run, the copy of a frozen parameter takes no memory until it is written to.
+
+    Args:
+        model: What to copy. Each copy has the values that its tensors have at that time.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -301,7 +369,13 @@ class ModelCopier:
         storage: Mapping[str, Tensor] | None = None,
         copy_frozen: Callable[[Tensor, Device], Tensor] = cheap_copy,
     ) -> nn.Module:
-        """`storage` has tensors for some parameters to live in, by name, which already hold their values."""
+        """An independent copy of the model.
+
+        Args:
+            device: Where the copy lies.
+            storage: Tensors for some parameters to live in, by name, which already hold their values.
+            copy_frozen: Copies a frozen parameter to a device.
+        """
         if self._structure is None:
             frozen = [own for own in self._parameters.values() if is_frozen_parameter(own) and is_plain_tensor(own)]
             model = copy.deepcopy(self.model, {id(own): _like(own, copy_frozen(own, device)) for own in frozen})

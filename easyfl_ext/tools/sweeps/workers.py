@@ -17,7 +17,7 @@ from easyfl_ext.tools.sweeps.attempt import Attempt, attempt, collected_warnings
 from easyfl_ext.tools.sweeps.plan import PlannedRun
 from easyfl_ext.training.numerics import Numerics
 from easyfl_ext.transport.pickled import Pickled, SharedFile
-from easyfl_ext.transport.process import become_worker
+from easyfl_ext.transport.process import become_worker, worker_variables
 
 _UNSENDABLE = "Your registrations cannot be sent to workers ({!r}). Remove that part, or run with one job."
 _WORKER_LOST = "Its worker process died, most likely for want of memory. Try fewer jobs."
@@ -65,7 +65,7 @@ def _new_pool(briefing_path: str, threads: int) -> loky.ProcessPoolExecutor:
         1,
         initializer=_start_worker,
         initargs=(briefing_path, os.getpid()),
-        env=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
+        env=worker_variables(threads),
     )
 
 
