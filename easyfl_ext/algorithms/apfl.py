@@ -37,7 +37,7 @@ class ApflClient(BaseClient):
     needs = (Need.FIXED_ARCHITECTURE,)
     transient = ("own_model",)
     needed_hooks = ("run_epochs", "load_optimizer")
-    replayable = standard_steps = repeats_loss = True
+    replayable = standard_steps = repeats_loss = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

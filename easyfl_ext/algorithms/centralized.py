@@ -12,7 +12,7 @@ from easyfl_ext.server import BaseServer
 
 class CentralizedServer(BaseServer):
     needs = (Need.POOLED_CLIENTS,)
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:

@@ -22,7 +22,7 @@ class DittoOptions:
 class DittoClient(BaseClient):
     """A personal model starts from the global one of the client's first turn."""
 
-    standard_steps = True
+    standard_steps = self_contained = True
     needed_hooks = ("run_epochs",)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -25,13 +25,15 @@ class FedAsyncOptions:
 
 
 class FedAsyncClient(BaseClient):
+    self_contained = True
+
     def penalty(self) -> Penalty:
         return Penalty(proximal=self.conf.fedasync.mu) + super().penalty()
 
 
 class FedAsyncServer(AsynchronousServer):
     needs = (Need.SINGLE_ARRIVALS,)
-    on_device = True
+    on_device = self_contained = True
     mixes_models = True
 
     @classmethod

@@ -17,7 +17,7 @@ class FedAvgMOptions:
 
 
 class FedAvgMServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

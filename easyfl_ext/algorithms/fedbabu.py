@@ -26,7 +26,7 @@ class FedBabuOptions:
 
 class FedBabuClient(BaseClient):
     needs = (Need.FIXED_ARCHITECTURE,)
-    personalizes_from_run = True
+    personalizes_from_run = self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:
@@ -47,7 +47,7 @@ class FedBabuClient(BaseClient):
 
 
 class FedBabuServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:

@@ -10,6 +10,8 @@ from easyfl_ext.training import BatchNorm
 
 
 class FedBNClient(BaseClient):
+    self_contained = True
+
     @classmethod
     def local_keys(cls, model: nn.Module, conf: Settings) -> list[str]:
         layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, BatchNorm)]

@@ -22,7 +22,7 @@ class FedBuffOptions:
 
 
 class FedBuffServer(AsynchronousServer):
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def concurrency(cls, conf: DictConfig) -> int:

@@ -41,7 +41,7 @@ class FedDFOptions:
 
 class FedDFServer(BaseServer):
     needs = (Need.SERVER_DATA, Need.UNCLIPPED_UPLOADS, Need.WHOLE_MODELS, Need.ONE_GLOBAL_MODEL, Need.HELD_OUT_DATA)
-    keep_uploads = on_device = True
+    keep_uploads = on_device = self_contained = True
 
     @classmethod
     def arrange_data(cls, data: DataBundle, conf: DictConfig) -> DataBundle:

@@ -21,6 +21,7 @@ class FedDynClient(BaseClient):
     """Minimises L(w_k) - <g_k, w_k> + alpha / 2 * |w_k - w|^2."""
 
     needs = (Need.KEPT_WEIGHTS,)
+    self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -40,7 +41,7 @@ class FedDynClient(BaseClient):
 
 class FedDynServer(BaseServer):
     needs = (Need.COHORT, Need.SAME_VERSION, Need.ONE_GLOBAL_MODEL)
-    on_device = True
+    on_device = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -21,7 +21,7 @@ NAME = "FedEx-LoRA"
 
 class FedExLoraServer(BaseServer):
     needs = (Need.UNCLIPPED_UPLOADS, Need.SAME_VERSION)
-    keep_uploads = on_device = True
+    keep_uploads = on_device = self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:

@@ -29,7 +29,7 @@ class FedExpServer(BaseServer):
     needs = (Need.UNCLIPPED_UPLOADS, Need.ONE_GLOBAL_MODEL, Need.FIXED_ARCHITECTURE)
 
     # The norms must be of what arrived, after any codec.
-    keep_uploads = on_device = True
+    keep_uploads = on_device = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

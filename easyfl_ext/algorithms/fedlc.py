@@ -30,7 +30,7 @@ class FedLcClient(BaseClient):
     # Its loss holds the class counts.
     needs = (Need.RAW_DATA, Need.FIXED_ARCHITECTURE)
     transient = ("margins",)
-    replayable = standard_steps = True
+    replayable = standard_steps = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -75,7 +75,7 @@ class FedLcClient(BaseClient):
 
 
 class FedLcServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def check_batch(cls, model: nn.Module, x: Any, conf: DictConfig) -> None:

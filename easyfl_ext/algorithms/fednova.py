@@ -18,6 +18,7 @@ from easyfl_ext.weights import Weights
 class FedNovaClient(BaseClient):
     needs = (Need.EXTRAS,)
     needed_hooks = ("run_epochs", "load_optimizer")
+    self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:
@@ -34,7 +35,7 @@ class FedNovaClient(BaseClient):
 
 class FedNovaServer(BaseServer):
     needs = (Need.PLAIN_MEAN, Need.ONE_GLOBAL_MODEL)
-    on_device = True
+    on_device = self_contained = True
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["size_times_steps"] * extras["size_over_steps"] / extras["size"] ** 2)

@@ -24,7 +24,7 @@ class AdaptiveOptions:
 class FedAdamServer(BaseServer):
     """As in the paper, there is no bias correction, and the second moment starts at tau^2."""
 
-    on_device = True
+    on_device = self_contained = True
     section = "fedadam"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -48,6 +48,7 @@ class FedAdamServer(BaseServer):
 
 class FedYogiServer(FedAdamServer):
     section = "fedyogi"
+    self_contained = True
 
     def second_moment(self, old: Tensor, square: Tensor, beta2: float) -> Tensor:
         return old - (1 - beta2) * square * torch.sign(old - square)

@@ -18,6 +18,7 @@ class FedPerOptions:
 
 class FedPerClient(BaseClient):
     needs = (Need.FIXED_ARCHITECTURE,)
+    self_contained = True
 
     @classmethod
     def local_keys(cls, model: nn.Module, conf: Settings) -> list[str]:

@@ -36,7 +36,7 @@ class FedProtoClient(BaseClient):
     needs = (Need.EXTRAS, Need.NO_UPDATES, Need.FIXED_ARCHITECTURE)
     transient = ("anchors", "totals", "last_totals")
     needed_hooks = ("compute_loss", "run_epochs")
-    replayable = standard_steps = personalizes_from_run = True
+    replayable = standard_steps = personalizes_from_run = self_contained = True
     #: Its loss adds to the forward pass of the next `compute_loss`, whose graph must therefore still be there.
     reads_features = True
 
@@ -116,7 +116,7 @@ class FedProtoClient(BaseClient):
 
 
 class FedProtoServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def check_batch(cls, model: nn.Module, x: object, conf: DictConfig) -> None:

@@ -13,6 +13,8 @@ class FedProxOptions:
 
 
 class FedProxClient(BaseClient):
+    self_contained = True
+
     def penalty(self) -> Penalty:
         return Penalty(proximal=self.conf.fedprox.mu) + super().penalty()
 

@@ -29,7 +29,7 @@ class FedRepOptions:
 
 class FedRepClient(BaseClient):
     needs = (Need.FIXED_ARCHITECTURE,)
-    standard_steps = True
+    standard_steps = self_contained = True
     unused_hooks = ("pretrain_setup", "load_optimizer", "scheduled_rate")
 
     @classmethod

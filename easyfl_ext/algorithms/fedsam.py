@@ -21,7 +21,7 @@ class FedSamOptions:
 
 class FedSamClient(BaseClient):
     needs = (Need.FIXED_ARCHITECTURE,)
-    replayable = standard_steps = repeats_loss = True
+    replayable = standard_steps = repeats_loss = self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:

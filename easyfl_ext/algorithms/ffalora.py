@@ -12,7 +12,7 @@ from easyfl_ext.server import BaseServer
 
 
 class FfaLoraServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:

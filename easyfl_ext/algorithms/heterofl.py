@@ -35,6 +35,8 @@ class HeteroFLOptions:
 
 
 class HeteroFLClient(BaseClient):
+    self_contained = True
+
     def pre_train(self) -> None:
         super().pre_train()
         self.aggregation_weight = 1.0
@@ -62,7 +64,7 @@ class HeteroFLClient(BaseClient):
 
 class HeteroFLServer(BaseServer):
     transient = ("dealt_rates",)
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def needs(cls, conf: DictConfig) -> set[Need]:

@@ -32,7 +32,7 @@ class IFCAOptions:
 
 class IFCAClient(BaseClient):
     transient = ("cluster",)
-    personalizes_from_run = True
+    personalizes_from_run = self_contained = True
     #: The model that this turn has chosen.
     cluster = ""
 
@@ -66,7 +66,7 @@ class IFCAClient(BaseClient):
 
 class IFCAServer(BaseServer):
     needs = (Need.SEVERAL_MODELS, Need.FIXED_ARCHITECTURE)
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:

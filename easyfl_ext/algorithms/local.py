@@ -8,6 +8,8 @@ from easyfl_ext.registry import register_algorithm
 
 
 class LocalClient(BaseClient):
+    self_contained = True
+
     @classmethod
     def local_keys(cls, model: nn.Module, conf: Settings) -> list[str]:
         return [*super().local_keys(model, conf), *model.state_dict()]

@@ -27,7 +27,7 @@ class MoonOptions:
 class MoonClient(BaseClient):
     needs = (Need.KEPT_WEIGHTS, Need.FIXED_ARCHITECTURE)
     transient = ("frozen_encoders",)
-    replayable = standard_steps = True
+    replayable = standard_steps = self_contained = True
     #: Its loss adds to the forward pass of the next `compute_loss`, whose graph must therefore still be there.
     reads_features = True
 

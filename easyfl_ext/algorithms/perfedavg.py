@@ -30,7 +30,7 @@ class PerFedAvgClient(BaseClient):
 
     transient = ("is_adapting", "unadapted")
     needed_hooks = ("run_epochs",)
-    personalizes_from_run = replayable = standard_steps = True
+    personalizes_from_run = replayable = standard_steps = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -49,7 +49,7 @@ class PFedMeClient(BaseClient):
     needs = (Need.CARRIED_BATCHES, Need.FIXED_ARCHITECTURE)
     transient = ("personal",)
     needed_hooks = ("run_epochs",)
-    replayable = standard_steps = repeats_loss = True
+    replayable = standard_steps = repeats_loss = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -105,7 +105,7 @@ class PFedMeClient(BaseClient):
 
 
 class PFedMeServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         for name, weight in self.global_parameters().items():

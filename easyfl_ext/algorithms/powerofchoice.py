@@ -27,7 +27,7 @@ class PowerOfChoiceOptions:
 
 class PowerOfChoiceServer(BaseServer):
     needs = (Need.QUESTIONS,)
-    on_device = True
+    on_device = self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:

@@ -31,6 +31,7 @@ class QFedAvgClient(BaseClient):
     needs = (Need.EXTRAS, Need.RAW_DATA)
     transient = ("starting_loss",)
     needed_hooks = ("load_optimizer",)
+    self_contained = True
 
     @classmethod
     def check_setup(cls, model: nn.Module, conf: Settings) -> None:
@@ -53,7 +54,7 @@ class QFedAvgClient(BaseClient):
 
 class QFedAvgServer(BaseServer):
     needs = (Need.PLAIN_MEAN, Need.ONE_GLOBAL_MODEL)
-    on_device = True
+    on_device = self_contained = True
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         gain = float(extras["loss_weight"] / extras["curvature"])

@@ -26,6 +26,7 @@ class ScaffoldOptions:
 class ScaffoldClient(BaseClient):
     needs = (Need.EXTRAS, Need.FULL_WIDTH)
     needed_hooks = ("run_epochs", "load_optimizer")
+    self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -59,7 +60,7 @@ class ScaffoldClient(BaseClient):
 
 
 class ScaffoldServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
         control = self.broadcast.setdefault("control", {})

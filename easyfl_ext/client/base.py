@@ -64,6 +64,9 @@ class BaseClient(EasyFLClient):
     #: Set it on a class whose hooks call the model and the losses as the base class does, take batches in any memory
     #: layout, and pass losses on unread. It then gets the base class's checks before training, and its fast paths.
     standard_steps: ClassVar[bool] = False
+    #: Set it on a class that changes only its model's values and flags, holds no part of the model or the optimiser
+    #: past a turn, and uses no open file or changing global. Models are then reused unchecked, and workers forked.
+    self_contained: ClassVar[bool] = False
     #: Hooks that this class's own `train` does not call, so that a mixin which relies on one gets a warning.
     unused_hooks: ClassVar[Collection[str]] = ()
     #: Hooks without which this class would be wrong, so that mixing it with one that leaves them unused is refused.

@@ -1,5 +1,6 @@
 """What all turns in a process have in common: the client's class, the data, the device and the run's rules."""
 
+import inspect
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,19 @@ import torch
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.inspection import is_built_in, overrides
+from easyfl_ext.inspection import lacks_consent, overrides
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.fast.cuda import Stream
 from easyfl_ext.training.fast.lanes import Engine
 from easyfl_ext.transforms import Transform
 from easyfl_ext.weights.frozen import FrozenWeights
+
+
+def is_self_contained(cls: type) -> bool:
+    """Whether each of the methods that it adds to the framework's is vouched for by `self_contained = True`."""
+    members = inspect.getmembers(cls, lambda member: inspect.isroutine(member) or isinstance(member, property))
+    methods = [name for name, _ in members if name == "__init__" or not name.startswith("__")]
+    return not lacks_consent(cls, "self_contained", methods)
 
 
 @dataclass(kw_only=True)
@@ -31,7 +39,7 @@ class TurnEnvironment:
     weighs_equally: bool = False
     skips_errors: bool = False
     turn_timeout: float | None = None
-    #: Where batches may be channels-last: the user's own module classes that have been tried on such.
+    #: Where batches may be channels-last: the module classes that have been tried on such.
     channels_last_classes: frozenset[str] | None = None
     mixed_precision: bool = False
     #: Whether the user's own classes are in play, so that their pickled objects may be read.
@@ -49,8 +57,8 @@ class TurnEnvironment:
     @cached_property
     def engine(self) -> Engine:
         """What this process keeps between turns."""
-        # A turn that is cut short may leave its model in any state, as a user's own client may.
-        is_unknown = not is_built_in(self.client_class) or self.turn_timeout is not None
+        # A turn that is cut short may leave its model in any state, as a client that promises nothing may.
+        is_unknown = not is_self_contained(self.client_class) or self.turn_timeout is not None
         return Engine(self.device, self.streams, self.lanes, self.graphs, is_unknown)
 
     @cached_property

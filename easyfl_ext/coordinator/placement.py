@@ -11,12 +11,13 @@ import torch
 from omegaconf import DictConfig
 
 from easyfl_ext.client import stacking
+from easyfl_ext.client.environment import is_self_contained
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import is_built_in, lacks_consent
+from easyfl_ext.inspection import lacks_consent
 from easyfl_ext.planning.building import uses_channels_last
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.server.base import BaseServer
@@ -106,7 +107,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         channels_last_classes=own_classes(plan.model) if uses_channels_last(plan) else None,
         mixed_precision=conf.execution.mixed_precision,
         may_unpickle=plan.has_own_classes,
-        keeps_train_record=not is_built_in(plan.server_class),
+        keeps_train_record=not is_self_contained(plan.server_class),
         streams=cuda.stream_class(conf.device),
         lanes=conf.execution.lanes or LANES,
         graphs=_replay_obstacle(conf) is None,
@@ -114,7 +115,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
 
 
 def server_device(server_class: type, device: str) -> str:
-    """Where the global model stays. A user's hooks find it on the CPU, unless their class sets `on_device`."""
+    """Where the global model stays. A class's hooks find it on the CPU, unless it sets `on_device`."""
     if device == "cpu":
         return "cpu"
     hooks = [name for name, value in vars(BaseServer).items() if inspect.isfunction(value)]
@@ -149,10 +150,10 @@ def build_backend(plan: RunPlan, runtime: ClientRuntime) -> Backend:
 
 
 def _holds_no_open_file(plan: RunPlan) -> bool:
-    """Whether turns run built-in clients on data that no `Dataset` of the user's reads."""
+    """Whether turns run self-contained clients on data that no `Dataset` of the user's reads."""
     splits = [data for name in SPLITS if (data := getattr(plan.data, name))]
-    return is_built_in(plan.client_class) and all(
-        is_built_in(type(data)) and not data.samples(next(iter(data.users), None)).draws_random for data in splits
+    return is_self_contained(plan.client_class) and all(
+        is_self_contained(type(data)) and not data.samples(next(iter(data.users), None)).draws_random for data in splits
     )
 
 

@@ -90,6 +90,8 @@ class BaseServer(EasyFLServer):
     config_keys: ClassVar[Collection[str]] = ()
     #: Set it on a mixin whose hooks call `super()`, so that they may stand in front of another class's.
     calls_super: ClassVar[bool] = False
+    #: Set it on a class that reads no client's `train_loss` or `train_time`, so that these need not be saved.
+    self_contained: ClassVar[bool] = False
     #: Set it to read every uploaded model in a hook. Overriding `aggregation` or `aggregate` implies it.
     keep_uploads: ClassVar[bool] = False
     #: Set it on a class whose hooks work with `_model`, `mean` and `extras` on a GPU. Else they find them on the CPU.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.figures.metrics import Metrics
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.inspection import is_core
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Batch, Target, Value, list_tensors
 from easyfl_ext.tasks.scope import turn_scope
@@ -47,12 +47,12 @@ def evaluate(
         (forward(batch[:given]), batch[1], sample_count(batch))
         for batch in map(batch_mover(model, device), map(as_pair, batches))
     )
-    is_built_in_loss = not objective.takes_model_loss and all(is_built_in(t.loss) for t in objective.tasks.values())
+    is_plain_mean = not objective.takes_model_loss and all(is_core(t.loss) for t in objective.tasks.values())
     if loss_fn not in (None, objective):
         # A client's own loss function may depend on what is in a batch, so it gets the batches as one.
         joins = not type(loss_fn).__module__.startswith("torch.")
     else:
-        joins = bool(lane and lane.stream and is_built_in_loss)
+        joins = bool(lane and lane.stream and is_plain_mean)
     if joins:
         predictions = _joined(predictions)
     for output, target, count in predictions:

@@ -119,7 +119,7 @@ class Stepper:
 
     def close(self) -> None:
         self._updater.zero_grad()
-        if self._scope.lane and self._scope.lane.runs_own_code:
+        if self._scope.lane and self._scope.lane.checks_models:
             self._updater.hand_back_state()
 
     def _run(self, batches: Sequence[Batch], variants: Sequence[Hashable]) -> Figures:

@@ -128,8 +128,8 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
 
     def work(self, runtime: ClientRuntime, download: ReceivedModel) -> list[tuple[Sum, list[Outcome]]]:
         # Where reading costs nothing, a user's hooks need not run twice for the sake of one bad client.
-        is_own_on_cpu = runtime.engine.runs_own_code and runtime.streams is None
-        careful = is_own_on_cpu or download.instruction.wants_weights or runtime.turn_timeout is not None
+        is_checked_on_cpu = runtime.engine.checks_models and runtime.streams is None
+        careful = is_checked_on_cpu or download.instruction.wants_weights or runtime.turn_timeout is not None
         clients, turns = list(self.states.items()), itertools.count()
         parts = [dict(clients[start : start + self.chunk]) for start in range(0, len(clients), self.chunk)]
         chunks = [self._queue(states, runtime, download, careful, turns) for states in parts]

@@ -133,7 +133,11 @@ class Simulation(Transport):
     def read_attribute(self, download: ReceivedModel, cid: str, name: str) -> object:
         with self._visit(download, cid) as turn:
             turn.wake()
-        return turn.train_record()[name] if name in turn.train_record() else getattr(turn.client, name)
+        if name in turn.train_record():
+            return turn.train_record()[name]
+        if name in TRAIN_RECORD and not self.runtime.keeps_train_record:
+            raise ConfigError(f"A client's '{name}' is saved only for a server class that is not self_contained.")
+        return getattr(turn.client, name)
 
     def write_attribute(self, download: ReceivedModel, cid: str, name: str, value: object) -> None:
         if name in MANAGED_ATTRIBUTES and name not in TRAIN_RECORD:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from easyfl_ext.errors import ConfigError, TrainingError
 from easyfl_ext.figures.ledger import all_finite
+from easyfl_ext.inspection import is_core
 from easyfl_ext.torch_internals import BatchNorm, is_shared
 from easyfl_ext.types import Device
 from easyfl_ext.weights.copy_on_write import cheap_copy, memory_of, own_copy
@@ -206,9 +207,9 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def own_classes(model: nn.Module) -> frozenset[str]:
-    """The names of the model's module classes that come from neither torch nor this package."""
-    classes = set(map(type, model.modules()))
-    return frozenset(cls.__name__ for cls in classes if cls.__module__.split(".")[0] not in ("torch", "easyfl_ext"))
+    """The names of its module classes that are neither torch's nor the framework's, nor set `takes_channels_last`."""
+    classes = (cls for cls in set(map(type, model.modules())) if not vars(cls).get("takes_channels_last"))
+    return frozenset(cls.__name__ for cls in classes if not (is_core(cls) or cls.__module__.split(".")[0] == "torch"))
 
 
 def floating_type(model: nn.Module) -> torch.dtype:

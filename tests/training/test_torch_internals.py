@@ -38,9 +38,8 @@ def test_no_other_module_names_one():
     sample = "from torch.utils._pytree import x; torch._C.f(); tensor._version; getattr(model, '_orig_mod'); a._own"
     assert set(private_names(sample)) == {"_pytree", "_C", "_version", "_orig_mod"}
     files = set(PACKAGE.rglob("*.py")) - EXEMPT
-    assert {
-        f"{file.relative_to(PACKAGE)}: {name}" for file in files for name in private_names(file.read_text())
-    } == set()
+    found = {f"{file.relative_to(PACKAGE)}: {name}" for file in files for name in private_names(file.read_text())}
+    assert found == set()
 
 
 WITHOUT_THEM = """

@@ -94,6 +94,38 @@ def test_a_model_that_the_users_code_holds_on_to_keeps_that_turns_weights(part, 
         assert_identical(kept, then)
 
 
+def test_a_self_contained_class_has_its_models_reused_unchecked_but_not_its_subclass():
+    class Promising(BaseClient):
+        self_contained = True
+
+        def post_train(self):
+            models.append(self.model)
+
+    class Adding(Promising):
+        def pre_train(self):
+            pass
+
+    register_problem()
+    for client, expected in ((Promising, 1), (Adding, 4)):
+        models = []
+        easyfl_ext.register_client(client)
+        run({"server.rounds": 1})
+        assert len(set(models)) == expected
+
+
+def test_a_self_contained_server_is_told_that_it_cannot_read_a_clients_losses():
+    class Reading(BaseServer):
+        self_contained = True
+
+        def post_train(self):
+            print(self.selected_clients[0].train_loss)
+
+    register_problem()
+    easyfl_ext.register_server(Reading)
+    with pytest.raises(easyfl_ext.EasyFLError, match="self_contained"):
+        run()
+
+
 def test_an_optimisers_state_is_the_clients_own_to_keep_or_clear(monkeypatch):
     class Carrying(BaseClient):
         transient = ("optimizer",)

@@ -27,7 +27,7 @@ class MASClientOptions:
 class MASClient(BaseClient):
     """Trains all tasks with a `Trainer`, and holds no model between turns."""
 
-    replayable = standard_steps = True
+    replayable = standard_steps = self_contained = True
     transient = ("_task_loss",)
     unused_hooks = ("pretrain_setup", "run_epochs")
     #: While `compute_loss` runs within the trainer's step: the loss of the group whose step it is.

@@ -11,6 +11,8 @@ from easyfl_ext.weights import ModelCopier
 class GroupedModel(nn.Module):
     """A model for each group of tasks. Together they answer for every task."""
 
+    takes_channels_last = True
+
     def __init__(self, merged: nn.Module, groups: Sequence[Sequence[str]]) -> None:
         """Each group gets a copy of the merged encoder, and its own decoders."""
         super().__init__()

@@ -42,7 +42,7 @@ class MASOptions:
 
 
 class MASServer(BaseServer):
-    on_device = True
+    on_device = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -26,7 +26,7 @@ class SGDMFClient(BaseClient):
     With `local_keys` every client would save the whole table. This way all of them together save one.
     """
 
-    standard_steps = True
+    standard_steps = self_contained = True
     unused_hooks = (
         *("pretrain_setup", "load_loader", "load_optimizer", "run_epochs"),
         *("compute_loss", "penalty", "pre_step", "post_step"),

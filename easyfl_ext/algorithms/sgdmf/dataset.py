@@ -34,6 +34,8 @@ _BYTES_PER_RATING = 48
 class RatingsDataset(FederatedDataset):
     """Samples whose x is (user, item), as places in the id lists, and whose y is the rating. No pair repeats."""
 
+    self_contained = True
+
     user_ids: list[str]
     item_ids: list[str]
     owned_column: int

@@ -38,7 +38,7 @@ MOST_READINGS = 40
 
 class SGDMFServer(BaseServer):
     needs = (Need.OWN_NOISE, Need.ONE_GLOBAL_MODEL)
-    on_device = True
+    on_device = self_contained = True
     transient = ("_verdict",)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

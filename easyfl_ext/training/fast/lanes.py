@@ -30,7 +30,7 @@ MOST_BUFFERS = 16
 
 class Lane:
     def __init__(self, engine: "Engine") -> None:
-        self.counts, self.runs_own_code = engine.counts, engine.runs_own_code
+        self.counts, self.checks_models = engine.counts, engine.checks_models
         self.device_type = torch.device(engine.device).type
         self.stream = engine.streams(engine.device) if engine.streams else None
         self.replayer = Replayer(self.stream, engine.device, self.counts) if self.stream and engine.graphs else None
@@ -69,7 +69,7 @@ class Lane:
             self.forget()
             del models[place:]
         if place == len(models):
-            models.append(KeptModel(blueprint, None, self.runs_own_code))
+            models.append(KeptModel(blueprint, None, self.checks_models))
             models[place].note_holders()
         if models[place].blind_spot:
             return blueprint.copier.copy(blueprint.device)
@@ -122,13 +122,13 @@ class Lane:
 
 
 class Engine:
-    """A worker's lanes. `runs_own_code` says that a user's client might hold on to a model after its turn."""
+    """A worker's lanes. `checks_models` says that a client might change a model, or hold on to it."""
 
     def __init__(
-        self, device: str, streams: type[Stream] | None, lanes: int, graphs: bool, runs_own_code: bool
+        self, device: str, streams: type[Stream] | None, lanes: int, graphs: bool, checks_models: bool
     ) -> None:
         self.device, self.streams = device, streams
-        self.width, self.graphs, self.runs_own_code = lanes if streams else 1, graphs, runs_own_code
+        self.width, self.graphs, self.checks_models = lanes if streams else 1, graphs, checks_models
         #: How many steps took each path, and what to tell the user, since the last job ended.
         self.counts: Counter[str] = Counter()
         self.warnings: list[str] = []

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.inspection import is_core
 from easyfl_ext.torch_internals import (
     address_of,
     foreach_copy_,
@@ -23,7 +24,7 @@ from easyfl_ext.weights.copy_on_write import shared_copy
 from easyfl_ext.weights.named import ModelCopier, Weights, is_frozen_parameter, named_tensors
 
 _REQUIRES_GRAD, _TRAINING = operator.attrgetter("requires_grad"), operator.attrgetter("training")
-_TAME = ("torch.nn.modules.", "easyfl_ext.", "collections", "builtins", "copyreg")
+_TAME = ("torch.nn.modules.", "collections", "builtins", "copyreg")
 _serials = itertools.count()
 
 
@@ -51,13 +52,14 @@ def _shareable(tensor: Tensor, earlier: Tensor | None) -> Tensor:
 class KeptModel:
     """Call `refill` before each use.
 
-    `storage` has tensors for some parameters to live in, by name. A user's own client may hold on to the model.
+    `storage` has tensors for some parameters to live in, by name. `is_checked` where a client may hold on to it.
     """
 
-    def __init__(self, blueprint: Blueprint, storage: Mapping[str, Tensor] | None, has_own_client: bool) -> None:
-        copier, self._has_own_client = blueprint.copier, has_own_client
-        # Built-in clients and torch's own layers change values and flags alone, which saves looking.
-        self._may_change = has_own_client or not all(code.__module__.startswith(_TAME) for code in copier.code)
+    def __init__(self, blueprint: Blueprint, storage: Mapping[str, Tensor] | None, is_checked: bool) -> None:
+        copier, self._is_checked = blueprint.copier, is_checked
+        # Self-contained clients, and torch's layers and ours, change values and flags alone, which saves looking.
+        is_tame = all(is_core(code) or code.__module__.startswith(_TAME) for code in copier.code)
+        self._may_change = is_checked or not is_tame
         homes = {place: lazy_clone(blueprint.tensors[place]) for place in blueprint.frozen}
         homes |= {copier.place_of(name): tensor for name, tensor in (storage or {}).items()}
         self.model, self._tensors = copier.build(blueprint.device, homes)
@@ -98,11 +100,11 @@ class KeptModel:
 
     def refill(self, blueprint: Blueprint) -> bool:
         """Make it a copy of the blueprint's model. Returns False if it must be given up for a new one."""
-        if self._has_own_client and not self._is_unheld(1):
+        if self._is_checked and not self._is_unheld(1):
             return False
         if self._may_change and self._watch.has_changed():
             self._watch.restore()
-        if not self.has_its_tensors() or (self._has_own_client and not self._is_unheld(None)):
+        if not self.has_its_tensors() or (self._is_checked and not self._is_unheld(None)):
             return False
         if not self._share_frozen(blueprint):
             return False

@@ -40,12 +40,12 @@ def stack_parameters(model: nn.Module, clients: int, device: str) -> Weights:
 class ParameterStack:
     """The stacked parameters of some clients, a model for each that lives in its row, and a spare `template`."""
 
-    def __init__(self, blueprint: Blueprint, clients: int, has_own_client: bool) -> None:
+    def __init__(self, blueprint: Blueprint, clients: int, is_checked: bool) -> None:
         copier, device = blueprint.copier, blueprint.device
         self.signature, self.values = copier.signature, stack_parameters(copier.model, clients, device)
         rows = [dict(zip(self.values, row, strict=True)) for row in zip(*self.values.values(), strict=True)]
         self.kept: list[KeptModel] = [
-            KeptModel(blueprint, row, has_own_client) for row in [*rows, None] if CAN_REUSE and self.signature
+            KeptModel(blueprint, row, is_checked) for row in [*rows, None] if CAN_REUSE and self.signature
         ]
         if any(kept.blind_spot for kept in self.kept):
             self.kept = []
@@ -62,7 +62,7 @@ class ParameterStack:
                 return bench
         lane.bench = bench = used = None  # type: ignore[assignment]
         lane.forget()
-        lane.bench = bench = cls(blueprint, clients, lane.runs_own_code)
+        lane.bench = bench = cls(blueprint, clients, lane.checks_models)
         for kept in bench.kept:
             kept.note_holders()
         return bench

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.inspection import is_built_in
+from easyfl_ext.inspection import is_core
 
 _UNCHANGING = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, type(...), enum.Enum, PurePath, re.Pattern),
@@ -136,9 +136,10 @@ class StateWatcher:
 
 
 def is_users_code(code: Any) -> bool:
-    """Whether a class, a function or a module comes from neither this package nor an installed library."""
+    """Whether a class, a function or a module comes from neither the framework nor an installed library."""
     name = code.__name__ if isinstance(code, types.ModuleType) else str(code.__module__)
-    if is_built_in(code) or name.partition(".")[0] in ("easyfl_ext", "torch", "builtins", *sys.builtin_module_names):
+    is_framework = name.partition(".")[0] == "easyfl_ext" if isinstance(code, types.ModuleType) else is_core(code)
+    if is_framework or name.partition(".")[0] in ("torch", "builtins", *sys.builtin_module_names):
         return False
     return not str(getattr(sys.modules.get(name), "__file__", "")).startswith(_LIBRARIES)
 
