@@ -57,7 +57,7 @@ def prepare(
 
 def problems_of(conf: DictConfig, is_at_sites: bool = False) -> list[str]:
     """All that is wrong with a config, as far as it shows without data."""
-    problems: list[str] = []
+    problems = [] if is_at_sites else list(placement.problems(conf))
     with noting(problems):
         make_codec(conf.compression.upload, conf.compression.ratio)
         client_class, server_class = class_in_use(registry.clients, conf), class_in_use(registry.servers, conf)

@@ -16,7 +16,6 @@ from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.contents import SPLITS
-from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import lacks_consent
 from easyfl_ext.planning.building import uses_channels_last
 from easyfl_ext.planning.plan import RunPlan
@@ -68,8 +67,6 @@ def resolve_execution(plan: RunPlan) -> None:
     _announce_replay(conf)
     if execution.backend == "ray":
         import_ray()
-    for problem in problems(conf):
-        raise ConfigError(problem)
 
 
 def problems(conf: DictConfig) -> Iterator[str]:

@@ -54,7 +54,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if not tensor.numel():
         return memoryview(b"")
-    start = address_of(tensor) + tensor.storage_offset() * tensor.itemsize
+    start = address_of(tensor) + int(tensor.storage_offset()) * tensor.itemsize
     memory = (ctypes.c_ubyte * tensor.nbytes).from_address(start)
     memory.owner = lazy_clone(tensor) if is_shared(tensor) else tensor  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")

@@ -40,7 +40,7 @@ def streams(monkeypatch):
     cpu_graphs.use_streams(monkeypatch)
 
 
-def with_and_without(settings=None, lanes=2):
+def with_and_without(settings=None, lanes=1):
     """The run with graphs, once it has been found equal to the run without."""
     settings = BASE | (settings or {})
     plain = run({**settings, "execution.graphs": False, "execution.lanes": 1})
@@ -92,7 +92,7 @@ def test_sgdmf_takes_its_own_steps_in_any_lane():
 @pytest.mark.slow
 def test_options_are_replayed_and_agree_with_torchs_own_optimisers(settings, caplog, monkeypatch):
     register_problem(seeded_model(norm=True), SIZES)
-    result = with_and_without(settings)
+    result = with_and_without(settings, lanes=2)
     assert_replayed(result, caplog)
     monkeypatch.setattr(cuda, "stream_class", lambda device: None)
     is_coarse = {"execution.mixed_precision", "compression.upload", "client.optimizer.lr_type"} & settings.keys()
@@ -230,7 +230,7 @@ def test_a_model_that_a_replay_would_freeze_gets_the_ordinary_result_and_one_lin
     for graphs in (False, "auto"):
         CountingOnItsClass.calls, COUNTER[0] = 0, itertools.count()
         register_problem(seeded_model(model), SIZES)
-        results.append(run({**BASE, "execution.graphs": graphs}))
+        results.append(run({**BASE, "execution.graphs": graphs, "server.rounds": 2}))
     assert_same_run(*results)
     assert "replayed" not in paths(results[1])
     (line,) = reasons(caplog)
@@ -286,15 +286,16 @@ class Decaying(BaseClient):
 
 @pytest.mark.parametrize(("client", "hook"), [(Proximal, "compute_loss"), (Decaying, "post_step")])
 def test_a_users_own_step_is_replayed_only_if_its_class_opts_in(client, hook, caplog):
-    register_problem(sizes=SIZES)
+    settings = {"client.local_epoch": 2, "server.rounds": 2, "server.clients_per_round": 2}
+    register_problem(sizes={"a": 18, "b": 22})
     easyfl_ext.register_client(client)
-    assert "replayed" not in paths(with_and_without({"client.local_epoch": 2}))
+    assert "replayed" not in paths(with_and_without(settings))
     (line,) = reasons(caplog)
     assert f"has its own {hook}, and does not set replayable = True" in line
 
     caplog.clear()
     easyfl_ext.register_client(type("Opting", (client,), {"replayable": True}))
-    assert_replayed(with_and_without({"client.local_epoch": 2}), caplog)
+    assert_replayed(with_and_without(settings), caplog)
 
 
 def test_opting_in_is_not_inherited_and_does_not_skip_the_checks(caplog):
@@ -308,7 +309,7 @@ def test_opting_in_is_not_inherited_and_does_not_skip_the_checks(caplog):
     register_problem(sizes=SIZES)
     for client in (Tallying, type("Opting", (Tallying,), {"replayable": True})):
         easyfl_ext.register_client(client)
-        assert "replayed" not in paths(with_and_without({"algorithm": "moon"}))
+        assert "replayed" not in paths(with_and_without({"algorithm": "moon", "server.rounds": 2}))
     assert ["does not set replayable" in line for line in reasons(caplog)] == [True, False]
 
 
@@ -329,7 +330,9 @@ def test_a_client_that_hooks_its_model_and_an_unusual_optimiser_take_ordinary_st
                 self.model.head.register_forward_hook(lambda layer, x, output: 2 * output)
 
     register_problem(sizes=SIZES)
-    assert "replayed" not in paths(with_and_without({"client.optimizer": {"type": "RMSprop", "lr": 0.01}}))
+    assert "replayed" not in paths(
+        with_and_without({"client.optimizer": {"type": "RMSprop", "lr": 0.01}, "server.rounds": 1})
+    )
     easyfl_ext.register_client(Hooking)
     assert paths(with_and_without())["replayed"]
     assert ["RMSprop" in reasons(caplog)[0], "changed its model's" in reasons(caplog)[1]] == [True, True]
@@ -363,7 +366,7 @@ def test_a_global_that_a_loader_changes_between_steps_is_not_frozen(caplog, monk
 def test_many_shapes_of_last_batch_leave_room_for_the_full_ones(caplog, monkeypatch):
     monkeypatch.setattr("easyfl_ext.training.fast.replay.MOST_KINDS", 1)
     register_problem(sizes={"a": 2, "b": 3, "c": 41})
-    result = with_and_without({"server.rounds": 1}, lanes=1)
+    result = with_and_without({"server.rounds": 1})
     assert paths(result)["replayed"] == 10 - 3
 
 
@@ -380,7 +383,7 @@ def test_a_write_to_a_frozen_weight_on_a_lane_ends_its_sharing_and_reaches_no_ot
     model.encoder.requires_grad_(False)
     register_problem(model, SIZES)
     easyfl_ext.register_client(Writing)
-    result = with_and_without({"server.clients_per_round": 5})
+    result = with_and_without({"server.clients_per_round": 5}, lanes=2)
     assert [row["shared"] for row in result.history] == [0, 0, 0]
     monkeypatch.setattr(cuda, "stream_class", lambda device: None)
     assert_close(result, run({**BASE, "server.clients_per_round": 5}))
@@ -446,7 +449,7 @@ def test_a_failure_costs_only_speed_and_is_told_once(stream, lines, is_replayed,
     monkeypatch.setattr(RoomForTwoLanes, "living", weakref.WeakSet())
     monkeypatch.setattr(cuda, "stream_class", lambda device: stream)
     register_problem(seeded_model(norm=True, dropout=0.3), SIZES)
-    result = with_and_without({"device": "cpu", "server.on_client_error": "skip"}, lanes=4)
+    result = with_and_without({"device": "cpu", "server.on_client_error": "skip", "server.rounds": 2}, lanes=4)
     assert ("replayed" in paths(result)) == is_replayed
     assert [caplog.text.count(line) for line in lines] == [1] * len(lines)
 

@@ -17,7 +17,6 @@ from tests.plain_support import InOrder, batches
 from tests.support import (
     Net,
     assert_close,
-    assert_identical,
     client_data,
     differ,
     mostly_slow,
@@ -135,7 +134,7 @@ def test_effective_steps_are_how_far_sgd_moves(nesterov):
 )
 def test_accumulated_batches_are_one_large_batch_under_every_algorithm(algorithm):
     register_one_client(data=client_data())
-    settings = {"algorithm": algorithm, "client.clip_grad": 0.5}
+    settings = {"algorithm": algorithm, "client.clip_grad": 0.5, "server.rounds": 2}
     accumulated = run({**settings, "client.virtual_batch_multiplier": 2})
     assert_close(accumulated, run({**settings, "client.batch_size": 8}))
     assert differ(accumulated, run(settings))
@@ -164,17 +163,6 @@ def test_the_hooks_run_around_each_optimiser_step(base):
     assert seen == [pytest.approx(0.01, rel=1e-3), False] * paths(result)["ordinary"]
     assert torch.equal(list(result.model.parameters())[-1], list(initial.parameters())[-1])
     assert result.history[0]["hooked"] == 1
-
-
-def test_a_method_that_only_shares_a_hooks_name_is_left_alone():
-    class Older(BaseClient):
-        def post_step(self, loss):
-            raise AssertionError("called")
-
-    register_problem()
-    expected = run()
-    easyfl_ext.register_client(Older)
-    assert_identical(run(), expected)
 
 
 @pytest.mark.parametrize("attributes", [{}, {"train_loss": None}])

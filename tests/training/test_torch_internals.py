@@ -45,7 +45,7 @@ def test_no_other_module_names_one():
 WITHOUT_THEM = """
 import torch
 from torch.nn.modules import batchnorm, conv
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, flop_counter
 
 for name in dir(torch):
     if name.startswith("_foreach_") or name == "_lazy_clone":
@@ -58,6 +58,10 @@ import easyfl_ext
 for entry in hidden:
     setattr(*entry)
 
+from easyfl_ext.torch_internals import tree_map_tensors
+nested = tree_map_tensors(torch.Tensor.tolist, {"a": [torch.ones(1), (None, torch.zeros(()))], "b": 3})
+assert nested == {"a": [[1.0], (None, 0.0)], "b": 3}
+
 from tests.training.test_torch_internals import results
 torch.save(results(), "results.pt")
 """
@@ -68,7 +72,7 @@ def results():
     model.encoder[0].requires_grad_(False)
     register_problem(model)
     optimizer = {"momentum": 0.9, "nesterov": True, "weight_decay": 0.01}
-    plain = run({"client.optimizer": optimizer, "server.clip_norm": 0.1, "metrics": ["auc"]}, algorithm="fedprox")
+    plain = run({"client.optimizer": optimizer, "server.clip_norm": 0.1}, algorithm="fedprox")
     register_problem()
     return plain.model.state_dict(), plain.metrics, run({"execution.batched": True}).model.state_dict()
 

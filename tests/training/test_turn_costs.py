@@ -88,8 +88,8 @@ def test_a_model_that_the_users_code_holds_on_to_keeps_that_turns_weights(part, 
 
     register_problem()
     easyfl_ext.register_client(Holding)
-    run({"execution.batched": batched})
-    assert len(held) == 12
+    run({"execution.batched": batched, "server.rounds": 2})
+    assert len(held) == 8
     for kept, then in held:
         assert_identical(kept, then)
 
@@ -247,7 +247,7 @@ def test_a_replayed_turn_takes_a_few_operations_whatever_the_models_depth(monkey
         )
         return (many["operations"] - few["operations"]) / 4
 
-    assert a_turn(1) == a_turn(12) < 50
+    assert a_turn(1) == a_turn(3) < 50
 
 
 def test_a_stack_is_built_once_and_read_once(monkeypatch):

@@ -85,7 +85,7 @@ class Trainer:
         scope.ledger.then(functools.partial(_report, scope.metrics, losses, samples, measured, self.criteria, table))
         # The built-in client leaves the figures on the device, and the table fills when the ledger is read.
         self.epoch_losses = cast(list[float], list(losses))
-        if scope.may_defer and not scope.lane.runs_own_code:
+        if scope.may_defer and not scope.lane.checks_models:
             scope.ledger.then(lambda: settle(self.epoch_losses))
         else:
             scope.ledger.read()
