@@ -21,7 +21,7 @@ from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, registry
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.server import MODEL
 
-COUNT, QUICK = int(os.environ.get("MIXES", 60)), 4
+COUNT, QUICK = int(os.environ.get("MIXES", 60)), range(10, 14)
 SHARD, SHARDS = map(int, os.environ.get("MIXES_SHARD", "0/1").split("/"))
 #: An export to ONNX costs more than the rest of a mix, so one in so many makes it.
 ONNX_EVERY = 40
@@ -185,7 +185,7 @@ def assert_works(mix):
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(n, marks=() if n < QUICK else pytest.mark.slow) for n in range(SHARD, COUNT, SHARDS)]
+    "number", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in range(SHARD, COUNT, SHARDS)]
 )
 def test_a_mix_is_refused_or_works(number, monkeypatch):
     register()
