@@ -18,10 +18,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from easyfl_ext.tracking.text import table
 from omegaconf import DictConfig, OmegaConf
 
 import easyfl_ext
+from easyfl_ext.tracking.console import table
 
 CONFIG = Path(__file__).parents[1] / "configs" / "shakespeare_lora.yaml"
 WORDS = ("the", "king", "is", "not", "my", "good", "lord", "and", "you", "shall")

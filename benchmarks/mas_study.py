@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, stdev
 
 import torch
-from easyfl_ext.tracking.text import table
 
 from benchmarks import mas_runs
 from benchmarks.mas_measures import CANDIDATES
 from benchmarks.mas_runs import UNMEASURED, group_summary, merged_summary, summary
 from easyfl_ext.algorithms.mas import group_tasks
 from easyfl_ext.algorithms.mas.grouping import group_score
+from easyfl_ext.tracking.console import table
 from easyfl_ext.types import Tree
 
 Groups = list[list[str]]

@@ -10,11 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from easyfl_ext.tracking.text import table
 from omegaconf import OmegaConf
 
 import easyfl_ext
 from easyfl_ext import RunResult
+from easyfl_ext.tracking.console import table
 from easyfl_ext.types import Tree
 
 CONFIG = Path(__file__).parents[1] / "configs" / "private_fashion.yaml"

@@ -15,7 +15,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from easyfl_ext.tracking.text import table
 from numpy.typing import NDArray
 from scipy.stats import beta
 from torch import nn
@@ -23,6 +22,7 @@ from torch import nn
 import easyfl_ext
 from easyfl_ext.privacy import gaussian, streams
 from easyfl_ext.privacy.transforms import PrivateClipping
+from easyfl_ext.tracking.console import table
 
 EPSILON, DELTA, CLIP_NORM, ROUNDS, RATE, CONFIDENCE = 1.0, 1e-5, 0.01, 4, 0.5, 0.95
 

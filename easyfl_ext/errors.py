@@ -59,7 +59,12 @@ def first_line(error: BaseException) -> str:
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:
-    """A sentence that offers the choice nearest to `word`, and lists them all."""
+    """A sentence that offers the choice nearest to `word`, and lists them all.
+
+    Args:
+        word: What the user wrote.
+        choices: What they could have written.
+    """
     names = sorted(str(choice) for choice in choices)
     by_lower_case = {name.lower(): name for name in names}
     nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=0.5)
@@ -68,7 +73,12 @@ def suggest(word: object, choices: Iterable[object]) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that brings it."""
+    """Import an optional dependency, or name the extra that brings it.
+
+    Args:
+        module: The module's name.
+        extra: The extra that installs it.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:

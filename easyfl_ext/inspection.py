@@ -5,7 +5,11 @@ from collections.abc import Iterable
 
 
 def is_built_in(entry: object) -> bool:
-    """Whether a class or a function is part of this package. It decides what is trusted and recorded, and no more."""
+    """Whether a class or a function is part of this package. It decides what is trusted and recorded, and no more.
+
+    Args:
+        entry: A class or a function.
+    """
     return _module_of(entry)[:1] == ["easyfl_ext"]
 
 
@@ -37,11 +41,3 @@ def lacks_consent(owner: object, flag: str, methods: Iterable[str]) -> list[str]
         if not (cls in vouched or is_core(cls)):
             lacking += [name for name in names if name in vars(cls)]
     return lacking
-
-
-def is_own_hook(method: object, *arguments: object) -> bool:
-    return not is_core(method)
-
-
-def names_in(function: object) -> set[str]:
-    return set(getattr(getattr(function, "__code__", None), "co_names", ()))

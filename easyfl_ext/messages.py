@@ -89,7 +89,11 @@ class Reply:
 
 
 def encode(message: Instruction | Reply) -> bytes:
-    """A message as JSON and safetensors."""
+    """A message as JSON and safetensors.
+
+    Args:
+        message: An instruction or a reply.
+    """
     tensors: list[Tensor] = []
     tree = {}
     for name in (part.name for part in fields(message)):
@@ -105,7 +109,11 @@ def encode(message: Instruction | Reply) -> bytes:
 
 
 def decode(payload: bytes) -> Instruction | Reply:
-    """Undo `encode`, or raise a `MessageError` unless each part has its type. No code runs. Tensors are on the CPU."""
+    """Undo `encode`, or raise a `MessageError` unless each part has its type. No code runs. Tensors are on the CPU.
+
+    Args:
+        payload: Bytes from `encode`, which need not be trusted.
+    """
     try:
         (kind, tree), tensors = values.split(payload)
         once = _UsedOnce(tensors)

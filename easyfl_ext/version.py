@@ -20,5 +20,9 @@ def begun_in(version: int) -> Iterator[None]:
 
 
 def predates(version: int) -> bool:
-    """Whether the run at hand was begun before format `version`. Workers and other threads do not know."""
+    """Whether the run at hand was begun before format `version`. Workers and other threads do not know.
+
+    Args:
+        version: A format's number.
+    """
     return _began_in.get() < version

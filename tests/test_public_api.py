@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -61,6 +62,19 @@ def is_on_self(attribute):
 def test_a_documented_module_has_the_names_that_it_lists(module):
     imported = importlib.import_module(module)
     assert [name for name in imported.__all__ if not hasattr(imported, name)] == []
+
+
+@pytest.mark.parametrize("module", sorted(DOCUMENTED))
+def test_a_public_function_documents_each_argument(module):
+    imported = importlib.import_module(module)
+    functions = [own for name in imported.__all__ if inspect.isfunction(own := getattr(imported, name))]
+    lacking = [
+        f"{function.__name__}({name})"
+        for function in functions
+        for name in inspect.signature(function).parameters
+        if not re.search(rf"^ +\**{name}: ", function.__doc__ or "", re.MULTILINE)
+    ]
+    assert lacking == []
 
 
 def test_an_algorithm_takes_only_documented_names_from_outside_its_folder():

@@ -17,7 +17,14 @@ __all__ = ["head_keys", "require_classes", "uncompiled"]
 def head_keys(
     model: nn.Module, local_param: Sequence[str] | None, section: str, option: str = "local_param"
 ) -> list[str]:
-    """The `state_dict` names under `local_param`: by default `head`, `decoders`, or an `hf` model's classifier."""
+    """The `state_dict` names under `local_param`: by default `head`, `decoders`, or an `hf` model's classifier.
+
+    Args:
+        model: The whole model.
+        local_param: Names of its parts, or None for the usual ones.
+        section: The algorithm's section, for the message.
+        option: The key in it that names the parts.
+    """
     keys = list(model.state_dict())
     usual = "decoders" if hasattr(model, "decoders") and not hasattr(model, "head") else "head"
     declared = model.head_names if isinstance(model, HuggingFaceModel) else None
@@ -36,12 +43,20 @@ def head_keys(
 
 
 def require_classes(reason: str) -> None:
-    """In a server's `check_batch`, refuse any task but one with a score for each class. `reason` begins the message."""
+    """In a server's `check_batch`, refuse any task but one with a score for each class. `reason` begins the message.
+
+    Args:
+        reason: The start of the message.
+    """
     objective = turn_scope().objective
     if objective is None or objective.is_multi_task or objective.tasks[SINGLE].kind != "classification":
         raise ConfigError(f"{reason}, so it needs one task, of the kind classification.")
 
 
 def uncompiled(model: nn.Module) -> AbstractContextManager[object]:
-    """A block in which the model runs as it is written, since compiled code would not notice a new hook."""
+    """A block in which the model runs as it is written, since compiled code would not notice a new hook.
+
+    Args:
+        model: A model that may be compiled.
+    """
     return torch.compiler.set_stance("force_eager") if is_compiled(model) else nullcontext()

@@ -18,6 +18,12 @@ def fine_tune(client: BaseClient, epochs: int = 1, steps: int | None = None, rat
 
     Nothing is logged. The draws follow from the seed and the client alone, so every split, and `client_model`, gets
     the same model. A client with too few samples to train on keeps the global one.
+
+    Args:
+        client: The client whose model is tuned.
+        epochs: Passes over its training data.
+        steps: A number of steps, in place of the epochs.
+        rate: The learning rate.
     """
     conf, data, has_norm = client.conf, client.train_data, has_batch_norm(client.model)
     if not data.has_client(client.cid) or data.size(client.cid) <= has_norm:

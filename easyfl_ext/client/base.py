@@ -67,13 +67,13 @@ class BaseClient(EasyFLClient):
     #: Set it on a class that changes only its model's values and flags, holds no part of the model or the optimiser
     #: past a turn, and uses no open file or changing global. Models are then reused unchecked, and workers forked.
     self_contained: ClassVar[bool] = False
-    #: Hooks that this class's own `train` does not call, so that a mixin which relies on one gets a warning.
+    #: Hooks that this class's own `train` does not call, so that a mixin which relies on one is refused.
     unused_hooks: ClassVar[Collection[str]] = ()
     #: Hooks without which this class would be wrong, so that mixing it with one that leaves them unused is refused.
     needed_hooks: ClassVar[Collection[str]] = ()
     #: Set it on a class that reads its data or its losses outside a step only to log them.
     only_logs: ClassVar[bool] = False
-    #: Set it on a built-in class whose `personalize` reads its data or `received`, so that `predict` opens the run.
+    #: Set it on a class whose `personalize` reads its data or `received`, so that `predict` opens the run.
     personalizes_from_run: ClassVar[bool] = False
 
     def __init__(

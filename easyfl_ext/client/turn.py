@@ -29,7 +29,7 @@ from easyfl_ext.config.resolve import built_in_section
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.easyfl.client import log_train_accuracy
 from easyfl_ext.errors import ClientError, DataError, TurnTimeout, blame
-from easyfl_ext.figures.ledger import Ledger, PendingNumber, settle
+from easyfl_ext.figures.ledger import Later, Ledger, settle
 from easyfl_ext.figures.metrics import Metrics, prefixed
 from easyfl_ext.inspection import is_core, lacks_consent
 from easyfl_ext.messages import Reply
@@ -328,12 +328,12 @@ def _is_standard(client: BaseClient, *hooks: str) -> bool:
     return all(is_core(getattr(client, hook)) for hook in hooks) or not lacks_consent(client, "standard_steps", hooks)
 
 
-def _as_number(loss: object) -> float | PendingNumber:
-    if type(loss) is float or type(loss) is PendingNumber:
+def _as_number(loss: object) -> float | Later:
+    if type(loss) is float or type(loss) is Later:
         return loss
     return float(torch.as_tensor(loss, dtype=torch.float64).detach().mean())
 
 
-def _log_unless_logged(metrics: Metrics, losses: list[float | PendingNumber], size: int) -> None:
+def _log_unless_logged(metrics: Metrics, losses: list[float | Later], size: int) -> None:
     if "train/loss" not in metrics:
         metrics.add("train/loss", sum(map(float, losses)) / len(losses), size)

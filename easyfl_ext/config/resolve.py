@@ -164,7 +164,11 @@ def built_in_section(conf: DictConfig | Tree, name: str) -> Any:
 
 
 def privacy_unit(conf: DictConfig) -> str:
-    """`client` or `sample`, or nothing for a run without the section `privacy`, or with neither noise nor clipping."""
+    """`client` or `sample`, or nothing for a run without the section `privacy`, or with neither noise nor clipping.
+
+    Args:
+        conf: The run's config.
+    """
     options = built_in_section(conf, "privacy")
     is_on = options is not None and any(options[key] for key in ("epsilon", "clip_norm", "clip_quantile"))
     return options.unit if options and is_on else ""

@@ -26,7 +26,15 @@ def option(
 ) -> Any:
     """A field of an options dataclass, with the limits that are checked before a run starts.
 
-    `holds_names` keeps the entries of an untyped key as they were typed, so that `007` does not become 7.
+    Args:
+        default: The key's default.
+        choices: The values that it may take.
+        aliases: Other spellings, each with the value that it stands for.
+        at_least: The lowest value allowed.
+        at_most: The highest value allowed.
+        above: A bound that values must exceed.
+        below: A bound that values must stay under.
+        holds_names: Whether its values are names, to be kept as they were typed.
     """
     limits = {"at least": at_least, "at most": at_most, "above": above, "below": below}
     metadata = {

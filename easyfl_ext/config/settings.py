@@ -50,7 +50,11 @@ def settings_copier(tree: Tree) -> Callable[[], Settings]:
 
 
 def escaped(value: Any) -> Any:
-    """A value in which a literal `${`, as in a column's or a folder's name, is not taken for a reference."""
+    """A value in which a literal `${`, as in a column's or a folder's name, is not taken for a reference.
+
+    Args:
+        value: A text, or lists and dicts of them.
+    """
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):

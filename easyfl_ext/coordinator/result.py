@@ -123,6 +123,10 @@ def load_model(run_dir: str | os.PathLike[str], model: ModelSource | None = None
     Where the run used a model of your own, register it first, or pass its class, factory or instance as `model`.
     A pretrained model is built again, and is refused unless that gives the frozen weights that the run began from.
     Parts that clients keep, such as FedPer's head, never trained here and refuse to be called: see `client_model`.
+
+    Args:
+        run_dir: The run's folder.
+        model: The model's class, factory or instance, where it is not registered.
     """
     folder = RunFolder.existing(run_dir)
     built, kept = stored_model(folder, model), folder.read_summary().get(KEPT)

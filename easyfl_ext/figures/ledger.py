@@ -61,7 +61,7 @@ def read_together(ledgers: Iterable[Ledger]) -> None:
             start = end
 
 
-class PendingNumber:
+class Later:
     """A number that follows from a ledger's entries. `float` gives it, and reads the ledger if it must."""
 
     def __init__(self, ledger: Ledger, compute: Callable[[], float]) -> None:
@@ -73,12 +73,12 @@ class PendingNumber:
 
 
 def settle(values: list[Any]) -> None:
-    """Replace each `PendingNumber` in a list by its number, in place.
+    """Replace each `Later` in a list by its number, in place.
 
     Args:
         values: Its other entries stay as they are.
     """
-    values[:] = [float(value) if type(value) is PendingNumber else value for value in values]
+    values[:] = [float(value) if type(value) is Later else value for value in values]
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:

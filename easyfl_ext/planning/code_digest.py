@@ -36,7 +36,7 @@ _DEEPEST = 60
 _RECORDED_AS = {
     "easyfl_ext.datasets.ratings": "easyfl_ext.algorithms.sgdmf.dataset",
     "easyfl_ext.datasets.tables": "easyfl_ext.datasets.readers.table_files",
-    "easyfl_ext.figures.ledger.PendingNumber": "Later",
+    "easyfl_ext.figures.ledger.Later": "Later",
 }
 
 

@@ -30,6 +30,13 @@ class Budget:
 
 
 def epsilon_after(steps: int, noise_multiplier: float, budget: Budget) -> float:
+    """What some of a budget's steps have spent.
+
+    Args:
+        steps: The steps taken.
+        noise_multiplier: The noise's deviation over the clipping norm.
+        budget: Gives the delta and the sample rate.
+    """
     return epsilon_of(((noise_multiplier, budget.sample_rate, steps),), budget)
 
 
@@ -65,7 +72,12 @@ def close_epsilon(steps: int, noise_multiplier: float, budget: Budget) -> float:
 
 @lru_cache(maxsize=256)
 def least_noise(budget: Budget, section: str = "privacy") -> float:
-    """The least noise multiplier that keeps to the budget, which the config has in `section`."""
+    """The least noise multiplier that keeps to the budget, which the config has in `section`.
+
+    Args:
+        budget: What the whole run may spend.
+        section: The config section that sets it, for messages.
+    """
     from scipy.optimize import brentq
 
     def excess(log_noise: float) -> float:

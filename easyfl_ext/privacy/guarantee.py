@@ -27,7 +27,11 @@ def is_of_section(privacy: object) -> bool:
 
 
 def describe(privacy: Mapping[str, Any]) -> str:
-    """A summary's `privacy` in words."""
+    """A summary's `privacy` in words.
+
+    Args:
+        privacy: The field `privacy` of a summary.
+    """
     if privacy["epsilon"] is None:
         return f"Privacy: {privacy['guarantee']}."
     spent = (
@@ -43,7 +47,15 @@ def describe(privacy: Mapping[str, Any]) -> str:
 
 
 def check_resume(before: DictConfig, after: DictConfig, section: str, data: str, *rounding: str) -> None:
-    """Refuse a change by which a run could spend more. `rounding` has further keys that would change its bits."""
+    """Refuse a change by which a run could spend more. `rounding` has further keys that would change its bits.
+
+    Args:
+        before: The stored config.
+        after: The config of the resume.
+        section: The section that has `noise_seed`.
+        data: What the message calls the data.
+        *rounding: Further keys that must stay.
+    """
     replay = "lost steps must be replayed exactly, or they would be spent twice"
     reasons = {"server.rounds": f"its privacy budget was spread over {before.server.rounds} rounds"}
     reasons |= dict.fromkeys(("device", "execution.threads", *rounding), replay)

@@ -16,12 +16,20 @@ _FOR_PHILOX = b"a key for Philox:"
 
 
 def key_of_seed(noise_seed: int) -> bytes:
-    """A key that anyone who knows the seed can repeat."""
+    """A key that anyone who knows the seed can repeat.
+
+    Args:
+        noise_seed: A seed, which is no secret.
+    """
     return hashlib.blake2b(str(noise_seed).encode(), digest_size=32).digest()
 
 
 def portable_key(key: bytes) -> bytes:
-    """The key as clients get it. A worker cannot tell which release began the run, so the key says that."""
+    """The key as clients get it. A worker cannot tell which release began the run, so the key says that.
+
+    Args:
+        key: The run's secret key.
+    """
     return _FOR_PHILOX + key if predates(3) and not key.startswith(_FOR_PHILOX) else key
 
 
@@ -29,6 +37,11 @@ def secret_streams(key: bytes, address: tuple[object, ...], bound_to: Iterable[T
     """Two independent ChaCha20 streams, one for sampling and one for noise.
 
     They are others if `bound_to` differs by a bit: the same noise on two different sums would cancel.
+
+    Args:
+        key: The secret key.
+        address: What the streams are for, such as a client and a round.
+        bound_to: Tensors on which the noise also depends.
     """
     is_old = portable_key(key).startswith(_FOR_PHILOX)
     digest = hashlib.blake2b(
@@ -41,7 +54,13 @@ def secret_streams(key: bytes, address: tuple[object, ...], bound_to: Iterable[T
 
 
 def noise_like(like: Tensor, std: float, stream: Generator) -> Tensor:
-    """Gaussian noise of the shape, the type and the device of `like`."""
+    """Gaussian noise of the shape, the type and the device of `like`.
+
+    Args:
+        like: Gives the shape, the type and the device.
+        std: The deviation.
+        stream: One of `secret_streams`.
+    """
     return torch.from_numpy(stream.normal(0, std, like.shape)).to(like)
 
 

@@ -220,7 +220,11 @@ def mean_of_holders(groups: Collection[Group], start: Weights) -> Weights:
 
 
 def settings_on_updates(conf: DictConfig) -> dict[str, str]:
-    """The keys in use that act on clients' updates, each with its kind: `codec`, `clipping`, `rule` or `attack`."""
+    """The keys in use that act on clients' updates, each with its kind: `codec`, `clipping`, `rule` or `attack`.
+
+    Args:
+        conf: The run's config.
+    """
     server, options = conf.server, built_in_section(conf, "attack")
     attack = Attack if options is None or options.type == "none" else registry.attacks[options.type]
     uses = overrides(attack, Attack, "collude", "corrupt")

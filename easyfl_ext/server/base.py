@@ -55,7 +55,7 @@ DATA_SIZE = "data_size"
 _GROUP = "group_for_download"
 
 
-class _Guarded(Generic[Value]):
+class _GuardedAttribute(Generic[Value]):
     """An attribute that a server may read only if the run can give `need`. The framework reads it from `vars`."""
 
     def __init__(self, need: Need) -> None:
@@ -104,12 +104,12 @@ class BaseServer(EasyFLServer):
     _federation: RunContext
     _round_hooks: Sequence[RoundHooks] = ()
     #: The held-out sets.
-    test_data = _Guarded[FederatedDataset | None](Need.HELD_OUT_DATA)
-    val_data = _Guarded[FederatedDataset | None](Need.HELD_OUT_DATA)
+    test_data = _GuardedAttribute[FederatedDataset | None](Need.HELD_OUT_DATA)
+    val_data = _GuardedAttribute[FederatedDataset | None](Need.HELD_OUT_DATA)
     #: This round's figures so far, by tag.
-    round_metrics = _Guarded[dict[str, float]](Need.RAW_FIGURES)
+    round_metrics = _GuardedAttribute[dict[str, float]](Need.RAW_FIGURES)
     #: Handles of this round's clients.
-    selected_clients = _Guarded[Sequence[ClientHandle]](Need.COHORT)
+    selected_clients = _GuardedAttribute[Sequence[ClientHandle]](Need.COHORT)
 
     def __init__(
         self,

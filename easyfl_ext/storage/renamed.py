@@ -37,7 +37,7 @@ _MODULES = {
 #: What has another name, or has not gone where its module did.
 _NAMES = {
     "frozen.Recipe": "weights.frozen.FrozenReference",
-    "ledger.Later": "figures.ledger.PendingNumber",
+    "algorithms.sgdmf.draws.Draws": "algorithms.sgdmf.draws.SecretDraws",
     "tasks.objective.get_losses": "tasks.mas_losses.get_losses",
     **{f"transforms.attacks.{name}": f"attacks.builtin.{name}" for name in _ATTACKS},
     "weights.load_script": "weights.named.load_script",

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from easyfl_ext.figures.ledger import PendingNumber
+from easyfl_ext.figures.ledger import Later
 from easyfl_ext.types import Tree
 
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -43,7 +43,7 @@ def _holds_type(dtype: torch.dtype) -> bool:
 def encode(value: Any, tensors: list[Tensor]) -> object:
     """`value` as a JSON tree. Its tensors are appended to `tensors`, and the tree holds their places."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str, PendingNumber):
+    if value is None or kind in (bool, int, float, str, Later):
         return value
     if kind is list:
         return [encode(item, tensors) for item in value]
@@ -68,7 +68,7 @@ def decode(tree: object, tensors: list[Tensor], device: str = "cpu") -> Any:
     if isinstance(tree, list):
         return [decode(item, tensors, device) for item in tree]
     if not isinstance(tree, dict):
-        return float(tree) if type(tree) is PendingNumber else tree
+        return float(tree) if type(tree) is Later else tree
     ((tag, content),) = tree.items()
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](decode(content, tensors, device))
@@ -95,7 +95,7 @@ class Held:
         self._size = sum(tensor.nbytes + _OVERHEAD for tensor in tensors)
 
     def settle(self) -> str:
-        """Write out the tree, once the ledger of any `PendingNumber` in it has been read."""
+        """Write out the tree, once the ledger of any `Later` in it has been read."""
         if not isinstance(self._tree, str):
             self._tree = json.dumps(self._tree, default=float)
             self._size += len(self._tree)

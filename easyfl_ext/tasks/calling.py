@@ -80,7 +80,11 @@ def style_by_signature(model: nn.Module, inputs: Inputs) -> Style:
 
 
 def widened(output: Value) -> Value:
-    """A model's output in at least float32, in which losses are taken."""
+    """A model's output in at least float32, in which losses are taken.
+
+    Args:
+        output: A model's output.
+    """
     return map_tensors(lambda part: part.float() if part.dtype in (torch.float16, torch.bfloat16) else part, output)
 
 

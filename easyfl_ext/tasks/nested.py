@@ -53,7 +53,11 @@ def list_tensors(value: object) -> list[Tensor]:
 
 
 def held_tensors(value: object) -> list[Tensor]:
-    """Every tensor in nested dicts, lists and tuples, and within dataclasses and objects with a `to`."""
+    """Every tensor in nested dicts, lists and tuples, and within dataclasses and objects with a `to`.
+
+    Args:
+        value: A tensor, or whatever holds some.
+    """
     tensors: list[Tensor] = []
     opened: set[int] = set()
 

@@ -102,7 +102,9 @@ class SavedModels:
             with suppress(EasyFLError):
                 return self._from_state(cid)
         train = self._session.plan.data.train
-        is_known = cid in self._states if self.shared is None else train.has_client(cid)
+        # Parts that never train, as under a frozen head, leave no state, and `personalize` may tune them.
+        needs_no_state = self.shared is not None or cls.personalizes_from_run
+        is_known = cid in self._states or (needs_no_state and train.has_client(cid))
         return self._session.client_model(cid) if is_known else None
 
     def _from_state(self, cid: str) -> nn.Module | None:

@@ -1,6 +1,6 @@
 """The one step loop, and its three forms: ordinary steps, stacked clients and replayed graphs."""
 
-from easyfl_ext.figures.ledger import PendingNumber, settle
+from easyfl_ext.figures.ledger import Later, settle
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks.calling import widened
 from easyfl_ext.tasks.nested import held_tensors
@@ -18,9 +18,9 @@ from easyfl_ext.training.task_weighting import weighted
 __all__ = [
     "BatchNorm",
     "Draws",
+    "Later",
     "Metrics",
     "Passes",
-    "PendingNumber",
     "Program",
     "Step",
     "Tape",

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch.optim import Optimizer
 
 from easyfl_ext.config.settings import Settings
-from easyfl_ext.figures.ledger import PendingNumber
+from easyfl_ext.figures.ledger import Later
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training import rates
@@ -58,10 +58,10 @@ class Learner:
     log: Callable[[str, float, float], None] | None = None
     after_epoch: Callable[[Epoch], None] = lambda _: None
     active: Callable[[], AbstractContextManager[object]] = nullcontext
-    means: list[PendingNumber] = field(default_factory=list)
+    means: list[Later] = field(default_factory=list)
 
 
-def train(step: Step, learner: Learner, conf: Settings, epochs: int) -> list[PendingNumber]:
+def train(step: Step, learner: Learner, conf: Settings, epochs: int) -> list[Later]:
     """Train one client. Returns each epoch's mean loss.
 
     Args:
@@ -155,7 +155,7 @@ def _deliver(
 def _end_epoch(learner: Learner, record: Epoch) -> None:
     # What waits in the ledger must not refer to the client, or its model could not be used again.
     ledger, metrics, tag = learner.scope.ledger, learner.scope.metrics, learner.tag
-    learner.means.append(PendingNumber(ledger, record.mean))
+    learner.means.append(Later(ledger, record.mean))
     if tag:
         ledger.then(lambda: metrics.add(tag, record.mean(), sum(record.sizes)))
     learner.after_epoch(record)

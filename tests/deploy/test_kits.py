@@ -104,12 +104,12 @@ def test_a_kit_is_checked_before_use(monkeypatch, caplog):
         pass
 
     def travel(days):
-        class PendingNumber(datetime):
+        class Later(datetime):
             @classmethod
             def now(cls, zone):
                 return datetime.now(zone) + timedelta(days)
 
-        monkeypatch.setattr(kits, "datetime", PendingNumber)
+        monkeypatch.setattr(kits, "datetime", Later)
 
     kit.check(as_server=False)
     assert "expires" not in caplog.text

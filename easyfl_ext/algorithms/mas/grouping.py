@@ -26,6 +26,10 @@ def group_tasks(affinity: Affinity, splits: int) -> list[list[str]]:
     """The partition into exactly `splits` groups with the highest total score, from source -> target -> score.
 
     It is exact, by dynamic programming over subsets. Tasks, and groups by their first task, come in sorted order.
+
+    Args:
+        affinity: Source task -> target task -> how much the source helps.
+        splits: The number of groups.
     """
     tasks = sorted(affinity)
     check_splits(len(tasks), splits)

@@ -14,8 +14,8 @@ from easyfl_ext.config import Settings
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training import (
+    Later,
     Metrics,
-    PendingNumber,
     Program,
     Step,
     Tape,
@@ -80,7 +80,7 @@ class Trainer:
             by_part = [self._train_part(part, place, rates[place], measured) for place, part in enumerate(parts)]
         self.lr = max(kept.rate or rate for kept, rate in zip(self._schedules, rates, strict=True))
         epochs = itertools.zip_longest(*by_part, fillvalue=0.0)
-        losses = [PendingNumber(scope.ledger, functools.partial(_total, means)) for means in epochs]
+        losses = [Later(scope.ledger, functools.partial(_total, means)) for means in epochs]
         samples = len(getattr(self.train_loader, "dataset", ())) or 1
         scope.ledger.then(functools.partial(_report, scope.metrics, losses, samples, measured, self.criteria, table))
         # The built-in client leaves the figures on the device, and the table fills when the ledger is read.
@@ -106,7 +106,7 @@ class Trainer:
         rate, highest = self.optimizer.param_groups[0]["lr"], max(kept.rate or 0 for kept in self._schedules)
         return [rate * kept.rate / highest if kept.rate else rate for kept in self._schedules]
 
-    def _train_part(self, model: nn.Module, place: int, rate: float, measured: Metrics) -> list[PendingNumber]:
+    def _train_part(self, model: nn.Module, place: int, rate: float, measured: Metrics) -> list[Later]:
         conf, optimizer, scope, metrics = self.conf, self.optimizer, turn_scope(), turn_scope().metrics
         rates.set_rate(optimizer, rate)
         looks_ahead = getattr(conf, "lookahead", "n") in ("y", True)
@@ -161,7 +161,7 @@ def _total(means: Sequence[Any]) -> float:
 
 
 def _report(
-    metrics: Metrics, losses: list[PendingNumber], samples: int, measured: Metrics, criteria: Objective, table: Table
+    metrics: Metrics, losses: list[Later], samples: int, measured: Metrics, criteria: Objective, table: Table
 ) -> None:
     if losses:
         metrics.add("train/loss", _total(losses) / len(losses), samples)

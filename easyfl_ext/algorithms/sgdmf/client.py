@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.algorithms.sgdmf.dataset import ITEM, OWNED_COLUMN, USER, RatingsDataset
-from easyfl_ext.algorithms.sgdmf.draws import Draws
+from easyfl_ext.algorithms.sgdmf.draws import SecretDraws
 from easyfl_ext.algorithms.sgdmf.gradients import Rated
 from easyfl_ext.algorithms.sgdmf.model import MatrixFactorization, project
 from easyfl_ext.algorithms.sgdmf.options import is_per_user
@@ -65,7 +65,7 @@ class SGDMFClient(BaseClient):
             self.own_rows = self.model.table(column)[owned]
         shared = self.model.table(ITEM if column == USER else USER).detach()
         tables = (self.own_rows, shared) if column == USER else (shared, self.own_rows)
-        draws = Draws(self.received["key"], self.cid, conf.round_id, shared)
+        draws = SecretDraws(self.received["key"], self.cid, conf.round_id, shared)
         noise_std, expected_size = self.received["noise_std"], self.received.get("expected_size")
         steps = Steps(tables[USER], tables[ITEM], self._ratings(owned, device), draws, noise_std, expected_size)
         if expected_size or is_per_user(conf.sgdmf):

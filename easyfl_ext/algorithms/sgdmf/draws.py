@@ -8,7 +8,7 @@ from torch import Tensor
 from easyfl_ext.privacy import noise_like, secret_streams
 
 
-class Draws:
+class SecretDraws:
     """Streams that follow from a key and a turn's address, so that a turn that is run again releases nothing new.
 
     The downloaded table is part of the address: the same noise on two different gradients would cancel.

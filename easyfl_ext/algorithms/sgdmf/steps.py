@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from easyfl_ext.algorithms.sgdmf.draws import Draws
+from easyfl_ext.algorithms.sgdmf.draws import SecretDraws
 from easyfl_ext.algorithms.sgdmf.gradients import Gradient, Rated, clipped_sum
 
 
@@ -17,7 +17,7 @@ class Steps:
     user_table: Tensor
     item_table: Tensor
     ratings: Rated
-    draws: Draws
+    draws: SecretDraws
     noise_std: float
     #: The public figure that stands for the number of `ratings`, where there is one.
     expected_size: float | None = None

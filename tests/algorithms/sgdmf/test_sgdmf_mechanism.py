@@ -9,7 +9,7 @@ import torch
 import easyfl_ext
 from easyfl_ext.algorithms.sgdmf import SGDMFClient, SGDMFServer
 from easyfl_ext.algorithms.sgdmf.dataset import ITEM, OWNED_COLUMN, USER, generate_ratings
-from easyfl_ext.algorithms.sgdmf.draws import Draws
+from easyfl_ext.algorithms.sgdmf.draws import SecretDraws
 from easyfl_ext.algorithms.sgdmf.gradients import Rated, clipped_sum
 from easyfl_ext.server import MODEL
 from tests.algorithms.sgdmf.test_sgdmf import SMALL, register, run, subset, tables
@@ -190,7 +190,7 @@ def test_a_noise_seed_repeats_the_run_and_voids_the_guarantee():
 def test_every_part_of_the_address_changes_the_noise():
     address = {"key": bytes(32), "cid": "a", "round_id": 0, "downloaded": torch.zeros(2)}
     changes = [{}, {}, {"key": bytes(31) + b"\1"}, {"cid": "b"}, {"round_id": 1}, {"downloaded": torch.ones(2)}]
-    draws = [float(Draws(**address | change).noise(torch.zeros(1), 1)) for change in changes]
+    draws = [float(SecretDraws(**address | change).noise(torch.zeros(1), 1)) for change in changes]
     assert draws[0] == draws[1]
     assert len(set(draws)) == 5
 

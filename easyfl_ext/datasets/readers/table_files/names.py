@@ -17,7 +17,11 @@ def clean_name(cell: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """Equal for names that differ only in case, spaces, underscores and hyphens."""
+    """Equal for names that differ only in case, spaces, underscores and hyphens.
+
+    Args:
+        name: A column's name.
+    """
     return re.sub(r"[ _-]", "", clean_name(name)).casefold() or clean_name(name)
 
 
@@ -40,5 +44,9 @@ def check_distinct(place: str, names: Sequence[str], *hints: str) -> None:
 
 
 def shown(value: str) -> str:
-    """A cell as a message quotes it: short, and on one line."""
+    """A cell as a message quotes it: short, and on one line.
+
+    Args:
+        value: A cell or a name.
+    """
     return repr(value if len(value) <= 60 else value[:57] + "...")
