@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 
-from easyfl_ext.errors import ConfigError
+from easyfl_ext.errors import ConfigError, EasyFLError
 from easyfl_ext.needs import Need
 from easyfl_ext.version import predates
 
@@ -264,9 +264,6 @@ def in_use(settings: Mapping[Setting, object]) -> dict[Trait, str]:
 class Conflicts(ConfigError):
     """Every reason for which a run is refused."""
 
-    def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
-
     def __str__(self) -> str:
         if len(self.args) == 1:
             return str(self.args[0])
@@ -285,4 +282,10 @@ def noting(problems: list[str]) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        problems += error.args if isinstance(error, Conflicts) else [str(error)]
+        problems += problems_in(error)
+
+
+def problems_in(error: Exception) -> list[str]:
+    if isinstance(error, Conflicts):
+        return list(error.args)
+    return [str(error)] if isinstance(error, EasyFLError) else []

@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 
@@ -15,11 +14,6 @@ settings.load_profile("repeatable")
 torch.set_num_threads(1)
 # Ray would lower its workers' priority, and the other tests would starve them.
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
-
-
-def pytest_collection_finish():
-    """What the imports have made lives to the end, and each full collection would walk it again."""
-    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,7 +5,7 @@ from omegaconf import DictConfig
 from easyfl_ext import registry
 from easyfl_ext.attacks.feature import HostileClients
 from easyfl_ext.clock.feature import SimulatedTime
-from easyfl_ext.conflicts import Combination, Trait, noting, refuse
+from easyfl_ext.conflicts import Combination, Trait, noting, problems_in, refuse
 from easyfl_ext.coordinator import placement
 from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
 from easyfl_ext.planning import choices, traits
@@ -38,20 +38,27 @@ def prepare(
     if problems and not is_thorough:
         refuse(problems)
     try:
-        with noting(problems):
-            conf.device = device = placement.resolve_run_device(conf)
-            share = SitePart.stored_in(folder.read_json(folder.manifest)) if folder else share
-            # One thread, so that generated data and initial weights do not depend on the machine's cores.
-            with repeatable(1, device), preserved_streams():
-                plan = build_plan(conf, folder.partition if folder and folder.partition.exists() else None, share)
-                if share is None:
-                    announce(plan)
-                if folder is None:
-                    plan.start()
-                complete(plan, folder)
-    finally:
+        plan = _built(conf, folder, share)
+    except Exception as error:
         # They go before any other error, which may well follow from them.
-        refuse(problems)
+        if problems:
+            refuse([*problems, *problems_in(error)])
+        raise
+    refuse(problems)
+    return plan
+
+
+def _built(conf: DictConfig, folder: RunFolder | None, share: SitePart | None) -> RunPlan:
+    conf.device = device = placement.resolve_run_device(conf)
+    share = SitePart.stored_in(folder.read_json(folder.manifest)) if folder else share
+    # One thread, so that generated data and initial weights do not depend on the machine's cores.
+    with repeatable(1, device), preserved_streams():
+        plan = build_plan(conf, folder.partition if folder and folder.partition.exists() else None, share)
+        if share is None:
+            announce(plan)
+        if folder is None:
+            plan.start()
+        complete(plan, folder)
     return plan
 
 

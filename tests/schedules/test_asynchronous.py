@@ -219,11 +219,11 @@ def test_a_failing_client_is_skipped_and_divergence_is_named(algorithm):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"privacy.clip_norm": 1, "privacy.epsilon": None}, "privacy"),
+        ({"privacy.clip_norm": 1, "privacy.epsilon": None}, "asynchronous, cannot go with privacy"),
         ({"clock.deadline": 1}, "clock.deadline"),
         ({"clock.over_selection": 2}, "clock.over_selection"),
         ({"attack": {"type": "ipm", "share": 0.25}}, "honest updates"),
-        ({"server.mixins": ["choosy"]}, "selection assumes"),
+        ({"server.mixins": ["choosy"]}, "Choosy.selection"),
         ({"algorithm": "heterofl", "server.mixins": ["fedbuff"]}, "group by group"),
         ({"server.mixins": ["keeper"]}, "keep_uploads"),
         ({"algorithm": "fedasync", "server.aggregation_strategy": "median"}, "compares updates"),
@@ -234,8 +234,9 @@ def test_refusals(settings, message):
     easyfl_ext.register_server(type("Choosy", (BaseServer,), {"selection": lambda *_: []}), name="choosy")
     easyfl_ext.register_server(type("Keeper", (BaseServer,), {"keep_uploads": True}), name="keeper")
 
-    with pytest.raises(ConfigError, match=f"cannot be asynchronous.*{message}"):
+    with pytest.raises(ConfigError, match=message) as raised:
         run({"algorithm": "fedbuff", **settings})
+    assert "cannot go with" in str(raised.value)
 
 
 def test_a_server_can_neither_change_the_architecture_nor_write_to_a_client():

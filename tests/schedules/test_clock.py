@@ -169,7 +169,7 @@ def test_a_late_client_keeps_its_old_state_and_an_empty_round_changes_nothing(ca
     missed = run(traced(deadline=1))
     assert_identical(missed, model)
     assert column(missed, "clock/seconds") == [1, 2, 3]
-    assert "all missed clock.deadline" in caplog.text
+    assert "all missed the deadline" in caplog.text
 
 
 def test_clients_that_are_away_are_not_chosen_and_a_turn_pauses_for_them():
@@ -258,7 +258,7 @@ def test_a_bad_trace_is_refused_before_anything_is_written(trace, message):
     ("settings", "message"),
     [
         ({"clock.speeds": "lognorml"}, "equal, lognormal or a trace file"),
-        ({"clock.over_selection": 1.5, "privacy.clip_norm": 1, "privacy.epsilon": None}, "pushes out another"),
+        ({"clock.over_selection": 1.5, "privacy.clip_norm": 1, "privacy.epsilon": None}, "push out another"),
         ({"clock.away_share": 0.5, "privacy.clip_norm": 1, "privacy.epsilon": None}, "who is away"),
     ],
 )

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import json
 import math
@@ -128,10 +129,12 @@ def test_a_copy_of_an_algorithms_client_predicts_as_it_does_without_the_data(nam
     client = registry.algorithms[name].client
     source = re.sub(r"(?m)^register_algorithm\((.*\)|(?s:.*?)\n\))$", "", inspect.getsource(inspect.getmodule(client)))
     exec(source, copied := {"__name__": __name__})
-    easyfl_ext.register_client(copied[client.__name__], name="copy")
-    runs = [train({"server.rounds": 1, "client.name": own}, algorithm=name).run_dir for own in ("", "copy")]
-    Path("visits.csv").rename("new.csv")
-    original, copy = (read(predict(run_dir, "new.csv")) for run_dir in runs)
+    shutil.copy("visits.csv", "new.csv")
+    original = read(predict(train({"server.rounds": 1}, algorithm=name).run_dir, "new.csv"))
+    registry.algorithms.add(dataclasses.replace(registry.algorithms[name], client=copied[client.__name__]), name)
+    run_dir = train({"server.rounds": 1}, algorithm=name).run_dir
+    Path("visits.csv").unlink()
+    copy = read(predict(run_dir, "new.csv"))
     assert copy == original and {row["model"] for row in copy} == {"personal"}
 
 
