@@ -140,7 +140,8 @@ def register_problems() -> None:
     easyfl_ext.register_model(tiny_lora, name="tiny_lora")
     for name in ("vectors", "images", "tasks", "task_images"):
         shape = (3, 8, 8) if "images" in name else (4,)
-        easyfl_ext.register_dataset(*(split(shape, "task" in name, seed) for seed in (0, 1)), name=f"tiny_{name}")
+        train, test = (split(shape, "task" in name, seed) for seed in (0, 1))
+        easyfl_ext.register_dataset(train, test, name=f"tiny_{name}")
     easyfl_ext.register_dataset(functools.partial(divide_ratings, generate_ratings(20, 20, 200)), name="tiny_ratings")
 
 

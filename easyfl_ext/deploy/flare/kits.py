@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import yaml
 from nvflare.fuel.f3.cellnet.identity import get_cert_common_name
@@ -81,7 +81,7 @@ Settings = TypeVar("Settings", bound=Address)
 
 
 def read_settings(kind: type[Settings], source: Source) -> Settings:
-    schema, unknown = schema_of(kind), list[str]()
+    schema, unknown = schema_of(cast(type, kind)), list[str]()
     given = read_source(source, schema)
     try:
         values = check_values(defaults_of(schema) | given, schema, unknown)
