@@ -16,6 +16,17 @@ torch.set_num_threads(1)
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a matrix that is marked `wide`, the first case is quick and the others are slow."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("wide") and not item.get_closest_marker("slow"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def local_trackers(tmp_path_factory):
     """W&B reads its environment once a process, so this holds for every test: none reaches a developer's account."""

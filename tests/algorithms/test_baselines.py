@@ -54,6 +54,7 @@ def gradient_weights(cid, momentum):
     return [sum(momentum**age for age in range(steps - step)) for step in range(steps)]
 
 
+@pytest.mark.wide
 @both_paths
 @pytest.mark.parametrize("strategy", ["FedAvg", "equal"])
 def test_fedavg(simulate, strategy, batched):
@@ -66,6 +67,7 @@ def test_fedavg(simulate, strategy, batched):
     assert_close(simulate("fedavg", model, {}, 0.6, batched, {"server.aggregation_strategy": strategy}), w)
 
 
+@pytest.mark.wide
 @both_paths
 @both_momenta
 def test_fedprox(simulate, momentum, batched):
@@ -77,6 +79,7 @@ def test_fedprox(simulate, momentum, batched):
     assert_close(simulate("fedprox", model, {"mu": 0.7}, momentum, batched), w)
 
 
+@pytest.mark.wide
 @both_paths
 @pytest.mark.parametrize(("momentum", "lr_type"), [(0.0, "constant"), (0.6, "poly")])
 def test_scaffold(simulate, momentum, lr_type, batched):
@@ -100,6 +103,7 @@ def test_scaffold(simulate, momentum, lr_type, batched):
     assert_close(result, x)
 
 
+@pytest.mark.wide
 @both_paths
 @both_momenta
 def test_fednova(simulate, momentum, batched):
@@ -168,6 +172,7 @@ def test_fedavgm(simulate, batched):
     assert_close(simulate("fedavgm", model, {"momentum": 0.5, "server_lr": 0.8}, batched=batched), w)
 
 
+@pytest.mark.wide
 @both_paths
 @pytest.mark.parametrize("algorithm", ["fedadam", "fedyogi"])
 def test_adaptive_servers(simulate, algorithm, batched):
@@ -199,6 +204,7 @@ def keeping(model, prefix, train):
     return own
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("algorithm", "options", "prefix", "batched"),
     [

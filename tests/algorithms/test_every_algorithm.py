@@ -158,6 +158,7 @@ def test_statistics_are_averaged_by_size_and_no_correction_touches_them(algorith
     assert layer.num_batches_tracked == steps
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("strategy", ["FedAvg", "equal"])
 @pytest.mark.parametrize("algorithm", ["feddyn", "fednova", "scaffold"])
 def test_a_server_that_keeps_uploads_comes_to_the_same_model(algorithm, strategy):
@@ -170,6 +171,7 @@ def test_a_server_that_keeps_uploads_comes_to_the_same_model(algorithm, strategy
     assert_close(run(settings, algorithm=algorithm), streamed)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize("algorithm", ["fedrep", "fedper"])
 def test_heads_never_reach_the_server(algorithm, keeps):

@@ -38,6 +38,7 @@ def trained_by_hand(start, data, cid, trains_a):
     return model
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "algorithm", "strategy"),
     [

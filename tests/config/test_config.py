@@ -158,6 +158,7 @@ def test_torch_and_numpy_values_become_plain_ones():
     assert (conf.device, conf.client.task_weights) == ("cpu", [1, 2])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("text", ["1.10", "010", "no", "On", "12:30", "1e3", "0x1F", "1_000", ".5", "2024-01-02"])
 def test_text_keys_keep_what_was_typed(text):
     Path("conf.yaml").write_text(

@@ -90,6 +90,7 @@ def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm):
     assert differ(mixed.client_model(mixed.clients[0]), plain.client_model(plain.clients[0]))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("hook", ["compute_loss", "penalty"])
 @pytest.mark.parametrize("algorithm", ["fedavg", "mas"])
 def test_a_term_of_the_loss_is_weight_decay(algorithm, hook):

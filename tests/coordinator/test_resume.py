@@ -275,6 +275,7 @@ class Distilling(BaseServer):
         self._model.head.bias.data += next(iter(self.proxy))[0][0, :3]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("server", [Annealing, Narrowing, Shuffling, Stepping, Distilling])
 def test_a_users_server_resumes_with_what_it_changed_and_what_it_holds(server):
     register_problem(seeded_model(dropout=0.5))

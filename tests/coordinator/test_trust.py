@@ -126,6 +126,7 @@ def test_a_resume_that_ends_at_its_checkpoint_is_the_shorter_run():
     assert json.loads((folder / "metrics.undone.jsonl").read_text())["round"] == 4
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("change", "rounds"), [({}, 3), ({"stop.metric": "other"}, 5), ({"stop.mode": "min"}, 9), ({"stop.patience": 3}, 4)]
 )

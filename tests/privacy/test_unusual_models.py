@@ -109,6 +109,7 @@ class Writing(Bag):
         return super().forward(x) * self.frozen * self.stored * self.unsaved * self.plain * self.number
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("is_vectorized", [True, False])
 @pytest.mark.parametrize("how", WRITES)
 def test_what_a_rare_sample_writes_reaches_neither_the_upload_nor_another_sample(how, is_vectorized):
@@ -150,6 +151,7 @@ class Checkpointed(Net):
         return self.head(self.features(x))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("is_stem_frozen", [True, False], ids=["as in LoRA", "whole"])
 @pytest.mark.parametrize("is_vectorized", [True, False])
 @pytest.mark.parametrize("is_reentrant", [True, False])
@@ -165,6 +167,7 @@ class TwoHeads(Checkpointed):
         return {"a": output, "b": -output}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("is_stem_frozen", [True, False], ids=["as in LoRA", "whole"])
 @pytest.mark.parametrize(
     "settings", [{"client.task_weighting": "pcgrad"}, {"client.task_weighting": "gradnorm"}, {"algorithm": "fedsam"}]

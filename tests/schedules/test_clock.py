@@ -112,6 +112,7 @@ def test_a_loop_of_the_users_own_is_timed_by_the_batches_that_it_loads(caplog):
     assert "loop of their own" not in caplog.text
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize(
     ("clock", "places", "first", "seconds"),

@@ -47,6 +47,7 @@ class Decompressing(BaseServer):
         return model
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("server", [BaseServer, Listing, Decompressing])
 @pytest.mark.parametrize("strategy", ["FedAvg", "equal"])
 def test_batch_norm_statistics_are_averaged_over_unequal_clients(strategy, server):
@@ -120,6 +121,7 @@ def test_constant_buffers_of_every_type_stay_bit_for_bit(server):
     assert_identical(dict(run().model.named_buffers()), dict(model.named_buffers()))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("algorithm", ["fedavg", "feddyn", "scaffold", "fedadam"])
 def test_a_model_keeps_its_type(dtype, algorithm):

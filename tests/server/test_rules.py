@@ -92,6 +92,7 @@ def test_centred_clipping_starts_from_its_last_step():
     assert steps == [4, 8, 10, 10]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("keys", "plain"),
     [
@@ -109,6 +110,7 @@ def test_a_rule_with_nothing_to_fear_is_a_mean(keys, plain):
     assert_close(run(server=keys), run({"server.aggregation_strategy": plain}))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("rule", WHOLE)
 def test_a_rule_withstands_a_wild_client_and_its_buffers(rule):
     class Wild(BaseClient):

@@ -71,6 +71,7 @@ def test_secrets_are_for_the_owner_alone_and_a_resume_finds_them(caplog):
     assert (folder / "checkpoints/run.json").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("stage", ["pre_train", "post_train", "save_model"])
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: os.rename(path, "runs/old")], ids=["deleted", "moved"])
 def test_a_run_whose_folder_is_replaced_stops_and_touches_nothing(stage, remove, caplog):

@@ -167,6 +167,7 @@ def test_a_checkpoint_writes_only_changed_states(tmp_path):
     assert (tmp_path / after["a"].file).read_bytes() == b"new"
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("built_in_init", [True, False])
 @pytest.mark.parametrize("holder", ["parameter", "tensor", "list", "modules"])
 def test_a_kept_optimiser_updates_the_tensors_that_the_client_holds(holder, built_in_init):

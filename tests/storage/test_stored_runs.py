@@ -75,6 +75,7 @@ def stored_runs():
         yield pytest.param(path, id=f"{path.parent.name}-{path.name}", marks=() if is_quick else pytest.mark.slow)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("stored", list(stored_runs()))
 def test_a_stored_run_opens_and_resumes(stored):
     register_cases()

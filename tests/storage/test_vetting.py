@@ -111,6 +111,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_what_ordinary_classes_keep_passes(kind):
     vet_states([("it", state_with(ORDINARY[kind]()))])

@@ -210,6 +210,7 @@ def test_logits_with_their_classes_last(time, tasks):
 Outputs = collections.namedtuple("Outputs", "logits aux")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("algorithm", ["fedavg", "moon"])
 def test_extra_outputs_in_training_mode_change_nothing(algorithm, caplog):
     class Extra(Net):

@@ -41,6 +41,7 @@ def on_test_set(model, loss, clients=SIZES):
     return float(loss(model(x), y).detach())
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize(("mode", "size"), [("test_in_server", 3), ("test_in_server", 128), ("test_in_client", 2)])
 def test_a_registered_loss_is_that_of_the_whole_set(name, mode, size):

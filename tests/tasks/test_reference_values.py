@@ -12,6 +12,7 @@ def tensors(values):
     return {name: torch.tensor(value) for name, value in values.items()}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize("name", REFERENCE["cases"])
 def test_matches_the_original_implementation(name, batched):

@@ -24,6 +24,7 @@ def predictions(rows):
     return [(row["predicted_weight"], row["predicted_outcome"], row["model"]) for row in rows]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("algorithm", "prefix"),
     [("fedavg", "test"), ("mas", "test"), ("fedrep", "personal"), ("local", "personal"), ("ditto", "personal")],

@@ -152,6 +152,7 @@ def register_version(kind, factor):
     return {}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", ["client", "server", "model", "data", "task", "rule", "attack", "codec"])
 def test_each_kind_of_code_has_its_digest(kind):
     first, again, edited = (code_of(resolve(register_version(kind, factor))[0]) for factor in (1, 1, 2))

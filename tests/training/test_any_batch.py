@@ -61,6 +61,7 @@ def plain_federation(problem, batches, rounds, alpha):
     return model
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("algorithm", ["fedavg", "feddyn"])
 @pytest.mark.parametrize("make", PROBLEMS)
 def test_a_run_equals_a_plain_federation(make, algorithm):
@@ -204,6 +205,7 @@ FORMS = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_the_form_of_samples_and_outputs_changes_no_figure(form):
     expected = usual()
@@ -239,6 +241,7 @@ OWN_LOSSES = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("form", OWN_LOSSES)
 def test_a_models_own_loss_is_trained_on_and_reported(form):
     model, target, settings = OWN_LOSSES[form]

@@ -108,6 +108,7 @@ class OwnLoss(BaseClient):
         return 2 * super().compute_loss(batch)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("model", "client", "conf", "reason"),
     [

@@ -212,6 +212,7 @@ class Selecting(Net):
         return super().forward(x + x[x > 1].sum())
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
@@ -436,6 +437,7 @@ class RoomForTwoLanes(cpu_graphs.Stream):
         yield
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("stream", "lines", "is_replayed"),
     [

@@ -75,6 +75,7 @@ def test_a_schedule_gives_each_round_torchs_rate(settings, scheduler):
     assert_close(result, expected, 1e-6)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("settings", "arguments"),
     [

@@ -75,6 +75,7 @@ def test_what_one_client_does_to_its_model_reaches_no_other(meddle, monkeypatch)
     assert_identical(reused.model.frozen, initial.frozen)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize(
     "part", [lambda model: model, lambda model: model.head, nn.Module.state_dict, lambda model: {0: model.head.bias}]

@@ -52,6 +52,7 @@ def register_images(clients=5, samples=30):
     easyfl_ext.register_dataset(*(FederatedTensorDataset({str(n): part() for n in range(clients)}) for _ in "ab"))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("attack", "factor"),
     [

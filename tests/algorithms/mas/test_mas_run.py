@@ -94,6 +94,7 @@ def test_one_by_one_trains_each_task_alone():
         assert_close(actual, plain_rounds(only(model, [task]), range(ROUNDS))[0])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("given", [None, {"a": 2, "c": 0.25}, [2, 1, 0.25], "2,1,0.25"])
 def test_all_in_one_is_fedavg_on_the_weighted_sum_of_the_losses(given):
     weights = {"a": 2, "b": 1, "c": 0.25} if given else dict.fromkeys(TASKS, 1)
@@ -123,6 +124,7 @@ def test_the_training_loss_is_the_sum_over_tasks_before_and_after_the_split():
         assert row["train/loss"] == pytest.approx(sum(row[f"train/loss/{task}"] for task in TASKS), rel=1e-5)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("rounds", "merged", "measured"), [(1, 1, 1), (10, 3, 3), (11, 4, 4), (40, 12, 10)])
 def test_the_default_phases(rounds, merged, measured):
     register_tasks()

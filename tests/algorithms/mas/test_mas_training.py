@@ -39,6 +39,7 @@ def run_custom(algorithm, rounds, settings=None):
     return run({**own, **common, **server, **(settings or {})}, algorithm=algorithm)
 
 
+@pytest.mark.wide
 @both_clients
 @pytest.mark.parametrize(("slope", "rates"), [(0.1, [0.1, 0.1, 0.05, 0.05, 0.05, 0.05, 0.025]), (-0.1, [0.1] * 3)])
 def test_the_custom_rate_halves_when_the_loss_has_stopped_falling_and_its_window_doubles(algorithm, slope, rates):

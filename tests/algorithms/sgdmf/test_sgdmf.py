@@ -89,6 +89,7 @@ def test_workers_give_the_same_run():
     assert_same_run(run(settings), run({**settings, "execution.backend": "process", "execution.workers": 2}))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("file", sorted(REPOSITORY.glob("configs/sgdmf_*.yaml")), ids=lambda file: file.stem)
 def test_the_ready_configs_run(file):
     register()

@@ -78,6 +78,7 @@ def test_a_budget_out_of_reach_is_refused():
         least_noise(Budget(1e-6, 1e-9, 0.1, 100), "sgdmf")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("clients_per_round", [3, 1])
 @pytest.mark.parametrize("unit", ["rating", "user"])
 @pytest.mark.parametrize("partition", ["horizontal", "vertical"])

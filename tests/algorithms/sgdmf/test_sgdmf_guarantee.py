@@ -28,6 +28,7 @@ def on_file(settings, rows=ROWS):
     return run({**PUBLIC, "data.root": write("ratings.csv", rows), **settings})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("unit", ["rating", "user"])
 @pytest.mark.parametrize("partition", ["horizontal", "vertical"])
 def test_a_unit_with_new_ids_changes_only_the_clipped_sum_in_what_the_server_gets(partition, unit):
@@ -69,6 +70,7 @@ def test_with_public_lists_and_a_public_count_it_holds(settings, caplog):
     assert_confirmed(result)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("settings", "remedy"),
     [
@@ -146,6 +148,7 @@ def test_ratings_of_unlisted_ids_are_left_out_only_when_asked(caplog):
     torch.testing.assert_close(tables(with_strangers), tables(on_file(settings)), rtol=0, atol=0)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("given", "words"),
     [

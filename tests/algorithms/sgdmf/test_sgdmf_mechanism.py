@@ -34,6 +34,7 @@ def one_step(ratings, settings, rate):
     return result, [(before.double() - after) / rate for before, after in zip(start, tables(result), strict=True)]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("unit", ["rating", "user"])
 @pytest.mark.parametrize("partition", PARTITIONS)
 def test_rows_that_no_rating_touched_get_the_reported_noise(partition, unit):
@@ -66,6 +67,7 @@ def test_an_empty_batch_still_steps():
     assert gradient[ITEM].std() == pytest.approx(expected, rel=0.04)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("unit", ["rating", "user"])
 @pytest.mark.parametrize("partition", PARTITIONS)
 def test_one_added_unit_moves_the_clipped_sum_by_the_clip_norm_at_most(partition, unit):

@@ -78,6 +78,7 @@ def test_json_values_stay_as_they_were_written():
     assert table.numbers("x").tolist() == pytest.approx([2.5, float("nan"), float("nan")], nan_ok=True)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("content", "settings", "message"),
     [
