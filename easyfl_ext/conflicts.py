@@ -69,6 +69,7 @@ _OTHER = "Use another algorithm, or other mixins"
 CONFLICTS = (
     # Any private run.
     Conflict((Need.RAW_FIGURES,), _PRIVATE, "those have no noise", _ONLY_LOGS),
+    Conflict((Need.TRANSPORT,), _PRIVATE, "what it finds there has no noise", _ONLY_LOGS),
     Conflict((Need.TEST_FIGURES,), (Setting.PRIVATE_TESTS,), "those have no noise", _ONLY_LOGS),
     Conflict((Need.HELD_OUT_DATA,), (Setting.PRIVATE_HELD_OUT,), "that data has no noise", _ONLY_LOGS),
     Conflict((Need.QUESTIONS, Need.READS_CLIENTS), _PRIVATE, "what the clients tell has no noise", _OTHER),
@@ -213,7 +214,9 @@ CONFLICTS = (
     Conflict((Need.HONEST_UPDATES,), (Need.GROUPS,), "the attack needs whole models of one kind", _ALONE),
     # Algorithms and mixins.
     Conflict((Need.SINGLE_UPLOADS,), (Need.GROUPS,), "a group's uploads are summed as they arrive", _OTHER),
-    Conflict((Need.ONE_GLOBAL_MODEL,), (Need.SEVERAL_MODELS,), "it would step the wrong one", "Use one of the two"),
+    Conflict(
+        (Need.ONE_GLOBAL_MODEL,), (Need.SEVERAL_MODELS,), "it would step the wrong one", "Use one of the two", since=3
+    ),
     Conflict((Need.FIXED_ARCHITECTURE,), (Need.SPLIT_MODEL,), "the groups are models of their own", _OTHER, since=3),
     Conflict((Need.FULL_WIDTH,), (Need.NARROW_MODELS,), "a narrow client lacks that shape", _OTHER),
     Conflict((Need.KEPT_WEIGHTS,), (Need.CHANGING_WIDTHS,), "those have its last width", "Keep each client's width"),

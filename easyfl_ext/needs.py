@@ -40,6 +40,7 @@ class Need(Enum):
     QUESTIONS = "goes by what clients answer about their data"
     READS_CLIENTS = "reads clients' attributes"
     WRITES_CLIENTS = "sets clients' attributes"
+    TRANSPORT = "reaches the clients past the round's hooks"
     CLIENT_SIZES = "goes by the clients' sizes"
     RAW_FIGURES = "reads the clients' figures"
     NOISY_FIGURES = "acts on the clients' figures"
@@ -80,12 +81,11 @@ PRESUMED = {
     "server": {
         **dict.fromkeys(("aggregation", "aggregate"), Need.OWN_MEAN),
         "apply_update": Need.ONE_GLOBAL_MODEL,
-        "arrange_data": Need.FITS_DATA,
     },
     "client": {},
 }
-#: What a class may do under `only_logs`, in any run.
-LOGGING = frozenset({Need.RAW_FIGURES, Need.TEST_FIGURES, Need.HELD_OUT_DATA, Need.RAW_DATA})
+#: What a class may do under `only_logs`, in any run, unless it declares the need.
+LOGGING = frozenset({Need.RAW_FIGURES, Need.TEST_FIGURES, Need.HELD_OUT_DATA, Need.RAW_DATA, Need.TRANSPORT})
 
 
 def needs_of(cls: type, kind: str, conf: object) -> dict[Need, str]:
@@ -93,8 +93,7 @@ def needs_of(cls: type, kind: str, conf: object) -> dict[Need, str]:
     found: dict[Need, str] = {}
     for base in cls.__mro__[:-1]:
         for need, who in _needs_of_one(base, kind, conf):
-            if not (need in LOGGING and getattr(cls, "only_logs", False)):
-                found.setdefault(need, who)
+            found.setdefault(need, who)
     return found
 
 
@@ -111,7 +110,12 @@ def _needs_of_one(cls: type, kind: str, conf: object) -> Iterator[tuple[Need, st
     yield from ((need, name) for need in checked(declared, name))
     if is_core(cls):
         return
+    waived = LOGGING if members.get("only_logs") else ()
     for table in (IMPLIED, {} if "needs" in members else PRESUMED):
-        yield from ((need, f"{name}.{hook}") for hook, need in table.get(kind, {}).items() if members.get(hook))
+        hooks = table.get(kind, {}).items()
+        yield from ((need, f"{name}.{hook}") for hook, need in hooks if members.get(hook) and need not in waived)
+    # No guard could tell at run time, so only this very declaration lifts it.
+    if kind == "server" and "arrange_data" in members and Need.ALL_DATA not in declared:
+        yield Need.FITS_DATA, f"{name}.arrange_data"
     if kind == "client" and "train" in members and "run_epochs_calls" not in members:
         yield Need.OWN_LOOP, f"{name}.train"

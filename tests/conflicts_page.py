@@ -44,7 +44,11 @@ Some hooks imply a need. Those marked *presumed* do so only in a class that sets
 say that yours does less. Nothing else is read from your code. A need that is neither declared nor implied is refused
 when it is first used, as when a server reads `selected_clients` in a run that is private by client.
 """
-ALSO_IMPLIED = {Need.OWN_LOOP: ["a `train` without `run_epochs_calls`"], Need.HONEST_UPDATES: ["an attack's `collude`"]}
+ALSO_IMPLIED = {
+    Need.FITS_DATA: ["a server's `arrange_data`, unless the class declares `ALL_DATA`"],
+    Need.OWN_LOOP: ["a `train` without `run_epochs_calls`"],
+    Need.HONEST_UPDATES: ["an attack's `collude`"],
+}
 
 
 def table(header, rows):

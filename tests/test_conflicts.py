@@ -103,7 +103,12 @@ def test_check_joins_what_the_config_shows_with_what_the_model_does():
         (BaseServer, {"aggregation": lambda self: None}, MEDIAN, "bypasses"),
         (BaseServer, {"keep_uploads": True, "needs": ()}, CLIENT, "keep_uploads"),
         (BaseServer, {"track_test_results": lambda self, results: None}, CLIENT, "track_test_results"),
-        (BaseServer, {"arrange_data": classmethod(lambda cls, data, conf: data)}, CLIENT, "public_statistics"),
+        (
+            BaseServer,
+            {"arrange_data": classmethod(lambda cls, data, conf: data), "needs": ()},
+            CLIENT,
+            "public_statistics",
+        ),
         (BaseServer, {"needs": classmethod(lambda cls, conf: [Need.COHORT] * conf.server.rounds)}, CLIENT, "secret"),
         (BaseServer, {"needs": "cohort"}, {}, "must be a set of easyfl_ext.Need"),
         (BaseClient, {"train": lambda self, conf, device: None}, SAMPLE, "a way of its own"),
@@ -149,6 +154,7 @@ def read_in_a_helper(server):
         (read_in_a_helper, "round_metrics.*only_logs", True),
         (lambda self: self.test_in_client(), "test_in_client", True),
         (lambda self: self.test_in_server(), "test_in_server", True),
+        (lambda self: self._federation.transport, "_federation", True),
         (lambda self: self.test_data, "test_data", True),
     ],
 )
@@ -186,6 +192,44 @@ def test_a_client_that_goes_round_dp_sgd_is_stopped_before_it_uploads(use, name)
     logging = run(settings)
     easyfl_ext.register_client(BaseClient)
     assert not differ(logging, run(settings))
+
+
+def test_a_mixin_that_only_logs_lifts_no_need_that_another_class_declares():
+    register_problem()
+    easyfl_ext.register_client(type("Logger", (BaseClient,), {"only_logs": True}), name="logger")
+    with pytest.raises(ConfigError, match="FedLcClient, which reads its data"):
+        easyfl_ext.check(BASE | SAMPLE | {"algorithm": "fedlc", "client.mixins": ["logger"]})
+
+
+def test_what_a_server_takes_in_its_init_is_refused_before_training():
+    class Own(BaseServer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.held = self.test_data
+
+    register_problem()
+    easyfl_ext.register_server(Own)
+    with pytest.raises(ConfigError, match="use of test_data"):
+        run(CLIENT)
+    assert not list(Path().glob("runs/*/summary.json"))
+
+
+def test_a_hook_that_the_built_in_test_calls_is_guarded():
+    register_problem()
+    easyfl_ext.register_server(type("Own", (BaseServer,), {"get_test_clients": read_in_a_helper}))
+    with pytest.raises(ConfigError, match="use of round_metrics"):
+        run(CLIENT | {"test_mode": "test_in_client"})
+
+
+@pytest.mark.parametrize(("hook", "name"), [("post_train", "train_loss"), ("test", "train_data")])
+def test_a_mixin_is_guarded_beside_a_client_with_its_own_train(hook, name):
+    register_problem()
+    easyfl_ext.register_client(type("Own", (BaseClient,), {hook: lambda self, *_: getattr(self, name)}), name="own")
+    with pytest.raises(ConfigError, match=f"use of {name}"):
+        run(
+            SAMPLE
+            | {"algorithm": "ditto", "client.mixins": ["own"], "client.local_test": True, "privacy.vectorized": False}
+        )
 
 
 @pytest.mark.parametrize("hands_over", [False, True])

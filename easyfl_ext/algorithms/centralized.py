@@ -11,7 +11,7 @@ from easyfl_ext.server import BaseServer
 
 
 class CentralizedServer(BaseServer):
-    needs = (Need.POOLED_CLIENTS,)
+    needs = (Need.ALL_DATA, Need.POOLED_CLIENTS)
     on_device = self_contained = True
 
     @classmethod

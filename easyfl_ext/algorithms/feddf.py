@@ -40,7 +40,14 @@ class FedDFOptions:
 
 
 class FedDFServer(BaseServer):
-    needs = (Need.SERVER_DATA, Need.UNCLIPPED_UPLOADS, Need.WHOLE_MODELS, Need.ONE_GLOBAL_MODEL, Need.HELD_OUT_DATA)
+    needs = (
+        Need.ALL_DATA,
+        Need.SERVER_DATA,
+        Need.UNCLIPPED_UPLOADS,
+        Need.WHOLE_MODELS,
+        Need.ONE_GLOBAL_MODEL,
+        Need.HELD_OUT_DATA,
+    )
     keep_uploads = on_device = self_contained = True
 
     @classmethod

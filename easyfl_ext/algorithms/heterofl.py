@@ -98,7 +98,7 @@ class HeteroFLServer(BaseServer):
 
     @cached_property
     def dealt_rates(self) -> dict[str, float]:
-        return dict(zip(self._federation.transport.clients("train"), itertools.cycle(list(self.conf.heterofl.rates))))
+        return dict(zip(self._run_context.transport.clients("train"), itertools.cycle(list(self.conf.heterofl.rates))))
 
     def group_for_download(self, cid: str) -> str:
         options = self.conf.heterofl

@@ -282,7 +282,7 @@ class Turn:
         self._keeper.rebind(self.client.model)
 
     def _call(self, stage: str, *arguments: object) -> None:
-        self._stage = stage
+        self._stage = self.scope.stage = stage
         getattr(self.client, stage)(*arguments)
 
     def _record_training(self) -> None:

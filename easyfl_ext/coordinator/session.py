@@ -23,7 +23,7 @@ from easyfl_ext.needs import LOGGING, Need
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.schedules import Schedule, SynchronousRounds
 from easyfl_ext.seeding import seeded
-from easyfl_ext.server.base import MANAGED_ATTRIBUTES, BaseServer
+from easyfl_ext.server.base import EARLY_NEEDS, MANAGED_ATTRIBUTES, BaseServer
 from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.driver import ServerDriver
 from easyfl_ext.server.handles import ClientHandle, cid_of
@@ -82,6 +82,8 @@ class Session:
             waived=_waived(type(server)),
             frozen=plan.frozen,
         )
+        for need, who in vars(server).pop(EARLY_NEEDS, {}).items():
+            federation.require(need, who)
         references: Tree = {"conf": server.conf, "test_data": data.test, "val_data": data.val, "federation": federation}
         references |= {"clients": federation.clients, "objective": plan.objective}
         self._keeper = AttributeKeeper(server, "the server", MANAGED_ATTRIBUTES, references, plan.frozen)

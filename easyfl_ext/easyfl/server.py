@@ -36,7 +36,7 @@ class EasyFLServer(EasyFLNames):
     conf: DictConfig
     _model: nn.Module
     _clients: Sequence[ClientHandle]
-    _federation: RunContext
+    _run_context: RunContext
     _current_round: int
     _is_stop: bool
     _track_figures: Callable[..., None]
@@ -50,7 +50,7 @@ class EasyFLServer(EasyFLNames):
 
     def get_test_clients(self) -> Sequence[ClientHandle]:
         """The clients that `test_in_client` evaluates: all, or without `server.test_all` a draw of a round's size."""
-        return ClientList(self._federation, clients_to_test(self, "client_test"))
+        return ClientList(self._run_context, clients_to_test(self, "client_test"))
 
     def track_test_results(self, results: Mapping[str, float]) -> None:
         """Log the global model's figures. After each test it gets `test_loss`, `test_accuracy` and `test_time`."""
@@ -122,7 +122,7 @@ class EasyFLServer(EasyFLNames):
 
 
 def clients_to_test(server: EasyFLServer, split: str) -> Sequence[str]:
-    users, conf = server._federation.transport.clients(split), server.conf.server
+    users, conf = server._run_context.transport.clients(split), server.conf.server
     if conf.test_all:
         return users
     return [users[place] for place in server._draw(len(users), min(conf.clients_per_round, len(users)), "test")]

@@ -70,7 +70,9 @@ class ClientPrivacy(Privacy):
         driver.selected = []
 
     def on_arrival(self) -> Sequence[Transform]:
-        return [PrivateClipping(self.state["clip_norm"], Combination() if predates(3) else self.plan.combination)]
+        # A real site's weight is only replaced, so that no site can end the run.
+        is_guarded = self.plan.sites is None and not predates(3)
+        return [PrivateClipping(self.state["clip_norm"], self.plan.combination if is_guarded else Combination())]
 
     def after_sum(self, cohort: Cohort) -> None:
         self._check_sum(cohort)

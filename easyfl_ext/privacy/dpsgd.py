@@ -70,11 +70,12 @@ def _refuse_raw_use(client: "DPSGDClient", name: str) -> None:
         Combination({Setting.SAMPLE_PRIVACY: ""}).require(Need.RAW_DATA, f"{type(client).__name__}'s use of {name}")
 
 
-def _sealed(name: str) -> Any:
+def _sealed(name: str, open_in: str | None = None) -> Any:
     """An attribute that would give a training turn's hooks their data without noise."""
 
     def read(client: "DPSGDClient") -> object:
-        _refuse_raw_use(client, name)
+        if turn_scope().stage != open_in:
+            _refuse_raw_use(client, name)
         return vars(client)[name]
 
     return property(read, lambda client, value: vars(client).__setitem__(name, value))
@@ -100,12 +101,12 @@ class _SealedLoader:
 class DPSGDClient(BaseClient):
     """Sees its data only through noisy gradients, so whatever it makes of them is private too."""
 
-    train_data, test_data = _sealed("train_data"), _sealed("test_data")
+    train_data, test_data = _sealed("train_data"), _sealed("test_data", open_in="test_local")
 
     @property
     def train_loss(self) -> list[float]:
-        # A class that lists its calls to run_epochs is given their losses anyway.
-        if not overrides(type(self), BaseClient, "run_epochs_calls"):
+        # A class that lists its calls to run_epochs is given their losses anyway, in its train.
+        if not (turn_scope().stage == "train" and overrides(type(self), BaseClient, "run_epochs_calls")):
             _refuse_raw_use(self, "train_loss")
         return vars(self)["train_loss"]
 
@@ -119,14 +120,6 @@ class DPSGDClient(BaseClient):
 
     def load_loader(self, conf: Settings) -> Iterable[Batch]:
         return _SealedLoader(self) if self.is_sealed() else super().load_loader(conf)
-
-    def test_local(self) -> None:
-        """Its figures are only logged."""
-        vars(self)["only_logs"] = True
-        try:
-            super().test_local()
-        finally:
-            del vars(self)["only_logs"]
 
     def run_epochs(
         self, optimizer: Optimizer, epochs: int, penalty: Penalty | None = None, tag: str = "train/loss"

@@ -30,7 +30,7 @@ from easyfl_ext.easyfl.server import (
 from easyfl_ext.errors import TrainingError, suggest
 from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import Instruction, Reply
-from easyfl_ext.needs import LOGGING, Need
+from easyfl_ext.needs import Need
 from easyfl_ext.seeding import numpy_generator
 from easyfl_ext.server import evaluation
 from easyfl_ext.server.aggregation import Aggregate, Group, Rule, mean_of_holders
@@ -51,6 +51,8 @@ Table = Mapping[str, Mapping[str, float]]
 MODEL = "model"
 #: The key of the clients' numbers of samples there.
 DATA_SIZE = "data_size"
+#: Where a server notes what its `__init__` has used, until it has a run to hold that against.
+EARLY_NEEDS = "_early_needs"
 #: In an instruction's summary, the group whose model it carries.
 _GROUP = "group_for_download"
 
@@ -100,8 +102,7 @@ class BaseServer(EasyFLServer):
     only_logs: ClassVar[bool] = False
     #: Set it on a class that trains on `val_data`, so that a server which holds no data refuses it.
     needs_own_data: ClassVar[bool] = False
-    #: The way to the clients: its `client_class`, its `transport`, and the run's `objective`.
-    _federation: RunContext
+    _run_context: RunContext
     _round_hooks: Sequence[RoundHooks] = ()
     #: The held-out sets.
     test_data = _GuardedAttribute[FederatedDataset | None](Need.HELD_OUT_DATA)
@@ -145,6 +146,12 @@ class BaseServer(EasyFLServer):
         self._by_clients = evaluation.ClientFigures()
         self._heat_maps: dict[str, Table] = {}
         self._wants_model_saved = False
+
+    @property
+    def _federation(self) -> RunContext:
+        """The way to the clients: its `client_class`, its `transport`, and the run's `objective`."""
+        _require(self, Need.TRANSPORT, "_federation")
+        return self._run_context
 
     # What an algorithm declares.
 
@@ -223,10 +230,10 @@ class BaseServer(EasyFLServer):
             _require(self, Need.SINGLE_UPLOADS, "keep_uploads")
         wants_weights = keeps_models or bool(decompress) or any(feature.wants_uploads for feature in features)
         download = self._download("train", self._compressed_model, wants_weights=wants_weights)
-        cohort = Cohort(self._federation, download, self.conf, features, decompress, keeps_models)
+        cohort = Cohort(self._run_context, download, self.conf, features, decompress, keeps_models)
         cohort.train(list(dict.fromkeys(cids)), self._downloads_by_client(download))
         if cohort.aggregate.groups:
-            self._federation.require(Need.GROUPS, "A client's join_group")
+            self._run_context.require(Need.GROUPS, "A client's join_group")
         self._cohort = cohort
         for tag, value in self._tracked_by_clients(cohort.tracked.means()).items():
             self.track(tag, value)
@@ -267,7 +274,7 @@ class BaseServer(EasyFLServer):
                 )
             layout = Layout.of(models[0], with_buffers=self.conf.server.aggregation_content == "all")
             download = ReceivedModel(replace(download.instruction, layout=layout), models[0])
-        aggregate = Aggregate(download.layout, rule, self._federation.server_device)
+        aggregate = Aggregate(download.layout, rule, self._run_context.server_device)
         for model, weight in zip(models, weights, strict=True):
             # An upload at its own weight counts as it does when streamed, where buffers and decoders may weigh apart.
             reply = self._cohort.replies.get(id(model)) if self._cohort else None
@@ -275,7 +282,7 @@ class BaseServer(EasyFLServer):
                 share = 1.0 if rule.strategy == "equal" else float(weight)
                 reply = Reply("", weight=share, buffer_weight=share)
             aggregate.add(replace(reply, update=download.layout.update(model, download.weights)))
-        combined = download.copier.copy(self._federation.server_device)
+        combined = download.copier.copy(self._run_context.server_device)
         load_weights(combined, moved(download.weights, self._combined(aggregate)))
         return combined
 
@@ -302,30 +309,25 @@ class BaseServer(EasyFLServer):
 
     def test(self) -> None:
         """Evaluate the global model as `test/...` and `val/...`, and personal ones as `personal/...`."""
-        federation, waived = self._federation, self._federation.waived
-        # These figures only go to the log.
-        federation.waived |= LOGGING
-        try:
-            self._run_tests()
-        finally:
-            federation.waived = waived
-
-    def _run_tests(self) -> None:
-        federation = self._federation
+        federation, cls = self._run_context, type(self)
+        # These figures only go to the log, so they pass the guards. A subclass's own method is held to them.
+        by_clients = self.test_in_client if overrides(cls, BaseServer, "test_in_client") else self._test_by_clients
         has_local_parts = bool(self._layout(self._model).local)
         # With parts that only clients train, the global model is not a whole model, and its figures would mislead.
         if not has_local_parts:
             started = time.perf_counter()
             if self.conf.test_mode == "test_in_client":
-                report_test(self, self.test_in_client(), time.perf_counter() - started)
-            elif "test" in federation.own_splits or overrides(type(self), BaseServer, "test_in_server"):
+                report_test(self, by_clients(), time.perf_counter() - started)
+            elif overrides(cls, BaseServer, "test_in_server"):
                 report_test(self, self.test_in_server(federation.device), time.perf_counter() - started)
+            elif "test" in federation.own_splits:
+                report_test(self, Figures(self._test_global("test")), time.perf_counter() - started)
             if "val" in federation.own_splits:
                 self._track_figures("val", self._test_global("val"))
         if has_local_parts or overrides(federation.client_class, BaseClient, "personalize"):
-            self._track_figures("personal", self.test_in_client(personal=True))
+            self._track_figures("personal", by_clients(personal=True))
             if len(federation.transport.clients("val")):
-                self._track_figures("val/personal", self.test_in_client(personal=True, split="val"))
+                self._track_figures("val/personal", by_clients(personal=True, split="val"))
 
     def test_in_server(self, device: Device = CPU) -> dict[str, float]:
         """The global model's figures on the whole test set, as `loss`, `accuracy` and so on."""
@@ -335,7 +337,10 @@ class BaseServer(EasyFLServer):
     def test_in_client(self, personal: bool = False, split: str = "client_test") -> dict[str, float]:
         """The figures of the global model, or of each client's own, on the clients' test data, with their spread."""
         _require(self, Need.RAW_FIGURES, "test_in_client")
-        transport, self._by_clients = self._federation.transport, evaluation.ClientFigures()
+        return self._test_by_clients(personal, split)
+
+    def _test_by_clients(self, personal: bool = False, split: str = "client_test") -> dict[str, float]:
+        transport, self._by_clients = self._run_context.transport, evaluation.ClientFigures()
         if not len(users := clients_to_test(self, split)):
             return {}
         if split == "client_test" and overrides(type(self), BaseServer, "get_test_clients"):
@@ -345,7 +350,7 @@ class BaseServer(EasyFLServer):
         download = self._download("test", self._compressed_model, split=split, personal=personal)
         asked = [cid for cid in users if transport.size(cid, split)]
         replies = transport.test(download, asked, self._tests_left())
-        figures = evaluation.combine(replies, self._federation.objective, self.conf.test_method)
+        figures = evaluation.combine(replies, self._run_context.objective, self.conf.test_method)
         everyone = transport.clients(split)
         # Stops at the first one too many, as there may be millions.
         holders = itertools.islice((cid for cid in everyone if transport.size(cid, split)), len(asked) + 1)
@@ -399,7 +404,7 @@ class BaseServer(EasyFLServer):
         They get the model that they would train, or with `whole` the global one. Both ways count in the round's bytes.
         """
         _require(self, Need.QUESTIONS, "ask_clients")
-        transport = self._federation.transport
+        transport = self._run_context.transport
         common = self._download(split="train", question=question)
         download_of = self._downloads_by_client(common)
         asked: dict[ReceivedModel, list[str]] = {}
@@ -423,14 +428,14 @@ class BaseServer(EasyFLServer):
 
     def model_answer(self, model: nn.Module, batch: Batch) -> Any:
         """What the global model, or one like it, answers for a batch of the server's own data. No label is used."""
-        objective = self._federation.objective
-        inputs = batch_mover(model, self._federation.server_device)(batch)[0]
+        objective = self._run_context.objective
+        inputs = batch_mover(model, self._run_context.server_device)(batch)[0]
         return objective.answer(objective.call(model, inputs))
 
     def model_figures(self, model: nn.Module, batches: Iterable[Batch]) -> dict[str, float]:
         """Such a model's `loss`, `accuracy` and so on, on batches of the server's own data."""
-        objective = self._federation.objective
-        return objective.figures(evaluate(model, batches, objective, self._federation.server_device))
+        objective = self._run_context.objective
+        return objective.figures(evaluate(model, batches, objective, self._run_context.server_device))
 
     def has_local_parts(self) -> bool:
         """Whether clients keep parts of the model to themselves, so that the global one is not a whole model."""
@@ -459,7 +464,7 @@ class BaseServer(EasyFLServer):
         The factors are sent, counted and stored in place of the weight, until together they are larger than it is.
         """
         _require(self, Need.SAME_VERSION, "shift_frozen")
-        tensors, federation = frozen_tensors(self._model), self._federation
+        tensors, federation = frozen_tensors(self._model), self._run_context
         if name not in tensors:
             raise TrainingError(f"shift_frozen: the model has no frozen weight '{name}'. {suggest(name, tensors)}")
         size = federation.frozen.shift(tensors[name], left, right)
@@ -476,7 +481,7 @@ class BaseServer(EasyFLServer):
 
     def secret(self) -> bytes:
         """A random key from the operating system. It survives a resume, and is erased when the run has finished."""
-        return self._federation.secret()
+        return self._run_context.secret()
 
     def stop(self) -> None:
         """Make this round the last."""
@@ -488,7 +493,7 @@ class BaseServer(EasyFLServer):
         return self._cohort
 
     def _layout(self, model: nn.Module, client_conf: Tree | None = None) -> Layout:
-        local = self._federation.client_class.local_keys(model, as_settings(client_conf or self.client_config()))
+        local = self._run_context.client_class.local_keys(model, as_settings(client_conf or self.client_config()))
         return Layout.of(model, local, with_buffers=self.conf.server.aggregation_content == "all")
 
     def _download(
@@ -498,7 +503,7 @@ class BaseServer(EasyFLServer):
         model, conf, round_id = self._model if model is None else model, self.client_config(), self._current_round
         layout = self._layout(model, conf)
         instruction = Instruction(action, max(round_id, 0), {}, layout, conf, self.broadcast, self.summary, **details)
-        return ReceivedModel(instruction, model, frozen=self._federation.frozen)
+        return ReceivedModel(instruction, model, frozen=self._run_context.frozen)
 
     def _downloads_by_client(self, common: ReceivedModel) -> Callable[[str], ReceivedModel]:
         """What each client gets in place of `common`: one object for all the clients of a group."""
@@ -508,7 +513,7 @@ class BaseServer(EasyFLServer):
             model, instruction = self.model_for_group(common.model, group), common.instruction
             layout, summary = self._layout(model, instruction.conf), {**instruction.summary, _GROUP: group}
             instruction = replace(instruction, layout=layout, summary=summary, group=group)
-            return ReceivedModel(instruction, model, frozen=self._federation.frozen)
+            return ReceivedModel(instruction, model, frozen=self._run_context.frozen)
 
         return lambda cid: of_group(group) if (group := self.group_for_download(cid)) else common
 
@@ -533,7 +538,7 @@ class BaseServer(EasyFLServer):
         return figures
 
     def _test_global(self, split: str) -> dict[str, float]:
-        federation, self._by_clients = self._federation, evaluation.ClientFigures()
+        federation, self._by_clients = self._run_context, evaluation.ClientFigures()
         if split not in federation.own_splits:
             return {}
         metrics = federation.evaluate(self._download(split=split), self.conf.server.batch_size, self._tests_left())
@@ -558,9 +563,11 @@ class BaseServer(EasyFLServer):
 
 
 def _require(server: BaseServer, need: Need, name: str) -> None:
-    # A server's __init__ runs before it has a run.
-    if context := vars(server).get("_federation"):
-        context.require(need, f"{type(server).__name__}'s use of {name}")
+    who = f"{type(server).__name__}'s use of {name}"
+    if context := vars(server).get("_run_context"):
+        context.require(need, who)
+    else:
+        vars(server).setdefault(EARLY_NEEDS, {})[need] = who
 
 
 def _count_bytes(server: BaseServer, up: int, down: int) -> None:
@@ -590,5 +597,5 @@ class _Uploads(dict[str, Tree]):
 
 #: The attributes that each run or round sets anew, and that checkpoints therefore leave out.
 MANAGED_ATTRIBUTES = frozenset(
-    {*vars(BaseServer(DictConfig({}))), "_federation", "_round_hooks"} - {"broadcast", "summary"}
+    {*vars(BaseServer(DictConfig({}))), "_run_context", "_round_hooks"} - {"broadcast", "summary"}
 )

@@ -39,7 +39,7 @@ class ServerDriver:
     figures = _Attribute[dict[str, float]]("round_metrics")
     current_round = _Attribute[int]("_current_round")
     is_stop = _Attribute[bool]("_is_stop")
-    federation = _Attribute[RunContext]("_federation")
+    federation = _Attribute[RunContext]("_run_context")
     features = _Attribute[Sequence[RoundHooks]]("_round_hooks")
     cohort = _Attribute[Cohort | None]("_cohort")
     client_figures = _Attribute[dict[str, dict[str, dict[str, float]]]]("_client_figures")

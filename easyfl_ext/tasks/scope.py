@@ -17,6 +17,8 @@ class TurnScope:
 
     address: tuple[object, ...]
     objective: Objective | None = None
+    #: The hook that is running.
+    stage: str = ""
     avoid_lone_samples: bool = False
     #: `site.min_count`, in a run that has it: no batch, and no mean of one class, may rest on fewer rows.
     min_count: int = 1

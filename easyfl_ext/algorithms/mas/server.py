@@ -141,8 +141,8 @@ class MASServer(BaseServer):
         if self._splits() == 1 or self.conf.mas.merge_rounds == 0:
             self._split()
             if isinstance(self._model, GroupedModel):
-                self._federation.start_parts(self._model)
-        if not self._federation.combination.allows(Need.RAW_FIGURES):
+                self._run_context.start_parts(self._model)
+        if not self._run_context.combination.allows(Need.RAW_FIGURES):
             return  # The summary goes into the model's file, and these figures would have no noise.
         figures = self.test_in_client() if self.conf.test_mode == "test_in_client" else self.test_in_server()
         self.summary["initial_metrics"] = {f"test/{tag}": value for tag, value in figures.items()}

@@ -37,7 +37,7 @@ MOST_READINGS = 40
 
 
 class SGDMFServer(BaseServer):
-    needs = (Need.OWN_NOISE, Need.ONE_GLOBAL_MODEL)
+    needs = (Need.ALL_DATA, Need.OWN_NOISE, Need.ONE_GLOBAL_MODEL)
     on_device = self_contained = True
     transient = ("_verdict",)
 
