@@ -71,7 +71,12 @@ CONFLICTS = (
     Conflict((Need.RAW_FIGURES,), _PRIVATE, "those have no noise", _ONLY_LOGS),
     Conflict((Need.TRANSPORT,), _PRIVATE, "what it finds there has no noise", _ONLY_LOGS),
     Conflict((Need.TEST_FIGURES,), (Setting.PRIVATE_TESTS,), "those have no noise", _ONLY_LOGS),
-    Conflict((Need.HELD_OUT_DATA,), (Setting.PRIVATE_HELD_OUT,), "that data has no noise", _ONLY_LOGS),
+    Conflict(
+        (Need.HELD_OUT_DATA,),
+        (Setting.PRIVATE_HELD_OUT,),
+        "that data has no noise",
+        f"Hold out data that belongs to no client. {_ONLY_LOGS}",
+    ),
     Conflict((Need.QUESTIONS, Need.READS_CLIENTS), _PRIVATE, "what the clients tell has no noise", _OTHER),
     Conflict((Need.SEVERAL_MODELS,), _PRIVATE, "which model a client chooses has no noise", _OTHER),
     Conflict((Need.CLIENT_SIZES,), _PRIVATE, "the sizes are private", "Under MAS, give mas.splits a number"),

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from easyfl_ext.client import BaseClient
-from easyfl_ext.config import option
+from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.needs import Need
@@ -36,6 +36,11 @@ class FedLcClient(BaseClient):
         super().__init__(*args, **kwargs)
         self.class_counts: Tensor | None = None
         self.margins: Tensor | None = None
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: Settings) -> None:
+        super().check_setup(model, conf)
+        _classification()
 
     def pre_train(self) -> None:
         super().pre_train()

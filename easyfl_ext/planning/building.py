@@ -221,7 +221,7 @@ def check_classes(plan: RunPlan) -> None:
     with noting(problems):
         server_class.check_setup(plan.model, conf)
     client_conf = plan.client_conf
-    with noting(problems):
+    with noting(problems), TurnScope((), plan.objective).entered():
         client_class.check_setup(plan.model, client_conf)
     # An earlier release left to a user's class what it could not make of this key, and that run has begun.
     with noting([] if predates(3) and plan.has_own_classes else problems):

@@ -108,7 +108,9 @@ def _lost_halves(entries: Registry[type], conf: DictConfig, classes: dict[str, t
         )
     for mixin in conf[kind].mixins:
         half = None if mixin in entries else getattr(registry.algorithms[mixin], other)
-        if half is not None and not issubclass(classes[other], half):
+        # A half that only checks the setup changes no result.
+        acts = half is not None and any(not hook.startswith("check_") for hook in hooks_of(half))
+        if half is not None and acts and not issubclass(classes[other], half):
             yield f"The {kind} of '{mixin}' would run without its {other}. Add {mixin} to {other}.mixins."
 
 

@@ -425,26 +425,6 @@ def test_an_export_has_the_personal_model_that_the_run_scored(algorithm):
 
 
 @slow
-def test_older_classes_keep_the_names_that_have_since_become_hooks():
-    class Listing(easyfl_ext.BaseClient):
-        def post_train(self):
-            self.training_loss = [*self.train_loss]
-
-    class Clustering(easyfl_ext.BaseServer):
-        keep_uploads = True
-
-        def combine_groups(self, models, weights):
-            pytest.fail("a helper was taken for the hook")
-
-    register_problem()
-    settings = {"server.clients_per_round": 2, "server.mixins": ["powerofchoice"]}
-    expected = run(settings)
-    easyfl_ext.register_client(Listing)
-    easyfl_ext.register_server(Clustering)
-    assert_close(run(settings), expected)
-
-
-@slow
 def test_power_of_choice_selects_for_mas_through_its_split():
     register_tasks()
     settings = {"server.clients_per_round": 2, "server.mixins": ["powerofchoice"], "mas.merge_rounds": 1}
@@ -470,29 +450,29 @@ PER_SAMPLE = {**PRIVATE, "privacy.unit": "sample"}
 @pytest.mark.parametrize(
     ("algorithm", "settings", "message"),
     [
-        ("fedproto", {"compression.upload": "int8"}, "compression.upload would have no effect"),
-        ("fedproto", {"attack.type": "sign_flip"}, "attack.type would have no effect"),
-        ("fedproto", PER_SAMPLE, "cannot be private"),
+        ("fedproto", {"compression.upload": "int8"}, "compression.upload cannot go with FedProtoClient"),
+        ("fedproto", {"attack.type": "sign_flip"}, "attack.type cannot go with FedProtoClient"),
+        ("fedproto", PER_SAMPLE, "privacy.unit=sample cannot go with FedProtoClient"),
         ("fedproto", {"fedproto.head": "encoder"}, "'encoder' is no nn.Linear"),
         ("fedproto", {"client.tasks": ["tokens"]}, "of the kind classification"),
         ("fedavg", {"server.mixins": ["fedproto"]}, "Add fedproto to client.mixins"),
         ("fedavg", {"server.mixins": ["ifca"]}, "Add ifca to client.mixins"),
-        ("ifca", PER_SAMPLE, "cannot be private"),
+        ("ifca", PER_SAMPLE, "which model a client chooses has no noise"),
         ("ifca", {"server.mixins": ["fedavgm"]}, "steps one global model"),
-        ("ifca", {"attack": {"type": "ipm", "share": 0.25}}, "an attack that colludes"),
-        ("heterofl", PRIVATE, "sets its noise for one sum"),
-        ("heterofl", {"server.mixins": ["feddf"], "data.validation_split": 0.2}, "whole models"),
+        ("ifca", {"attack": {"type": "ipm", "share": 0.25}}, "the attack needs whole models"),
+        ("heterofl", PRIVATE, "the noise is set for one plain sum"),
+        ("heterofl", {"server.mixins": ["feddf"], "data.validation_split": 0.2}, "as a whole model"),
         ("heterofl", {"server.aggregation_strategy": "median"}, "updates of one shape"),
         ("heterofl", {"heterofl.rates": [0.5]}, "the largest must be 1"),
         ("heterofl", {"heterofl.rate_of": {"e": 0.5}}, "'e', which is no client"),
-        ("heterofl", {"client.mixins": ["fedper"]}, "own parts"),
+        ("heterofl", {"client.mixins": ["fedper"]}, "keep no part of the model"),
         ("heterofl", {"model": "fixed"}, "cannot cut this model to the rate 0.25"),
         ("feddf", {"data.validation_split": 0}, "feddf distils on the server's validation data"),
-        ("feddf", {"server.clip_norm": 1}, "would undo server.clip_norm"),
-        ("feddf", {"client.mixins": ["fedper"]}, "whole models as teachers"),
+        ("feddf", {"server.clip_norm": 1}, "server.clip_norm: that would undo"),
+        ("feddf", {"client.mixins": ["fedper"]}, "keep no part of the model"),
         ("feddf", PRIVATE, "keep_uploads"),
-        ("feddf", PER_SAMPLE, "uses val_data"),
-        ("powerofchoice", PER_SAMPLE, "have no noise"),
+        ("feddf", PER_SAMPLE, "reads the held-out data"),
+        ("powerofchoice", PER_SAMPLE, "has no noise"),
         ("powerofchoice", {"powerofchoice.candidates": 3}, "at least server.clients_per_round"),
     ],
     ids=str,

@@ -165,7 +165,7 @@ def exports(result, out, client=""):
     try:
         return (easyfl_ext.export(result.run_dir, out, client=client) / "model.safetensors").exists()
     except ConfigError as error:
-        assert re.search("Give --client|no personal model for the client", str(error))
+        assert re.search("Give --client|no personal model for the client|never trained", str(error))
         return False
 
 

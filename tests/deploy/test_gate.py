@@ -105,6 +105,8 @@ def test_no_value_of_a_few_rows_is_in_an_answer(batches):
     assert link.replies("test")
     assert_nothing_rare_leaves(batches, {"data.train_test_split": 0.97, "client.local_test": True}, {"batch_size": 1})
     assert_nothing_rare_leaves(batches, {"data.train_test_split": 0.05})
+    # Five rows train, of which one has the flag.
+    assert_nothing_rare_leaves(batches, {"seed": 77, "data.train_test_split": 0.13})
 
 
 def assert_nothing_rare_leaves(batches, keys, later_keys=(), least=5):

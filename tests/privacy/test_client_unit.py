@@ -273,7 +273,7 @@ def test_the_count_has_its_noise():
     settings |= {"server.rounds": 200, "server.test_every": 200, "server.dropout_rate": 0.99}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("easyfl_ext.privacy.feature.least_noise", lambda *_: 1.0)
-        patch.setattr("easyfl_ext.privacy.rounds.close_epsilon", lambda *_: 1.0)
+        patch.setattr("easyfl_ext.privacy.feature.close_epsilon", lambda *_: 1.0)
         norms = np.log([row["privacy/clip_norm"] for row in run(SEEDED | settings).history])
     assert np.diff(norms).std() / 0.001 == pytest.approx(50 / 2, rel=0.15)
 
@@ -309,7 +309,7 @@ def test_mas_groups_by_noisy_affinities():
 
 @pytest.mark.slow
 def test_a_run_that_stops_early_reports_what_it_has_spent(monkeypatch):
-    monkeypatch.setattr("easyfl_ext.privacy.rounds.MOST_READINGS", 1)
+    monkeypatch.setattr("easyfl_ext.privacy.feature.MOST_READINGS", 1)
     settings = {"data.num_of_clients": 4, "data.split_type": "iid", "stop.target": 0, "stop.metric": "test/accuracy"}
     x = torch.randn(40, 4)
     easyfl_ext.register_dataset(*[torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())] * 2)

@@ -142,7 +142,7 @@ def test_the_seed_decides_who_is_hostile():
 
 
 REFUSED = {
-    **{(name, "ipm"): "waits for a round's honest updates" for name in ASYNCHRONOUS},
+    **{(name, "ipm"): "no round waits for them" for name in ASYNCHRONOUS},
     **{(name, "ipm"): "group by group" for name in ("heterofl", "ifca")},
     **{("fedproto", attack): "no weights" for attack in ("sign_flip", "ipm")},
 }

@@ -89,7 +89,7 @@ def _numbers(values: NDArray[np.float64], least: int, is_target: bool) -> NDArra
     if is_known.sum() < least:
         return np.full_like(values, np.nan)
     distinct, held = np.unique(values[is_known], return_counts=True)
-    if held.max() < least or is_known.sum() - held.max() >= least:
+    if 2 * held.max() <= is_known.sum() or is_known.sum() - held.max() >= least:
         return values
     usual = distinct[held.argmax()]
     return np.where(is_known & (values != usual), np.nan if is_target else usual, values)
