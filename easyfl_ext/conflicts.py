@@ -223,6 +223,7 @@ CONFLICTS = (
         (Need.ONE_GLOBAL_MODEL,), (Need.SEVERAL_MODELS,), "it would step the wrong one", "Use one of the two", since=3
     ),
     Conflict((Need.FIXED_ARCHITECTURE,), (Need.SPLIT_MODEL,), "the groups are models of their own", _OTHER, since=3),
+    Conflict((Need.POOLED_CLIENTS,), (Need.SEVERAL_MODELS,), "no client is left to choose a model", _OTHER, since=3),
     Conflict((Need.FULL_WIDTH,), (Need.NARROW_MODELS,), "a narrow client lacks that shape", _OTHER),
     Conflict((Need.KEPT_WEIGHTS,), (Need.CHANGING_WIDTHS,), "those have its last width", "Keep each client's width"),
     Conflict((Setting.LOCAL_PARTS,), (Need.WHOLE_MODELS,), "the uploads would be no whole models", _OTHER),
