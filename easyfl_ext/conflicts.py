@@ -228,6 +228,7 @@ CONFLICTS = (
     Conflict((Need.KEPT_WEIGHTS,), (Need.CHANGING_WIDTHS,), "those have its last width", "Keep each client's width"),
     Conflict((Setting.LOCAL_PARTS,), (Need.WHOLE_MODELS,), "the uploads would be no whole models", _OTHER),
     Conflict((Need.PERSONAL_MODELS,), (Need.NARROW_MODELS,), "a narrow client's own do not fit the whole", _OTHER),
+    Conflict((Need.POOLED_CLIENTS,), (Need.OWN_NOISE,), "its noise is set for each client's own data", _OTHER, since=3),
     Conflict((Need.QUESTIONS,), (Need.OWN_NOISE,), "what the clients tell has no noise", _OTHER),
     Conflict((Setting.ACCUMULATION,), (Need.OWN_NOISE,), "its own sample rate sets its batches", "Unset it", since=3),
 )

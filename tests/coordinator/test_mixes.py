@@ -198,6 +198,20 @@ def test_a_mix_is_refused_or_works(number, monkeypatch):
         assert_works(mix)
 
 
+@pytest.mark.parametrize(
+    "mix",
+    [
+        {"algorithm": "ifca", "server.mixins": ["centralized"]},
+        {"algorithm": "sgdmf", "server.mixins": ["centralized"]},
+        {"algorithm": "sgdmf", "stop.metric": "train/loss", "stop.target": 1},
+    ],
+    ids=str,
+)
+def test_what_would_fail_in_mid_run_is_refused(mix):
+    register()
+    assert is_accepted(plain := bits.settings_of(mix["algorithm"])) and not is_accepted(plain | mix)
+
+
 @pytest.mark.slow
 def test_a_third_of_the_mixes_are_accepted():
     """Else refusing everything would pass."""

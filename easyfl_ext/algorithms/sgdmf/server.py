@@ -73,6 +73,8 @@ class SGDMFServer(BaseServer):
     @classmethod
     def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
         super().check_setup(model, conf)
+        if conf.sgdmf.epsilon is not None and conf.stop.metric == "train/loss":
+            raise ConfigError("With noise, SGDMF's clients do not report train/loss. Unset stop.metric.")
         if not conf.client.local_steps:
             raise ConfigError("SGDMF needs client.local_steps of at least 1.")
         if is_per_user(conf.sgdmf) and conf.server.aggregation_strategy == "FedAvg":
