@@ -241,7 +241,7 @@ class Declaring(Reading):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"algorithm": "centralized"}, "arrange_data"),
+        ({"algorithm": "centralized"}, "arranges all the clients"),
         ({"algorithm": "fedbuff"}, "is asynchronous"),
         ({"clock.speeds": "lognormal"}, "section clock"),
         ({"attack.type": "backdoor"}, "attack.type=backdoor"),
