@@ -17,7 +17,7 @@ from easyfl_ext import cli
 from easyfl_ext.cli.arguments import import_file
 from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.config.sources import Source
-from easyfl_ext.deploy.flare.kits import SERVER, Plan, make_kits
+from easyfl_ext.deploy.kits import SERVER, Plan, make_kits
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.types import Tree
 
@@ -58,7 +58,7 @@ def config(case: str, *settings: Source) -> Tree:
 def start_command(words: Sequence[str], console: Path) -> BaseProcess:
     """`easyfl-ext` with these words. What it prints is added to `console`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "easyfl_ext.deploy.flare.parties", "torch._dynamo"])
+    context.set_forkserver_preload([__name__, "easyfl_ext.deploy.parties", "torch._dynamo"])
     process = context.Process(target=_run_command, args=(list(words), console))
     process.start()
     return process

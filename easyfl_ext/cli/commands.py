@@ -107,7 +107,7 @@ def _check(options: argparse.Namespace) -> None:
 
 def _resume(options: argparse.Namespace) -> None:
     if (RunFolder(options.run_dir).path / KIT_NOTE).exists():
-        from easyfl_ext.deploy.flare import parties
+        from easyfl_ext.deploy import parties
 
         show(parties.resume(options.run_dir, options.config, trust=options.trust))
     else:

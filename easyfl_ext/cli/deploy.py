@@ -26,7 +26,7 @@ def add_deploy_commands(add: AddCommand) -> None:
 
 
 def _init(options: argparse.Namespace) -> None:
-    from easyfl_ext.deploy.flare.kits import AUTHORITY, Plan, make_kits, read_settings
+    from easyfl_ext.deploy.kits import AUTHORITY, Plan, make_kits, read_settings
 
     plan, folder = read_settings(Plan, options.file), Path(options.out).expanduser()
     if not plan.port:
@@ -40,16 +40,16 @@ def _init(options: argparse.Namespace) -> None:
 
 
 def _server(options: argparse.Namespace) -> None:
-    from easyfl_ext.deploy.flare.kits import Kit
-    from easyfl_ext.deploy.flare.parties import run_server
+    from easyfl_ext.deploy.kits import Kit
+    from easyfl_ext.deploy.parties import run_server
 
     show(run_server(Kit(options.kit), read_config(options.config), trust=options.trust))
 
 
 def _site(options: argparse.Namespace) -> None:
-    from easyfl_ext.deploy.flare.kits import Kit
-    from easyfl_ext.deploy.flare.parties import run_site
-    from easyfl_ext.deploy.flare.processes import end_with_parent
+    from easyfl_ext.deploy.kits import Kit
+    from easyfl_ext.deploy.parties import run_site
+    from easyfl_ext.deploy.processes import end_with_parent
 
     if options.end_with_parent:
         end_with_parent()
@@ -57,6 +57,6 @@ def _site(options: argparse.Namespace) -> None:
 
 
 def _local(options: argparse.Namespace) -> None:
-    from easyfl_ext.deploy.flare.parties import run_local
+    from easyfl_ext.deploy.parties import run_local
 
     show(run_local(read_config(options.config), trust=options.trust))

@@ -17,9 +17,9 @@ from benchmarks.deploy_parties import CASES, OWN_CLIENT, Parties, config, start_
 from easyfl_ext import load_config
 from easyfl_ext.cli import main
 from easyfl_ext.config.migration import migrated
-from easyfl_ext.deploy.flare.kits import Plan, make_kits, read_settings
 from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.handshake import settings_of
+from easyfl_ext.deploy.kits import Plan, make_kits, read_settings
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.protocol import ALLOWANCE, ServerRequest, SiteAnswer, Terms, pack, unpack
 from easyfl_ext.deploy.server import serve

@@ -12,8 +12,8 @@ from nvflare.lighter.utils import load_crt
 
 from easyfl_ext import ConfigError, StorageError
 from easyfl_ext.cli import main
-from easyfl_ext.deploy.flare import kits, processes
-from easyfl_ext.deploy.flare.kits import Kit, Plan, make_kits, read_settings
+from easyfl_ext.deploy import kits, processes
+from easyfl_ext.deploy.kits import Kit, Plan, make_kits, read_settings
 
 
 def init(text="host: fl.example.org\nsites: [north, '007']", *flags):

@@ -18,9 +18,9 @@ from nvflare.fuel.utils import fobs
 
 from easyfl_ext import ConfigError
 from easyfl_ext.deploy.flare import driver, server_end, wire
-from easyfl_ext.deploy.flare.kits import Kit, Plan, make_kits
 from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.flare.site_end import SiteEnd
+from easyfl_ext.deploy.kits import Kit, Plan, make_kits
 
 pytestmark = pytest.mark.slow
 

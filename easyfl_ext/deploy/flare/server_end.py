@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from nvflare.fuel.f3.drivers.connector_info import Mode
 
-from easyfl_ext.deploy.flare.kits import Kit, Plan, read_settings
 from easyfl_ext.deploy.flare.wire import End, Line
+from easyfl_ext.deploy.kits import Kit, Plan, read_settings
 from easyfl_ext.errors import ConfigError
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Protocol
 from nvflare.fuel.f3.drivers.connector_info import Mode
 from nvflare.fuel.f3.endpoint import Endpoint, EndpointMonitor
 
-from easyfl_ext.deploy.flare.kits import SERVER, Address, Kit, read_settings
 from easyfl_ext.deploy.flare.wire import End, Incoming, Line
+from easyfl_ext.deploy.kits import SERVER, Address, Kit, read_settings
 from easyfl_ext.errors import ConfigError
 
 logger = logging.getLogger(__name__)

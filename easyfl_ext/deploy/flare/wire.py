@@ -21,7 +21,7 @@ from nvflare.fuel.f3.endpoint import Endpoint
 from nvflare.fuel.f3.message import AppIds, Message, MessageReceiver
 
 from easyfl_ext.deploy.flare.driver import Driver
-from easyfl_ext.deploy.flare.kits import Kit
+from easyfl_ext.deploy.kits import Kit
 
 logger = logging.getLogger(__name__)
 PIECE, WINDOW = 2**20, 16
