@@ -23,6 +23,7 @@ from nvflare.lighter.utils import load_crt, load_private_key_file, serialize_cer
 from easyfl_ext.config import option
 from easyfl_ext.config.checking import check_values, defaults_of, schema_of
 from easyfl_ext.config.sources import Source, read_source
+from easyfl_ext.deploy.identity import Identity
 from easyfl_ext.errors import ConfigError, StorageError, first_line, suggest
 from easyfl_ext.storage.files import holding, write_atomically, writing
 
@@ -42,6 +43,8 @@ class Address:
     host: str = ""
     port: int = option(8002, at_least=0, at_most=65535)
     listen: str = ""
+    #: A site's kit from an earlier release lists none.
+    sites: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not self.host:
@@ -59,8 +62,6 @@ class Address:
 @dataclass
 class Plan(Address):
     """The file that `deploy init` reads."""
-
-    sites: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,6 +110,10 @@ class Kit:
     def expiry(self) -> datetime:
         return min(_read_certificate(path)[1] for path in (self.certificate, self.root))
 
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.key, self.certificate, self.root, tuple(read_settings(Address, self.settings).sites))
+
     def credentials(self) -> dict[str, str]:
         """As FLARE's drivers take them."""
         role = "server" if self.name == SERVER else "client"
@@ -149,7 +154,7 @@ def make_kits(plan: Plan, folder: Path, renew: bool = False) -> dict[str, Kit]:
     if wanted:
         _certify({name: kits[name] for name in wanted}, authority)
     for name, kit in kits.items():
-        settings = asdict(plan) if name == SERVER else {"host": plan.host, "port": plan.port}
+        settings = asdict(plan) if name == SERVER else {"host": plan.host, "port": plan.port, "sites": plan.sites}
         write_atomically(kit.settings, yaml.safe_dump(settings, sort_keys=False).encode())
     return kits
 

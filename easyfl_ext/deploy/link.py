@@ -9,6 +9,8 @@ class Link(Protocol):
 
     # All the federation's sites, in order, whether they are connected or not.
     sites: Sequence[str]
+    # What the next `ask` is for, such as "round 3: training". `deploy status` shows it at every party.
+    activity: str
 
     def ask(self, requests: Mapping[str, bytes], timeout: float | None, largest: int) -> dict[str, bytes]:
         """Deliver each site's request in parallel, and return the answers, by site.

@@ -54,7 +54,7 @@ class ServerEnd(End):
 
     def __init__(self, kit: Kit) -> None:
         self._kit, self._plan = kit, read_settings(Plan, kit.settings)
-        self.sites = self._plan.sites
+        self.sites, self.activity = self._plan.sites, ""
         #: Called while `ask` waits. It may raise.
         self.while_waiting: Callable[[], None] = lambda: None
         # From a random start, so that an answer meant for an earlier server's request fits none of this one's.
