@@ -22,6 +22,10 @@ def add_deploy_commands(add: AddCommand) -> None:
     site.add_argument("--end-with-parent", action="store_true", help=argparse.SUPPRESS)
     local = add("local", _local, "train as run does, with a process for each client and TLS between them")
     local.add_argument("config", nargs="*", help=CONFIG_HELP)
+    job = add("flare-job", _flare_job, "write a study as a job for an NVIDIA FLARE installation that you have")
+    job.add_argument("config", nargs="*", help=CONFIG_HELP)
+    job.add_argument("--sites", required=True, metavar="A,B,C", help="the names of FLARE's clients that take part")
+    job.add_argument("--out", default="job", help="the job's folder (default: %(default)s)")
     add_trust(server, site, local)
 
 
@@ -60,3 +64,11 @@ def _local(options: argparse.Namespace) -> None:
     from easyfl_ext.deploy.parties import run_local
 
     show(run_local(read_config(options.config), trust=options.trust))
+
+
+def _flare_job(options: argparse.Namespace) -> None:
+    from easyfl_ext.deploy import flare_job
+
+    folder = Path(options.out).expanduser().absolute()
+    flare_job.write_job(read_config(options.config), [name.strip() for name in options.sites.split(",")], folder)
+    print(f"The job is in {from_here(folder)}. It holds no code.\n\n{flare_job.NEEDS}")

@@ -32,6 +32,7 @@ from easyfl_ext.storage.files import write_atomically, writing
 from easyfl_ext.storage.vetting import refuse_resolvers
 from easyfl_ext.tracking.console import run_logging, withholding
 from easyfl_ext.types import Tree
+from easyfl_ext.version import __version__
 
 import_extra("nvflare", "flare")
 
@@ -51,6 +52,15 @@ STUDY = "study.yaml"
 FETCH_INTERVAL, CHECK_INTERVAL = 0.2, 0.02
 #: Whoever submits a job does not choose where the server writes, or whom it calls.
 SERVERS_KEYS = ("tracking.log_dir", "tracking.sinks", "tracking.sink_args")
+NEEDS = f"""\
+Each party needs easyfl_ext[flare] {__version__} in FLARE's environment, and two things in its workspace:
+
+  In class_allow_list of local/resources.json
+    at the server:  "{CONTROLLER}"
+    at a site:      "{EXECUTOR}"
+  A file of its own, with flare.folder for its runs
+    at the server:  local/{NAME}/{SERVER}.yaml
+    at a site:      local/{NAME}/<its name>.yaml, which is also the site's config"""
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 
 
