@@ -45,7 +45,7 @@ nav:
       - guides/easyfl.md
       - guides/mas.md
       - guides/taskonomy.md
-      - guides/tox21.md
+      - guides/molecules.md
       - guides/task-weighting.md
       - guides/starting-weights.md
       - guides/sgdmf.md

@@ -27,7 +27,8 @@ READERS: dict[str, tuple[str, ...]] = {
     "taskonomy": (*_IMAGES, "samples_per_client", *(f"taskonomy.{key}" for key in schema_of(TaskonomyConfig))),
     **dict.fromkeys(("leaf", "femnist", "shakespeare"), ("root",)),
     "table": (*_TABLE, "categories"),
-    "tox21": _TABLE,
+    "molecules": (*_FILE, "client_column", "targets", "smiles_column"),
+    "tox21": (*_TABLE, "smiles_column"),
     "text": (*_TABLE, "text_column", "tokenizer", "max_length", "min_texts", "special_tokens"),
     "ratings": (*_FILE, "user_column", "item_column", "rating_column"),
 }

@@ -92,6 +92,7 @@ class DataConfig:
     item_column: str = ""
     rating_column: str = ""
     client_column: str = ""
+    smiles_column: str = "smiles"
     targets: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)

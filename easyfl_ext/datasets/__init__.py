@@ -5,7 +5,7 @@ from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition import client_id
-from easyfl_ext.datasets.readers import image_folder, leaf, table, taskonomy, text, tox21  # noqa: F401
+from easyfl_ext.datasets.readers import image_folder, leaf, molecules, table, taskonomy, text  # noqa: F401
 from easyfl_ext.datasets.readers.table.source import file_form
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.datasets.user_data import FederatedTensorDataset, FederatedTorchDataset

@@ -15,6 +15,7 @@ _MODULES = {
     **{f"datasets.{name}": f"datasets.readers.{name}" for name in _READERS},
     **{f"datasets.{name}": f"datasets.builtin.{name}" for name in ("multi_fashion", "rooms", "synthetic", "vision")},
     "datasets.ratings": "algorithms.sgdmf.dataset",
+    "datasets.readers.tox21": "datasets.readers.molecules",
     "datasets.table_dataset": "datasets.readers.table",
     "datasets.tables": "datasets.readers.table_files",
     "datasets.tables.files": "datasets.readers.table_files.reader",

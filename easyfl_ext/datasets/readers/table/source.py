@@ -36,7 +36,12 @@ class TableSource:
     """The rows of each file in turn. In a file that lacks a column, that column's cells are missing."""
 
     def __init__(
-        self, path: str | os.PathLike[str], expected: Sequence[str], data: DictConfig, code_page: str = ""
+        self,
+        path: str | os.PathLike[str],
+        expected: Sequence[str],
+        data: DictConfig,
+        code_page: str = "",
+        numbers_repeats: bool = False,
     ) -> None:
         self.form = form = file_form(data)
         self.path = Path(path).expanduser()
@@ -46,7 +51,8 @@ class TableSource:
             raise DataError(f"{self.path} holds no table. Give a file, or a folder with a file for each client.")
         if self.is_folder:
             check_limit(self.path, "bytes", sum(file.stat().st_size for file in files))
-        self.tables = [read_table(file, expected, code_page=code_page, **form) for file in files]
+        options = {**form, "code_page": code_page, "numbers_repeats": numbers_repeats}
+        self.tables = [read_table(file, expected, **options) for file in files]
         pages = list(dict.fromkeys(table.code_page for table in self.tables if table.code_page))
         #: The encoding of the first file that is not Unicode.
         self.code_page = pages[0] if pages else ""

@@ -43,6 +43,15 @@ def check_distinct(place: str, names: Sequence[str], *hints: str) -> None:
             raise DataError(" ".join([f"{place}: {count} columns are named {shown(name)}. Rename one.", *hints]))
 
 
+def with_repeats_numbered(names: Sequence[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        numbered.append(f"{name}.{seen[name]}" if name and seen[name] else name)
+        seen[name] += 1
+    return numbered
+
+
 def shown(value: str) -> str:
     """A cell as a message quotes it: short, and on one line.
 

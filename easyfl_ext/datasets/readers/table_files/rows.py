@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
-from easyfl_ext.datasets.readers.table_files.names import PADDING, check_distinct, clean_name, name_key, shown
+from easyfl_ext.datasets.readers.table_files.names import (
+    PADDING,
+    check_distinct,
+    clean_name,
+    name_key,
+    shown,
+    with_repeats_numbered,
+)
 from easyfl_ext.datasets.readers.table_files.numbers import MISSING, is_number
 from easyfl_ext.datasets.readers.table_files.table import ReadOptions, Table
 from easyfl_ext.errors import DataError
@@ -35,7 +42,7 @@ class FileLayout:
     path: Path
     separator: str  # Empty for a sheet.
     names: list[str]  # By position; "" where the header has a gap.
-    has_header: bool
+    header: list[str]  # The names as they are written. Empty where the file has none.
     first_line: int  # Where the rows start, counted from 1.
 
     def place(self, line: int) -> str:
@@ -85,7 +92,8 @@ def find_layout(options: ReadOptions, rows: list[SampledRow], separator: str) ->
         like_values = top.number_share > 0 if options.default_names else top.number_share >= 0.5
         has_header = top.matches(keys) > 0 or not like_values
     if has_header:
-        names = [clean_name(cell) for cell in top.cells]
+        header = [clean_name(cell) for cell in top.cells]
+        names = with_repeats_numbered(header) if options.numbers_repeats else header
         if not top.matches(keys):
             options.hints.append(_NO_HEADER)
         check_distinct(place, names, *options.hints)
@@ -94,7 +102,7 @@ def find_layout(options: ReadOptions, rows: list[SampledRow], separator: str) ->
         below = [row for row in rows if row.line > top.line]
         # Dashes alone under the header are a rule, or a row of units that has none to give.
         end = below[0] if below and not "".join(below[0].cells).strip("-") else top
-        return FileLayout(path, separator, names, True, end.line + 1 + (end.line_breaks if separator else 0))
+        return FileLayout(path, separator, names, header, end.line + 1 + (end.line_breaks if separator else 0))
     usual_fields = median_high(row.fields for row in rows)
     width = max(len(row.cells) for row in rows if row.fields == usual_fields or not separator)
     if stated and not width <= len(stated) <= max(width, usual_fields):
@@ -110,7 +118,7 @@ def find_layout(options: ReadOptions, rows: list[SampledRow], separator: str) ->
     first = next((row for row in rows if row.fields > 1), rows[0]) if stated else next(starts)
     if first is not rows[0]:
         logger.info("%s: what is above line %d is taken for a title, and passed over.", path, first.line)
-    return FileLayout(path, separator, stated or list(options.default_names[:width]), False, first.line)
+    return FileLayout(path, separator, stated or list(options.default_names[:width]), [], first.line)
 
 
 def _top_row(rows: list[SampledRow], keys: set[str]) -> SampledRow:
@@ -177,7 +185,7 @@ def build_table(options: ReadOptions, layout: FileLayout, blocks: Iterable[Block
     if unnamed:
         logger.warning("%s: columns without a name are left out (column %s).", path, str(sorted(unnamed))[1:-1])
     columns = {name: pa.chunked_array(parts) for name, parts in chunks.items()}
-    table = Table(options, columns, layout.separator, layout.has_header, pa.chunked_array(skipped_lines))
+    table = Table(options, columns, layout.separator, bool(layout.header), pa.chunked_array(skipped_lines))
     # The first is the index that pandas and R write.
     table.left_out = [f"column {at}, which has no name" for at in sorted(unnamed) if at > 1]
     name, label = next((name, cell) for name, cell in zip(names, last_row, strict=True) if cell)
@@ -204,11 +212,11 @@ def _data_rows(
             f"{'cell' if len(found) == 1 else 'cells'}, but the table has {width} columns. "
             f"{fix if len(found) > width else 'Complete or remove the line.'}"
         )
-    if not layout.has_header or width == 1:  # A lone cell may equal its column's name by chance.
+    if not layout.header or width == 1:  # A lone cell may equal its column's name by chance.
         return starts, lines
     # Files that were joined end to end keep their headers, perhaps in another case or order.
-    keys, repeats = [name_key(name) for name in layout.names], []
-    spellings = {spell(name) for name in layout.names if name for spell in (str, str.lower, str.upper, str.title)}
+    keys, repeats = [name_key(name) for name in layout.header], []
+    spellings = {spell(name) for name in layout.header if name for spell in (str, str.lower, str.upper, str.title)}
     for row in pc.indices_nonzero(pc.is_in(cells.take(starts + width - 1), pa.array(spellings))).to_pylist():
         if name_key(cells[starts[row]].as_py()) in keys:
             found = [name_key(cell) for cell in cells[starts[row] : starts[row] + width].to_pylist()]

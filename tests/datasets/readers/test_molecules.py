@@ -133,6 +133,61 @@ def test_a_resume_takes_the_file_saved_another_way_but_not_another_label():
     assert_identical(easyfl_ext.resume(part.run_dir, {"server.rounds": 3, "data.root": "other.gz"}), whole)
 
 
+#: An amount with gaps, far from zero, its copy, another column of its name, classes, an assay, and a name.
+MIXED_HEADER = "structure,size,size,size,ring,B,name"
+MIXED = [
+    [row[0], *[f"{500 + 7.5 * at}" if row[1] else ""] * 2, f"{at / 8}", "abcd"[at // 10], row[2], f"mol {at}"]
+    for at, row in enumerate(ROWS)
+]
+ANY_TABLE = {"dataset": "molecules", "targets": [], "smiles_column": "structure"}
+
+
+def test_the_other_columns_are_the_targets_but_for_copies_and_names():
+    joined = [*MIXED[:20], MIXED_HEADER.split(","), *MIXED[20:]]
+
+    data = load(joined, MIXED_HEADER, **ANY_TABLE)
+
+    assert data.outputs == {"size": (1,), "size.2": (1,), "ring": (4,), "B": (1,)}
+    assert len(data.train.pool) == 40
+
+
+def test_amounts_are_scaled_by_the_training_rows_and_reported_in_their_own_units():
+    result = run({**settings(MIXED, MIXED_HEADER, **ANY_TABLE), "server.rounds": 1})
+
+    sizes = torch.tensor([float(row[1] or "nan") for row in MIXED])
+    trained, tested = (torch.cat(list(split.rows.values())) for split in (result.data.train, result.data.test))
+    known = sizes[trained][~sizes[trained].isnan()]
+    answers = result.model(result.data.test.pool.fetch(tested)[0])["size"].detach().flatten()
+    errors = answers * known.std(correction=0) + known.mean() - sizes[tested]
+    assert result.metrics["test/mae/size"] == pytest.approx(errors.abs().nanmean().item(), rel=1e-4)
+    assert {"test/auc/B", "test/accuracy/ring"} <= result.metrics.keys()
+
+
+def test_the_preset_trains_as_the_general_reader_does():
+    assert_identical(*(run({**settings(dataset=name), "server.rounds": 1}) for name in ("molecules", "tox21")))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [({"smiles_column": "smiles"}, "data.smiles_column"), ({"targets": ["B", "b"]}, "'B' is named twice")],
+)
+def test_mistakes_in_any_table_are_named(data, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        load(MIXED, MIXED_HEADER, **ANY_TABLE | data)
+
+
+@pytest.mark.slow
+def test_the_qm8_application_beats_the_mean_on_each_of_12_targets():
+    file = shared_data("qm8") / "qm8.csv.gz"
+    main = runpy.run_path(str(REPOSITORY / "applications" / "qm8" / "main.py"))["main"]
+
+    result = main([f"data.root={file}", "execution.backend=inline", "execution.threads=1"])
+
+    losses = [value for tag, value in result.metrics.items() if tag.startswith("test/loss/")]
+    # The mean's squared error on a standardised target is 1.
+    assert len(losses) == 12 and max(losses) < 0.9
+
+
 @pytest.mark.slow
 def test_the_application_reaches_a_mean_auc_of_078(monkeypatch, capsys):
     script, file = str(REPOSITORY / "applications" / "tox21" / "main.py"), shared_data("tox21") / "tox21.csv.gz"
