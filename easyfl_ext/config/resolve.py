@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext import registry
 from easyfl_ext.config import easyfl_keys, effects, unknown_keys
+from easyfl_ext.config.building import as_config
 from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, schema_of
 from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.references import interpolate
@@ -64,7 +65,7 @@ def resolve(*sources: Source) -> tuple[DictConfig, list[str]]:
     _check_options(typed, given)
     if not predates(3) and (slips := effects.slips(typed.tree, flatten(given))):
         raise ConfigError("\n".join([*slips, *effects.problems(typed.tree)]))
-    return OmegaConf.create(escaped(typed.tree)), warnings
+    return as_config(escaped(typed.tree)), warnings
 
 
 def read_layers(*sources: Source) -> Tree:
@@ -160,7 +161,9 @@ def without_keys(schema: Schema, keys: Collection[str], prefix: str = "") -> Sch
 
 def built_in_section(conf: DictConfig | Tree, name: str) -> Any:
     """One of the optional sections, or None if the run lacks it."""
-    return None if name in conf.get(PASSED_ON, ()) else conf.get(name)
+    # A DictConfig's `get` searches for a near miss of each key that it lacks.
+    is_passed_on = PASSED_ON in conf and name in conf[PASSED_ON]
+    return conf[name] if name in conf and not is_passed_on else None
 
 
 def privacy_unit(conf: DictConfig) -> str:

@@ -111,7 +111,7 @@ def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig],
 
 def _write_record(plan: RunPlan, folder: RunFolder, notes: Tree) -> None:
     """What a new run notes of its data and its classes."""
-    gate, manifest = Gate.of(as_tree(plan.conf)), plan.manifest() | notes
+    gate, manifest = Gate.of(plan.conf), plan.manifest() | notes
     folder.clear_leftovers()
     folder.write_manifest(manifest, gate.manifest(manifest))
     if not gate.is_closed:
@@ -157,7 +157,7 @@ def go_on(
     with logged(conf, warnings) as log, folder.locked(), folder.as_begun(), watching_code(conf):
         plan = preparing(folder, conf)
         plan.server_class.check_resume(before, conf)
-        Gate.of(as_tree(conf)).check_resume(Gate.of(as_tree(before)))
+        Gate.of(conf).check_resume(Gate.of(before))
         for feature in plan.features:
             feature.check_resume(before)
         checkpoint = resuming.checkpoint_to_resume(folder, conf)
@@ -272,7 +272,7 @@ def _note_stop(outputs: Outputs, session: Session, error: BaseException) -> None
 
 @contextmanager
 def logged(conf: DictConfig, warnings: list[str]) -> Iterator[OpenLog]:
-    gate = Gate.of(as_tree(conf))
+    gate = Gate.of(conf)
     with run_logging(conf.tracking.log_level) as log, gated_logging(conf) as whole:
 
         def open_log(folder: RunFolder) -> None:
@@ -294,7 +294,7 @@ def logged(conf: DictConfig, warnings: list[str]) -> Iterator[OpenLog]:
 
 def gated_logging(conf: DictConfig) -> AbstractContextManager[RunLog | None]:
     """Hold back a private run's lines, in training and in any later work on it. Gives the log that gets them all."""
-    gate = Gate.of(as_tree(conf))
+    gate = Gate.of(conf)
     return withholding(gate.lets_line) if gate.is_closed else nullcontext()
 
 

@@ -12,6 +12,7 @@ from functools import cached_property
 from omegaconf import OmegaConf
 from torch import Tensor, nn
 
+from easyfl_ext.config.building import as_config
 from easyfl_ext.config.easyfl_keys import with_easyfl_keys
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
@@ -236,7 +237,7 @@ def _server_config(plan: RunPlan) -> Tree:
 def _build_server(plan: RunPlan) -> BaseServer:
     cls, data = plan.server_class, plan.data
     # Its own config: a server may change it, as EasyFL's do to schedule a rate.
-    conf = OmegaConf.create(_server_config(plan))
+    conf = as_config(_server_config(plan))
     try:
         # EasyFL passes the data by keyword, so its servers often take (conf, **kwargs).
         inspect.signature(cls).bind(conf, test_data=data.test, val_data=data.val)

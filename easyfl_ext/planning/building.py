@@ -199,7 +199,7 @@ def _build_model(
 
 def initial_model(source: object, spec: DataSpec, conf: DictConfig, batch: Batch, target_key: Key | None) -> nn.Module:
     with seeded(conf.seed, "model"):
-        model = build_model(source, spec, as_tree(conf)["model_args"]).cpu()
+        model = build_model(source, spec, as_tree(conf.model_args)).cpu()
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
             # A first call gives lazy layers their sizes.
             built = {name: own.detach().clone() for name, own in named_tensors(model).items() if not is_lazy(own)}

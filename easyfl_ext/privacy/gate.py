@@ -54,7 +54,7 @@ class Gate:
     covered: tuple[str, ...]
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], summary: Mapping[str, Any] | None = None) -> "Gate":
+    def of(cls, config: Mapping[Any, Any], summary: Mapping[str, Any] | None = None) -> "Gate":
         """The gate of a run, live or stored in any format. Without its `summary`, no test figure is covered."""
         privacy, sgdmf, summary = _section(config, "privacy"), _section(config, "sgdmf"), summary or {}
         # An earlier release let a user's class have a section of this name, with keys of its own.
@@ -119,5 +119,5 @@ class Gate:
 
 
 def _section(tree: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    section = tree.get(name)
+    section = tree[name] if name in tree else None  # noqa: SIM401 (a DictConfig is slow to `get` what it lacks)
     return section if isinstance(section, Mapping) else {}

@@ -15,6 +15,7 @@ import safetensors
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
+from easyfl_ext.config.building import as_config
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.errors import ConfigError, StorageError
@@ -149,8 +150,9 @@ class RunFolder:
 
     def write_config(self, conf: DictConfig) -> None:
         """Write config.yaml, and before it the copy in run.json, by which an edit to it shows. Neither has secrets."""
-        tree = {key: value for key, value in as_tree(conf).items() if key != "task_id"}
-        text = OmegaConf.to_yaml(tree)
+        stored = as_config(as_tree(conf))
+        del stored["task_id"]
+        text = OmegaConf.to_yaml(stored)
         earlier = self.written_configs() if self.config.exists() else []
         configs = [*(other for other in earlier if other != text), text]
         self.add_to_manifest({"configs": configs})
