@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.tasks.task import Task
 from easyfl_ext.types import Tree
@@ -41,6 +44,8 @@ class DataBundle:
     digest: str = ""
     #: Whether scales, categories or a vocabulary come from the clients' rows, as under a user's `after_division`.
     is_fitted: bool = False
+    #: Each sample's place among the rows of a table's files, if its reader has left some out.
+    source_rows: NDArray[np.intp] | None = None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from easyfl_ext.deploy.budget import Account
 from easyfl_ext.deploy.counts import SPLITS, RowCounts
 from easyfl_ext.deploy.description import first_difference, kinds_of
 from easyfl_ext.deploy.gate import FinishedTurn, SiteGate
+from easyfl_ext.deploy.held_out import record_splits
 from easyfl_ext.deploy.protocol import ServerRequest, Terms
 from easyfl_ext.deploy.site_config import SitePolicy, require_settable
 from easyfl_ext.deploy.states import StagedStates
@@ -131,6 +132,7 @@ class SiteRun:
                 shown = private_outputs.Gate.of(as_tree(self.plan.conf)).manifest(whole)
                 self.folder.write_manifest(whole | own, shown | own)
                 self.folder.write_config(self.plan.conf)
+        record_splits(self.plan, self.folder.path)
 
     def _received(self, message: bytes) -> tuple[Instruction, nn.Module]:
         """The instruction once it is checked, with this site's own keys, and a model of its shape."""

@@ -19,7 +19,7 @@ from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.columns import read_target
 from easyfl_ext.datasets.readers.table.source import TableSource
 from easyfl_ext.datasets.readers.table_files import TextColumn
-from easyfl_ext.datasets.readers.text import text
+from easyfl_ext.datasets.readers.text import open_texts, text
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import parsed
 from easyfl_ext.planning.choices import is_built_in_data
@@ -51,7 +51,7 @@ class SitePart:
         data, least = conf.data, min_count(conf)
         if data.dataset == "table":
             return shared.survey(data, least)
-        source, name = TableSource(data.root, [str(data.text_column), *data.targets], data), data.targets[0]
+        source, name = open_texts(data), data.targets[0]
         return shared.Survey({}, {name: shared.survey_target(source, name, "classification", least)})
 
     def builder(self, conf: DictConfig) -> Callable[[DictConfig], DataBundle] | None:

@@ -114,7 +114,12 @@ def text(conf: DictConfig, read_classes: Callable[[TableSource, str], Column] | 
         extra={EXTRA_KEY: facts, "classes": target.values if target else []},
         after_division=partial(_with_tests_by_length, pool.lengths if columns.clients else pool.lengths[clients[""]]),
         digest=columns.digest(),
+        source_rows=columns.source_rows,
     )
+
+
+def open_texts(data: DictConfig) -> TableSource:
+    return TableSource(data.root, [str(data.text_column), *filter(None, [data.client_column]), *data.targets], data)
 
 
 def _read_classes(source: TableSource, name: str) -> Column:
@@ -130,7 +135,7 @@ def _read(data: DictConfig, read_classes: Callable[[TableSource, str], Column]) 
             "set neither data.features nor a regression in data.target_types."
         )
     name = str(data.text_column)
-    source = TableSource(data.root, [name, *filter(None, [data.client_column]), *data.targets], data)
+    source = open_texts(data)
     try:
         source.require(name)
     except DataError as error:

@@ -40,6 +40,8 @@ class Columns:
     clients: TextColumn | None
     #: The encoding of files that are not Unicode.
     code_page: str = ""
+    #: Each row's place among those of the files, if some were left out.
+    source_rows: NDArray[np.intp] | None = None
 
     def select(self, rows: NDArray[np.bool_]) -> "Columns":
         def cut(column: Column) -> Column:
@@ -50,6 +52,7 @@ class Columns:
             {name: cut(column) for name, column in self.targets.items()},
             self.clients and TextColumn(self.clients.codes[rows], self.clients.values),
             self.code_page,
+            np.flatnonzero(rows) if self.source_rows is None else self.source_rows[rows],
         )
 
     def __len__(self) -> int:

@@ -47,7 +47,7 @@ def undivided(columns: Columns, conf: DictConfig, after_division: Callable[[Data
         name: class_indices(target) for name, target in columns.targets.items() if isinstance(target, TextColumn)
     }
     rows = IndexedDataset(TensorSamples(torch.empty(len(columns), 0), classes), rows_by_client(columns.clients))
-    return DataBundle(rows, digest=columns.digest(), after_division=after_division)
+    return DataBundle(rows, digest=columns.digest(), after_division=after_division, source_rows=columns.source_rows)
 
 
 def rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:
