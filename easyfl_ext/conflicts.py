@@ -209,6 +209,7 @@ CONFLICTS = (
     Conflict((Need.PLAIN_MEAN,), _RULE, "it works through its weights, which such a rule ignores", "Unset the rule"),
     Conflict((Need.UNCLIPPED_UPLOADS,), (*_RULE, *_CLIPPING), "that would undo the defence", "Unset the defence"),
     Conflict((Need.SINGLE_ARRIVALS,), _RULE, "the rule compares updates, and a step has one", "Use fedbuff"),
+    Conflict((Need.MODEL_PER_CLIENT,), _RULE, "the rule compares updates of one model", "Use server.clip_norm"),
     Conflict((Need.NARROW_MODELS,), _RULE, "the rule compares updates of one shape", "Use server.clip_norm"),
     Conflict(
         (*_RULE, *_CLIPPING, Setting.CODEC, Setting.UPDATE_ATTACK, *_PRIVATE),
@@ -222,6 +223,13 @@ CONFLICTS = (
     Conflict(
         (Need.ONE_GLOBAL_MODEL,), (Need.SEVERAL_MODELS,), "it would step the wrong one", "Use one of the two", since=3
     ),
+    Conflict(
+        (Need.ONE_GLOBAL_MODEL, Need.OWN_DOWNLOAD, Need.SEVERAL_MODELS, Need.NARROW_MODELS, Need.SPLIT_MODEL),
+        (Need.MODEL_PER_CLIENT,),
+        "each client's model takes the place of that one",
+        "Use one of the two",
+    ),
+    Conflict((Need.POOLED_CLIENTS,), (Need.MODEL_PER_CLIENT,), "no client is left to get one", _OTHER),
     Conflict((Need.FIXED_ARCHITECTURE,), (Need.SPLIT_MODEL,), "the groups are models of their own", _OTHER, since=3),
     Conflict((Need.POOLED_CLIENTS,), (Need.SEVERAL_MODELS,), "no client is left to choose a model", _OTHER, since=3),
     Conflict((Need.FULL_WIDTH,), (Need.NARROW_MODELS,), "a narrow client lacks that shape", _OTHER),

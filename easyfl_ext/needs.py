@@ -21,6 +21,7 @@ class Need(Enum):
     PLAIN_MEAN = "counts on a weighted mean of the uploads"
     UNCLIPPED_UPLOADS = "uses the uploads as they came"
     GROUPS = "combines uploads group by group"
+    MODEL_PER_CLIENT = "sends each client a model of its own"
     SEVERAL_MODELS = "keeps several global models"
     ONE_GLOBAL_MODEL = "steps one global model"
     SAME_VERSION = "counts on all clients having one version of the model"
@@ -66,6 +67,7 @@ IMPLIED = {
         "compression": Need.OWN_DOWNLOAD,
         **dict.fromkeys(("aggregation", "aggregate", "decompression", "keep_uploads"), Need.SINGLE_UPLOADS),
         **dict.fromkeys(("group_for_download", "combine_groups"), Need.GROUPS),
+        "weights_for_client": Need.MODEL_PER_CLIENT,
         "restore_architecture": Need.SAME_VERSION,
         "figures_acted_on": Need.NOISY_FIGURES,
         "test_in_client": Need.RAW_FIGURES,
@@ -117,5 +119,7 @@ def _needs_of_one(cls: type, kind: str, conf: object) -> Iterator[tuple[Need, st
     # No guard could tell at run time, so only this very declaration lifts it.
     if kind == "server" and "arrange_data" in members and Need.ALL_DATA not in declared:
         yield Need.FITS_DATA, f"{name}.arrange_data"
+    if kind == "server" and "weights_for_client" in members:
+        yield Need.GROUPS, f"{name}.weights_for_client"
     if kind == "client" and "train" in members and "run_epochs_calls" not in members:
         yield Need.OWN_LOOP, f"{name}.train"

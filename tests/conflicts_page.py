@@ -46,6 +46,7 @@ when it is first used, as when a server reads `selected_clients` in a run that i
 """
 ALSO_IMPLIED = {
     Need.FITS_DATA: ["a server's `arrange_data`, unless the class declares `ALL_DATA`"],
+    Need.GROUPS: ["a server's `weights_for_client`"],
     Need.OWN_LOOP: ["a `train` without `run_epochs_calls`"],
     Need.HONEST_UPDATES: ["an attack's `collude`"],
 }

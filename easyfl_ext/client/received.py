@@ -1,5 +1,6 @@
 """What a client gets from the server: an instruction, with its weights as a model."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from easyfl_ext.weights.named import (
     ModelCopier,
     Weights,
     has_batch_norm,
+    load_weights,
     named_tensors,
     own_classes,
     sum_type,
@@ -42,10 +44,32 @@ class ReceivedModel:
         self.instruction = replace(instruction, weights=sent, frozen=named)
         self.blueprint: Blueprint | None = None
         self._placed: ReceivedModel | None = None
+        #: By client, the tensors that it gets in place of the model's. Its update then is a group of its own.
+        self.by_client: dict[str, Weights] = {}
+        #: In what `for_client` gives, that client's entry of those.
+        self._replaced: Weights = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         # The module stands for the weights and for the shape.
-        return ReceivedModel, (replace(self.instruction, weights={}, summary={}, frozen={}), self.model, self.device)
+        instruction = replace(self.instruction, weights={}, summary={}, frozen={})
+        return ReceivedModel, (instruction, self.model, self.device), {"by_client": self.by_client}
+
+    def for_client(self, cid: str) -> "ReceivedModel":
+        """What one client gets. Its `model` is still the common one, so that all clients train in one pass."""
+        if cid not in self.by_client:
+            return self
+        view = copy.copy(self)
+        view.by_client = {}
+        view._replaced = {name: value.to(self.weights[name]) for name, value in self.by_client[cid].items()}
+        view.weights = self.weights | view._replaced
+        view.instruction = replace(self.instruction, weights=self.instruction.weights | view._replaced, group=cid)
+        return view
+
+    def __copy__(self) -> "ReceivedModel":
+        """It shares all that has been worked out from the model's shape."""
+        twin = object.__new__(type(self))
+        vars(twin).update({name: value for name, value in vars(self).items() if name != "starts"}, _placed=None)
+        return twin
 
     def placed(self, device: str, frozen: FrozenWeights, engine: Engine) -> "ReceivedModel":
         """The same with the model on a device, and ready to fill the engine's models."""
@@ -54,6 +78,7 @@ class ReceivedModel:
             if any(tensor.device != actual for tensor in (*model.parameters(), *model.buffers())):
                 model = ModelCopier(model).copy(actual, copy_frozen=frozen.placed)
             self._placed = ReceivedModel(self.instruction, model, device)
+            self._placed.by_client = self.by_client
             # Tensors that all lanes use are made before any of them starts.
             _ = self.instruction.action == "train" and self._placed.starts
         self._placed.blueprint = engine.blueprint(self._placed.copier)
@@ -61,7 +86,13 @@ class ReceivedModel:
 
     def copy_of_model(self, lane: Lane | None) -> nn.Module:
         """A model for a turn to do with as it likes: the lane's own, refilled, or else a new one."""
-        return lane.lend(self.blueprint) if lane and self.blueprint else self.copier.copy(self.device)
+        return self.fitted(lane.lend(self.blueprint) if lane and self.blueprint else self.copier.copy(self.device))
+
+    def fitted(self, model: nn.Module) -> nn.Module:
+        """A copy of `self.model`, changed in place into the model that the client was sent."""
+        if self._replaced:
+            load_weights(model, self._replaced)
+        return model
 
     @torch.no_grad()
     def update_of(self, kept: KeptModel) -> Weights:

@@ -158,7 +158,10 @@ def train_together(turns: Sequence[Turn], lane: Lane) -> None:
         raise NotStackableError("a client has its own config, loader, loss or proximal term")
     rate, optimizer = turns[0].client.scheduled_rate(conf), conf.optimizer
     stacked = {name: values[: len(turns)] for name, values in bench.values.items()}
-    offsets = [{name: penalty.offset(name, download.weights[name]) for name in stacked} for penalty in penalties]
+    offsets = [
+        {name: penalty.offset(name, turn.download.weights[name]) for name in stacked}
+        for turn, penalty in zip(turns, penalties, strict=True)
+    ]
     rule = StepRule(rate, optimizer.momentum, optimizer.weight_decay + proximal)
     trainer = StackedTrainer(bench.template, stacked, runtime.objective, rule, offsets, download.layout.local, lane)
     del offsets

@@ -83,6 +83,7 @@ class Turn:
         lane: Lane | None = None,
         is_visit: bool = False,
     ) -> None:
+        download = download.for_client(cid)
         self.runtime, self.download, self.cid, self._state = runtime, download, cid, state
         self._instruction = instruction = download.instruction
         purpose = "visit" if is_visit else instruction.question or instruction.action
@@ -132,6 +133,8 @@ class Turn:
             lane = self.scope.lane
             model = self.download.copy_of_model(lane)
             self._kept = lane.lent[0] if lane and lane.lent else None
+        else:
+            self.download.fitted(model)
         # No round in the address: what __init__ draws is the same at every turn.
         seed_globals(runtime.seed, self.cid, "init")
         conf = self.download.copy_conf()

@@ -22,6 +22,7 @@ from easyfl_ext.errors import ConfigError, StateError
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.needs import LOGGING, Need
 from easyfl_ext.planning.plan import RunPlan
+from easyfl_ext.planning.site_part import SITE_KEY
 from easyfl_ext.schedules import Schedule, SynchronousRounds
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import EARLY_NEEDS, MANAGED_ATTRIBUTES, BaseServer
@@ -116,7 +117,9 @@ class Session:
 
     def client_model(self, cid: str) -> nn.Module:
         """The global model with a client's personal parts, on the CPU."""
-        return self.federation.transport.client_model(self.driver.download(), cid).cpu().eval()
+        # A real site's folder has no server's state, and its model is already the one that this client was sent.
+        is_site = SITE_KEY in self.folder.read_json(self.folder.manifest)
+        return self.federation.transport.client_model(self.driver.download([] if is_site else [cid]), cid).cpu().eval()
 
     def checkpoint(self, log_sizes: dict[str, int]) -> Checkpoint:
         server, model = self.server, self.driver.model

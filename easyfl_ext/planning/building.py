@@ -31,7 +31,7 @@ from easyfl_ext.planning.own_losses import settle_losses
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import seeded
-from easyfl_ext.server.base import BaseServer
+from easyfl_ext.server.base import BaseServer, personalizes
 from easyfl_ext.tasks import Objective, decoder_keys
 from easyfl_ext.tasks.nested import Batch, Key
 from easyfl_ext.tasks.scope import TurnScope
@@ -57,7 +57,7 @@ def build_plan(conf: DictConfig, partition_file: Path | None = None, share: Site
     if conf.model and registry.models.unnamed is None:
         registry.models[conf.model]  # A misspelt name should not wait for the data to load.
     names = targets.listed_tasks(conf)
-    is_personal = bool(overrides(client_class, BaseClient, "local_keys", "personalize"))
+    is_personal = bool(overrides(client_class, BaseClient, "local_keys")) or personalizes(client_class, server_class)
     needs_client_test = is_personal or conf.test_mode == "test_in_client" or conf.client.local_test
     data, follows_seed = _build_data(conf, share)
     is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)

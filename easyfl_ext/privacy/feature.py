@@ -6,18 +6,16 @@ from fnmatch import fnmatchcase
 
 from omegaconf import DictConfig
 
-from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.conflicts import Setting, Trait, in_use
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import overrides
 from easyfl_ext.needs import Need
 from easyfl_ext.planning.plan import Feature, RunPlan
 from easyfl_ext.privacy import guarantee
 from easyfl_ext.privacy.accounting import Budget, close_epsilon, least_noise
 from easyfl_ext.privacy.streams import key_of_seed
-from easyfl_ext.server.base import BaseServer
+from easyfl_ext.server.base import BaseServer, personalizes
 from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
 
@@ -182,7 +180,7 @@ class Privacy(Feature):
 def _public_splits(plan: RunPlan) -> list[str]:
     """The held-out sets on which the server evaluates the global model alone, and which hold no client's data."""
     data, model = plan.data, plan.model
-    if overrides(plan.client_class, BaseClient, "personalize") or plan.client_class.local_keys(model, plan.client_conf):
+    if personalizes(plan.client_class, plan.server_class) or plan.client_class.local_keys(model, plan.client_conf):
         return []
     splits = {"test": data.test if plan.conf.test_mode == "test_in_server" else None, "val": data.val}
     return [name for name, split in splits.items() if split is not None and not len(split.users)]

@@ -186,6 +186,13 @@ class BaseServer(EasyFLServer):
         """The name of the group whose model this client trains in this round. Without one, it gets the global model."""
         return ""
 
+    def weights_for_client(self, cid: str) -> Weights:
+        """The tensors that this client gets in place of the global model's, to train and as its personal model.
+
+        With this hook, each client's update reaches `combine_groups` as a group of its own, under the client's id.
+        """
+        return {}
+
     @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
         """Text on a run's result, which the command line prints after the figures."""
@@ -223,15 +230,16 @@ class BaseServer(EasyFLServer):
 
     def distribution_to_train(self) -> None:
         """Give each selected client its turn, and gather the uploads."""
-        cls, cids, features = type(self), map(cid_of, vars(self)["selected_clients"]), self._round_hooks
+        cls, features = type(self), self._round_hooks
+        cids = list(dict.fromkeys(map(cid_of, vars(self)["selected_clients"])))
         keeps_models = self.keep_uploads or bool(overrides(cls, BaseServer, "aggregation", "aggregate"))
         decompress = self.decompression if overrides(cls, BaseServer, "decompression") else None
         if keeps_models:
             _require(self, Need.SINGLE_UPLOADS, "keep_uploads")
         wants_weights = keeps_models or bool(decompress) or any(feature.wants_uploads for feature in features)
-        download = self._download("train", self._compressed_model, wants_weights=wants_weights)
+        download = self._download("train", self._compressed_model, cids, wants_weights=wants_weights)
         cohort = Cohort(self._run_context, download, self.conf, features, decompress, keeps_models)
-        cohort.train(list(dict.fromkeys(cids)), self._downloads_by_client(download))
+        cohort.train(cids, self._downloads_by_client(download))
         if cohort.aggregate.groups:
             self._run_context.require(Need.GROUPS, "A client's join_group")
         self._cohort = cohort
@@ -324,7 +332,7 @@ class BaseServer(EasyFLServer):
                 report_test(self, Figures(self._test_global("test")), time.perf_counter() - started)
             if "val" in federation.own_splits:
                 self._track_figures("val", self._test_global("val"))
-        if has_local_parts or overrides(federation.client_class, BaseClient, "personalize"):
+        if has_local_parts or personalizes(federation.client_class, cls):
             self._track_figures("personal", by_clients(personal=True))
             if len(federation.transport.clients("val")):
                 self._track_figures("val/personal", by_clients(personal=True, split="val"))
@@ -347,8 +355,8 @@ class BaseServer(EasyFLServer):
             users = list(dict.fromkeys(map(cid_of, self.get_test_clients())))
         if self._compressed_model is None and self._current_round >= 0:
             self.compression()
-        download = self._download("test", self._compressed_model, split=split, personal=personal)
         asked = [cid for cid in users if transport.size(cid, split)]
+        download = self._download("test", self._compressed_model, asked * personal, split=split, personal=personal)
         replies = transport.test(download, asked, self._tests_left())
         figures = evaluation.combine(replies, self._run_context.objective, self.conf.test_method)
         everyone = transport.clients(split)
@@ -405,10 +413,11 @@ class BaseServer(EasyFLServer):
         """
         _require(self, Need.QUESTIONS, "ask_clients")
         transport = self._run_context.transport
-        common = self._download(split="train", question=question)
+        chosen = list(dict.fromkeys(map(cid_of, clients)))
+        common = self._download(cids=() if whole else chosen, split="train", question=question)
         download_of = self._downloads_by_client(common)
         asked: dict[ReceivedModel, list[str]] = {}
-        for cid in dict.fromkeys(map(cid_of, clients)):
+        for cid in chosen:
             if transport.size(cid, "train") > common.has_batch_norm:
                 asked.setdefault(common if whole else download_of(cid), []).append(cid)
         answers, costs = {}, {}
@@ -497,19 +506,28 @@ class BaseServer(EasyFLServer):
         return Layout.of(model, local, with_buffers=self.conf.server.aggregation_content == "all")
 
     def _download(
-        self, action: Literal["train", "test"] = "test", model: nn.Module | None = None, **details: Any
+        self,
+        action: Literal["train", "test"] = "test",
+        model: nn.Module | None = None,
+        cids: Sequence[str] = (),
+        **details: Any,
     ) -> ReceivedModel:
-        """An instruction on `model`, or else on the global one."""
+        """An instruction on `model`, or else on the global one, with the `weights_for_client` of `cids`."""
         model, conf, round_id = self._model if model is None else model, self.client_config(), self._current_round
         layout = self._layout(model, conf)
         instruction = Instruction(action, max(round_id, 0), {}, layout, conf, self.broadcast, self.summary, **details)
-        return ReceivedModel(instruction, model, frozen=self._run_context.frozen)
+        download = ReceivedModel(instruction, model, frozen=self._run_context.frozen)
+        if overrides(type(self), BaseServer, "weights_for_client"):
+            download.by_client = {cid: _checked(self.weights_for_client(cid), cid, download) for cid in cids}
+        return download
 
     def _downloads_by_client(self, common: ReceivedModel) -> Callable[[str], ReceivedModel]:
         """What each client gets in place of `common`: one object for all the clients of a group."""
 
         @functools.cache
         def of_group(group: str) -> ReceivedModel:
+            if common.by_client:
+                raise TrainingError("A server has either weights_for_client or group_for_download. Remove one of them.")
             model, instruction = self.model_for_group(common.model, group), common.instruction
             layout, summary = self._layout(model, instruction.conf), {**instruction.summary, _GROUP: group}
             instruction = replace(instruction, layout=layout, summary=summary, group=group)
@@ -560,6 +578,31 @@ class BaseServer(EasyFLServer):
         for name, value in (figures or {}).items():
             # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
             self.track(f"{under}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)
+
+
+def personalizes(client_class: type[BaseClient], server_class: type[BaseServer]) -> bool:
+    """Whether a hook on either side gives each client a personal model."""
+    hooks = (
+        overrides(client_class, BaseClient, "personalize"),
+        overrides(server_class, BaseServer, "weights_for_client"),
+    )
+    return any(hooks)
+
+
+def _checked(weights: object, cid: str, download: ReceivedModel) -> Weights:
+    """What a server's `weights_for_client` has returned."""
+    if not isinstance(weights, Mapping):
+        raise TrainingError(f"weights_for_client must return a dict of tensors by name, not {type(weights).__name__}.")
+    for name, value in weights.items():
+        if name not in download.weights:
+            raise TrainingError(f"weights_for_client: the model has no '{name}'. {suggest(name, download.weights)}")
+        if not isinstance(value, Tensor) or value.shape != download.weights[name].shape:
+            raise TrainingError(
+                f"weights_for_client: '{name}' for client '{cid}' must be a tensor of the global one's shape, "
+                f"{tuple(download.weights[name].shape)}. For another architecture, use model_for_group."
+            )
+    # A whole state_dict is welcome. Its frozen and local tensors, and the second names of tied ones, do not travel.
+    return {name: weights[name].detach() for name in download.layout.sent if name in weights}
 
 
 def _require(server: BaseServer, need: Need, name: str) -> None:

@@ -201,6 +201,8 @@ class Cohort:
             self._failures.append(reply.error)
         elif reply.status == "not_finite" or (self.download.instruction.wants_weights and not self._take(reply, model)):
             self._note_not_finite(reply.cid)
+        elif self.download.by_client and reply.group != reply.cid:
+            raise TrainingError("A client that gets its own model is a group by itself, so it cannot join_group.")
         else:
             self._federation.transport.commit(reply.cid)
             self.sizes[reply.cid], self.weights[reply.cid] = reply.size, reply.weight

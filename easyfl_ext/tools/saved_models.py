@@ -10,7 +10,6 @@ from typing import NoReturn, cast
 from omegaconf import DictConfig
 from torch import nn
 
-from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.client.turn import Turn
@@ -28,7 +27,7 @@ from easyfl_ext.messages import Instruction
 from easyfl_ext.planning.choices import choose_classes
 from easyfl_ext.planning.site_part import SERVER_KEY, SitePart
 from easyfl_ext.seeding import preserved_streams
-from easyfl_ext.server.base import BaseServer
+from easyfl_ext.server.base import BaseServer, personalizes
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import Location, StateStore
@@ -73,14 +72,16 @@ class SavedModels:
         resuming.check_registrations(conf, manifest, needs_data=False)
         #: It has no tasks, and only finds the answers in a model's output.
         self.objective = Objective({}, items=manifest.get("answer_items", {}))
-        self._client_class = client_class = choose_classes(conf)[0]
+        client_class, server_class = choose_classes(conf)
+        self._client_class = client_class
+        self._is_from_server = bool(overrides(server_class, BaseServer, "weights_for_client"))
         model, client_conf = stored_model(folder), BaseServer(conf).client_config()
         layout = Layout.of(model, client_class.local_keys(model, as_settings(client_conf)))
         self._download = ReceivedModel(
             Instruction("test", 0, {}, layout, client_conf, cast(Tree, _NoBroadcast())), model
         )
         self.shared = None if layout.local else model
-        self.has_personal = bool(layout.local or overrides(client_class, BaseClient, "personalize"))
+        self.has_personal = bool(layout.local) or personalizes(client_class, server_class)
         self._share = SitePart.stored_in(manifest)
         if self.has_personal and SERVER_KEY in manifest:
             if self.shared is None:
@@ -97,7 +98,9 @@ class SavedModels:
         if not self.has_personal:
             return None
         cls = self._client_class
-        if not (cls.personalizes_from_run or lacks_consent(cls, "standard_steps", _RECEIVING_HOOKS)):
+        if not (
+            self._is_from_server or cls.personalizes_from_run or lacks_consent(cls, "standard_steps", _RECEIVING_HOOKS)
+        ):
             # A client that asks for more than its state, or whose state has to be vetted, gets the whole run.
             with suppress(EasyFLError):
                 return self._from_state(cid)

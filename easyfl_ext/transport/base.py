@@ -97,7 +97,7 @@ class Transport(ABC):
             summing: Starts each chunk's sum.
             repeats: How often such an exchange is yet to come.
         """
-        replies, size = self.exchange(download.instruction, cids), chunk_size(len(cids))
+        replies, size = self._replies(download, cids), chunk_size(len(cids))
         for start in range(0, len(cids), size):
             delivery = SummedChunk([next(replies) for _ in cids[start : start + size]], summing.start(download.layout))
             for reply in delivery.replies:
@@ -105,7 +105,23 @@ class Transport(ABC):
             yield delivery
 
     def test(self, download: ReceivedModel, cids: Sequence[str], repeats: float) -> Iterator[Reply]:
-        return self.exchange(download.instruction, cids)
+        return self._replies(download, cids)
+
+    def exchange_apart(self, common: Instruction, instructions: Mapping[str, Instruction]) -> Iterator[Reply]:
+        """As `exchange`, for clients that get different weights in one step.
+
+        Args:
+            common: The instruction that theirs were made from.
+            instructions: By client. Each must reach that client alone.
+        """
+        for cid, instruction in instructions.items():
+            yield from self.exchange(instruction, [cid])
+
+    def _replies(self, download: ReceivedModel, cids: Sequence[str]) -> Iterator[Reply]:
+        downloads = {cid: download.for_client(cid) for cid in cids}
+        if all(one is download for one in downloads.values()):
+            return self.exchange(download.instruction, cids)
+        return self.exchange_apart(download.instruction, {cid: one.instruction for cid, one in downloads.items()})
 
     def train_apart(self, download: ReceivedModel, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
         """Each client's whole reply to an encoded instruction of its own, for a model shaped as `download`'s."""
