@@ -88,6 +88,13 @@ class Reply:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass
+class SummedReply(Reply):
+    """The figures of so many clients together, where no one's own are to be seen."""
+
+    clients: int = 0
+
+
 def encode(message: Instruction | Reply) -> bytes:
     """A message as JSON and safetensors.
 

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table.shared import Statistics
 from easyfl_ext.deploy.counts import RowCounts
-from easyfl_ext.deploy.figures import tags_by_class, told_figures
+from easyfl_ext.sums.figures import tags_by_class, told_figures
 from easyfl_ext.deploy.protocol import Description, Greeting, Holdings, SiteAnswer
 from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.errors import first_line

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from easyfl_ext import messages
 from easyfl_ext.deploy.description import first_difference, kinds_of
-from easyfl_ext.deploy.figures import is_evidence
+from easyfl_ext.sums.figures import is_evidence
 from easyfl_ext.deploy.protocol import printable
 from easyfl_ext.figures.ledger import all_finite
 from easyfl_ext.figures.metrics import Metrics

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from easyfl_ext import messages
 from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.description import model_facts
-from easyfl_ext.deploy.figures import make_poolable
+from easyfl_ext.sums.figures import make_poolable
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from easyfl_ext.errors import DataError
 from easyfl_ext.figures.directions import direction
 from easyfl_ext.figures.metrics import Metrics
-from easyfl_ext.messages import Reply
+from easyfl_ext.messages import Reply, SummedReply
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
 from easyfl_ext.version import predates
@@ -28,11 +28,13 @@ class ClientFigures:
     untrained: int = 0
     #: Whether further clients have such data, and were not asked or did not answer.
     is_subset: bool = False
+    #: How many clients the figures cover, the untrained among them.
+    clients: int = 0
 
 
 def combine(replies: Iterable[Reply], objective: Objective, method: str) -> ClientFigures:
     """`method` is `weighted`, a mean over samples, or `average`, a mean over clients."""
-    pooled, tracked, by_client, untrained = Metrics(), Metrics(), {}, 0
+    pooled, tracked, by_client, untrained, summed = Metrics(), Metrics(), {}, 0, 0
     for reply in replies:
         if reply.status == "failed":
             logger.warning("Skipped: %s", reply.error)
@@ -44,7 +46,10 @@ def combine(replies: Iterable[Reply], objective: Objective, method: str) -> Clie
             continue
         tracked.merge(reply.tracked)
         pooled.merge(reply.measured)
-        by_client[reply.cid] = objective.figures(reply.measured)
+        if isinstance(reply, SummedReply):
+            summed += reply.clients
+        else:
+            by_client[reply.cid] = objective.figures(reply.measured)
     overall = whole_figures(pooled, objective)
     for tag in list(overall):
         values = [figures[tag] for figures in by_client.values() if tag in figures]
@@ -58,7 +63,7 @@ def combine(replies: Iterable[Reply], objective: Objective, method: str) -> Clie
             overall[tag] = statistics.fmean(values or [math.nan])
         if "/" not in tag and values and all(map(math.isfinite, values)):
             overall.update(_spread(tag, values, direction(tag, objective.directions)))
-    return ClientFigures(overall, by_client, tracked.means(), untrained)
+    return ClientFigures(overall, by_client, tracked.means(), untrained, clients=len(by_client) + summed + untrained)
 
 
 def whole_figures(metrics: Metrics, objective: Objective) -> dict[str, float]:

@@ -16,6 +16,8 @@ from torch.nn import functional
 from easyfl_ext.tasks.labels import IGNORED
 
 _ROWS_AT_ONCE, _MOST_BINS = 4096, 100
+#: A histogram spans the scores from minus this to this, which are log odds of up to 1,490.
+_SPAN = 8.0
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,21 @@ def _sides_of_bins(bins: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         _, side, count, mean, deviation = own.repeat_interleave(sizes, 0).T
         places = torch.arange(len(count)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes) - (count - 1) / 2
         yield int(column), mean + deviation * places * (12 / (count.square() - 1).clamp(min=1)).sqrt(), side > 0
+
+
+def histograms_of_bins(bins: Tensor, cells: int) -> Iterator[tuple[int, int, Tensor]]:
+    """For each class and side, the bins' rows counted in equal cells, which can be summed over sites."""
+    for column, scores, is_positive in _sides_of_bins(bins):
+        places = ((scores / _SPAN + 1) * cells / 2).floor().clamp(0, cells - 1).long()
+        for side in is_positive.unique().tolist():
+            yield column, int(side), places[is_positive == side].bincount(minlength=cells)
+
+
+def bins_of_histogram(column: int, side: int, counts: Tensor) -> Tensor:
+    places = counts.nonzero().flatten()
+    middles = ((places.double() + 0.5) * 2 / len(counts) - 1) * _SPAN
+    ones = torch.ones_like(middles)
+    return torch.stack([column * ones, side * ones, counts[places].double(), middles, 0 * ones], dim=1)
 
 
 def _ranking(function_name: str, needs_negatives: bool, *evidence: Tensor) -> float:

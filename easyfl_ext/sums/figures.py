@@ -70,7 +70,7 @@ def _evidence(
 
 def is_evidence(key: str, batches: list[object], objective: Objective) -> bool:
     """Whether what a site has sent under a key of `kept` is one set of bins or of moments."""
-    kind = next((score.evidence for name, _, score in _scores(objective) if tag_of(score.evidence, name) == key), "")
+    kind = next((score.evidence for name, _, score in scores(objective) if tag_of(score.evidence, name) == key), "")
     parts = batches[0] if len(batches) == 1 and isinstance(batches[0], tuple | list) else ()
     if not all(isinstance(part, Tensor) and part.dtype == torch.float64 and part.ndim == 2 for part in parts):
         return False
@@ -85,31 +85,48 @@ def make_poolable(evaluations: Collection[tuple[Metrics, int]], objective: Objec
 
     Each evaluation comes with its number of rows.
     """
-    kinds = {
+    if kinds := withheld_evidence([measured for measured, _ in evaluations], objective):
+        for measured, rows in evaluations:
+            add_own_values(measured, rows, objective, kinds)
+            settle_evidence(measured, kinds, objective)
+
+
+def withheld_evidence(evaluations: Collection[Metrics], objective: Objective) -> set[str]:
+    """The kinds of evidence that some site has kept."""
+    return {
         score.evidence
-        for name, metric, score in _scores(objective)
-        if any(tag_of(metric + BY_SITE, name) in measured for measured, _ in evaluations)
+        for name, metric, score in scores(objective)
+        if any(tag_of(metric + BY_SITE, name) in measured for measured in evaluations)
     }
-    for metric in {metric for _, metric, score in _scores(objective) if score.evidence in kinds}:
+
+
+def add_own_values(measured: Metrics, rows: int, objective: Objective, kinds: Collection[str]) -> None:
+    """Beside one site's evidence of these kinds, put the figures that it gives."""
+    figures = objective.figures(measured)
+    for name, metric, score in scores(objective):
+        if score.evidence in kinds and not math.isnan(value := figures.get(tag_of(metric, name), math.nan)):
+            measured.add(tag_of(metric + BY_SITE, name), value, rows)
+
+
+def settle_evidence(measured: Metrics, withheld: Collection[str], objective: Objective) -> None:
+    """Of each score leave the evidence or, where some site has withheld that, the sites' own values."""
+    for name, metric, score in scores(objective):
+        if score.evidence not in withheld:
+            measured.discard(tag_of(metric + BY_SITE, name))
+            continue
         objective.warn_once(
             f"'{metric}' is not pooled, as some site's counts by class might rest on fewer than site.min_count rows. "
             f"'{metric}{BY_SITE}' is the mean of the sites that tell their own value, if any does."
         )
-    for measured, rows in evaluations if kinds else ():
-        figures = objective.figures(measured)
-        for name, metric, score in _scores(objective):
-            if score.evidence in kinds:
-                if not math.isnan(value := figures.get(tag_of(metric, name), math.nan)):
-                    measured.add(tag_of(metric + BY_SITE, name), value, rows)
-                measured.tallies.pop(tag_of(score.evidence, name), None)
-                measured.kept.pop(tag_of(score.evidence, name), None)
-        measured.computed, measured.undefined = {}, {}
+        measured.tallies.pop(tag_of(score.evidence, name), None)
+        measured.kept.pop(tag_of(score.evidence, name), None)
+    measured.computed, measured.undefined = {}, {}
 
 
 def tags_by_class(objective: Objective) -> list[str]:
-    return [tag_of(metric, name) for name, metric, own in _scores(objective) if own.evidence in ("outcomes", "rows")]
+    return [tag_of(metric, name) for name, metric, own in scores(objective) if own.evidence in ("outcomes", "rows")]
 
 
-def _scores(objective: Objective) -> Iterator[tuple[str, str, Score]]:
+def scores(objective: Objective) -> Iterator[tuple[str, str, Score]]:
     for name, task in objective.tasks.items():
         yield from ((name, metric, own) for metric, own in task.metrics.items() if isinstance(own, Score))

@@ -1,0 +1,44 @@
+"""A change that one client alone makes to a tensor stays with it, as an offset from the global tensor."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from easyfl_ext.messages import Instruction, Reply
+from easyfl_ext.sums.fixed_point import Terms
+from easyfl_ext.sums.holders import Holders
+from easyfl_ext.sums.terms import UPDATE
+from easyfl_ext.types import Tree
+from easyfl_ext.weights.named import ModelCopier, Weights, load_weights, moved, named_tensors
+
+Restore = Callable[[nn.Module, Tree], nn.Module]
+
+
+def in_present_shape(offsets: Weights, instruction: Instruction, initial: nn.Module, restore: Restore) -> Weights:
+    """The offsets under the names that their tensors have now, as after MAS has put the decoders into groups."""
+    shapes = {name: instruction.weights[name].shape for name in instruction.layout.sent}
+    fitting = {name: offset for name, offset in offsets.items() if shapes.get(name) == offset.shape}
+    if former := {name: offsets[name] for name in offsets.keys() - fitting.keys() & named_tensors(initial).keys()}:
+        load_weights(marked := ModelCopier(initial).copy(), former)
+        marks = {name: named_tensors(marked)[name].detach().clone() for name in former}
+        for name, tensor in named_tensors(restore(marked, instruction.summary)).items():
+            fitting |= {name: former[old] for old, mark in marks.items() if name in shapes and torch.equal(tensor, mark)}
+    return fitting
+
+
+def with_offsets(instruction: Instruction, offsets: Weights) -> Instruction:
+    return replace(instruction, weights=instruction.weights | moved(instruction.weights, offsets))
+
+
+def from_global(reply: Reply, offsets: Weights) -> None:
+    """Measure an update from the global tensors, and not from those that the client began with."""
+    reply.update |= {name: reply.update[name].cpu() + own for name, own in offsets.items() if name in reply.update}
+
+
+def next_offsets(offsets: Weights, terms: Terms, holders: Holders) -> Weights:
+    """What has joined a sum is no longer kept."""
+    changes = {slot: term.values for slot, term in terms.items() if slot.path[0] == UPDATE}
+    kept = {name: own for name, own in offsets.items() if not any(slot.path[1] == name for slot in changes)}
+    return kept | {str(slot.path[1]): torch.as_tensor(changes[slot]).clone() for slot in holders.lone if slot in changes}
