@@ -22,6 +22,10 @@ class Setting(Enum):
     ADAPTIVE_CLIPPING = "privacy.clip_quantile"
     SITES = "real sites"
     LATE_SITES = "server.turn_timeout at real sites"
+    MASKS = "secure aggregation"
+    FEW_CLIENTS = "a run of fewer than three clients"
+    SOME_CLIENTS = "a round that may leave out a client"
+    FIGURES_BY_CLIENT = "test_method=average"
     CLOCK = "the section clock"
     DEADLINE = "clock.deadline"
     OVER_SELECTION = "clock.over_selection"
@@ -64,6 +68,7 @@ _RULE, _CLIPPING = (Setting.ROBUST_RULE,), (Setting.CLIPPING,)
 _OR_SAMPLE, _OR_CLIENT = "or set privacy.unit=sample", "or set privacy.unit=client"
 _ONLY_LOGS = "If the class only logs what it finds there, set only_logs = True on it"
 _ALONE = "Use an attack in which each client acts alone, such as sign_flip, or a backdoor with attack.args.boost"
+_UNMASKED = "set server.secure_aggregation=false, which needs site.shares_updates at each real site"
 _OTHER = "Use another algorithm, or other mixins"
 
 CONFLICTS = (
@@ -197,6 +202,31 @@ CONFLICTS = (
         _SITES,
         "it needs the simulator, as a client's state stays at its site",
         "Let clients send values in extras or track them, and send them values in broadcast",
+    ),
+    # Secure aggregation.
+    Conflict(
+        (
+            *(Need.SINGLE_UPLOADS, Need.GROUPS, Need.QUESTIONS, Need.READS_CLIENTS, Need.HONEST_UPDATES),
+            *(Need.OWN_NOISE, *_RULE, *_CLIPPING, *_CLIENT, Setting.CODEC, Setting.FIGURES_BY_CLIENT),
+        ),
+        (Setting.MASKS,),
+        "that takes each client's part by itself, and the server gets only the sum",
+        f"Leave it out, or {_UNMASKED}",
+    ),
+    Conflict(
+        (
+            *(Setting.SOME_CLIENTS, Setting.LATE_SITES, Setting.CLOCK),
+            *(Need.OWN_SELECTION, Need.OWN_DISTRIBUTION, Need.ASYNCHRONY),
+        ),
+        (Setting.MASKS,),
+        "a sum with a client and one without it would give that client away",
+        f"Let every client take part in every round, or {_UNMASKED}",
+    ),
+    Conflict(
+        (Setting.FEW_CLIENTS,),
+        (Setting.MASKS,),
+        "of two, each would learn the other's part",
+        f"Find a third, or {_UNMASKED}",
     ),
     # Defences, codecs and attacks.
     Conflict(

@@ -138,6 +138,7 @@ class ServerConfig:
     turn_timeout: float | None = option(None, above=0)
     min_sites: int | None = option(None, at_least=1)
     reply_limit_mb: float | None = option(None, above=0)
+    secure_aggregation: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
 
 
 @dataclass
@@ -267,6 +268,7 @@ class PrivacyConfig:
 @dataclass
 class SiteConfig:
     min_count: int = option(5, at_least=1)
+    shares_updates: bool = False
 
 
 #: Sections that a config has only where it sets them.

@@ -18,11 +18,12 @@ from easyfl_ext.privacy.by_client import ClientPrivacy
 from easyfl_ext.privacy.by_sample import SamplePrivacy
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.sums.feature import SecureAggregation
 from easyfl_ext.training.numerics import repeatable
 from easyfl_ext.transforms.codecs import make_codec
 
 #: In the order in which their hooks run.
-FEATURES: tuple[type[Feature], ...] = (HostileClients, ClientPrivacy, SamplePrivacy, SimulatedTime)
+FEATURES: tuple[type[Feature], ...] = (HostileClients, ClientPrivacy, SamplePrivacy, SimulatedTime, SecureAggregation)
 
 
 def prepare(
@@ -75,6 +76,12 @@ def problems_of(conf: DictConfig, is_at_sites: bool = False) -> list[str]:
 def refuse_at_sites(conf: DictConfig) -> None:
     """Before any site is asked."""
     refuse(problems_of(conf, is_at_sites=True))
+
+
+def against_masks(conf: DictConfig, sites: int) -> list[str]:
+    """Why so many real sites cannot mask what they send in this run."""
+    masks, classes = SecureAggregation(conf), choices.choose_classes(conf)
+    return Combination(_traits(conf, *classes, True)[0] | masks.traits() | masks.traits_of_roster(sites)).conflicts()
 
 
 def complete(plan: RunPlan, folder: RunFolder | None) -> None:

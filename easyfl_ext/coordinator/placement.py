@@ -4,7 +4,7 @@ import inspect
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -32,6 +32,7 @@ from easyfl_ext.transport.auto import AutoBackend
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.process import ProcessBackend
 from easyfl_ext.transport.ray_cluster import RayBackend, cluster_device, import_ray, joins_cluster
+from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.weights.named import ModelCopier, own_classes
 
 logger = logging.getLogger(__name__)
@@ -109,6 +110,12 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         lanes=conf.execution.lanes or LANES,
         graphs=_replay_obstacle(conf) is None,
     )
+
+
+def build_simulation(plan: RunPlan, states: StateStore, warn: Callable[[str], None]) -> Simulation:
+    parts = build_runtime(plan, states), plan.batch if plan.conf.execution.batched else None, warn
+    offers = (feature.simulation(*parts) for feature in plan.features)
+    return next(filter(None, offers), None) or Simulation(*parts)
 
 
 def server_device(server_class: type, device: str) -> str:

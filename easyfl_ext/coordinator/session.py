@@ -16,7 +16,7 @@ from easyfl_ext.config.building import as_config
 from easyfl_ext.config.easyfl_keys import with_easyfl_keys
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.coordinator.placement import build_backend, build_runtime, server_device
+from easyfl_ext.coordinator.placement import build_backend, build_simulation, server_device
 from easyfl_ext.coordinator.scoreboard import Scoreboard
 from easyfl_ext.errors import ConfigError, StateError
 from easyfl_ext.inspection import is_built_in
@@ -58,8 +58,8 @@ class Session:
         self.is_evaluated = False
         budget, warn_once = int(conf.execution.state_memory_mb * 2**20), functools.cache(logger.warning)
         self.states = StateStore(folder.states, budget, checkpoint.states if checkpoint else None)
-        device, batch = local_device(conf.device), plan.batch if conf.execution.batched else None
-        self.transport = plan.sites or Simulation(build_runtime(plan, self.states), batch, warn_once)
+        device = local_device(conf.device)
+        self.transport = plan.sites or build_simulation(plan, self.states, warn_once)
         with seeded(conf.seed, "server"):
             self.server = server = _build_server(plan)
         if "round_metrics" not in vars(server):

@@ -10,13 +10,13 @@ from omegaconf import DictConfig
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table.shared import Statistics
 from easyfl_ext.deploy.counts import RowCounts
-from easyfl_ext.sums.figures import tags_by_class, told_figures
 from easyfl_ext.deploy.protocol import Description, Greeting, Holdings, SiteAnswer
 from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.errors import first_line
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, Reply
 from easyfl_ext.planning.plan import RunPlan
+from easyfl_ext.sums.figures import tags_by_class, told_figures
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from easyfl_ext import messages
 from easyfl_ext.deploy.description import first_difference, kinds_of
-from easyfl_ext.sums.figures import is_evidence
 from easyfl_ext.deploy.protocol import printable
 from easyfl_ext.figures.ledger import all_finite
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, Reply
+from easyfl_ext.sums.figures import is_evidence
 from easyfl_ext.tasks import Objective
 from easyfl_ext.transforms.codecs import Coding
 from easyfl_ext.types import Tree

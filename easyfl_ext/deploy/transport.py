@@ -10,7 +10,6 @@ from omegaconf import DictConfig
 from easyfl_ext import messages
 from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.description import model_facts
-from easyfl_ext.sums.figures import make_poolable
 from easyfl_ext.deploy.link import Link
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
@@ -33,6 +32,7 @@ from easyfl_ext.needs import Need, needs_of
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.privacy import dpsgd
 from easyfl_ext.server.base import BaseServer
+from easyfl_ext.sums.figures import make_poolable
 from easyfl_ext.transforms.codecs import Coding, make_codec
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree

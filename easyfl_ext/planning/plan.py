@@ -1,6 +1,6 @@
 """The objects of a run, and the interface through which a feature joins it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext.client.base import BaseClient
+from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.config.settings import Settings, as_settings, escaped
 from easyfl_ext.conflicts import Combination, Trait
 from easyfl_ext.datasets import overview
@@ -28,6 +29,7 @@ from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.transforms import Transform
 from easyfl_ext.transport.base import Transport
+from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.types import Tree
 from easyfl_ext.version import FORMAT, predates
 from easyfl_ext.weights.frozen import FrozenWeights
@@ -79,6 +81,10 @@ class Feature(RoundHooks):
     def worker_classes(self) -> Sequence[type]:
         """Users' classes that a turn needs."""
         return ()
+
+    def simulation(self, runtime: ClientRuntime, batch: Batch | None, warn: Callable[[str], None]) -> Simulation | None:
+        """The way to simulated clients, if the feature has one of its own."""
+        return None
 
     def start(self) -> Schedule | None:
         """Training begins or resumes. Returns the run's schedule, if the feature has one."""

@@ -362,7 +362,7 @@ class BaseServer(EasyFLServer):
         everyone = transport.clients(split)
         # Stops at the first one too many, as there may be millions.
         holders = itertools.islice((cid for cid in everyone if transport.size(cid, split)), len(asked) + 1)
-        figures.is_subset = len(figures.by_client) + figures.untrained < sum(1 for _ in holders) and not predates(3)
+        figures.is_subset = figures.clients < sum(1 for _ in holders) and not predates(3)
         self._by_clients = figures
         if split == "client_test":
             self._client_figures["personal" if personal else "global"] = figures.by_client

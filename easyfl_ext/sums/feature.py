@@ -43,7 +43,7 @@ class SecureAggregation(Feature):
         return in_use({Setting.SOME_CLIENTS: small is not None and f"Client '{small}', with too few samples to train,"})
 
     def outline(self) -> str:
-        return "Secure aggregation: the server gets only sums over all clients."
+        return "Secure aggregation: the server gets only sums over all clients"
 
     def simulation(self, runtime: ClientRuntime, batch: Batch | None, warn: Callable[[str], None]) -> Simulation:
         return SummedSimulation(self.plan, runtime, batch, warn)

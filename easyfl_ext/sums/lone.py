@@ -24,7 +24,9 @@ def in_present_shape(offsets: Weights, instruction: Instruction, initial: nn.Mod
         load_weights(marked := ModelCopier(initial).copy(), former)
         marks = {name: named_tensors(marked)[name].detach().clone() for name in former}
         for name, tensor in named_tensors(restore(marked, instruction.summary)).items():
-            fitting |= {name: former[old] for old, mark in marks.items() if name in shapes and torch.equal(tensor, mark)}
+            fitting |= {
+                name: former[old] for old, mark in marks.items() if name in shapes and torch.equal(tensor, mark)
+            }
     return fitting
 
 
@@ -41,4 +43,6 @@ def next_offsets(offsets: Weights, terms: Terms, holders: Holders) -> Weights:
     """What has joined a sum is no longer kept."""
     changes = {slot: term.values for slot, term in terms.items() if slot.path[0] == UPDATE}
     kept = {name: own for name, own in offsets.items() if not any(slot.path[1] == name for slot in changes)}
-    return kept | {str(slot.path[1]): torch.as_tensor(changes[slot]).clone() for slot in holders.lone if slot in changes}
+    return kept | {
+        str(slot.path[1]): torch.as_tensor(changes[slot]).clone() for slot in holders.lone if slot in changes
+    }

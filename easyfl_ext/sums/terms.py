@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from easyfl_ext.sums import figures
 from easyfl_ext.sums.fixed_point import WIDE_FRACTION, Path, Terms, Vector, term
 from easyfl_ext.sums.holders import FLAG, Holders
 from easyfl_ext.tasks import Objective
-from easyfl_ext.tasks.measuring import UNTRAINED, tag_of
+from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
 from easyfl_ext.tasks.scores import bins_of_histogram, histograms_of_bins
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
@@ -49,27 +50,30 @@ def of_training(reply: Reply, layout: Layout) -> Terms:
                 # A client that has left a tensor as it was hides nobody's change.
                 terms |= term((UPDATE, name), reply.update[name], share) if reply.update[name].any() else {}
     for path, values in _leaves(reply.extras, ("extras",)):
-        terms |= term(path, values)
+        # Nor does it hide anybody's extra for that tensor, such as a control variate.
+        is_idle = path[-1] in layout.sent and not values.any()
+        terms |= _flag("zero", *path) if is_idle else term(path, values)
     return terms | _of_figures("tracked", reply.tracked)
 
 
 def training_reply(total: Vector, holders: Holders, zeros: dict[str, Tensor]) -> Reply:
     """The weighted mean of the updates, with `zeros` where there is none, and the sums of the rest."""
-    reply = Reply("", update=dict(zeros), buffer_weight=1.0, tracked=_figures("tracked", total, holders))
+    has_updates = any(slot.path[0] == "weight" for slot in holders.counts)
+    reply = Reply("", update=dict(zeros) if has_updates else {}, buffer_weight=1.0)
+    reply.tracked = _figures("tracked", total, holders)
     weights = {slot.path[1]: float(total.tensor(slot)) for slot in total.places if slot.path[0] == "weight"}
     if weights and max(weights.values()) < LEAST_WEIGHT:
         raise TrainingError(
             f"The clients' aggregation_weight sums to less than {LEAST_WEIGHT:.0e}, too little for the rounding of a "
             f"masked sum. Scale it up, {_PLAIN}"
         )
+    for path in holders.flags("zero"):
+        _put(reply.extras, path[1:], zeros[str(path[-1])])
     for slot in total.places:
         if slot.path[0] == UPDATE:
             reply.update[str(slot.path[1])] = total.tensor(slot, weights[slot.path[1]])
         elif slot.path[0] == "extras":
-            branch: dict = reply.extras
-            for name in slot.path[1:-1]:
-                branch = branch.setdefault(name, {})
-            branch[slot.path[-1]] = total.tensor(slot)
+            _put(reply.extras, slot.path[1:], total.tensor(slot))
     return reply
 
 
@@ -79,6 +83,8 @@ def of_test(reply: Reply, rows: int, objective: Objective, spec: DataSpec) -> Te
     if UNTRAINED in measured.tallies:
         return _flag(UNTRAINED)
     terms = _flag("evaluated") | _of_figures("tracked", reply.tracked)
+    for key in (tag_of(STRAYS, task) for task in objective.tasks):
+        terms |= _flag(STRAYS, key) if measured.tallies.pop(key, 0) else {}
     for kind in figures.withheld_evidence([measured], objective):
         terms |= _flag("withheld", kind)
     # Nobody knows yet whether another client withholds its evidence.
@@ -101,6 +107,8 @@ def test_replies(total: Vector, holders: Holders, objective: Objective) -> Itera
         (untrained := Reply("")).measured.tally(UNTRAINED, torch.ones((), dtype=torch.long))
         yield untrained
     measured = _figures("measured", total, holders)
+    for key, *_ in holders.flags(STRAYS):
+        measured.tally(str(key), torch.ones((), dtype=torch.long))
     figures.settle_evidence(measured, {str(kind) for kind, *_ in holders.flags("withheld")}, objective)
     # Without a task that one client alone has, the figures are not those of the whole set.
     lone = [slot.path[1] for slot in holders.lone if slot.path[0] == "measured" and slot.path[-1] == "mean"]
@@ -122,6 +130,12 @@ def _leaves(extras: Tree, path: Path) -> Iterator[tuple[Path, Tensor]]:
         yield from _leaves(value, (*path, name)) if isinstance(value, dict) else [((*path, name), value)]
 
 
+def _put(extras: dict[Any, Any], path: Path, values: Tensor) -> None:
+    for name in path[:-1]:
+        extras = extras.setdefault(name, {})
+    extras[path[-1]] = values
+
+
 def _are_modest(*tensors: Tensor) -> bool:
     return all(bool((tensor.double().abs() < _LARGEST**0.5).all()) for tensor in tensors)
 
@@ -133,7 +147,7 @@ def _of_figures(part: str, metrics: Metrics) -> Terms:
             is_finite = abs(total) < _LARGEST
             pair = torch.tensor([total if is_finite else 0.0, weight], dtype=torch.float64)
             terms |= term((part, tag, "mean"), pair) | ({} if is_finite else _flag("not_finite", part, tag))
-    for key, counts in metrics.tallies.items():
+    for key, counts in ((key, counts) for key, counts in metrics.tallies.items() if counts.any()):
         is_finite = bool((counts.double().abs() < _LARGEST).all())
         terms |= term((part, key, "tally"), counts if is_finite else torch.zeros_like(counts))
         terms |= {} if is_finite else _flag("not_finite", part, key)

@@ -47,11 +47,12 @@ class Summed(Transport):
                 f"One client alone trains '{names[0]}'{' and more' * (len(names) > 1)}. That stays with the client, "
                 "and the global model lacks what it has learnt."
             )
+        if any(slot.path[0] == "extras" for slot in holders.lone):
+            self._plan.objective.warn_once("An extra that one client alone sends stays with that client.")
         names = [*download.layout.parameters, *download.layout.buffers]
         starts = zip(names, (start for part in download.starts for start in part), strict=True)
         zeros = {name: torch.zeros((), dtype=start.dtype).expand(start.shape) for name, start in starts}
-        has_updates = any(slot.path[0] == "weight" for slot in holders.counts)
-        self.check(mean := terms.training_reply(total, holders, zeros if has_updates else {}), download)
+        self.check(mean := terms.training_reply(total, holders, zeros), download)
         del total
         for reply in replies:
             reply.weight, reply.bytes = float(reply.size), size_of(holders.summed)
