@@ -2,7 +2,6 @@
 
 import logging
 import re
-import tempfile
 from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
@@ -11,26 +10,28 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 import yaml
-from nvflare.fuel.f3.cellnet.identity import get_cert_common_name
-from nvflare.fuel.f3.drivers.driver_params import DriverParams
-from nvflare.lighter.constants import CtxKey
-from nvflare.lighter.entity import Participant, Project
-from nvflare.lighter.impl.cert import CertBuilder
-from nvflare.lighter.impl.workspace import WorkspaceBuilder
-from nvflare.lighter.provisioner import Provisioner
-from nvflare.lighter.utils import load_crt, load_private_key_file, serialize_cert, serialize_pri_key
 
 from easyfl_ext.config import option
 from easyfl_ext.config.checking import check_values, defaults_of, schema_of
 from easyfl_ext.config.sources import Source, read_source
 from easyfl_ext.deploy.identity import Identity
-from easyfl_ext.errors import ConfigError, StorageError, first_line, suggest
-from easyfl_ext.storage.files import holding, write_atomically, writing
+from easyfl_ext.errors import ConfigError, StorageError, first_line, import_extra, suggest
+from easyfl_ext.storage.files import PRIVATE, holding, write_atomically, writing
+
+try:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec, rsa
+except ImportError:
+    import_extra("cryptography", "deploy")
+    raise
 
 logger = logging.getLogger(__name__)
 SERVER, AUTHORITY = "server", "authority"
-#: FLARE gives each party's certificate 360 days. The root outlives many of those, so parties can renew one by one.
-ROOT_DAYS = 3650
+#: The root outlives many of the parties' certificates, so they can renew one by one.
+PARTY_DAYS, ROOT_DAYS = 360, 3650
+#: An authority from an earlier release has an RSA key.
+Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 NOTICE = timedelta(days=30)
 _ROOT, _ROOT_KEY = "rootCA.pem", "rootCA.key"
 _RENEW = "Run easyfl-ext deploy init --renew where the kits were made, and copy this kit's new certificates/ here."
@@ -104,21 +105,16 @@ class Kit:
 
     @property
     def name(self) -> str:
-        return _read_certificate(self.certificate)[0]
+        subject = _read_certificate(self.certificate).subject
+        return "".join(str(part.value) for part in subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME))
 
     @property
     def expiry(self) -> datetime:
-        return min(_read_certificate(path)[1] for path in (self.certificate, self.root))
+        return min(_read_certificate(path).not_valid_after_utc for path in (self.certificate, self.root))
 
     @property
     def identity(self) -> Identity:
         return Identity(self.key, self.certificate, self.root, tuple(read_settings(Address, self.settings).sites))
-
-    def credentials(self) -> dict[str, str]:
-        """As FLARE's drivers take them."""
-        role = "server" if self.name == SERVER else "client"
-        files = {DriverParams.CA_CERT.value: self.root, f"{role}_cert": self.certificate, f"{role}_key": self.key}
-        return {key: str(path) for key, path in files.items()}
 
     def check(self, as_server: bool) -> None:
         for path in (self.settings, self.root, self.certificate, self.key):
@@ -161,39 +157,57 @@ def make_kits(plan: Plan, folder: Path, renew: bool = False) -> dict[str, Kit]:
 
 def _certify(kits: dict[str, Kit], authority: Path) -> None:
     root, root_key = authority / _ROOT, authority / _ROOT_KEY
-    parties = [Participant("client", name, "federation") for name in kits if name != SERVER]
-    project = Project("federation", "", [Participant("server", SERVER, "federation"), *parties])
-    if root.exists():
-        if _read_certificate(root)[1] < datetime.now(timezone.utc) + NOTICE:
-            raise ConfigError(f"{root} is at the end of its life. Delete {authority}, and run this again with --renew.")
-        try:
-            project.serialized_root_cert, project.root_private_key = root.read_bytes(), load_private_key_file(root_key)
-        except (OSError, ValueError) as error:
-            raise StorageError(f"{root_key} cannot be read ({first_line(error)}). Restore it from a copy.") from None
-    with writing(authority):
-        authority.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Within the authority's folder, so that no key ever lies in the system's temporary one.
-    with writing(authority), tempfile.TemporaryDirectory(dir=authority) as workspace:
-        builders = [WorkspaceBuilder(), CertBuilder(ROOT_DAYS)]
-        made = Provisioner(workspace, builders).provision(project, logger=logging.getLogger("nvflare.provision"))
-        if made.get(CtxKey.BUILD_ERROR):
-            raise StorageError(f"FLARE could not make the certificates: {' '.join(made.get_errors())}")
-        if not root.exists():
-            write_atomically(root_key, serialize_pri_key(made[CtxKey.ROOT_PRI_KEY]), mode=0o600)
-            write_atomically(root, serialize_cert(made[CtxKey.ROOT_CERT]))
-        for name, kit in kits.items():
-            startup = Path(made[CtxKey.CURRENT_PROD_DIR], name, "startup")
-            role = "server" if name == SERVER else "client"
-            kit.certificates.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(kit.root, root.read_bytes())
-            write_atomically(kit.key, (startup / f"{role}.key").read_bytes(), mode=0o600)
-            write_atomically(kit.certificate, (startup / f"{role}.crt").read_bytes())
-
-
-def _read_certificate(path: Path) -> tuple[str, datetime]:
-    """Its owner and its last day."""
+    if not root.exists():
+        _issue("federation", root_key, root, None)
+    certificate = _read_certificate(root)
+    if certificate.not_valid_after_utc < datetime.now(timezone.utc) + NOTICE:
+        raise ConfigError(f"{root} is at the end of its life. Delete {authority}, and run this again with --renew.")
     try:
-        certificate = load_crt(path)
+        key = serialization.load_pem_private_key(root_key.read_bytes(), password=None)
+        if not isinstance(key, Key) or key.public_key() != certificate.public_key():
+            raise ValueError(f"it is not the key of {_ROOT}")
+    except (OSError, ValueError, TypeError) as error:
+        raise StorageError(f"{root_key} cannot be read ({first_line(error)}). Restore it from a copy.") from None
+    for name, kit in kits.items():
+        _issue(name, kit.key, kit.certificate, (certificate, key))
+
+
+def _issue(name: str, key_file: Path, certificate_file: Path, issuer: tuple[x509.Certificate, Key] | None) -> None:
+    """Write a new key and its certificate, with the issuer's beside them. Without an issuer, they are a root's."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    if issuer:
+        # A site may have the root's name, and TLS would then take its certificate for a root.
+        subject = x509.Name([*subject, x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, "federation")])
+    issuer_name, signer = (issuer[0].subject, issuer[1]) if issuer else (subject, key)
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer_name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        # A day early, for a party whose clock is behind.
+        .not_valid_before(now - timedelta(days=1))
+        .not_valid_after(now + timedelta(days=PARTY_DAYS if issuer else ROOT_DAYS))
+        .add_extension(x509.BasicConstraints(ca=not issuer, path_length=None), critical=True)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
+        .sign(signer, hashes.SHA256())
+    )
+    pem, folder = serialization.Encoding.PEM, key_file.parent
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if issuer:
+        write_atomically(folder / _ROOT, issuer[0].public_bytes(pem))
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    write_atomically(key_file, secret, mode=PRIVATE)
+    # Last, since it marks the kit or the authority as made.
+    write_atomically(certificate_file, certificate.public_bytes(pem))
+
+
+def _read_certificate(path: Path) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate(path.read_bytes())
     except (OSError, ValueError):
         raise StorageError(f"{path} is missing or damaged. Restore it from a copy.") from None
-    return str(get_cert_common_name(certificate)), certificate.not_valid_after_utc

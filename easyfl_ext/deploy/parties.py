@@ -11,10 +11,10 @@ from easyfl_ext.config.settings import escaped
 from easyfl_ext.config.sources import Source
 from easyfl_ext.coordinator import RunResult, resuming
 from easyfl_ext.deploy import KIT_NOTE, server
-from easyfl_ext.deploy.flare.server_end import ServerEnd
-from easyfl_ext.deploy.flare.site_end import SiteEnd
 from easyfl_ext.deploy.kits import SERVER, Kit
 from easyfl_ext.deploy.local import local_sites
+from easyfl_ext.deploy.network.server_end import ServerEnd
+from easyfl_ext.deploy.network.site_end import SiteEnd
 from easyfl_ext.deploy.processes import local_link
 from easyfl_ext.deploy.site import Site
 from easyfl_ext.errors import ConfigError

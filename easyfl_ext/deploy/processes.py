@@ -13,8 +13,8 @@ from pathlib import Path
 import yaml
 
 from easyfl_ext.coordinator import runs
-from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.kits import AUTHORITY, SERVER, Kit, Plan, make_kits
+from easyfl_ext.deploy.network.server_end import ServerEnd
 from easyfl_ext.errors import ConfigError, TrainingError
 from easyfl_ext.storage.files import write_atomically, writing
 from easyfl_ext.types import Tree

@@ -10,17 +10,17 @@ import psutil
 import pytest
 import yaml
 
-pytest.importorskip("nvflare")
+pytest.importorskip("cryptography")
 
 import easyfl_ext
 from benchmarks.deploy_parties import CASES, OWN_CLIENT, Parties, config, start_command
 from easyfl_ext import load_config
 from easyfl_ext.cli import main
 from easyfl_ext.config.migration import migrated
-from easyfl_ext.deploy.flare.server_end import ServerEnd
 from easyfl_ext.deploy.handshake import settings_of
 from easyfl_ext.deploy.kits import Plan, make_kits, read_settings
 from easyfl_ext.deploy.local import local_sites
+from easyfl_ext.deploy.network.server_end import ServerEnd
 from easyfl_ext.deploy.protocol import ALLOWANCE, ServerRequest, SiteAnswer, Terms, pack, unpack
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.deploy.site_config import SitePolicy
@@ -90,7 +90,7 @@ def test_a_killed_local_run_leaves_no_process_and_resumes(tmp_path):
     try:
         wait_until(lambda: list(run_dir.glob("checkpoints/*.ckpt")) or not server.is_alive(), 300)
         sites = psutil.Process(server.pid).children(recursive=True)
-        assert all(own.laddr.ip == "127.0.0.1" for own in psutil.Process(server.pid).net_connections())
+        assert all(own.laddr.ip.endswith("127.0.0.1") for own in psutil.Process(server.pid).net_connections())
         assert not any(own.status == psutil.CONN_LISTEN for site in sites for own in site.net_connections())
     finally:
         server.kill()

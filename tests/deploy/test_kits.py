@@ -6,9 +6,11 @@ from unittest.mock import MagicMock
 
 import pytest
 
-pytest.importorskip("nvflare")
+pytest.importorskip("cryptography")
 
-from nvflare.lighter.utils import load_crt
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from easyfl_ext import ConfigError, StorageError
 from easyfl_ext.cli import main
@@ -25,7 +27,58 @@ def keys():
     return {path.parts[1]: path.read_bytes() for path in Path("kits").rglob("*.key")}
 
 
-@pytest.mark.slow
+def load_crt(path):
+    return x509.load_pem_x509_certificate(path.read_bytes())
+
+
+def make_kits_as_flare_did(folder, sites):
+    """As 3dd29e9 had FLARE make them: RSA keys in OpenSSL's old form, these extensions, and no list at a site."""
+    made, pem, now = {}, serialization.Encoding.PEM, datetime.now(timezone.utc)
+    for name in ("federation", "server", *sites):
+        key, is_root = rsa.generate_private_key(65537, 2048), name == "federation"
+        subject = x509.Name.from_rfc4514_string(f"CN={name}" if is_root else f"O=federation,CN={name}")
+        if is_root:
+            signer, issuer = key, subject
+        last_day = now + timedelta(3650 if is_root else 360)
+        builder = x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number(), now, last_day)
+        builder = builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        builder = builder.add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
+        builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), False)
+        if is_root:
+            builder = builder.add_extension(x509.BasicConstraints(True, None), True)
+            builder = builder.add_extension(x509.KeyUsage(True, *[False] * 4, True, True, False, False), True)
+        certificate = builder.sign(signer, hashes.SHA256()).public_bytes(pem)
+        secret = key.private_bytes(pem, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption())
+        if is_root:
+            root, files = certificate, {"authority/rootCA.pem": certificate, "authority/rootCA.key": secret}
+        else:
+            made[name], listed = Kit(folder / name), f"listen: ''\nsites: {sites}\n" if name == "server" else ""
+            own = {"rootCA.pem": root, "own.crt": certificate, "own.key": secret}
+            files = {f"{name}/certificates/{file}": content for file, content in own.items()}
+            files[f"{name}/kit.yaml"] = f"host: 127.0.0.1\nport: 0\n{listed}".encode()
+        for file, content in files.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(content)
+    return made
+
+
+def test_kits_from_flare_get_a_site_its_list_and_a_renewal(capsys):
+    north = make_kits_as_flare_did(Path("kits"), ["north"])["north"]
+    north.check(as_server=False)
+    before, root = keys(), load_crt(north.root)
+    assert north.name == "north" and north.identity.members == ()
+    assert init() == 0
+    assert keys().items() > before.items() and north.identity.members == ("north", "007")
+    assert init("host: h\nsites: [north]", "--renew") == 0
+    assert keys()["north"] != before["north"] and keys()["authority"] == before["authority"]
+    for name in ("server", "north", "007"):
+        load_crt(Kit(f"kits/{name}").certificate).verify_directly_issued_by(root)
+
+    shutil.copy(north.key, "kits/authority/rootCA.key")
+    assert init("host: h\nsites: [east]") != 0
+    assert "it is not the key of rootCA.pem" in capsys.readouterr().err
+
+
 def test_a_local_link_has_new_keys_and_leaves_none_however_it_ends(tmp_path, monkeypatch):
     def secrets():
         return {text for path in tmp_path.rglob("*") if path.is_file() and b"PRIVATE" in (text := path.read_bytes())}
