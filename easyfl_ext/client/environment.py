@@ -10,12 +10,16 @@ import torch
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.missing_tasks import task_shares
 from easyfl_ext.inspection import lacks_consent, overrides
 from easyfl_ext.tasks import Objective
 from easyfl_ext.training.fast.cuda import Stream
 from easyfl_ext.training.fast.lanes import Engine
 from easyfl_ext.transforms import Transform
 from easyfl_ext.weights.frozen import FrozenWeights
+
+#: The shares of so many clients are kept, so that their samples are not read again at each turn.
+REMEMBERED_CLIENTS = 10_000
 
 
 def is_self_contained(cls: type) -> bool:
@@ -37,6 +41,8 @@ class TurnEnvironment:
     frozen: FrozenWeights = field(default_factory=FrozenWeights)
     transforms: tuple[Transform, ...] = ()
     weighs_equally: bool = False
+    #: Whether it is a secret which tasks a client has.
+    hides_tasks: bool = False
     skips_errors: bool = False
     turn_timeout: float | None = None
     #: Where batches may be channels-last: the module classes that have been tried on such.
@@ -53,6 +59,7 @@ class TurnEnvironment:
     lanes: int = 1
     graphs: bool = False
     state_folder: Path = field(init=False)
+    _task_shares: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
 
     @cached_property
     def engine(self) -> Engine:
@@ -71,6 +78,21 @@ class TurnEnvironment:
         splits = {name: getattr(self.data, name) for name in ("train", "test", "val", "client_test")}
         device = torch.device(self.device)
         return replace(self.data, **{name: data.move_to(device) for name, data in splits.items() if data})
+
+    def task_shares(self, cid: str) -> dict[str, float]:
+        """For each optional task of several, the share of a client's training samples that have it."""
+        if not (self.objective.is_multi_task and self.objective.tasks_with_gaps):
+            return {}
+        if cid not in self._task_shares:
+            if len(self._task_shares) >= REMEMBERED_CLIENTS:
+                self._task_shares.clear()
+            self._task_shares[cid] = task_shares(self.data.train.samples(cid), self.objective)
+        return self._task_shares[cid]
+
+    def tasks_of(self, cid: str) -> list[str] | None:
+        """The tasks that a client has training samples of. None where that is all of them, or a secret."""
+        lacking = [] if self.hides_tasks else [task for task, share in self.task_shares(cid).items() if not share]
+        return [task for task in self.objective.tasks if task not in lacking] if lacking else None
 
     def uses_channels_last(self, download: ReceivedModel) -> bool:
         """Not once a server has brought in a class that was never tried, whose `view` might break."""

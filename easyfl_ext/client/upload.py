@@ -75,15 +75,10 @@ def payload_bytes(payload: object) -> int:
 
 def _decoder_shares(runtime: TurnEnvironment, download: ReceivedModel, cid: str) -> dict[str, float]:
     """For each tensor of an optional task's decoder, the share of the client's samples that have the task."""
-    optional = [name for name, task in runtime.objective.tasks.items() if task.optional and name]
-    if not optional:
-        return {}
-    samples, shares = runtime.data.train.samples(cid), {}
-    targets = samples.fetch(torch.arange(len(samples)))[1]
-    for task in optional:
-        share = float(runtime.objective.count(task, targets, len(samples))) / len(samples)
-        share = float(share > 0) if runtime.weighs_equally else share
-        shares.update(dict.fromkeys(download.decoder_tensors.get(task, ()), share))
+    shares = {}
+    for task, share in runtime.task_shares(cid).items():
+        names = download.decoder_tensors.get(task) or runtime.objective.decoders.get(task, ())
+        shares.update(dict.fromkeys(names, float(share > 0) if runtime.weighs_equally else share))
     return shares
 
 

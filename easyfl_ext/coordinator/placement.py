@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from easyfl_ext.client import stacking
 from easyfl_ext.client.environment import is_self_contained
 from easyfl_ext.client.runtime import ClientRuntime
-from easyfl_ext.config.resolve import as_tree
+from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.inspection import lacks_consent
@@ -100,6 +100,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         transforms=tuple(transforms),
         frozen=plan.frozen,
         weighs_equally=conf.server.aggregation_strategy == "equal",
+        hides_tasks=bool(privacy_unit(conf)),
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
         channels_last_classes=own_classes(plan.model) if uses_channels_last(plan) else None,

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sized
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import DataError
-from easyfl_ext.tasks.labels import target_of
+from easyfl_ext.tasks.labels import blank_targets, target_of, with_blanks
 
 Process = Callable[..., object] | None
 
@@ -38,12 +39,13 @@ def join_samples(parts: Mapping[str, TensorSamples]) -> TensorSamples:
     filled = {owner: part for owner, part in parts.items() if len(part)}
     if not filled:
         return next(iter(parts.values()))
+    filled = _with_all_tasks(filled)
     first_owner, first = next(iter(filled.items()))
     for owner, part in filled.items():
         if _shapes(part) != _shapes(first):
             raise DataError(
                 f"A sample of {owner} has the shapes {_shapes(part)}, but one of {first_owner} has {_shapes(first)}. "
-                "All need the same shapes and tasks."
+                "All need the same shapes."
             )
     x = torch.cat([part.x for part in filled.values()])
     if isinstance(first.y, dict):
@@ -51,6 +53,19 @@ def join_samples(parts: Mapping[str, TensorSamples]) -> TensorSamples:
             x, {task: torch.cat([target_of(part.y, task) for part in filled.values()]) for task in first.y}
         )
     return TensorSamples(x, torch.cat([target_of(part.y, "") for part in filled.values()]))
+
+
+def _with_all_tasks(parts: dict[str, TensorSamples]) -> dict[str, TensorSamples]:
+    if not all(isinstance(part.y, dict) for part in parts.values()):
+        return parts
+    blanks = blank_targets(cast(dict[str, Tensor], part.y) for part in parts.values())
+    rows = {task: blank[:1] for task, blank in blanks.items()}
+
+    def completed(part: TensorSamples) -> TensorSamples:
+        blank = {task: row.expand(len(part), *row.shape[1:]) for task, row in rows.items()}
+        return TensorSamples(part.x, with_blanks(cast(dict[str, Tensor], part.y), blank))
+
+    return {owner: completed(part) for owner, part in parts.items()}
 
 
 def _shapes(part: TensorSamples) -> dict[str, tuple[int, ...]]:

@@ -44,7 +44,7 @@ def may_hold_non_finite(data: FederatedDataset, with_gaps: Collection[str] = ())
 
 
 def faults(samples: Samples, with_gaps: Collection[str] = ()) -> list[Fault]:
-    """In the order of their rows. In the tasks `with_gaps`, NaN is a gap."""
+    """In the order of their rows. In the tasks `with_gaps`, a target that is NaN throughout is a gap."""
     found = list[Fault]()
     with seeded("finite"):
         for rows in torch.arange(len(samples)).split(_BATCH_SIZE):
@@ -68,7 +68,7 @@ def _faults_in(rows: Tensor, batch: Batch, with_gaps: Collection[str]) -> Iterat
         if _is_finite(tensor, gaps):
             continue
         for row, values in zip(rows.tolist(), tensor if len(rows) > 1 else [tensor], strict=False):
-            marks = torch.stack([values.isposinf(), values.isneginf(), values.isnan() & (not gaps)])
+            marks = torch.stack([values.isposinf(), values.isneginf(), values.isnan() & ~(values.isnan().all() & gaps)])
             places = (marks if values.ndim == 1 else marks.reshape(3, -1).any(1, keepdim=True)).nonzero().tolist()
             if places:
                 yield Fault(row, name, {(number, sort, column) for sort, column in places})
@@ -79,8 +79,11 @@ def _is_finite(array: Tensor | np.ndarray, has_gaps: bool) -> bool:
         return True
     if isinstance(array, np.ndarray):
         return bool(np.isfinite([array.min(), array.max()]).all())
-    # The extremes need no second array of the same size.
-    return not array.isinf().any() if has_gaps else all(extreme.isfinite() for extreme in array.aminmax())
+    if not has_gaps:
+        # The extremes need no second array of the same size.
+        return all(extreme.isfinite() for extreme in array.aminmax())
+    rows = array.reshape(len(array), -1)
+    return bool((rows.isfinite().all(1) | rows.isnan().all(1)).all())
 
 
 def _held_arrays(value: object, met: set[int]) -> Iterator[Tensor | np.ndarray]:

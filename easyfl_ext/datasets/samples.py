@@ -1,16 +1,19 @@
 """Indexable pools of samples, read a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, default_convert
 
 from easyfl_ext.datasets.collation import Collation, UnequalSamplesError
 from easyfl_ext.errors import DataError
+from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.tasks.labels import blank_targets, with_blanks
 from easyfl_ext.tasks.nested import Batch, Target, list_tensors, map_tensors
 
 #: A function of one sample's input, or of its target.
@@ -100,6 +103,8 @@ class TorchSamples(Samples):
     """A map-style torch `Dataset`, read lazily."""
 
     draws_random = True
+    #: By task, what stands for the target in a pair (x, y) that lacks it.
+    blanks: Mapping[str, Tensor] | None = None
 
     def __init__(self, dataset: Any, collation: Collation | None = None) -> None:
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
@@ -113,10 +118,33 @@ class TorchSamples(Samples):
         return len(self.dataset)
 
     def fetch(self, rows: Tensor) -> Batch:
-        return self.collation([self.dataset[row] for row in rows.tolist()])
+        return self.collation([self._read(row) for row in rows.tolist()])
+
+    def _read(self, row: int) -> object:
+        sample = self.dataset[row]
+        if not self.blanks:
+            return sample
+        x, y, *rest = sample
+        targets = with_blanks(y, self.blanks)
+        return x, targets | {task: torch.as_tensor(targets[task]).to(like) for task, like in self.blanks.items()}, *rest
+
+    def complete_tasks(self, rows: Iterable[int]) -> None:
+        """Where the samples at `rows` are pairs that differ in their tasks, give every sample all of them."""
+        found = []
+        # A sample that cannot be read is for the turn that needs it to report, or to skip.
+        with preserved_streams(), suppress(Exception):
+            for row in rows:
+                found.append(default_convert(dict(self.dataset[row][1].items())))
+        numeric = [{task: torch.as_tensor(own) for task, own in y.items() if _is_numeric(own)} for y in found]
+        blanks = blank_targets(numeric)
+        self.blanks = {
+            task: blank
+            for task, blank in blanks.items()
+            if not all(task in y and not y[task].isnan().all() for y in numeric)
+        }
 
     def sample(self, row: int) -> object:
-        return self.dataset[row] if self.is_ragged else super().sample(row)
+        return self._read(row) if self.is_ragged else super().sample(row)
 
     def labels(self) -> Tensor | None:
         listed = self._listed_labels()
@@ -136,6 +164,10 @@ class TorchSamples(Samples):
 
     def _listed_labels(self) -> Tensor | None:
         return _listed_labels(self.dataset) if self.collation == Collation() else None
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, Tensor | int | float)
 
 
 def _listed_labels(dataset: object) -> Tensor | None:

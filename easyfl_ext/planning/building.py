@@ -23,7 +23,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, lacks_consent, overrides
 from easyfl_ext.models.factory import build_model, default_model_name
 from easyfl_ext.needs import Need
-from easyfl_ext.planning import fingerprint, preflight, targets
+from easyfl_ext.planning import fingerprint, gaps, preflight, targets
 from easyfl_ext.planning.answers import locate_answers
 from easyfl_ext.planning.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
 from easyfl_ext.planning.inputs import find_call
@@ -63,6 +63,7 @@ def build_plan(conf: DictConfig, partition_file: Path | None = None, share: Site
     is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)
     source = fingerprint.of_source(data, follows_seed, is_generated)
     data, partition = _divide(data, conf, needs_client_test, partition_file)
+    data, dealt = gaps.with_dealt_tasks(data, names, conf, partition.seed if partition else conf.seed)
     resolve_client_share(conf, len(data.train.users))
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
     _check_stop_metric(len(data.train.users), conf)
@@ -78,6 +79,7 @@ def build_plan(conf: DictConfig, partition_file: Path | None = None, share: Site
         if objective.is_multi_task and not conf.client.task_str:
             conf.client.tasks = list(objective.tasks)
         plan = RunPlan(conf, client_class, server_class, data, partition, objective, spec, model, batch, source)
+        gaps.allow_gaps(objective, data, dealt, conf)
         targets.complete_objective(objective, data, spec, batch[1], conf)
         _check(plan, target_key)
     # An algorithm's `check_setup` may have frozen more.
@@ -257,6 +259,7 @@ def _adapt_objective(plan: RunPlan, target_key: Key | None) -> None:
     objective.call = find_call(trial, batch, target_key, plan.conf)
     inferred = targets.inferred_tasks(objective, plan.data, plan.conf)
     locate_answers(trial, targets.probes(plan.data.train, batch), objective, plan.conf, inferred)
+    gaps.find_decoders(plan.model, batch, objective)
 
 
 def _splits_to_check(plan: RunPlan) -> dict[str, bool]:

@@ -81,7 +81,7 @@ def build_objective(data: DataBundle, y: Target, names: list[str], conf: DictCon
         if (own := data.tasks.get(SINGLE)) is not None and task is KINDS.get(own.kind):
             task = own
         return Objective({SINGLE: _fit_to_targets(SINGLE, task, y, data, conf)})
-    present = [name for name in y if name != MASK or name in names or name in data.tasks]
+    present = present_tasks(data, y, names)
     for name in names:
         if name not in present:
             raise ConfigError(f"The data has no target '{name}'. {suggest(name, present)}")
@@ -89,6 +89,10 @@ def build_objective(data: DataBundle, y: Target, names: list[str], conf: DictCon
     weights = read_weights(as_tree(conf.client)["task_weights"], names)
     tasks = {name: _fit_to_targets(name, _find_task(name, y[name], data, conf), y[name], data, conf) for name in names}
     return Objective(tasks, weights)
+
+
+def present_tasks(data: DataBundle, y: Mapping[str, object], names: list[str]) -> list[str]:
+    return [name for name in y if name != MASK or name in names or name in data.tasks]
 
 
 def kind_setting(name: str, kind: str) -> str:

@@ -1,8 +1,8 @@
-"""Labels that count in no loss and no figure. Nothing here reads a tensor's value, so a captured step can run it."""
+"""Labels that count in no loss and no figure. The losses read no tensor's value, so a captured step can run them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,12 +19,41 @@ def target_of(target: Target, task: str) -> Tensor:
 
 
 def with_ignored_as(target: Tensor, ignored: Collection[int] = (), mark: int = IGNORED) -> Tensor:
-    """`target` with `mark` in place of each label in `ignored`."""
+    """`target` with `mark` in place of NaN and of each label in `ignored`."""
     # Among bytes, -100 would be 156.
-    labels = target if target.is_floating_point() else target.long()
+    labels = target.masked_fill(target.isnan(), mark) if target.is_floating_point() else target.long()
     for label in ignored:
         labels = labels.masked_fill(labels == label, mark)
     return labels
+
+
+def without_rows(target: Tensor, lacking: Tensor) -> Tensor:
+    """`target` with the mark of a missing one, NaN or -100, throughout the samples where `lacking` is true."""
+    rows = lacking.to(target.device).view(-1, *[1] * (target.ndim - 1))
+    return (
+        target.masked_fill(rows, torch.nan) if target.is_floating_point() else target.long().masked_fill(rows, IGNORED)
+    )
+
+
+def blank_targets(targets: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """For each task that any of these has, a missing target like the first that is no NaN."""
+    examples: dict[str, Tensor] = {}
+    known: set[str] = set()
+    for task, target in (entry for y in targets for entry in y.items()):
+        if task not in known:
+            examples[task] = target
+            known |= set() if _is_nan(target) else {task}
+    return {task: without_rows(target[None], torch.tensor([True]))[0] for task, target in examples.items()}
+
+
+def with_blanks(y: Mapping[str, Any], blanks: Mapping[str, Tensor]) -> dict[str, Any]:
+    """`y` with a blank for each task that it leaves out or has only NaN for, which would make floats of labels."""
+    return {**blanks, **{task: target for task, target in y.items() if task not in blanks or not _is_nan(target)}}
+
+
+def _is_nan(target: object) -> bool:
+    values = torch.as_tensor(target)
+    return values.is_floating_point() and bool(values.isnan().all())
 
 
 def count_labelled(target: Tensor, ignored: Collection[int] = ()) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 
+from easyfl_ext.tasks.gaps import with_gaps
 from easyfl_ext.tasks.objective import Objective, read_weights
 from easyfl_ext.tasks.scope import current_turn
 from easyfl_ext.tasks.taskonomy import WEIGHT_ORDER, task_names, taskonomy_tasks
@@ -29,4 +30,6 @@ def get_losses(task_str: str, rotate_loss: bool = False, task_weights: object = 
                 f"get_losses reads the text '{task_weights}' in the order {order}, as the original MAS code does, "
                 f"but client.task_weights goes by {task_str}. Give a dict by task, which both read alike."
             )
-    return Objective({name: known[name] for name in names}, weights)
+    run = turn.objective if (turn := current_turn.get()) else None
+    gaps = run.tasks_with_gaps if run else []
+    return Objective({name: with_gaps(known[name]) if name in gaps else known[name] for name in names}, weights)

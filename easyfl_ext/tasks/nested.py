@@ -93,3 +93,8 @@ def entry(value: object, key: Key) -> object:
     if isinstance(key, str):
         return getattr(value, key, None)
     return value[key] if isinstance(value, tuple | list) and -len(value) <= key < len(value) else None
+
+
+def rows_of(value: Value, rows: Tensor) -> Value:
+    """`value` with only the samples where `rows` is true, in each tensor that has a row for each sample."""
+    return map_tensors(lambda part: part[rows] if part.shape[:1] == rows.shape else part, value)

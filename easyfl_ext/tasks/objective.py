@@ -15,7 +15,7 @@ from easyfl_ext.tasks import measuring
 from easyfl_ext.tasks.calling import Call, loss_in, widened
 from easyfl_ext.tasks.labels import target_of
 from easyfl_ext.tasks.measuring import tag_of
-from easyfl_ext.tasks.nested import Key, Target, entry
+from easyfl_ext.tasks.nested import Key, Target, entry, rows_of
 from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.task import MASK, Task
 from easyfl_ext.tasks.taskonomy import TASK_LETTERS
@@ -42,11 +42,13 @@ class Objective:
     takes_model_loss: bool = False
     #: Whether the answer at each position is for the next position's label, as a causal language model's is.
     predicts_next: bool = False
+    #: By task, the tensors that it alone uses, where the model has no `decoders` to tell them.
+    decoders: dict[str, list[str]] = field(default_factory=dict)
     _told: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks the newer fields.
-        vars(self).update({"items": {}, "call": Call(), "_told": set(), **state})
+        vars(self).update({"items": {}, "call": Call(), "decoders": {}, "_told": set(), **state})
 
     @property
     def is_multi_task(self) -> bool:
@@ -128,8 +130,17 @@ class Objective:
 
     def count(self, name: str, targets: Target, samples: int) -> Tensor | int:
         """The weight of a batch in a task's mean."""
-        count = self.tasks[name].count
-        return samples if count is None else count(target_of(targets, name))
+        task = self.tasks[name]
+        if task.count is not None:
+            return task.count(target_of(targets, name))
+        return samples if task.present is None else task.present(target_of(targets, name)).sum()
+
+    def having(self, name: str, targets: Target, samples: int) -> float:
+        """How many of a batch's samples have an optional task."""
+        if (present := self.tasks[name].present) is None:
+            return float(self.count(name, targets, samples))
+        rows = present(target_of(targets, name))
+        return int(rows.sum()) * samples / len(rows)
 
     def measure(
         self, output: object, target: Target, samples: int, into: Metrics, loss_fn: Callable[..., Tensor] | None = None
@@ -143,8 +154,11 @@ class Objective:
             measuring.add_batch(SINGLE, task, answer, labels, samples, loss, loss_fn if is_own else task.loss, into)
             return
         for name, loss in self.task_losses(output, target).items():
-            task = self.tasks[name]
-            measuring.add_batch(name, task, *self.compared(output, target, name), samples, loss, task.loss, into)
+            task, compared, count = self.tasks[name], self.compared(output, target, name), samples
+            if task.present and not (rows := task.present(compared[1])).all():
+                compared, count = rows_of(compared, rows), int(rows.sum())
+            if count:
+                measuring.add_batch(name, task, *compared, count, loss, task.loss, into)
 
     def figures(self, metrics: Metrics) -> dict[str, float]:
         """The figures of an evaluation, with `loss` as the weighted sum where there are several tasks.

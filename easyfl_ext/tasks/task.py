@@ -50,6 +50,8 @@ class Task:
     batch_means: Collection[str] = ()
     #: Whether `loss` adds its samples up. A test gives their mean all the same.
     loss_is_sum: bool = False
+    #: For an optional task: from a batch's target to whether each sample has it. Metrics then see only those that do.
+    present: Callable[[Tensor], Tensor] | None = None
 
     def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks this field, and the class has no default for it.

@@ -1,7 +1,7 @@
 """What a server needs of the way to its clients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NoReturn, Protocol, TypeVar, cast
 
@@ -83,6 +83,14 @@ class Transport(ABC):
 
     def discard(self, cid: str) -> None:  # noqa: B027 (optional)
         """Say that a client's last training reply will not be accepted, so that its new state need not be held."""
+
+    def tasks(self, cid: str) -> Collection[str] | None:
+        """The tasks that a client has training samples of. None where it has all, or they are not known.
+
+        Args:
+            cid: The client's id.
+        """
+        return None
 
     # Shortcuts. They may be quicker than `exchange`, and give the same bits.
 

@@ -68,6 +68,9 @@ class Simulation(Transport):
     def size(self, cid: str, split: str) -> int:
         return getattr(self.runtime.data, split).size(cid)
 
+    def tasks(self, cid: str) -> list[str] | None:
+        return self.runtime.tasks_of(cid)
+
     def exchange(self, instruction: Instruction, cids: Sequence[str]) -> Iterator[Reply]:
         return (self.runtime.answer(instruction, cid) for cid in cids)
 

@@ -1,0 +1,112 @@
+"""Finds the tasks that some samples lack, and which of a model's tensors belong to each."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+
+from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.contents import SPLITS
+from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
+from easyfl_ext.datasets.missing_tasks import deal_tasks
+from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.errors import ConfigError
+from easyfl_ext.planning.choices import is_built_in_data
+from easyfl_ext.planning.targets import first_batch, present_tasks
+from easyfl_ext.seeding import seeded
+from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.decoders import decoder_paths
+from easyfl_ext.tasks.gaps import is_present, with_gaps
+from easyfl_ext.tasks.nested import Batch, Target, entry, list_tensors
+from easyfl_ext.training.batches import move_batch
+from easyfl_ext.training.gradients import gradients_of, trainable
+from easyfl_ext.version import predates
+from easyfl_ext.weights.named import ModelCopier, floating_type, named_tensors
+
+logger = logging.getLogger(__name__)
+#: Of a split that is read lazily, the first sample of so many clients is looked at, and so many from all over it.
+_CLIENTS, _SPREAD_SAMPLES = 2000, 256
+
+
+def with_dealt_tasks(data: DataBundle, names: list[str], conf: DictConfig, seed: int) -> tuple[DataBundle, list[str]]:
+    """The data under `data.tasks_per_client`, and the tasks that were dealt."""
+    if (each := conf.data.get("tasks_per_client")) is None:
+        return data, []
+    with seeded(conf.seed, "tasks"):
+        y = first_batch(data.train)[1]
+    if not isinstance(y, Mapping):
+        raise ConfigError("data.tasks_per_client deals several tasks to the clients, and this data has one. Unset it.")
+    tasks = names or present_tasks(data, y, names)
+    return (data, []) if each >= len(tasks) else (deal_tasks(data, tasks, each, seed), tasks)
+
+
+def allow_gaps(objective: Objective, data: DataBundle, dealt: list[str], conf: DictConfig) -> None:
+    """Let the tasks that some sample lacks pass over it."""
+    if dealt and set(dealt) != objective.tasks.keys():
+        raise ConfigError("The model lacks some of the tasks that data.tasks_per_client deals. Set client.tasks.")
+    lacking = set(dealt)
+    # A built-in data set says itself which of its tasks are optional.
+    if objective.is_multi_task and not (dealt or is_built_in_data(conf) or predates(3)):
+        label, tasks = conf.data.ignored_label, objective.tasks
+        # Beside classes, the label is theirs alone: as an amount, 0 or -1 may mean what it says.
+        if label is not None and not any(label in task.ignored for task in tasks.values()):
+            tasks.update({name: replace(task, ignored=(*task.ignored, label)) for name, task in tasks.items()})
+        ignored = {name: task.ignored for name, task in tasks.items() if not task.optional}
+        splits = {id(split): split for name in SPLITS if (split := getattr(data, name)) is not None}
+        with seeded(conf.seed, "tasks"):
+            for y in (y for split in splits.values() for y in _surveyed(split)):
+                targets = {
+                    name: target for name in ignored if isinstance(target := entry(y, name), Tensor) and target.numel()
+                }
+                lacking |= {name for name, target in targets.items() if not is_present(target, ignored[name]).all()}
+        if lacking:
+            logger.info("Some samples lack %s, and count only in their other tasks.", ", ".join(sorted(lacking)))
+    objective.tasks.update({name: with_gaps(objective.tasks[name]) for name in lacking})
+
+
+def _surveyed(data: FederatedDataset) -> Iterator[Target]:
+    """All the targets that are in memory, or else some of each client's."""
+    if not data.size(None):
+        return
+    source = data.pool if isinstance(data, IndexedDataset) else data.samples()
+    while hasattr(source, "base"):
+        source = source.base
+    if isinstance(source, TensorSamples) and source.decode is None:
+        yield source.y
+        return
+    samples, users = data.samples(), data.users
+    spread = torch.linspace(0, len(samples) - 1, min(len(samples), _SPREAD_SAMPLES), dtype=torch.long)
+    starts = torch.tensor([0, *(data.size(users[at]) for at in range(min(len(users), _CLIENTS)))]).cumsum(0)
+    for row in torch.cat([spread, starts[starts < len(samples)]]).unique().split(1):
+        # A sample that cannot be read is for the turn that needs it to report, or to skip.
+        with suppress(Exception):
+            yield samples.fetch(row)[1]
+
+
+def find_decoders(model: nn.Module, batch: Batch, objective: Objective) -> None:
+    """For a model without `decoders`: a task's decoder is the modules that no other task's output depends on."""
+    if not any(task.present for task in objective.tasks.values()) or decoder_paths(model):
+        return
+    trial = ModelCopier(model).copy().eval()
+    x, y = move_batch(batch, "cpu", floating_type(trial))[:2]
+    try:
+        output = objective.call(trial, x, y)
+    except Exception as error:
+        raise ConfigError(
+            "Some clients lack a task, and the model does not show which of its parts are that task's. "
+            "Keep them in model.decoders, a ModuleDict by task."
+        ) from error
+    names, modules = {parameter: name for name, parameter in trial.named_parameters()}, {}
+    for task in objective.tasks:
+        sums = [part.sum() for part in list_tensors(objective.task_answer(output, task)) if part.requires_grad]
+        reached = gradients_of(torch.stack(sums).sum(), trainable(trial), retain_graph=True) if sums else {}
+        modules[task] = {names[parameter].rpartition(".")[0] for parameter in reached}
+    users = Counter(module for reached in modules.values() for module in reached)
+    for task, reached in modules.items():
+        alone = {module for module in reached if users[module] == 1}
+        objective.decoders[task] = [name for name in named_tensors(trial) if name.rpartition(".")[0] in alone]
