@@ -3,20 +3,23 @@
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 
 from omegaconf import DictConfig
 
 from easyfl_ext.datasets.readers import text
 from easyfl_ext.datasets.readers.table.shared import Statistics
 from easyfl_ext.deploy.counts import RowCounts
-from easyfl_ext.deploy.protocol import Description, Greeting, Holdings, SiteAnswer
+from easyfl_ext.deploy.masked_part import MaskedPart, Summands
+from easyfl_ext.deploy.protocol import Declined, Description, Greeting, Holdings, SignedKey, SiteAnswer, Waiting
 from easyfl_ext.deploy.site_config import SitePolicy
-from easyfl_ext.errors import first_line
+from easyfl_ext.errors import TrainingError, first_line
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, Reply
 from easyfl_ext.planning.plan import RunPlan
+from easyfl_ext.sums import terms
 from easyfl_ext.sums.figures import tags_by_class, told_figures
+from easyfl_ext.sums.fixed_point import term
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -40,8 +43,9 @@ class FinishedTurn:
 class SiteGate:
     """`least` is the run's `site.min_count`. A table's rare values are gone before anything is computed from it."""
 
-    def __init__(self, config: SitePolicy, least: int) -> None:
-        self._options, self._has_budget, self.least = config.options, config.budget is not None, least
+    def __init__(self, config: SitePolicy, least: int, is_masked: bool) -> None:
+        self._options, self.least = config.options, least
+        self._is_masked, self._tells_figures = is_masked, config.tells_figures(is_masked)
 
     # What may be asked.
 
@@ -90,10 +94,9 @@ class SiteGate:
             raise MessageError("the site has no such samples that it may evaluate on")
 
     def sizes(self, counts: RowCounts) -> dict[str, int]:
-        """A held-out set is told as empty if it is too small, or if the site's budget forbids figures without noise."""
-        shares = self._options.shares_figures or not self._has_budget
+        """A held-out set is told as empty if it is too small, or if the site tells no figures in such a run."""
         return {
-            split: size if split == "train" or (shares and counts.labelled[split] >= self.least) else 0
+            split: size if split == "train" or (self._tells_figures and counts.labelled[split] >= self.least) else 0
             for split, size in counts.sizes.items()
         }
 
@@ -106,17 +109,54 @@ class SiteGate:
         match content:
             case None:
                 return SiteAnswer(), None
+            case Waiting():
+                return SiteAnswer("waiting"), None
+            case Declined():
+                return SiteAnswer("declined", str(content)), None
             case MessageError():
                 return SiteAnswer("refused", str(content)), None
             case Exception():
                 return SiteAnswer("failed", self._reason(content)), None
-            case FinishedTurn():
+            case MaskedPart():
+                return SiteAnswer(content=content.clear, state=content.state, slots=content.slots), None
+            case FinishedTurn() if not self._is_masked:
                 return SiteAnswer(state=content.state), self._reply(content)
             case Description():
                 return SiteAnswer(content=asdict(_without_single_texts(content))), None
-            case Greeting() | Statistics() | Holdings() if not any(0 < own < self.least for own in _counts_in(content)):
+            case SignedKey():
+                return SiteAnswer(content=asdict(content)), None
+            case Greeting() | Holdings() if self._rests_on_enough(content):
+                return SiteAnswer(content=asdict(content)), None
+            case Statistics() if self._rests_on_enough(content) and not self._is_masked:
                 return SiteAnswer(content=asdict(content)), None
         raise TypeError(f"This {type(content).__name__} may not leave the site.")
+
+    def summands(self, content: object) -> Summands:
+        """Under masks, what may join a sum. `let_out` passes it once it is masked."""
+        match content:
+            case None:
+                return Summands({}, {"size": 0, "warnings": []})
+            case FinishedTurn(instruction=instruction, plan=plan):
+                reply, rows = self._reply(content), self.sizes(content.counts)[instruction.split]
+                try:
+                    terms.require_done(reply)
+                    if instruction.action == "train":
+                        found = terms.of_training(reply, instruction.layout)
+                    else:
+                        found = terms.of_test(reply, rows, plan.objective, plan.spec)
+                except TrainingError as error:
+                    raise MessageError(str(error)) from None
+                return Summands(found, {"size": reply.size, "warnings": reply.warnings})
+            case Statistics() if self._rests_on_enough(content):
+                found = {}
+                for name, (count, mean, deviation) in ((name, astuple(own)) for name, own in content.numbers.items()):
+                    sums = terms.sums_of(count, mean, count * deviation * deviation)
+                    found |= term(("column", name), sums) if count else {}
+                return Summands(found, asdict(replace(content, numbers={})))
+        raise TypeError(f"This {type(content).__name__} may not leave the site.")
+
+    def _rests_on_enough(self, content: Greeting | Statistics | Holdings) -> bool:
+        return not any(0 < count < self.least for count in _counts_in(content))
 
     def _reason(self, error: Exception) -> str:
         """An error's text may quote a cell."""

@@ -6,7 +6,7 @@ import math
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -19,6 +19,8 @@ from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
 from easyfl_ext.deploy.description import first_difference, model_difference, problem_of
 from easyfl_ext.deploy.link import Link
+from easyfl_ext.deploy.masked_sites import masked_sum
+from easyfl_ext.deploy.poll import Poll
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
     TOLD_FORM_KEYS,
@@ -27,17 +29,20 @@ from easyfl_ext.deploy.protocol import (
     Holdings,
     ModelFacts,
     ServerRequest,
+    SignedKey,
     Step,
     Terms,
     pack,
     printable,
 )
 from easyfl_ext.deploy.server_keys import split
-from easyfl_ext.deploy.transport import Agreement, Member, Poll
-from easyfl_ext.errors import ConfigError
-from easyfl_ext.messages import parsed
+from easyfl_ext.deploy.transport import Agreement, Member
+from easyfl_ext.errors import ClientError, ConfigError
+from easyfl_ext.messages import MessageError, parsed
 from easyfl_ext.privacy.by_sample import plan_turns
 from easyfl_ext.server.base import BaseServer
+from easyfl_ext.sums.holders import Holders
+from easyfl_ext.sums.terms import moments_of
 from easyfl_ext.types import Tree
 
 logger = logging.getLogger(__name__)
@@ -46,21 +51,32 @@ Told = TypeVar("Told")
 START_SECONDS = 60.0
 #: The server builds a model of the shapes that it is told.
 MOST_VALUES = 10**8
+_ACTIVITIES = {
+    "greet": "greeting the sites",
+    "keys": "agreeing on keys",
+    "tally": "summing the tables' statistics",
+    "describe": "counting the sites' samples",
+    "build": "comparing the sites' models",
+}
 
 
 class Start:
     """The sites that are still in, through the steps that lead to an `Agreement`."""
 
-    def __init__(self, link: Link, conf: DictConfig, name: str) -> None:
+    def __init__(self, link: Link, conf: DictConfig, name: str, against_masks: Sequence[str]) -> None:
         self._link, self._conf, self._present = link, conf, list(link.sites)
         self._least, self._faults = conf.server.min_sites or len(link.sites), list[str]()
         self._terms = Terms(secrets.token_hex(6), re.sub(r"^\W|[^\w.,=+-]", "_", name)[:150], settings_of(conf))
+        self._terms.sites, self._terms.is_masked = list(link.sites), conf.server.secure_aggregation is True
+        self._against_masks, self._is_declined = against_masks, False
         self._descriptions: dict[str, Description] = {}
 
     def agree(self, server_class: type[BaseServer]) -> Agreement:
         conf, terms = self._conf, self._terms
         logger.info("Waiting for the sites: %s.", ", ".join(self._present))
         greetings = self._greet()
+        if terms.is_masked:
+            terms.keys = self._ask("keys", SignedKey)
         if surveys := {site: own.table for site, own in greetings.items() if own.table}:
             self._share_table(surveys)
         members, unlike_forms = self._count(greetings), self._adopt_forms(greetings)
@@ -110,11 +126,40 @@ class Start:
         # Texts have classes to agree on, and no features.
         self._terms.table = shared.SharedTable(schema, None if schema.features else {}, [])
         if schema.features:
-            parts = self._ask("tally", shared.Statistics, lambda own: shared.fits(own, schema))
-            self._terms.table = shared.agree_on_preprocessing(schema, list(parts.values()))
+            self._terms.table = shared.agree_on_preprocessing(schema, self._tally(schema))
         for name, classes in schema.targets.items():
             kind = "regression" if classes is None else f"classification into {shared.listed(classes)}"
             logger.info("Target %s: %s. data.target_types at the sites overrules this.", shared.shown(name), kind)
+
+    def _tally(self, schema: shared.Schema) -> list[shared.Statistics]:
+        if not self._terms.is_masked:
+            return list(self._ask("tally", shared.Statistics, lambda own: shared.fits(own, schema)).values())
+
+        def requests(holders: Holders) -> dict[str, bytes]:
+            return dict.fromkeys(self._present, pack(ServerRequest("tally", self._terms, holders=holders.table)))
+
+        try:
+            total, holders, answers = masked_sum(self._link, requests, Holders({}), ALLOWANCE, _ACTIVITIES["tally"])
+            parts = [parsed(shared.Statistics, answer.content) for answer in answers.values()]
+        except (ClientError, MessageError) as error:
+            raise ConfigError(f"The run cannot start. {error}") from None
+        if holders.lone:
+            site = self._present[holders.table[holders.lone[0].text].index("1")]
+            raise ConfigError(
+                f"Only the site '{site}' has values in the column '{printable(holders.lone[0].path[-1])}', so a masked "
+                "sum would show its mean. Leave it out of data.features or data.targets at every site."
+            )
+        names = [name for name, kind in (schema.features | schema.targets).items() if not kind]
+        pooled = dict(empty := dict.fromkeys(names, shared.Moments(0, 0.0, 0.0)))
+        for slot in (slot for slot in total.places if slot.kind == "exact" and slot.shape == (3,)):
+            count, mean, squares = moments_of(*total.fractions(slot))
+            pooled[str(slot.path[-1])] = shared.Moments(int(count), mean, math.sqrt(squares / (count or 1)))
+        # The first part stands for all rows, and each of the others tells only its categories and gaps.
+        first = replace(parts[0], rows=sum(part.rows for part in parts), numbers=pooled)
+        parts = [first, *(replace(part, rows=0, numbers=empty) for part in parts[1:])]
+        if not all(shared.fits(part, schema) for part in parts):
+            raise ConfigError("The run cannot start. The sites' counts and columns do not fit the run.")
+        return parts
 
     def _adopt_forms(self, greetings: dict[str, Greeting]) -> list[str]:
         """Have `predict` read a file as the sites read theirs. Returns the keys in which they differ."""
@@ -158,8 +203,10 @@ class Start:
 
     def _ask(self, step: Step, kind: type[Told], is_sound: Callable[[Told], bool] = bool) -> dict[str, Told]:
         timeout = self._conf.server.turn_timeout and max(self._conf.server.turn_timeout, START_SECONDS)
-        poll = Poll(self._link, dict.fromkeys(self._present, pack(ServerRequest(step, self._terms))), ALLOWANCE)
+        requests = dict.fromkeys(self._present, pack(ServerRequest(step, self._terms)))
+        poll = Poll(self._link, requests, ALLOWANCE, _ACTIVITIES[step])
         poll.run(lambda _, answer, __: parsed(kind, answer.content), timeout, lambda: self._least - len(poll.answers))
+        self._is_declined |= any("shares_updates" in poll.faults[site] for site in poll.declined)
         for site in list(self._present):
             if site in poll.answers and not is_sound(poll.answers[site]):
                 poll.refuse(site, "its counts and shapes do not fit the run")
@@ -187,8 +234,13 @@ class Start:
 
     def _require_enough(self) -> None:
         if len(self._present) < self._least:
-            way_on = " To start without some sites, set server.min_sites." * (bool(self._present) and self._least > 1)
-            raise ConfigError(f"The run cannot start. {' '.join(self._faults[:3])}{way_on}")
+            may_go_on = bool(self._present) and self._least > 1 and not self._terms.is_masked
+            way_on = " To start without some sites, set server.min_sites." * may_go_on
+            if self._is_declined and self._against_masks:
+                way_on = f" Why the run has no masks: {self._against_masks[0]}"
+            raise ConfigError(
+                f"The run cannot start. {' '.join(self._faults[: 1 if self._is_declined else 3])}{way_on}"
+            )
 
 
 def settings_of(conf: DictConfig) -> Tree:

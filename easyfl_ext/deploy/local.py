@@ -13,6 +13,7 @@ from easyfl_ext.planning.building import load_data, resolve_client_share
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.training.numerics import allowed_cores, repeatable
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 #: Each is a process that holds torch and the data.
 MOST_SITES = 64
@@ -43,6 +44,9 @@ def local_sites(conf: Source) -> dict[str, Tree]:
         "data": {key: as_tree(resolved)["data"][key] for key in ("root", "partition_file")},
         "execution": {"threads": resolved.execution.threads or threads},
     }
+    if predates(3):
+        # The run began without masks, and whoever resumes it speaks for all its sites.
+        settled["site"] = {"shares_updates": True}
     if "privacy" in own:
         # The budget is the run's, and not one on which each site insists.
         settled["privacy"] = {"epsilon": None}

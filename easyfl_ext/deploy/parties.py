@@ -36,14 +36,16 @@ def run_server(kit: Kit, conf: Source, *, trust: bool = False) -> RunResult:
         return server.serve(given, link, folder.path, trust=trust)
 
 
-def run_site(kit: Kit, conf: Source, *, trust: bool = False) -> None:
-    """Answer the server until it says that the run is over."""
+def run_site(kit: Kit, conf: Source, *, serves: bool = False, trust: bool = False) -> None:
+    """Answer the server until its run is over. A site that `serves` stays, and each study waits for approval."""
     kit.check(as_server=False)
     level = resolve({"tracking": read_layers(conf).get("tracking")})[0].tracking.log_level
     with kit.locked(), run_logging(level) as log:
         log.open(kit.log)
-        with SiteEnd(kit, Site(kit.name, conf, kit.runs, trust=trust)) as end:
-            end.answer_until_finished()
+        approval = "manual" if serves else "auto"
+        site = Site(kit.name, conf, kit.runs, identity=kit.identity, approval=approval, trust=trust)
+        with SiteEnd(kit, site) as end:
+            end.answer_for_ever() if serves else end.answer_until_finished()
 
 
 def run_local(conf: Source, *, trust: bool = False) -> RunResult:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import struct
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from easyfl_ext.datasets.bundle import DataSpec
@@ -20,9 +20,26 @@ MB = 2**20
 ALLOWANCE = 32 * MB
 #: What a site tells of how its table is written. `real_values` stays there, as it quotes cells.
 TOLD_FORM_KEYS = tuple(key for key in FORM_KEYS if key != "real_values")
-Step = Literal["greet", "tally", "describe", "build", "turn", "finish"]
+Step = Literal["greet", "keys", "tally", "describe", "build", "turn", "finish"]
 Header = TypeVar("Header", "ServerRequest", "SiteAnswer")
 _LENGTH = struct.Struct("<Q")
+
+
+class Declined(MessageError):
+    """A site will not take part in this run."""
+
+
+class Waiting(Exception):
+    """A site's people have yet to decide on a study. The text is its id."""
+
+
+@dataclass
+class SignedKey:
+    """A site's certificate as PEM, and in hexadecimal its public key for one run's masks, with its signature."""
+
+    certificate: str
+    public: str
+    signature: str
 
 
 @dataclass
@@ -36,9 +53,17 @@ class Terms:
     settings: Tree
     table: SharedTable | None = None
     outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    #: The run's sites in order, whether they mask what they send, and each one's key for that.
+    sites: list[str] = field(default_factory=list)
+    is_masked: bool = False
+    keys: dict[str, SignedKey] = field(default_factory=dict)
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
+        # Sites have stored the digests of format 2, whose terms had none of the last three.
+        known = {
+            name: value for name, value in vars(self).items() if value or name not in ("sites", "is_masked", "keys")
+        }
+        return hashlib.sha256(json.dumps(known, default=vars).encode()).hexdigest()
 
 
 @dataclass
@@ -52,18 +77,22 @@ class ServerRequest:
     rounds: int = 0
     #: For a site that missed the start, or was left out of it: the `Description` that it must fit, as plain values.
     expected: Tree = field(default_factory=dict)
+    #: For a masked sum, the table of its `Holders`.
+    holders: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class SiteAnswer:
-    """A site has `refused` what it will not do, and `failed` where its own code or data was at fault."""
+    """A site has `refused` a request or `declined` the run, and `failed` where its own code or data was at fault."""
 
-    status: Literal["done", "refused", "failed"] = "done"
+    status: Literal["done", "waiting", "refused", "declined", "failed"] = "done"
     reason: str = ""
-    #: A `Greeting`, `Statistics`, `Holdings` or `Description`, as plain values.
+    #: A `Greeting`, `SignedKey`, `Statistics`, `Holdings` or `Description`, as plain values.
     content: Tree = field(default_factory=dict)
     #: The name of the state that a training turn has staged.
     state: str = ""
+    #: In a masked sum, the slots that the site holds.
+    slots: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -127,12 +156,12 @@ class Description:
     frozen: list[str]
 
 
-def pack(header: ServerRequest | SiteAnswer, message: bytes = b"") -> bytes:
-    text = json.dumps({"version": VERSION, **asdict(header)}).encode()
-    return b"".join((_LENGTH.pack(len(text)), text, message))
+def pack(header: ServerRequest | SiteAnswer, *message: bytes | memoryview) -> bytes:
+    text = json.dumps({"version": VERSION, **vars(header)}, default=vars).encode()
+    return b"".join((_LENGTH.pack(len(text)), text, *message))
 
 
-def unpack(kind: type[Header], payload: bytes) -> tuple[Header, bytes]:
+def unpack(kind: type[Header], payload: bytes) -> tuple[Header, memoryview]:
     """Undo `pack`, or raise a `MessageError`."""
     try:
         if (length := _LENGTH.unpack_from(payload)[0]) > ALLOWANCE:
@@ -146,9 +175,9 @@ def unpack(kind: type[Header], payload: bytes) -> tuple[Header, bytes]:
             f"it comes from {printable(version)}, and this is {VERSION}. "
             "Install the same release at the server and at every site"
         )
-    return parsed(kind, header), payload[_LENGTH.size + length :]
+    return parsed(kind, header), memoryview(payload)[_LENGTH.size + length :]
 
 
-def printable(text: object) -> str:
+def printable(text: object, longest: int | None = 600) -> str:
     """The other side's words, fit for one line of a log."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(text)[:600])
+    return "".join(letter if letter.isprintable() else " " for letter in str(text)[:longest])

@@ -61,6 +61,15 @@ def checked(message: bytes, cid: str, instruction: Instruction, coding: Coding |
     return reply
 
 
+def check_sum(reply: Reply, instruction: Instruction, objective: Objective) -> None:
+    """The masked sum of all sites' replies. Nobody can tell which site is at fault."""
+    expected = kinds_of(expected_tensors(instruction)) if reply.update else {}
+    if difference := first_difference(expected, kinds_of(reply.update)):
+        raise MessageError(f"its tensors are not the model's: {printable(difference)}")
+    _check_figures(reply.tracked, objective)
+    _check_figures(reply.measured, objective)
+
+
 def misfits(replies: Mapping[str, Reply]) -> dict[str, str]:
     """Extras and tallies are summed over sites. By site, what has another shape than it has at most of them."""
     shapes = {site: _summed_shapes(reply) for site, reply in replies.items()}

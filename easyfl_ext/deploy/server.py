@@ -18,6 +18,7 @@ from easyfl_ext.deploy import without_data
 from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.handshake import Start, settings_of
 from easyfl_ext.deploy.link import Link
+from easyfl_ext.deploy.masked_sites import MaskedSites
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Sites
 from easyfl_ext.errors import ConfigError
@@ -58,6 +59,8 @@ def serve(conf: Source, link: Link, folder: Path | None = None, *, trust: bool =
     earlier = RunFolder(Path(resolved.tracking.log_dir) / resolved.task_id)
     if resolved.task_id and earlier.config.exists():
         before = _record(RunFolder.existing(earlier.path))["asked"]
+        # Format 2 had no such key.
+        before = {"server.secure_aggregation": "auto"} | before
         changes = {key: value for key, value in asked.items() if before.get(key) != value}
         return resume(earlier.path, link, changes | addresses(as_tree(resolved)), trust=trust)
     with runs.logged(resolved, warnings) as log:
@@ -103,7 +106,7 @@ def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> RunPlan:
     classes = choose_classes(conf)
     resolve_client_share(conf, len(link.sites))
     _tell_of_unsent_keys(conf)
-    start = Start(link, conf, name)
+    start = Start(link, conf, name, _choose_masks(conf, len(link.sites)))
     agreement = start.agree(classes[1])
     with repeatable(1, conf.device), preserved_streams():
         plan = without_data.build_plan(conf, classes, agreement)
@@ -116,6 +119,20 @@ def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> RunPlan:
     if not set(plan.frozen.initial.values()) <= set(agreement.description.frozen):
         logger.warning("Some site has built other frozen weights than the server, so every request carries them.")
     return plan
+
+
+def _choose_masks(conf: DictConfig, sites: int) -> list[str]:
+    """Settle `auto`. Returns what stands in the way of masks."""
+    if conf.server.secure_aggregation is False:
+        return ["server.secure_aggregation is false."]
+    obstacles = checks.against_masks(conf, sites)
+    refuse(obstacles if conf.server.secure_aggregation is True else ())
+    conf.server.secure_aggregation = not obstacles
+    if obstacles:
+        logger.info("The run has no masks, so each site must consent. %s", obstacles[0])
+    else:
+        logger.info("The sites mask what they send, and this server gets only sums.")
+    return obstacles
 
 
 def _prepare_again(link: Link, folder: RunFolder, conf: DictConfig) -> RunPlan:
@@ -154,13 +171,13 @@ def _tell_of_unsent_keys(conf: DictConfig) -> None:
     if places := [key for key in places if key not in ("task_id", "init_from") and not key.startswith("model_args.")]:
         logger.info("A server sets no path at a site, so each takes %s from its own config.", ", ".join(places))
     if built_in_section(conf, "site") is not None:
-        logger.info("Each site takes site.min_count from its own config. Only deploy local passes this one on.")
+        logger.info("Each site takes the section site from its own config. Only deploy local passes this one on.")
     if (attack := built_in_section(conf, "attack")) is not None and attack.type != "none":
         logger.info("The attack runs at the sites whose own config has it. Its success is not measured.")
 
 
 def _complete(plan: without_data.ServerPlan, link: Link, folder: RunFolder | None) -> None:
-    plan.sites = Sites(link, plan.agreement, plan)
+    plan.sites = (MaskedSites if plan.agreement.terms.is_masked else Sites)(link, plan.agreement, plan)
     announce(plan)
     checks.complete(plan, folder)
 
@@ -173,9 +190,9 @@ def _untold(folder: RunFolder) -> list[str]:
 def _tell_sites(session: Session) -> None:
     folder, sites, rounds = session.folder, session.transport, session.scoreboard.rounds
     assert isinstance(sites, Sites)
-    download, untold = session.driver.download(), _untold(folder)
+    download, untold = session.driver.download(sites.clients("train")), _untold(folder)
     size = sum(tensor.nbytes for tensor in download.instruction.weights.values()) * len(untold)
-    told = sites.finish(download.instruction, rounds, untold, FINISH_SECONDS + size / FINISH_BYTES_A_SECOND)
+    told = sites.finish(download, rounds, untold, FINISH_SECONDS + size / FINISH_BYTES_A_SECOND)
     left = [site for site in untold if site not in told]
     folder.write_json(folder.told, {site: rounds for site in _record(folder)["members"] if site not in left})
     if left:

@@ -4,8 +4,9 @@ import hashlib
 import logging
 import re
 import time
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import filelock
 import torch
@@ -14,12 +15,18 @@ from omegaconf import DictConfig
 from easyfl_ext import messages
 from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.config.sources import Source
+from easyfl_ext.conflicts import Conflicts
+from easyfl_ext.coordinator.checks import problems_of
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.source import file_form
+from easyfl_ext.deploy import consent, review
 from easyfl_ext.deploy.counts import RowCounts, frequent_outputs
 from easyfl_ext.deploy.description import describe, kinds_of, require_like
 from easyfl_ext.deploy.gate import SiteGate
+from easyfl_ext.deploy.identity import Identity
+from easyfl_ext.deploy.masked_part import MaskedPart, Masking
+from easyfl_ext.deploy.masks import offer_key
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
     MB,
@@ -30,19 +37,22 @@ from easyfl_ext.deploy.protocol import (
     ServerRequest,
     SiteAnswer,
     Terms,
+    Waiting,
     pack,
     unpack,
 )
 from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.deploy.site_run import SiteRun, as_begun, check_share
+from easyfl_ext.deploy.studies import Studies
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.figures.metrics import Metrics
-from easyfl_ext.messages import MessageError, parsed
+from easyfl_ext.messages import Instruction, MessageError, parsed
 from easyfl_ext.planning import targets
 from easyfl_ext.planning.building import load_data
 from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, writing
+from easyfl_ext.sums.fixed_point import GROWTH
 from easyfl_ext.training.numerics import repeatable
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import named_tensors
@@ -52,17 +62,35 @@ logger = logging.getLogger(__name__)
 MODELS_A_REQUEST = 16
 #: Before a site has built its model, it takes the largest request that a link can be expected to carry.
 FIRST_REQUEST = 4096 * MB
+#: In a site's folder, that of each run's key for masks.
+KEYS = "keys"
 _NAME = re.compile(r"\w[\w.,=+-]{0,150}")
 
 
 class Site:
-    """`folder` holds all that must outlive the process: a run folder for each run, and the log of what was sent."""
+    """`folder` holds all that must outlive the process: a run folder for each run, and the log of what was sent.
 
-    def __init__(self, name: str, conf: Source, folder: Path, *, trust: bool = False) -> None:
+    Masks need an `identity`. `approval` holds where the config has no `site.approval`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        conf: Source,
+        folder: Path,
+        *,
+        identity: Identity | None = None,
+        approval: str = "auto",
+        trust: bool = False,
+    ) -> None:
         self.name, self._config, self._folder = name, SitePolicy(conf), Path(folder).absolute()
+        self._identity = identity
+        self._studies = Studies(self._folder) if (self._config.options.approval or approval) == "manual" else None
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-        self._gate = SiteGate(self._config, self._config.options.min_count)
+        self._gate = SiteGate(self._config, self._config.options.min_count, is_masked=True)
+        #: Under manual approval, the keys of the latest run, and the study that the server was last told to wait for.
+        self._keys, self._was_waiting_for = dict[str, Any](), ""
         self._run: SiteRun | None = None
         self._model_bytes = 0
         #: The run folders whose states have been vetted. What this object adds to them needs no check.
@@ -88,7 +116,12 @@ class Site:
                 return self._sent(self._answer(request, entry), entry)
         except Exception as error:
             fault = error
-        if isinstance(fault, MessageError):
+        if isinstance(fault, Waiting):
+            if str(fault) == self._was_waiting_for:
+                # The server asks every few seconds, and the log has this answer already.
+                return pack(self._gate.let_out(fault)[0])
+            self._was_waiting_for = str(fault)
+        elif isinstance(fault, MessageError):
             logger.warning("A request is refused: %s.", fault)
         else:
             logger.error("%s", fault, exc_info=None if isinstance(fault, ConfigError | DataError) else fault)
@@ -107,10 +140,11 @@ class Site:
         if not (_NAME.fullmatch(terms.name) and _NAME.fullmatch(terms.run)):
             raise MessageError("the run's name is not that of a folder")
         entry |= {"run": terms.name, "step": request.step}
-        if request.step in ("greet", "tally", "describe"):
+        if request.step in ("greet", "keys", "tally", "describe"):
             # A new run, whose model may be of any size.
             self._run, self._model_bytes = None, 0
-            return self._tell_of_data(request.step, terms)
+            self._gate = SiteGate(self._config, self._config.options.min_count, terms.is_masked)
+            return self._tell_of_data(request)
         with as_begun(terms, self._folder):
             run = self._run_under(terms)
             if request.step == "build":
@@ -118,25 +152,67 @@ class Site:
             if request.expected:
                 require_like(parsed(Description, request.expected), describe(run.plan, terms.settings))
             if request.step == "turn":
-                return run.turn(request, message, entry)
+                admit = partial(self._admit_turn, terms, run)
+                if terms.is_masked:
+                    return run.masked_turn(request, message, entry, admit, GROWTH * self.largest_request)
+                return run.turn(request, message, entry, admit)
             run.finish(request, message)
         self.is_finished = True
         return None
 
-    def _tell_of_data(self, step: str, terms: Terms) -> Greeting | shared.Statistics | Holdings:
+    def _tell_of_data(self, request: ServerRequest) -> object:
+        step, terms = request.step, request.terms
         conf = self._config.with_settings(terms.settings)
-        share = self._share(terms, conf)
+        if problems := problems_of(conf):
+            raise MessageError(" ".join(problems))
+        share, identity = self._share(terms, conf), self._admit(terms, conf)
         if step == "greet":
-            form = {key: file_form(conf.data)[key] for key in TOLD_FORM_KEYS if conf.data.dataset == "table"}
-            survey = share.survey(conf) if share.needs_table(conf) else None
-            return Greeting(share.client, str(torch.__version__), survey, form)
-        if (step == "tally") != (share.table is not None and share.table.preprocessing is None):
+            return self._greeting(terms, conf)
+        if step == "keys" and identity:
+            return offer_key(self._folder / KEYS, self.name, identity, terms)
+        if step == "keys" or (step == "tally") != (share.table is not None and share.table.preprocessing is None):
             raise MessageError("it comes out of order")
         with repeatable(1, "cpu"), preserved_streams():
             data = load_data(conf, True, share)[0]
             check_share(data, share)
             self._gate.check_data(RowCounts.of(data, share.client), conf.data.dataset == "table")
-            return data.extra[shared.STATISTICS] if step == "tally" else self._holdings(data, share, conf)
+            if step == "describe":
+                return self._holdings(data, share, conf)
+        if identity is None:
+            return data.extra[shared.STATISTICS]
+        summands = self._gate.summands(data.extra[shared.STATISTICS])
+        return Masking(self._folder / KEYS, self.name, identity, terms).part(request, b"", summands, ALLOWANCE, step)
+
+    def _greeting(self, terms: Terms, conf: DictConfig) -> Greeting:
+        share = self._share(terms, conf)
+        form = {key: file_form(conf.data)[key] for key in TOLD_FORM_KEYS if conf.data.dataset == "table"}
+        survey = share.survey(conf) if share.needs_table(conf) else None
+        return Greeting(share.client, str(torch.__version__), survey, form)
+
+    def _admit(self, terms: Terms, conf: DictConfig) -> Identity | None:
+        """Raise unless the site takes part in this run. Returns who it is, if the run has masks."""
+        if terms.is_masked:
+            identity = consent.check_roster(self.name, self._config, self._identity, terms, self._folder)
+        else:
+            identity = None
+            consent.check_single_updates(self._config, conf)
+        if self._studies:
+            self._keys = keys = review.keys_of(terms, conf, self._config)
+            text = partial(review.describe, keys, terms, conf, self._config)
+            self._studies.require_approval(keys, terms.run, lambda: text(self._greeting(terms, conf)))
+        return identity
+
+    def _admit_turn(self, terms: Terms, run: SiteRun, instruction: Instruction) -> None:
+        """An approval may have been withdrawn, and a turn brings a config of its own."""
+        if not self._studies:
+            return
+        conf, approved = run.plan.conf, self._keys
+        changed = approved | review.changes_in(instruction.conf, run.plan.client_conf, terms)
+        if not isinstance(rounds := changed["server.rounds"], int) or instruction.round_id >= rounds:
+            raise MessageError("it is for a round beyond server.rounds")
+        for keys in (approved, changed):
+            text = partial(review.describe, keys, terms, conf, self._config, None)
+            self._studies.require_approval(keys, terms.run, text, begins=True)
 
     def _holdings(self, data: DataBundle, share: SitePart, conf: DictConfig) -> Holdings:
         with seeded(conf.seed, "setup"):
@@ -166,7 +242,13 @@ class Site:
         if self._run is None or self._run.digest != terms.digest():
             self._run = None
             conf = self._config.with_settings(terms.settings)
-            run = SiteRun(self._config, conf, terms, share := self._share(terms, conf), self._folder)
+            share, identity = self._share(terms, conf), self._admit(terms, conf)
+            masking = identity and Masking(self._folder / KEYS, self.name, identity, terms)
+            try:
+                run = SiteRun(self._config, conf, terms, share, self._folder, masking)
+            except Conflicts as error:
+                # They speak of the config, the classes and the model, and never of a row.
+                raise MessageError(" ".join(error.args)) from None
             if not self._trust and run.folder.path not in self._vetted:
                 run.vet_states()
                 self._vetted.add(run.folder.path)
@@ -180,9 +262,12 @@ class Site:
     def _sent(self, content: object, entry: Tree) -> bytes:
         """What the gate lets out of it, once sent.jsonl has all of that but the update's and the extras' values."""
         answer, reply = (self._run.gate if self._run else self._gate).let_out(content)
-        payload = pack(answer, messages.encode(reply) if reply else b"")
+        masked = content.vector.parts() if isinstance(content, MaskedPart) and content.vector else ()
+        payload = pack(answer, *([messages.encode(reply)] if reply else masked))
         line = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), **entry, "bytes": len(payload)}
-        line |= {"sha256": hashlib.sha256(payload).hexdigest(), **asdict(answer)}
+        line |= {"sha256": hashlib.sha256(payload).hexdigest(), **vars(answer)}
+        if isinstance(content, MaskedPart):
+            line["masked_bytes"] = sum(map(len, masked))
         if reply:
             line["reply"] = {name: _shown(value) for name, value in vars(reply).items()}
         with writing(file := self._folder / "sent.jsonl"), open(file, "a", encoding="utf-8") as log:

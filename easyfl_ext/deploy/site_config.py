@@ -1,7 +1,7 @@
 """A site's own config, and the run's config that it makes of that and the server's training keys."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from omegaconf import DictConfig
 
@@ -39,7 +39,7 @@ _ONCE_OWN = (
 AT_A_SITE: Tree = {
     "test_mode": "test_in_client",
     "execution": {"backend": "inline", "batched": False, "address": ""},
-    "server": {"turn_timeout": None, "on_client_error": "raise", "client_share": None},
+    "server": {"turn_timeout": None, "on_client_error": "raise", "client_share": None, "secure_aggregation": False},
     "stop": {"target": None, "patience": None, "metric": ""},
     "tracking": {"sinks": []},
 }
@@ -50,6 +50,8 @@ class SiteOptions(SiteConfig):
     """The section `site`. docs/reference/sites.md says what its keys mean."""
 
     client: str = ""
+    approval: str | None = option(None, choices=("auto", "manual"))
+    members: list[str] = field(default_factory=list)
     shares_errors: bool = False
     shares_figures: bool = False
     request_limit_mb: float | None = option(None, above=0)
@@ -108,6 +110,10 @@ class SitePolicy:
             raise MessageError(f"a site with a privacy budget takes client.{chosen[0]} from its own config alone")
         conf.execution.threads = conf.execution.threads or allowed_cores()
         return conf
+
+    def tells_figures(self, is_masked: bool) -> bool:
+        """Figures of held-out rows have no noise, and without masks they are this site's own."""
+        return self.options.shares_figures or (not self.budget and (is_masked or self.options.shares_updates))
 
     def for_clients(self) -> Tree:
         """The site's stated training keys as a client's config has them. They hold against every instruction too."""

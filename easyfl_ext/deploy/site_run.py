@@ -1,8 +1,10 @@
 """A site's part in one run: its turns, and the run folder that it is left with."""
 
+import hashlib
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -23,6 +25,7 @@ from easyfl_ext.deploy.counts import SPLITS, RowCounts
 from easyfl_ext.deploy.description import first_difference, kinds_of
 from easyfl_ext.deploy.gate import FinishedTurn, SiteGate
 from easyfl_ext.deploy.held_out import record_splits
+from easyfl_ext.deploy.masked_part import MaskedPart, Masking, Summands
 from easyfl_ext.deploy.protocol import ServerRequest, Terms
 from easyfl_ext.deploy.site_config import SitePolicy, require_settable
 from easyfl_ext.deploy.states import StagedStates
@@ -34,22 +37,40 @@ from easyfl_ext.privacy import dpsgd
 from easyfl_ext.privacy import gate as private_outputs
 from easyfl_ext.privacy.by_sample import SamplePrivacy, check_steps
 from easyfl_ext.seeding import preserved_streams
+from easyfl_ext.storage import values
 from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.storage.values import Held
 from easyfl_ext.storage.vetting import vet_states
+from easyfl_ext.sums import lone
+from easyfl_ext.sums.holders import Holders
 from easyfl_ext.transforms.codecs import Coding
 from easyfl_ext.types import Tree
-from easyfl_ext.weights import named_tensors
+from easyfl_ext.weights import Weights, named_tensors
 from easyfl_ext.weights.frozen import FrozenReference
 
 logger = logging.getLogger(__name__)
 _ANY_SIZE = 2**62
+#: Raises unless the site may follow this instruction.
+Admit = Callable[[Instruction], None]
+
+
+@dataclass
+class _Outcome:
+    turn: FinishedTurn
+    #: The client's new state, and what it had kept of tensors that it alone trains.
+    state: bytes | None
+    offsets: Weights
 
 
 class SiteRun:
-    def __init__(self, config: SitePolicy, conf: DictConfig, terms: Terms, share: SitePart, home: Path) -> None:
+    def __init__(
+        self, config: SitePolicy, conf: DictConfig, terms: Terms, share: SitePart, home: Path, masking: Masking | None
+    ) -> None:
+        self._masking = masking
+        #: Under masks, the last turn by what it was asked, as the server may ask again once it knows who holds what.
+        self._latest: dict[tuple[bytes, str], tuple[Summands, _Outcome | None]] = {}
         self.digest, self._config, self._share, self._cid = terms.digest(), config, share, share.client
         self._record = {"run": terms.run, "terms": self.digest, "share": asdict(share)}
         self.folder = folder = _folder_of(terms, home)
@@ -60,11 +81,12 @@ class SiteRun:
         check_share(plan.data, share)
         if folder.config.exists():
             resuming.check_same_run(plan, folder.read_json(folder.manifest))
-        self.gate = gate = SiteGate(config, min_count(conf))
+        self.gate = gate = SiteGate(config, min_count(conf), terms.is_masked)
         with preserved_streams():
             self._counts = RowCounts.of(plan.data, self._cid, plan.objective if gate.least > 1 else None)
         gate.check_data(self._counts, conf.data.dataset == "table")
         self._states = StagedStates(folder.checkpoints / "turns")
+        self._offsets = StagedStates(folder.checkpoints / "offsets")
         runtime = build_runtime(plan, StateStore(folder.states, _ANY_SIZE))
         transforms = (replace(one, keeps_code=True) if isinstance(one, Coding) else one for one in runtime.transforms)
         self._runtime = replace(runtime, transforms=tuple(transforms), keeps_train_record=False)
@@ -82,31 +104,78 @@ class SiteRun:
         if self.plan.has_own_classes:
             vet_states((f"client '{self._cid}'", state) for state in self._states.all_whole())
 
-    def turn(self, request: ServerRequest, message: bytes, entry: Tree) -> FinishedTurn:
+    def turn(self, request: ServerRequest, message: memoryview, entry: Tree, admit: Admit) -> FinishedTurn:
         """`entry` is the turn's line in the log."""
+        outcome = self._run_turn(request, bytes(message), entry, admit)
+        assert outcome is not None
+        return replace(outcome.turn, state=self._states.stage(outcome.state, outcome.turn.instruction.round_id))
+
+    def masked_turn(
+        self, request: ServerRequest, message: memoryview, entry: Tree, admit: Admit, largest: int
+    ) -> MaskedPart:
+        assert self._masking is not None
+        if (asked := (hashlib.sha256(message).digest(), request.state)) not in self._latest:
+            self._latest = {}
+            outcome = self._run_turn(request, bytes(message), entry, admit)
+            self._latest[asked] = self.gate.summands(outcome and outcome.turn), outcome
+        summands, outcome = self._latest[asked]
+        if outcome is None or outcome.turn.instruction.action != "train":
+            return self._masking.part(request, asked[0], summands, largest)
+        round_id = outcome.turn.instruction.round_id
+        entry |= {"round": round_id, "action": "train"}
+        part = self._masking.part(request, asked[0], summands, largest, f"training-{round_id}")
+        if part.vector is not None:
+            # All sites' states have one name, so that a server cannot take back one site alone.
+            if offsets := lone.next_offsets(outcome.offsets, summands.terms, Holders(request.holders)):
+                self._offsets.stage(values.join(list(offsets), list(offsets.values())), round_id, part.asked)
+            part.state = self._states.stage(outcome.state, round_id, part.asked)
+        return part
+
+    def _run_turn(self, request: ServerRequest, message: bytes, entry: Tree, admit: Admit) -> _Outcome | None:
+        """Under masks, a site that may not evaluate still has to answer, with nothing."""
         instruction, model = self._received(message)
         entry |= {"round": instruction.round_id, "action": instruction.question or instruction.action}
-        self._check_question(instruction)
+        admit(instruction)
         runtime, state, is_training = self._runtime, self._states.read(request.state), instruction.action == "train"
+        if self._masking and (instruction.question or instruction.wants_weights or instruction.group):
+            raise MessageError("it asks for the site's own part, in a run with masks")
+        if self._masking and not is_training and not self.gate.sizes(self._counts).get(instruction.split):
+            return None
+        self._check_question(instruction)
         self._open_folder()
-        self._states.keep_only({request.state, *request.keep}, instruction.round_id)
+        self._keep_only(request, instruction.round_id)
+        offsets = self._offsets_for(request, instruction)
         with runs.numerics(self.plan.conf):
             if self._account and is_training:
                 check_steps(as_settings(instruction.conf))
+                depends_on = b"".join((state or b"", request.state.encode())) if offsets else state
                 instruction.broadcast[dpsgd.TERMS] = turn_terms(
-                    self._account, self.folder, self.plan.conf, message, state
+                    self._account, self.folder, self.plan.conf, message, depends_on
                 )
             runtime.states.put(self._cid, state)
-            reply, name = runtime.answer(instruction, self._cid, model), ""
+            reply, staged = runtime.answer(lone.with_offsets(instruction, offsets), self._cid, model), None
         if is_training and reply.status == "done":
+            lone.from_global(reply, offsets)
             runtime.commit(self._cid)
             staged = cast(bytes | Held | None, runtime.states.get(self._cid))
-            name = self._states.stage(None if staged is None else bytes(staged), instruction.round_id)
-        return FinishedTurn(instruction, reply, name, self.plan, self._counts, self._is_private)
+        # Without the weights, which a turn that is kept would hold in memory.
+        turn = FinishedTurn(replace(instruction, weights={}), reply, "", self.plan, self._counts, self._is_private)
+        return _Outcome(turn, None if staged is None else bytes(staged), offsets)
 
-    def finish(self, request: ServerRequest, message: bytes) -> None:
+    def _offsets_for(self, request: ServerRequest, instruction: Instruction) -> Weights:
+        if not self._offsets.has(request.state):
+            return {}
+        kept = dict(zip(*values.split(cast(bytes, self._offsets.read(request.state))), strict=True))
+        return lone.in_present_shape(kept, instruction, self.plan.model, self.plan.server_class.restore_architecture)
+
+    def _keep_only(self, request: ServerRequest, round_id: int) -> None:
+        for files in (self._states, self._offsets):
+            files.keep_only({request.state, *request.keep}, round_id)
+
+    def finish(self, request: ServerRequest, message: memoryview) -> None:
         """Make the folder a finished run's, with the final model and this client's last accepted state."""
-        (instruction, model), state = self._received(message), self._states.read(request.state)
+        (instruction, model), state = self._received(bytes(message)), self._states.read(request.state)
+        instruction, self._latest = lone.with_offsets(instruction, self._offsets_for(request, instruction)), {}
         self._open_folder()
         with runs.numerics(self.plan.conf), self.folder.locked():
             session, shelf = Session(self.plan, self.folder, None), CheckpointShelf(self.folder)
@@ -120,7 +189,7 @@ class SiteRun:
             shelf.discard_after(request.rounds, session.states)
             shelf.save(session.checkpoint({}), session.states, keep=2)
             outputs.finish()
-        self._states.keep_only({request.state, *request.keep}, request.rounds)
+        self._keep_only(request, request.rounds)
         self._runtime.release()
         logger.info("The run has finished. Its model, with this site's personal parts, is in %s", self.folder.path)
 

@@ -19,15 +19,16 @@ class StagedStates:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def stage(self, state: bytes | None, round_id: int) -> str:
-        if state is None:
+    def stage(self, state: bytes | None, round_id: int, mark: str = "") -> str:
+        """With a `mark`, on which all sites agree, so does the name, and even no state gets one."""
+        if state is None and not mark:
             return ""
         if not self._folder.exists():
             with writing(self._folder):
                 self._folder.mkdir()
                 sync_folder(self._folder.parent)
-        name = f"{round_id}-{secrets.token_hex(16)}"
-        write_atomically(self._folder / name, _checksum(state), state)
+        name = f"{round_id}-{mark[:32] or secrets.token_hex(16)}"
+        write_atomically(self._folder / name, _checksum(state or b""), state or b"")
         return name
 
     def read(self, name: str) -> bytes | None:
@@ -37,11 +38,14 @@ class StagedStates:
         content = path.read_bytes() if NAME.fullmatch(name) and path.is_file() else b""
         if _checksum(state := content[4:]) != content[:4]:
             raise MessageError("the client's state that it names is missing or damaged. Restore the site's folder")
-        return state
+        return state or None
+
+    def has(self, name: str) -> bool:
+        return bool(name and NAME.fullmatch(name)) and (self._folder / name).is_file()
 
     def all_whole(self) -> Iterator[bytes]:
         contents = (path.read_bytes() for path in self._folder.glob("[0-9]*-*"))
-        return (content[4:] for content in contents if _checksum(content[4:]) == content[:4])
+        return (content[4:] for content in contents if content[4:] and _checksum(content[4:]) == content[:4])
 
     def keep_only(self, names: Collection[str], round_id: int) -> None:
         """Those of this round and later ones stay too, as the request may be older than they are."""

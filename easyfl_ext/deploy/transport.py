@@ -1,16 +1,18 @@
 """The transport to real sites. Of each site's state, the server knows only the name."""
 
 import logging
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from omegaconf import DictConfig
 
 from easyfl_ext import messages
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.deploy import replies
 from easyfl_ext.deploy.description import model_facts
 from easyfl_ext.deploy.link import Link
+from easyfl_ext.deploy.poll import Poll
 from easyfl_ext.deploy.protocol import (
     ALLOWANCE,
     MB,
@@ -20,12 +22,10 @@ from easyfl_ext.deploy.protocol import (
     Step,
     Terms,
     pack,
-    printable,
-    unpack,
 )
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.states import NAME
-from easyfl_ext.errors import ClientError, TrainingError
+from easyfl_ext.errors import ClientError, ConfigError, TrainingError
 from easyfl_ext.inspection import overrides
 from easyfl_ext.messages import Instruction, MessageError, Reply, parsed
 from easyfl_ext.needs import Need, needs_of
@@ -41,8 +41,8 @@ from easyfl_ext.weights.frozen import FrozenReference
 logger = logging.getLogger(__name__)
 #: A reply may hold its update, and extras of three times that size.
 UPDATES_A_REPLY = 4
-#: The least seconds between two requests to a site that does not answer.
-PAUSE = 1.0
+#: By site, the instruction that it gets in place of the common one.
+Apart = Mapping[str, Instruction]
 
 
 @dataclass
@@ -71,59 +71,9 @@ class Agreement:
     @classmethod
     def stored(cls, record: Tree) -> "Agreement":
         members = {site: {"withheld": [], **own} for site, own in record["members"].items()}
-        known = {"unlike_forms": [], **record, "members": members}
+        terms = {"sites": [], "is_masked": False, "keys": {}, **record["terms"]}
+        known = {"unlike_forms": [], **record, "members": members, "terms": terms}
         return parsed(cls, {key: value for key, value in known.items() if key != "asked"})
-
-
-class Poll:
-    """One question to some sites. Each ends up in `answers`, in `faults` or in `missing`."""
-
-    def __init__(self, link: Link, requests: Mapping[str, bytes], largest: int) -> None:
-        self._link, self._requests, self._largest = link, requests, largest
-        self.answers: Tree = {}
-        #: By site, a sentence on why its answer is of no use. Those in `failed` met an error of their own.
-        self.faults: dict[str, str] = {}
-        self.failed: list[str] = []
-        self.missing = list(requests)
-
-    def run(
-        self, read: Callable[[str, SiteAnswer, bytes], object], timeout: float | None, more: Callable[[], int]
-    ) -> None:
-        """Ask, and ask the missing sites again for as long as they could bring the `more()` answers that are needed."""
-        while self.missing:
-            started = time.monotonic()
-            found = self._link.ask({site: self._requests[site] for site in self.missing}, timeout, self._largest)
-            for site in list(self.missing):
-                if site in found or timeout is None:
-                    self.missing.remove(site)
-                    self._take(site, found.pop(site, None), read)
-            if not 0 < more() <= len(self.missing):
-                return
-            logger.warning("Too few sites have answered (server.min_sites). Waiting for %s.", ", ".join(self.missing))
-            time.sleep(max(0.0, min(PAUSE, timeout or 0.0) - (time.monotonic() - started)))
-
-    def refuse(self, site: str, reason: object) -> None:
-        self.answers.pop(site, None)
-        self.faults[site] = f"The answer of site '{site}' is refused: {reason}."
-
-    def why_not(self, site: str) -> str:
-        limit = f"{self._largest / MB:.0f} MB"
-        return self.faults.get(site, f"Site '{site}' gave no answer within server.turn_timeout, or one above {limit}.")
-
-    def _take(self, site: str, payload: bytes | None, read: Callable[[str, SiteAnswer, bytes], object]) -> None:
-        try:
-            if payload is None or len(payload) > self._largest:
-                raise MessageError(f"it has more than {self._largest / MB:.0f} MB (server.reply_limit_mb)")
-            answer, message = unpack(SiteAnswer, payload)
-            if answer.status == "done":
-                self.answers[site] = read(site, answer, message)
-                return
-        except MessageError as error:
-            self.refuse(site, error)
-            return
-        verb = "refuses the request" if answer.status == "refused" else "failed"
-        self.faults[site] = f"Site '{site}' {verb}: {printable(answer.reason).rstrip('.')}."
-        self.failed += [site] * (answer.status == "failed")
 
 
 class Sites(Transport):
@@ -136,7 +86,8 @@ class Sites(Transport):
         self._expected = asdict(replace(agreement.description, model=model_facts(plan), frozen=[]))
         #: A site that could name a group of its own would be beyond the reach of a robust rule.
         declares = Need.GROUPS in needs_of(plan.client_class, "client", plan.conf)
-        self._joins_groups = declares or bool(overrides(plan.server_class, BaseServer, "combine_groups"))
+        hooks = overrides(plan.server_class, BaseServer, "combine_groups", "weights_for_client")
+        self._joins_groups = (declares or bool(hooks)) and "weights_for_client" not in hooks
         #: By site, the name of the state that goes with its last reply, and with its last accepted one.
         self._staged: dict[str, str] = {}
         self._accepted: dict[str, str] = {}
@@ -156,6 +107,12 @@ class Sites(Transport):
         return own.sizes.get(split, 0)
 
     def exchange(self, instruction: Instruction, cids: Sequence[str]) -> Iterator[Reply]:
+        return self._exchange(instruction, cids, {})
+
+    def exchange_apart(self, common: Instruction, instructions: Mapping[str, Instruction]) -> Iterator[Reply]:
+        return self._exchange(common, list(instructions), {self._sites[cid]: one for cid, one in instructions.items()})
+
+    def _exchange(self, instruction: Instruction, cids: Sequence[str], apart: Apart) -> Iterator[Reply]:
         if instruction.round_id != self._round:
             self._round, self._delivered, self._away = instruction.round_id, {}, set()
         # A site that has missed this round's training is not waited for a second time.
@@ -163,7 +120,7 @@ class Sites(Transport):
         asked = [site for site in sites if instruction.action == "train" or site not in self._away]
         is_evaluation, members = instruction.action == "test" and not instruction.question, self._agreement.members
         silent = [site for site in sites if is_evaluation and instruction.split in members[site].withheld]
-        poll = self._poll(instruction, [site for site in asked if site not in silent])
+        poll = self._poll(instruction, [site for site in asked if site not in silent], apart)
         poll.faults |= {site: f"Site '{site}' tells no figure of its held-out rows." for site in silent}
         sized = [(reply.measured, self.size(reply.cid, instruction.split)) for reply in poll.answers.values()]
         make_poolable(sized, self._plan.objective)
@@ -183,27 +140,29 @@ class Sites(Transport):
         self._at_checkpoints = memory["states"]
         self._accepted = dict(self._at_checkpoints[max(self._at_checkpoints)])
 
-    def finish(self, instruction: Instruction, rounds: int, sites: Sequence[str], timeout: float) -> list[str]:
+    def finish(self, download: ReceivedModel, rounds: int, sites: Sequence[str], timeout: float) -> list[str]:
         """Give sites the final model. Returns those that have stored it."""
-        poll = Poll(self._link, self._requests("finish", instruction, sites, rounds), ALLOWANCE)
+        clients = {site: self._agreement.members[site].client for site in sites}
+        apart = {site: download.for_client(cid).instruction for site, cid in clients.items()}
+        requests = self._requests("finish", download.instruction, sites, apart, rounds=rounds)
+        poll = Poll(self._link, requests, ALLOWANCE, "storing the final model")
         poll.run(lambda *_: True, timeout, lambda: 0)
         for fault in poll.faults.values():
             logger.warning(fault)
         return list(poll.answers)
 
-    def _poll(self, instruction: Instruction, sites: Sequence[str]) -> Poll:
+    def _poll(self, instruction: Instruction, sites: Sequence[str], apart: Apart) -> Poll:
         options, is_training = self._options, instruction.action == "train"
-        size = UPDATES_A_REPLY * sum(own.nbytes for own in replies.expected_tensors(instruction).values()) + ALLOWANCE
-        largest = size if options.reply_limit_mb is None else int(options.reply_limit_mb * MB)
-        poll = Poll(self._link, self._requests("turn", instruction, sites), largest)
+        requests = self._requests("turn", instruction, sites, apart)
+        poll = Poll(self._link, requests, self._largest(instruction), self._activity(instruction))
         needed = self._needed(instruction, sites) if is_training else 0
 
-        def read(site: str, answer: SiteAnswer, message: bytes) -> Reply:
+        def read(site: str, answer: SiteAnswer, message: memoryview) -> Reply:
             if not NAME.fullmatch(answer.state):
                 raise MessageError("it names no state")
-            client = self._agreement.members[site].client
-            reply = replies.checked(message, client, instruction, self._coding, self._plan.objective)
-            if reply.status == "done" and is_training and reply.group != instruction.group and not self._joins_groups:
+            client, sent = self._agreement.members[site].client, apart.get(site, instruction)
+            reply = replies.checked(bytes(message), client, sent, self._coding, self._plan.objective)
+            if reply.status == "done" and is_training and reply.group != sent.group and not self._joins_groups:
                 raise MessageError("it names another group than it was sent")
             self._staged.update({site: answer.state} if is_training else {})
             return reply
@@ -214,6 +173,8 @@ class Sites(Transport):
         poll.run(read, options.turn_timeout, lacking)
         for site, reason in replies.misfits(poll.answers).items():
             poll.refuse(site, reason)
+        if poll.declined and options.min_sites is None:
+            raise ConfigError(f"{poll.faults[poll.declined[0]]} Then resume the run.")
         if poll.failed and options.on_client_error == "raise" and options.min_sites is None:
             raise ClientError(
                 f"{poll.faults[poll.failed[0]]} To go on without a site that fails, set server.min_sites."
@@ -229,6 +190,16 @@ class Sites(Transport):
             self._away.update(poll.missing)
         return poll
 
+    def _largest(self, instruction: Instruction, growth: int = 1) -> int:
+        if (stated := self._options.reply_limit_mb) is not None:
+            return int(stated * MB)
+        update = sum(tensor.nbytes for tensor in replies.expected_tensors(instruction).values())
+        return growth * (UPDATES_A_REPLY * update + ALLOWANCE)
+
+    def _activity(self, instruction: Instruction) -> str:
+        doing = "training" if instruction.action == "train" else "a question" if instruction.question else "testing"
+        return f"round {instruction.round_id + 1} of {self._options.rounds}: {doing}"
+
     def _needed(self, instruction: Instruction, sites: Sequence[str]) -> int:
         least = self._options.min_sites or 1
         if instruction.group:
@@ -237,14 +208,21 @@ class Sites(Transport):
         return min(least, len(sites))
 
     def _requests(
-        self, step: Step, instruction: Instruction, sites: Sequence[str], rounds: int = 0
+        self, step: Step, instruction: Instruction, sites: Sequence[str], apart: Apart, **details: Any
     ) -> dict[str, bytes]:
         message, requests = messages.encode(self._for_sites(instruction)) if sites else b"", {}
+        packed: dict[bytes, bytes] = {}
         for site in sites:
             keep = sorted({states.get(site, "") for states in self._at_checkpoints.values()})
             expected = {} if self._agreement.members[site].is_checked else self._expected
-            request = ServerRequest(step, self._agreement.terms, self._accepted.get(site, ""), keep, rounds, expected)
-            requests[site] = pack(request, message)
+            state = self._accepted.get(site, "")
+            request = ServerRequest(step, self._agreement.terms, state, keep, expected=expected, **details)
+            sent = apart.get(site, instruction)
+            if sent is not instruction:
+                requests[site] = pack(request, messages.encode(self._for_sites(sent)))
+            else:
+                # Equal requests, as under masks, are held once.
+                requests[site] = packed[header] = packed.get(header := pack(request)) or pack(request, message)
         return requests
 
     def _for_sites(self, instruction: Instruction) -> Instruction:

@@ -32,7 +32,8 @@ class SecureAggregation(Feature):
         server = self.conf.server
         keys = [key for key in ("clients_per_round", "min_sites") if (server[key] or clients) < clients]
         leaves_out = keys and f"server.{keys[0]}={server[keys[0]]}, of {clients} clients,"
-        return in_use({Setting.FEW_CLIENTS: clients < FEWEST, Setting.SOME_CLIENTS: leaves_out})
+        few = clients < FEWEST and f"A run of {clients} client{'s' * (clients > 1)}"
+        return in_use({Setting.FEW_CLIENTS: few, Setting.SOME_CLIENTS: leaves_out})
 
     def traits_of_plan(self, plan: RunPlan) -> dict[Trait, str]:
         data, client = plan.data.train, plan.conf.client

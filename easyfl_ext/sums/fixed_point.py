@@ -18,6 +18,8 @@ from easyfl_ext.messages import MessageError
 Path = tuple[str | int, ...]
 #: Most values take 8 bytes. Those in float64, such as figures and buffers, are few and of any size, and take 48.
 NARROW_BYTES, NARROW_FRACTION, WIDE_BYTES, WIDE_FRACTION = 8, 32, 48, 160
+#: At most, a vector is this many times as large as its values.
+GROWTH = WIDE_BYTES // 8
 #: By kind, the bytes and the fractional bits of a number. `exact` values are fractions.
 _FORMS = {
     "int64": (NARROW_BYTES, 0),
@@ -118,14 +120,19 @@ class Vector:
         vector._wide = int.from_bytes(digits, "little") - vector._halves()
         return vector
 
-    def add(self, read: Callable[[int], bytes | memoryview], subtracts: bool = False) -> None:
-        """Add the vector, or the mask, whose next so many bytes `read` gives."""
+    def add_mask(self, read: Callable[[int], bytes], subtracts: bool) -> None:
+        """`read` gives the mask's next so many bytes."""
         operation = np.subtract if subtracts else np.add
         for start in range(0, len(self._narrow), _CHUNK):
             part = self._narrow[start : start + _CHUNK]
             operation(part, np.frombuffer(read(part.nbytes), "<u8"), out=part)
         wide = int.from_bytes(read(self._wide_count * WIDE_BYTES), "little")
         self._wide, self._digits = self._wide + (-wide if subtracts else wide), None
+
+    def add_bytes(self, content: memoryview) -> None:
+        """Add the vector whose `parts` these were."""
+        self._narrow += np.frombuffer(content[: self._narrow.nbytes], "<u8")
+        self._wide, self._digits = self._wide + int.from_bytes(content[self._narrow.nbytes :], "little"), None
 
     def merge(self, other: "Vector") -> None:
         self._narrow += other._narrow

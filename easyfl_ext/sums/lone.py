@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.sums.fixed_point import Terms
@@ -24,9 +25,8 @@ def in_present_shape(offsets: Weights, instruction: Instruction, initial: nn.Mod
         load_weights(marked := ModelCopier(initial).copy(), former)
         marks = {name: named_tensors(marked)[name].detach().clone() for name in former}
         for name, tensor in named_tensors(restore(marked, instruction.summary)).items():
-            fitting |= {
-                name: former[old] for old, mark in marks.items() if name in shapes and torch.equal(tensor, mark)
-            }
+            if name in shapes and (old := next((old for old in marks if torch.equal(tensor, marks[old])), None)):
+                fitting[name] = former[old]
     return fitting
 
 
@@ -41,8 +41,6 @@ def from_global(reply: Reply, offsets: Weights) -> None:
 
 def next_offsets(offsets: Weights, terms: Terms, holders: Holders) -> Weights:
     """What has joined a sum is no longer kept."""
-    changes = {slot: term.values for slot, term in terms.items() if slot.path[0] == UPDATE}
-    kept = {name: own for name, own in offsets.items() if not any(slot.path[1] == name for slot in changes)}
-    return kept | {
-        str(slot.path[1]): torch.as_tensor(changes[slot]).clone() for slot in holders.lone if slot in changes
-    }
+    changed = {str(slot.path[1]): slot for slot in terms if slot.path[0] == UPDATE}
+    lone = {name: cast(Tensor, terms[slot].values) for name, slot in changed.items() if holders.counts[slot] == 1}
+    return {name: offset for name, offset in offsets.items() if name not in changed} | lone

@@ -109,7 +109,10 @@ def test_replies(total: Vector, holders: Holders, objective: Objective) -> Itera
     measured = _figures("measured", total, holders)
     for key, *_ in holders.flags(STRAYS):
         measured.tally(str(key), torch.ones((), dtype=torch.long))
-    figures.settle_evidence(measured, {str(kind) for kind, *_ in holders.flags("withheld")}, objective)
+    withheld = {str(kind) for kind, *_ in holders.flags("withheld")}
+    # The histogram of a class that one client alone has is that client's, and the others' would miss the class.
+    withheld |= {"rows" for slot in holders.lone if slot.path[0] == "measured" and slot.path[1] in measured.kept}
+    figures.settle_evidence(measured, withheld, objective)
     # Without a task that one client alone has, the figures are not those of the whole set.
     lone = [slot.path[1] for slot in holders.lone if slot.path[0] == "measured" and slot.path[-1] == "mean"]
     is_whole = not any(str(tag).partition("/")[0] == "loss" for tag in lone)
@@ -173,7 +176,7 @@ def _figures(part: str, total: Vector, holders: Holders) -> Metrics:
 
 
 def sums_of(count: float, mean: float, squares: float) -> list[Fraction]:
-    """Some numbers' count, sum and sum of squares, from their squares about their mean. In floats these would cancel."""
+    """Some numbers' count, sum and sum of squares, from their squares about their mean. Floats would cancel."""
     return [Fraction(count), total := Fraction(count) * Fraction(mean), Fraction(squares) + total * Fraction(mean)]
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from easyfl_ext import messages
 from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.deploy.kits import Plan, make_kits
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.protocol import ServerRequest, SiteAnswer, pack, unpack
 from easyfl_ext.deploy.server import serve
@@ -13,7 +14,8 @@ from tests.support import BASE
 
 SIZES = {"a": 7, "b": 12, "c": 20}
 #: These tests' clients and batches are tiny. test_gate.py has sites with the usual limit.
-OPEN = {"site.min_count": 1}
+OPEN = {"site.min_count": 1, "site.shares_updates": True}
+UNMASKED = {"server.secure_aggregation": False}
 #: A simulation that has these does what a deployed run does.
 AS_DEPLOYED = {**BASE, "execution.batched": False, "test_mode": "test_in_client"}
 
@@ -32,7 +34,7 @@ class Call:
     @property
     def instruction(self):
         message = unpack(ServerRequest, self.payload)[1]
-        return messages.decode(message) if message else None
+        return messages.decode(bytes(message)) if message else None
 
     def trains(self, site, round_id=None):
         if self.site != site or self.request.step != "turn" or self.instruction.action != "train":
@@ -50,11 +52,13 @@ class InProcess:
         self._usual = usual
         self.sites, self._configs, self._folder = list(configs), configs, Path(folder)
         self.carry, self.wire, self.running = carry or (lambda call, handle: handle(call.payload)), [], {}
+        self.kits = make_kits(Plan("127.0.0.1", sites=self.sites), Path(f"{folder}-kits"))
         for name in configs:
             self.restart(name)
 
     def restart(self, name, conf=None):
-        self.running[name] = Site(name, read_layers(self._usual, conf or self._configs[name]), self._folder / name)
+        conf = read_layers(self._usual, conf or self._configs[name])
+        self.running[name] = Site(name, conf, self._folder / name, identity=self.kits[name].identity)
 
     def ask(self, requests, timeout, largest):
         answers = {}
@@ -68,7 +72,7 @@ class InProcess:
     def replies(self, action):
         calls = [(call, answer) for call, answer in self.wire if answer and call.request.step == "turn"]
         found = [unpack(SiteAnswer, answer)[1] for call, answer in calls if call.instruction.action == action]
-        return [messages.decode(message) for message in found if message]
+        return [messages.decode(bytes(message)) for message in found if message]
 
 
 def deployed(settings=None, carry=None, folder="server"):
@@ -81,7 +85,7 @@ def deployed(settings=None, carry=None, folder="server"):
 def with_reply(payload, change):
     """An answer whose reply `change` has been at."""
     answer, message = unpack(SiteAnswer, payload)
-    change(reply := messages.decode(message))
+    change(reply := messages.decode(bytes(message)))
     return pack(answer, messages.encode(reply))
 
 

@@ -15,6 +15,7 @@ from tests.algorithms.mas.mas_support import register_tasks
 from tests.deploy.in_process import AS_DEPLOYED, SIZES, InProcess, deployed
 from tests.support import (
     BASE,
+    assert_close,
     assert_identical,
     assert_same_run,
     client_data,
@@ -37,7 +38,8 @@ def can_be_deployed(algorithm):
 
 
 def assert_as_simulated(settings):
-    simulated, (result, link) = run({**AS_DEPLOYED, **settings}), deployed(settings)
+    result, link = deployed(settings)
+    simulated = run({**AS_DEPLOYED, **settings, "server.secure_aggregation": link.wire[0][0].request.terms.is_masked})
     assert_same_run(simulated, result, personal=False)
     for name, site in link.running.items():
         assert site.is_finished
@@ -51,10 +53,21 @@ def test_an_algorithm_gives_the_simulations_bits(algorithm):
     assert_as_simulated({"algorithm": algorithm, "server.clients_per_round": 2, "metrics": ["f1"]})
 
 
+ON_SUMS = ("fedavg", "fedprox", "fedadam", "feddyn", "scaffold", "fednova", "qfedavg", "fedrep", "moon", "fedproto")
+
+
+@pytest.mark.parametrize("algorithm", mostly_slow(ON_SUMS, ("scaffold",)))
+def test_an_algorithm_gives_the_simulations_bits_under_masks(algorithm):
+    register_problem(seeded_model(norm=True, dropout=0.2), SIZES)
+    settings = {"algorithm": algorithm, "metrics": ["f1", "auc"]}
+    result, _ = assert_as_simulated({**settings, "server.secure_aggregation": True})
+    assert_close(result, run({**AS_DEPLOYED, **settings}))
+
+
 @pytest.mark.slow
 def test_mas_through_its_split():
     register_tasks(shuffled=True)
-    result, _ = assert_as_simulated({"algorithm": "mas", "mas.merge_rounds": 1})
+    result, _ = assert_as_simulated({"algorithm": "mas", "mas.merge_rounds": 1, "server.secure_aggregation": True})
     assert len(result.summary["groups"]) == 2
 
 
