@@ -12,7 +12,6 @@ from omegaconf import DictConfig
 from torch import nn
 
 import easyfl_ext
-from benchmarks.mas_measures import measuring_by
 from easyfl_ext import registry
 from easyfl_ext.algorithms.mas import GroupedModel, MASServer
 from easyfl_ext.config.resolve import read_layers
@@ -38,7 +37,6 @@ SETS: dict[str, tuple[str, Tree]] = {
 ROOTS: dict[str, str] = {}
 COMMON = {"execution": {"backend": "inline", "threads": 1}, "tracking.log_level": "ERROR", "server.test_every": 1000}
 UNMEASURED = {"client.lookahead": "n"}
-TRIAL_ROUNDS = 2
 
 
 @easyfl_ext.register_server(name="timed")
@@ -62,18 +60,13 @@ class MergeOnlyServer(TimedServer):
 
 @easyfl_ext.register_server(name="split_only")
 class SplitOnlyServer(TimedServer):
-    """Idles through the merged rounds, as it starts from their result, and notes how a short trial would end."""
+    """Idles through the merged rounds, as it starts from their result."""
 
     def pre_run(self) -> None:
         """The starting weights need no test."""
 
     def selection(self, clients: Sequence[ClientHandle], clients_per_round: int) -> Sequence[ClientHandle] | None:
         return super().selection(clients, clients_per_round * (self._current_round >= self.conf.mas.merge_rounds))
-
-    def post_train(self) -> None:
-        super().post_train()
-        if self._current_round + 1 == self.conf.mas.merge_rounds + TRIAL_ROUNDS:
-            self.summary["trial"] = self._test_global("val")
 
 
 def _built_once(builder: Callable[[DictConfig], DataBundle]) -> Callable[[DictConfig], DataBundle]:
@@ -107,15 +100,12 @@ def _finished() -> dict[str, Tree]:
     return dict(map(json.loads, FINISHED.read_text().splitlines()))
 
 
-def summary(
-    data: str, seed: int, settings: Tree, measure: str = "", prepare: Callable[[], None] = lambda: None
-) -> Tree:
+def summary(data: str, seed: int, settings: Tree, prepare: Callable[[], None] = lambda: None) -> Tree:
     """A run's summary, with its CPU seconds of training. It is trained only if no such run has finished."""
-    key = json.dumps([data, SETS[data][1], seed, settings, *filter(None, [measure])], sort_keys=True)
+    key = json.dumps([data, SETS[data][1], seed, settings], sort_keys=True)
     if key not in _finished():
         prepare()
-        with measuring_by(measure or "lookahead"):
-            _finished()[key] = _train(data, seed, settings)[0]
+        _finished()[key] = _train(data, seed, settings)[0]
         with FINISHED.open("a") as file:
             print(json.dumps([key, _finished()[key]]), file=file)
     return _finished()[key]
@@ -138,4 +128,4 @@ def group_summary(data: str, seed: int, tasks: Sequence[str]) -> Tree:
 
 def merged_summary(data: str, seed: int, measure: str) -> Tree:
     """Of the merged phase alone, with the `affinity` by that measure."""
-    return summary(data, seed, {"mas.splits": 1, "server.name": "merge_only"}, measure)
+    return summary(data, seed, {"mas.splits": 1, "mas.measure": measure, "server.name": "merge_only"})

@@ -1,4 +1,4 @@
-"""The measures of how much tasks help each other, `mas.measure`."""
+"""The measures of transference: how much tasks help each other on one batch."""
 
 from collections.abc import Callable, Mapping
 

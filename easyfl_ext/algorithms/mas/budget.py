@@ -9,6 +9,8 @@ from omegaconf import DictConfig
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from easyfl_ext.algorithms.mas.updates import UPDATES
+
 
 def encoder_share(model: nn.Module, forward: Callable[[], object]) -> float:
     """The encoder's share of the arithmetic in `forward`, a pass through `model`."""
@@ -25,18 +27,21 @@ def encoder_share(model: nn.Module, forward: Callable[[], object]) -> float:
 
 
 def estimated_time(conf: DictConfig, splits: int, tasks: int, sizes: Iterable[int]) -> float:
-    """A run's training time over all-in-one's, for clients with `sizes` samples.
+    """The training time of a run that measures, over all-in-one's, for clients with `sizes` samples.
 
     A backward pass counts as two forward ones. Each group but the first adds an encoder to the rounds after the split.
     """
-    if splits == 1:
-        return 1.0
     mas, rounds, share = conf.mas, conf.server.rounds, conf.mas.encoder_share
-    turns = [_batches(conf.client, size) for size in sizes]
-    measured = statistics.fmean(math.ceil(batches / conf.client.lookahead_step) for batches in turns)
-    # Each task goes back through its decoder and the encoder. Lookahead then runs the whole model for it.
-    passes = 2 * (tasks * share + 1 - share) + tasks * (mas.measure == "lookahead")
-    measuring = mas.affinity_rounds * passes / 3 * measured / max(statistics.fmean(turns), 1)
+    # The work of each task alone, in its decoder and the encoder.
+    alone = tasks * share + 1 - share
+    if mas.measure == UPDATES:
+        measuring = mas.affinity_rounds * alone
+    else:
+        turns = [_batches(conf.client, size) for size in sizes]
+        measured = statistics.fmean(math.ceil(batches / conf.client.lookahead_step) for batches in turns)
+        # Each task takes a backward pass. Lookahead then runs the whole model for it.
+        passes = 2 * alone + tasks * (mas.measure == "lookahead")
+        measuring = mas.affinity_rounds * passes / 3 * measured / max(statistics.fmean(turns), 1)
     return 1 + (measuring + (rounds - mas.merge_rounds) * (splits - 1) * share) / rounds
 
 

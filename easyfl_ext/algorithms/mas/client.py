@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from torch import Tensor, nn
 
+from easyfl_ext.algorithms.mas import updates
+from easyfl_ext.algorithms.mas.affinity import encoder_parameters
 from easyfl_ext.algorithms.mas.trainer import Trainer
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings, option
 from easyfl_ext.datasets import Batch
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.tasks import Objective, decoder_keys
+from easyfl_ext.privacy import privacy_unit
+from easyfl_ext.seeding import seeded
+from easyfl_ext.tasks import Objective, decoder_keys, keep_decoders
 from easyfl_ext.tracking import details
-from easyfl_ext.training import Step, turn_scope
+from easyfl_ext.training import Metrics, Step, rates, turn_scope
 from easyfl_ext.types import CPU, Device
+from easyfl_ext.weights import ModelCopier, difference, to_vector
 
 
 @dataclass
@@ -28,6 +33,8 @@ class MASClient(BaseClient):
     """Trains all tasks with a `Trainer`, and holds no model between turns."""
 
     replayable = standard_steps = self_contained = True
+    #: Whether its `train` serves `mas.measure=updates`.
+    measures_updates = True
     transient = ("_task_loss",)
     unused_hooks = ("pretrain_setup", "run_epochs")
     #: While `compute_loss` runs within the trainer's step: the loss of the group whose step it is.
@@ -51,18 +58,60 @@ class MASClient(BaseClient):
     def train(self, conf: Settings, device: Device = CPU) -> None:
         self._put_model_on(device)
         self.trainer.update(self.model, self.load_optimizer(conf), device)
+        by_updates = conf.lookahead == "y" and self.trainer.measure() == updates.UPDATES
+        start, rate = ModelCopier(self.model).copy(device) if by_updates else None, self.trainer.lr
         transference = self.trainer.train()
         self.train_loss = self.trainer.epoch_losses
-        if conf.lookahead == "y":
+        if start is not None:
+            self._send_updates(start, float(rate or 0), conf, device)
+        elif conf.lookahead == "y":
             turn_scope().ledger.then(functools.partial(_log_transference, conf.round_id, self.cid, transference))
 
     def compute_loss(self, batch: Batch) -> Tensor:
         """After the split it runs for each group in turn, with that group's model as `self.model`."""
         return super().compute_loss(batch) if self._task_loss is None else self._task_loss(batch)
 
+    def _send_updates(self, start: nn.Module, rate: float, conf: Settings, device: Device) -> None:
+        """Train each task that this turn had targets for, alone from `start`, and send how it moves the encoder."""
+        scope, tasks, is_private = turn_scope(), self.trainer.criteria.tasks, bool(privacy_unit(cast(Any, conf)))
+        scope.ledger.read()
+        trained, local = scope.metrics.means(), self.local_keys(start, conf)
+        shared = {name: own.detach() for name, own in encoder_parameters(start).items() if name not in local}
+        width, copier = updates.PRIVATE_WIDTH if is_private else updates.MOST_NUMBERS // len(tasks), ModelCopier(start)
+        sketches = {}
+        for task in (task for task in tasks if shared and f"train/loss/{task}" in trained):
+            keep_decoders(model := copier.copy(device), [task])
+            self._train_aside(model, rate, conf, device)
+            update = to_vector({name: difference(model.get_parameter(name).detach(), shared[name]) for name in shared})
+            # A task may diverge alone, where the turn itself is sound.
+            if update.isfinite().all():
+                sketches[task] = updates.sketch(update, width, conf.seed) * self.aggregation_weight
+        if is_private:
+            for tag, value in updates.as_figures(sketches, conf.privacy.figure_clip_norm).items():
+                scope.metrics.add(tag, value)
+        elif sketches:
+            self.extras[updates.UPDATES] = sketches
+
+    def _train_aside(self, model: nn.Module, rate: float, conf: Settings, device: Device) -> None:
+        """Train another model on the turn's batches. Only its work counts in the turn, for the clock."""
+        scope, own = turn_scope(), self.model
+        aside = replace(scope, metrics=Metrics(), after_upload=[], shuffles=0, batches=0, lane=None, may_defer=False)
+        aside.task_weighting, aside.adapt_step, self.model = None, self._use_compute_loss, model
+        try:
+            with aside.entered(), seeded(*scope.address, "aside"):
+                rates.set_rate(optimizer := self.load_optimizer(conf), rate)
+                loader, criteria = self.trainer.train_loader, self.trainer.criteria
+                Trainer(self.cid, conf, loader, model, optimizer, criteria, device).train()
+        finally:
+            self.model = own
+        scope.batches += aside.batches
+
     def _adapt_step(self, step: Step) -> None:
         super()._adapt_step(step)
         self._add_penalty(step, self.penalty())
+        self._use_compute_loss(step)
+
+    def _use_compute_loss(self, step: Step) -> None:
         if type(self).compute_loss is not MASClient.compute_loss:
             step.loss = functools.partial(self._through_compute_loss, step.model, step.loss)
             step.describe = self._describe_steps

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -68,7 +69,10 @@ class Trainer:
             self.lr = optimizer.param_groups[0]["lr"]
 
     def train(self) -> Table:
-        """Run the local epochs. Returns the mean transference, source -> target -> score; without lookahead, {}."""
+        """Run the local epochs. Returns the mean transference, source -> target -> score; without lookahead, {}.
+
+        A pair that no measured batch had targets for is NaN.
+        """
         if self.model is None or self.optimizer is None:
             raise ConfigError("Call trainer.update(model, optimizer, device) before trainer.train().")
         # Outside a run there is no turn, and this call has a scope of its own.
@@ -109,7 +113,7 @@ class Trainer:
     def _train_part(self, model: nn.Module, place: int, rate: float, measured: Metrics) -> list[Later]:
         conf, optimizer, scope, metrics = self.conf, self.optimizer, turn_scope(), turn_scope().metrics
         rates.set_rate(optimizer, rate)
-        looks_ahead = getattr(conf, "lookahead", "n") in ("y", True)
+        looks_ahead = getattr(conf, "lookahead", "n") in ("y", True) and self.measure() in MEASURES
         every, numbers = getattr(conf, "lookahead_step", 10), itertools.count()
 
         def is_measured() -> bool:
@@ -129,7 +133,8 @@ class Trainer:
         scope.adapt_step(step)
         return loop.train(step, loop.Learner(self.train_loader, scope, None, log, after_epoch), conf, conf.local_epoch)
 
-    def _measure(self) -> str:
+    def measure(self) -> str:
+        """The run's `mas.measure`."""
         return getattr(getattr(self.conf, "mas", None), "measure", "lookahead")
 
     def _describe_steps(self) -> Program | str:
@@ -140,7 +145,7 @@ class Trainer:
     def _loss(self, model: nn.Module, batch: Any, is_measured: bool, rate: float | Tensor) -> Tensor:
         """A batch's weighted loss. A measured batch also logs its transference."""
         x, y, tape = batch[0], batch[1], turn_scope().metrics
-        lookahead = MEASURES[self._measure()](model) if is_measured else None
+        lookahead = MEASURES[self.measure()](model) if is_measured else None
         total, losses = self.criteria.tracked(model_output(model, batch), y, sample_count(batch), tape)
         if lookahead is not None:
             decay = self.optimizer.param_groups[0].get("weight_decay", 0.0)
@@ -168,6 +173,6 @@ def _report(
     means = measured.means()
     for source, target in itertools.product(criteria.tasks, repeat=2) if means else ():
         tag = transference_tag(source, target)
-        table.setdefault(source, {})[target] = means.get(tag, 0.0)
+        table.setdefault(source, {})[target] = means.get(tag, math.nan)
         if tag in means:
             metrics.add(tag, means[tag])

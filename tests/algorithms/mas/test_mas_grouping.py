@@ -59,3 +59,15 @@ def test_nine_tasks_in_four_groups():
 def test_what_cannot_be_grouped_is_refused(affinity, splits, message):
     with pytest.raises(ConfigError, match=message):
         group_tasks(affinity, splits)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_unknown_pair_is_not_taken_for_any_number(seed):
+    """If it were, adding one number to all that is known would change the groups."""
+    generator = random.Random(seed)
+    scores = table("abcdef", lambda *_: generator.choice([None, generator.gauss(0, 1)]))
+
+    def moved(by):
+        return table("abcdef", lambda *pair: (own := by_pair(scores)[pair]) and own + by)
+
+    assert group_tasks(moved(-10), 2) == group_tasks(scores, 2) == group_tasks(moved(10), 2)
