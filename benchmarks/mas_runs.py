@@ -23,7 +23,6 @@ FINISHED = Path("runs/mas_study.jsonl")
 CONFIGS = Path(__file__).parents[1] / "configs"
 #: Each data set's config, and what makes it small enough to train every grouping.
 SETS: dict[str, tuple[str, Tree]] = {
-    "tox21": ("mas_tox21.yaml", {"model_args.width": 64, "server.clients_per_round": 4}),
     "multi_fashion": (
         "mas_multi_fashion.yaml",
         {"data.samples_per_client": 320, "data.validation_split": 0.2, "server.rounds": 16, "mas.merge_rounds": 5},
@@ -32,6 +31,8 @@ SETS: dict[str, tuple[str, Tree]] = {
         "mas_rooms.yaml",
         {"data.samples_per_client": 80, "data.validation_split": 0.2, "server.rounds": 20, "model_args.width": 16},
     ),
+    "qm8": ("mas_qm8.yaml", {}),
+    "tox21": ("mas_tox21.yaml", {"model_args.width": 64, "server.clients_per_round": 4}),
 }
 #: The file or folder of each data set that needs one.
 ROOTS: dict[str, str] = {}
@@ -74,7 +75,7 @@ def _built_once(builder: Callable[[DictConfig], DataBundle]) -> Callable[[DictCo
 
     @functools.wraps(builder)
     def build(conf: DictConfig) -> DataBundle:
-        key = conf.data.split_type if conf.data.root else conf.seed
+        key = (conf.data.split_type, conf.data.samples_per_client, conf.seed)
         if key not in bundles:
             bundles[key] = builder(conf)
         return copy.copy(bundles[key])
@@ -85,12 +86,13 @@ def _built_once(builder: Callable[[DictConfig], DataBundle]) -> Callable[[DictCo
 def _train(data: str, seed: int, settings: Tree) -> tuple[Tree, nn.Module]:
     name, (config, sizes) = f"{data}_built_once", SETS[data]
     if name not in registry.datasets:
-        easyfl_ext.register_dataset(_built_once(registry.datasets[data]), name=name)
+        easyfl_ext.register_dataset(_built_once(registry.datasets["molecules" if data == "qm8" else data]), name=name)
     with tempfile.TemporaryDirectory() as folder:
         own = {"seed": seed, "server.name": "timed", "data.dataset": name, "tracking.log_dir": folder}
         layers = read_layers(CONFIGS / config, sizes, COMMON, own, {"data.root": ROOTS.get(data, "")}, settings)
         result = easyfl_ext.run(layers)
-        return result.summary | {"cpu_seconds": sum(row["cpu_seconds"] for row in result.history)}, result.model
+        rounds = {tag: [row[tag] for row in result.history] for tag in ("cpu_seconds", "bytes/up")}
+        return result.summary | {"cpu_seconds": sum(rounds["cpu_seconds"]), "by_round": rounds}, result.model
 
 
 @functools.cache
@@ -101,7 +103,7 @@ def _finished() -> dict[str, Tree]:
 
 
 def summary(data: str, seed: int, settings: Tree, prepare: Callable[[], None] = lambda: None) -> Tree:
-    """A run's summary, with its CPU seconds of training. It is trained only if no such run has finished."""
+    """A run's summary, with its CPU seconds and its bytes. It is trained only if no such run has finished."""
     key = json.dumps([data, SETS[data][1], seed, settings], sort_keys=True)
     if key not in _finished():
         prepare()
@@ -124,8 +126,3 @@ def group_summary(data: str, seed: int, tasks: Sequence[str]) -> Tree:
 
     group = {"model": "group", "client.task_str": "", "client.tasks": sorted(tasks), "mas.splits": 1}
     return summary(data, seed, {**UNMEASURED, **group, "server.name": "split_only"}, prepare=prepare)
-
-
-def merged_summary(data: str, seed: int, measure: str) -> Tree:
-    """Of the merged phase alone, with the `affinity` by that measure."""
-    return summary(data, seed, {"mas.splits": 1, "mas.measure": measure, "server.name": "merge_only"})

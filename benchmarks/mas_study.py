@@ -1,6 +1,6 @@
-"""How good is MAS? Beside its baselines, and among all the groupings that it could have chosen, over three seeds.
+"""How good is MAS? Beside its baselines, and among the groupings that it could have chosen.
 
-python -m benchmarks.mas_study [methods] [measures] [ranks] [auto] [default] [--tox21 FILE]
+python -m benchmarks.mas_study [methods] [ranks] [weightings] [cost] [default] [picture] [--qm8 FILE] [--tox21 FILE]
 
 Finished runs are read, not repeated. Times are CPU seconds of training on one thread, without evaluation.
 """
@@ -9,179 +9,177 @@ import argparse
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean, stdev
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, median, stdev
 
 import torch
+from omegaconf import OmegaConf
 
+import easyfl_ext
 from benchmarks import mas_runs
-from benchmarks.mas_measures import CANDIDATES
-from benchmarks.mas_runs import UNMEASURED, group_summary, merged_summary, summary
+from benchmarks.mas_runs import UNMEASURED, group_summary, summary
 from easyfl_ext.algorithms.mas import group_tasks
-from easyfl_ext.algorithms.mas.grouping import group_score
 from easyfl_ext.tracking.console import table
+from easyfl_ext.tracking.pictures import new_figure
 from easyfl_ext.types import Tree
 
 Groups = list[list[str]]
-SEEDS = (0, 1, 2)
-#: Where there are more groupings than `ALL_UP_TO`, a choice is ranked among `DRAWN` of them.
-ALL_UP_TO, DRAWN = 100, 30
-TRIED = 3
+#: The rule for grouping was chosen on seeds 0 to 2.
+SEEDS = (10, 11, 12, 13, 14)
+MEASURES = ("updates", "lookahead")
+#: With more tasks than `ALL_UP_TO`, a choice is ranked among random groupings: `DRAWN`, by the number of groups.
+ALL_UP_TO, DRAWN = 5, {2: 20, 3: 8}
+ALL_IN_ONE = {**UNMEASURED, "mas.splits": 1}
+PICTURE = Path(__file__).parents[1] / "docs/images/mas_groups.png"
+
+
+def measured(data: str, seed: int, measure: str) -> Tree:
+    return summary(data, seed, {"mas.measure": measure})
 
 
 def tasks_of(data: str) -> list[str]:
-    return sorted(merged_summary(data, SEEDS[0], "lookahead")["affinity"])
+    return sorted(measured(data, SEEDS[0], "updates")["affinity"])
 
 
-def partitions(tasks: Sequence[str], splits: int) -> Iterator[Groups]:
-    if splits == 1:
-        yield [list(tasks)]
-        return
-    for size in range(len(tasks) - splits + 1):
-        for companions in itertools.combinations(tasks[1:], size):
-            for rest in partitions([task for task in tasks[1:] if task not in companions], splits - 1):
-                yield [[tasks[0], *companions], *rest]
+def chosen(data: str, seed: int, measure: str, splits: int) -> Groups:
+    run = measured(data, seed, measure)
+    return group_tasks(run["affinity"], splits, run.get("update_norms"))
 
 
 @functools.cache
-def rivals(data: str, splits: int) -> list[Groups]:
-    every = list(partitions(tasks_of(data), splits))
-    return every if len(every) <= ALL_UP_TO else random.Random(0).sample(every, DRAWN)
+def groupings(data: str, seed: int, splits: int) -> list[Groups]:
+    tasks = tasks_of(data)
+    labelings = itertools.product(range(splits), repeat=len(tasks))
+    # Groups are numbered by their first tasks, so that each grouping comes once.
+    every = [labels for labels in labelings if list(dict.fromkeys(labels)) == list(range(splits))]
+    taken = every if len(tasks) <= ALL_UP_TO else random.Random(seed).sample(every, DRAWN[splits])
+    return [[[task for task, at in zip(tasks, own, strict=True) if at == g] for g in range(splits)] for own in taken]
 
 
-def outcome(data: str, seed: int, groups: Groups, split: str) -> float:
-    """The total loss, or Tox21's mean AUC negated, so that less is better. `split` is val, test or trial."""
-    figures: dict[str, float] = {}
-    for group in groups:
-        trained = group_summary(data, seed, group)
-        figures |= trained["metrics"] | {f"trial/{tag}": value for tag, value in trained["trial"].items()}
+def figure(data: str, runs: Sequence[Tree]) -> float:
+    """Over the runs' tasks: the total test loss, or Tox21's mean AUC."""
+    metrics = {tag: value for run in runs for tag, value in run["metrics"].items()}
     if data == "tox21":
-        return -fmean(figures[f"{split}/auc/{task}"] for task in tasks_of(data))
-    return sum(figures[f"{split}/loss/{task}"] for task in tasks_of(data))
+        return fmean(metrics[f"test/auc/{task}"] for task in tasks_of(data))
+    return sum(metrics[f"test/loss/{task}"] for task in tasks_of(data))
 
 
-def beaten_by(data: str, seed: int, groups: Groups, split: str) -> list[bool]:
-    own = outcome(data, seed, groups, split)
-    return [outcome(data, seed, other, split) < own for other in rivals(data, len(groups)) if other != groups]
+def outcome(data: str, seed: int, groups: Groups) -> float:
+    return figure(data, [group_summary(data, seed, group) for group in groups])
 
 
-def by_measure(measure: str, data: str, seed: int, splits: int) -> Groups:
-    return group_tasks(merged_summary(data, seed, measure)["affinity"], splits)
+def rank(data: str, seed: int, groups: Groups) -> int:
+    own, sign = outcome(data, seed, groups), -1 if data == "tox21" else 1
+    return 1 + sum(sign * outcome(data, seed, other) < sign * own for other in groupings(data, seed, len(groups)))
 
 
-def by_trial(data: str, seed: int, splits: int) -> Groups:
-    """Of lookahead's best few groupings, the best on validation data a few rounds after the split."""
-    affinity = merged_summary(data, seed, "lookahead")["affinity"]
-    every = sorted(partitions(tasks_of(data), splits), key=lambda way: -sum(group_score(affinity, g) for g in way))
-    return min(every[:TRIED], key=lambda groups: outcome(data, seed, groups, "trial"))
-
-
-def by_gain(data: str, seed: int, splits: int) -> Groups:
-    """By how far lookahead expects the total loss to fall in a step of each group, its tasks' own steps included."""
-    merged = merged_summary(data, seed, "lookahead")
-
-    def gain(group: list[str]) -> float:
-        pairs = itertools.product(group, repeat=2)
-        falls = (merged["affinity"][source][task] * merged["metrics"][f"val/loss/{task}"] for source, task in pairs)
-        return sum(falls) / len(group) ** 0.5
-
-    return max(partitions(tasks_of(data), splits), key=lambda groups: sum(map(gain, groups)))
-
-
-def random_like(groups: Groups, seed: int) -> Groups:
-    """Random groups of the same sizes. They may happen to be the same groups."""
-    tasks = sorted(itertools.chain(*groups))
-    shuffled = iter(random.Random(seed).sample(tasks, len(tasks)))
-    return [sorted(itertools.islice(shuffled, len(group))) for group in groups]
-
-
-def method_settings(data: str, seed: int) -> dict[str, Tree]:
-    merged = {**UNMEASURED, "mas.splits": 1}
-    return {
-        "all-in-one": merged,
-        **{name: {**merged, "client.task_weighting": name} for name in ("gradnorm", "uncertainty", "pcgrad")},
-        "random groups": {**UNMEASURED, "mas.groups": random_like(by_measure("lookahead", data, seed, 2), seed)},
-        "MAS": {},
-        "MAS, cosine": {"mas.measure": "cosine"},
-        "one-by-one": {**UNMEASURED, "mas.merge_rounds": 0, "mas.groups": [[task] for task in tasks_of(data)]},
+def whole_runs(data: str) -> dict[str, list[Tree]]:
+    apart = {**UNMEASURED, "mas.groups": [[task] for task in tasks_of(data)]}
+    settings = {
+        "all-in-one": ALL_IN_ONE,
+        **{f"MAS, {measure}": {"mas.measure": measure} for measure in MEASURES},
+        "a model a task": {**apart, "mas.merge_rounds": 0},
     }
+    # Seed by seed, so that a slow spell of the machine falls on all alike.
+    by_seed = [[summary(data, seed, own) for own in settings.values()] for seed in SEEDS]
+    return dict(zip(settings, map(list, zip(*by_seed, strict=True)), strict=True))
 
 
 def spread(values: Sequence[float]) -> str:
     return f"{fmean(values):.3f} ± {stdev(values):.3f}"
 
 
-def figure_and_time(data: str, runs: Sequence[Tree]) -> list[str]:
-    figures = [run["metrics"]["test/auc" if data == "tox21" else "test/loss"] for run in runs]
-    return [spread(figures), f"{fmean(run['cpu_seconds'] for run in runs):.1f}"]
-
-
 def methods(sets: list[str]) -> str:
-    """Whole runs: Tox21's mean test AUC, and multi_fashion's total test loss."""
-    header, rows = ["two groups"], dict[str, list[str]]()
-    for data in filter("rooms".__ne__, sets):
-        header += [data, "CPU s"]
-        for name in method_settings(data, SEEDS[0]):
-            runs = [summary(data, seed, method_settings(data, seed)[name]) for seed in SEEDS]
-            rows.setdefault(name, [name]).extend(figure_and_time(data, runs))
-    return table(header, list(rows.values()))
-
-
-def measures(sets: list[str]) -> str:
-    """On validation data: the share of the other groupings that beat a measure's choice. Chance gives 50%."""
-    cases = [(data, splits) for data in sets for splits in ((2,) if data == "tox21" else (2, 3))]
-    choosers: dict[str, Callable[[str, int, int], Groups]] = {n: functools.partial(by_measure, n) for n in CANDIDATES}
-    rows = []
-    for name, choose in (choosers | {"short trial": by_trial, "expected gain": by_gain}).items():
-        shares = [
-            fmean(fmean(beaten_by(data, seed, choose(data, seed, splits), "val")) for seed in SEEDS)
-            for data, splits in cases
-        ]
-        rows.append([name, *(f"{share:.0%}" for share in [*shares, fmean(shares)])])
-    return table(["measure", *(f"{data}, {splits}" for data, splits in cases), "mean"], rows)
+    """Whole runs with two groups: the test figure, and the median time over all-in-one's."""
+    rows: dict[str, list[str]] = {}
+    for data in sets:
+        for name, runs in (found := whole_runs(data)).items():
+            times = (
+                own["cpu_seconds"] / one["cpu_seconds"] for own, one in zip(runs, found["all-in-one"], strict=True)
+            )
+            rows.setdefault(name, [name]).extend(
+                [spread([figure(data, [run]) for run in runs]), f"{median(times):.2f}"]
+            )
+    return table(["method", *(title for data in sets for title in (data, "time"))], list(rows.values()))
 
 
 def ranks(sets: list[str]) -> str:
-    """On test data: each seed's choice of two groups among the groupings, and its lead over their mean."""
+    """Each seed's choice among all groupings, or among the random ones, by the test figure."""
     rows = []
-    for data, measure in itertools.product(sets, ("lookahead", "cosine")):
-        chosen = {seed: by_measure(measure, data, seed, 2) for seed in SEEDS}
-        beaten = [beaten_by(data, seed, groups, "test") for seed, groups in chosen.items()]
-        own = [outcome(data, seed, groups, "test") for seed, groups in chosen.items()]
-        others = [fmean(outcome(data, seed, groups, "test") for groups in rivals(data, 2)) for seed in SEEDS]
-        best = [min(outcome(data, seed, groups, "test") for groups in rivals(data, 2)) for seed in SEEDS]
-        places = f"{', '.join(str(1 + sum(flags)) for flags in beaten)} of {1 + len(beaten[0])}"
-        leads = (spread([mean - value for mean, value in zip(others, side, strict=True)]) for side in (own, best))
-        rows.append([data, measure, places, spread([*map(abs, own)]), spread([*map(abs, others)]), *leads])
-    return table(["data", "measure", "ranks", "chosen", "random", "lead", "lead of the best"], rows)
+    for splits, data in itertools.product((2, 3), sets):
+        row = [f"{data}, {splits}", len(groupings(data, SEEDS[0], splits))]
+        row.append(fmean(outcome(data, seed, groups) for seed in SEEDS for groups in groupings(data, seed, splits)))
+        for measure in MEASURES:
+            choices = {seed: chosen(data, seed, measure, splits) for seed in SEEDS}
+            row.append(fmean(outcome(data, seed, groups) for seed, groups in choices.items()))
+            row.append(", ".join(str(rank(data, seed, groups)) for seed, groups in choices.items()))
+        rows.append(row)
+    return table(["data, groups", "groupings", "their mean", *(t for own in MEASURES for t in (own, "ranks"))], rows)
 
 
-def auto(sets: list[str]) -> str:
-    """What mas.splits=auto takes within twice all-in-one's time, and what it then costs. One seed."""
-    rows = []
-    for data in sets:
-        chosen, merged = (summary(data, 0, own) for own in ({"mas.splits": "auto"}, {**UNMEASURED, "mas.splits": 1}))
-        rows.append([data, chosen["splits"], chosen["estimated_time"], chosen["cpu_seconds"] / merged["cpu_seconds"]])
-    return table(["data", "groups", "estimated", "measured"], rows)
+def weightings(sets: list[str]) -> str:
+    """One model with weighted tasks: multi_fashion's total test loss."""
+    rows, data = [], "multi_fashion"
+    for name in ("fixed", "gradnorm", "uncertainty", "pcgrad"):
+        runs = [summary(data, seed, {**ALL_IN_ONE, "client.task_weighting": name}) for seed in range(3)]
+        rows.append([name, spread([figure(data, [run]) for run in runs])])
+    return table(["weighting", "loss"], rows)
+
+
+def cost(sets: list[str]) -> str:
+    """What the measuring round of configs/mas_multi_fashion.yaml adds, over the rest of the same run."""
+    config, sizes = mas_runs.SETS["multi_fashion"]
+    conf = easyfl_ext.load_config(mas_runs.CONFIGS / config)
+    whole = {key: OmegaConf.select(conf, key) for key in sizes}
+    rows, last = [], conf.mas.merge_rounds - 1
+    for seed in SEEDS[:3]:
+        rounds = summary("multi_fashion", seed, {**whole, "mas.measure": "updates"})["by_round"].values()
+        added = [(own[last] - median(own[:last]), sum(own)) for own in rounds]
+        rows.append([seed, *(f"{more / (total - more):.1%}" for more, total in added)])
+    return table(["seed", "time", "bytes up"], rows)
 
 
 def default(sets: list[str]) -> str:
     """Tox21's application at its own size: the mean test AUC."""
     size, rows = {"model_args.width": 128, "server.clients_per_round": 8}, []
     for split in ("iid", "scaffold") if "tox21" in sets else ():
-        runs = [summary("tox21", seed, {**size, "data.split_type": split}) for seed in SEEDS]
-        lowest = min(run["metrics"]["test/auc"] for run in runs)
-        rows.append([split, *figure_and_time("tox21", runs), lowest])
-    return table(["split", "test AUC", "CPU s", "lowest"], rows)
+        runs = [summary("tox21", seed, {**size, "data.split_type": split}) for seed in range(3)]
+        rows.append([split, spread([run["metrics"]["test/auc"] for run in runs])])
+    return table(["split", "test AUC"], rows)
+
+
+def picture(sets: list[str]) -> str:
+    """The README's picture."""
+    drawing, shown = new_figure(9, 3.2), [data for data in sets if data != "tox21"]
+    drawing.set_layout_engine("constrained")
+    for axes, data in zip(drawing.subplots(1, len(shown)), shown, strict=True):
+        for seed, merged in zip(SEEDS, whole_runs(data)["all-in-one"], strict=True):
+            marks = {
+                "other groupings": (groupings(data, seed, 2), {"color": "0.7", "s": 12}),
+                "MAS by lookahead": ([chosen(data, seed, "lookahead", 2)], {"color": "C1", "marker": "x", "s": 70}),
+                "MAS by updates": ([chosen(data, seed, "updates", 2)], {"color": "C0", "s": 36}),
+            }
+            for label, (ways, style) in marks.items():
+                changes = [100 * (outcome(data, seed, groups) / figure(data, [merged]) - 1) for groups in ways]
+                axes.scatter([seed] * len(ways), changes, label=label, **style)
+        axes.axhline(0, color="black", linewidth=0.8, label="all-in-one")
+        axes.set(title={"rooms": "rooms (generated)", "qm8": "QM8"}.get(data, data), xlabel="seed", xticks=SEEDS)
+    drawing.axes[0].set_ylabel("test loss against all-in-one, %")
+    handles = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    drawing.legend(handles.values(), handles, loc="outside upper center", ncols=len(handles), frameon=False)
+    drawing.savefig(PICTURE, metadata={"Software": None})
+    return str(PICTURE)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (methods, measures, ranks, auto, default)}
+    parts = {part.__name__: part for part in (methods, ranks, weightings, cost, default, picture)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts)
-    parser.add_argument("--tox21", default="", help="MoleculeNet's tox21.csv; without it that set is left out")
+    parser.add_argument("parts", nargs="*", default=list(parts)[:-1])
+    for data in ("qm8", "tox21"):
+        parser.add_argument(f"--{data}", default="", help=f"MoleculeNet's {data}.csv; without it that set is left out")
     arguments = parser.parse_args()
-    mas_runs.ROOTS["tox21"] = arguments.tox21
+    mas_runs.ROOTS.update(qm8=arguments.qm8, tox21=arguments.tox21)
     # A process's first optimiser imports much of torch, which no run should be charged for.
     torch.optim.SGD([torch.zeros(1)]).zero_grad()
     sets = [data for data in mas_runs.SETS if mas_runs.ROOTS.get(data, True)]

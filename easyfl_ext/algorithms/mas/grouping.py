@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.seeding import numpy_generator
 
 Affinity = Mapping[str, Mapping[str, float | None]]
 Norms = Mapping[str, float | None]
@@ -95,20 +96,27 @@ class UpdateRule:
         return float(_over_root(self._along[pairs].sum(), self._products[pairs].sum()))
 
     def climb(self, splits: int) -> Groups:
-        """The best of several local optima. Each start gathers the tasks around some that are far apart."""
-        tasks, found = list(self.places), []
-        for first in range(0, len(tasks), math.ceil(len(tasks) / STARTS)):
-            centres = [first]
-            while len(centres) < splits:
-                nearness = self._cosines[centres].max(0)
-                nearness[centres] = np.inf
-                centres.append(int(nearness.argmin()))
-            labels = self._cosines[centres].argmax(0)
-            labels[centres] = range(splits)
+        """The best of several local optima. Every other start is random, and the rest gather tasks that are alike."""
+        tasks, generator, found = list(self.places), numpy_generator("groups"), []
+        for start in range(STARTS):
+            labels = generator.permutation(len(tasks)) % splits
+            if start % 2:
+                labels = self._around_centres(int(generator.integers(len(tasks))), splits)
             while move := self._best_move(labels, splits):
                 labels[move[0]] = move[1]
             found.append([list(itertools.compress(tasks, labels == group)) for group in range(splits)])
         return max(found, key=lambda groups: sum(map(self.score, groups)))
+
+    def _around_centres(self, first: int, splits: int) -> NDArray[np.intp]:
+        """Each task's group, by the nearest of some tasks that lie far apart."""
+        centres = [first]
+        while len(centres) < splits:
+            nearness = self._cosines[centres].max(0)
+            nearness[centres] = np.inf
+            centres.append(int(nearness.argmin()))
+        labels = self._cosines[centres].argmax(0)
+        labels[centres] = range(splits)
+        return labels
 
     def _best_move(self, labels: NDArray[np.intp], splits: int) -> tuple[int, int] | None:
         """The task, and its new group, that raise the total most."""

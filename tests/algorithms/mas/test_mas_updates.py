@@ -12,6 +12,8 @@ from torch.nn import functional
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, TrainingError
 from easyfl_ext.algorithms.mas import MASServer, group_tasks, grouping, updates
+from easyfl_ext.datasets import DataBundle
+from easyfl_ext.tasks import Task
 from tests.algorithms.mas.mas_support import (
     DATA,
     RATE,
@@ -31,6 +33,11 @@ from tests.transport.over_bytes import use_bytes
 UPDATES = {"mas.measure": "updates", "mas.merge_rounds": 2, "server.rounds": 3}
 CONSTANT = UPDATES | {"client.optimizer.lr_type": "constant"}
 PRIVATE = {"privacy.epsilon": None, "privacy.clip_norm": 100, "mas.merge_rounds": 1}
+WITH_GAPS = Task(
+    lambda output, y: functional.mse_loss(output, torch.where(y.isnan(), output.detach(), y)),
+    count=lambda y: y[:, 0].isfinite().sum(),
+    optional=True,
+)
 
 
 def plain_update(model, cid, task):
@@ -109,7 +116,8 @@ def register_holders(holders):
         for cid, own in DATA.items()
     }
     easyfl_ext.register_model(model)
-    easyfl_ext.register_dataset(InOrder(data), InOrder(DATA))
+    bundle = DataBundle(InOrder(data), InOrder(DATA), tasks=dict.fromkeys(TASKS, WITH_GAPS))
+    easyfl_ext.register_dataset(lambda conf: bundle)
     return model
 
 
@@ -136,7 +144,7 @@ def test_lookahead_shows_a_pair_that_no_client_has_as_unknown():
     assert unknown == {("a", "c"), ("c", "a")}
     assert "? is unknown" in result.describe()
     register_holders({"a": "p", "b": "q", "c": "r"})
-    with pytest.raises(TrainingError, match="mas.measure=updates"):
+    with pytest.raises(TrainingError, match="measure=updates"):
         run_mas()
 
 
@@ -253,7 +261,10 @@ def test_a_private_run_pays_for_the_updates_and_knows_their_noise():
 
     result = run_mas(UPDATES | PRIVATE | noisy | {"mas.merge_rounds": 2})
 
-    stds, multiplier = [row["privacy/noise_std"] for row in result.history], result.summary["privacy"]["noise_multiplier"]
+    stds, multiplier = (
+        [row["privacy/noise_std"] for row in result.history],
+        result.summary["privacy"]["noise_multiplier"],
+    )
     assert stds[0] == stds[2] == pytest.approx(stds[1] * math.sqrt(0.9))
     assert [len(sums) for sums, _ in seen] == [0, 3 * 256, 0]
     assert seen[1][1] == pytest.approx(np.var(seen[1][0]), rel=0.15)
