@@ -84,7 +84,9 @@ CONFLICTS = (
     ),
     Conflict((Need.QUESTIONS, Need.READS_CLIENTS), _PRIVATE, "what the clients tell has no noise", _OTHER),
     Conflict((Need.SEVERAL_MODELS,), _PRIVATE, "which model a client chooses has no noise", _OTHER),
-    Conflict((Need.CLIENT_SIZES,), _PRIVATE, "the sizes are private", "Under MAS, give mas.splits a number"),
+    Conflict(
+        (Need.CLIENT_SIZES,), _PRIVATE, "the sizes are private", "Give mas.splits a number, or set mas.measure=updates"
+    ),
     Conflict((Need.OWN_NOISE,), _PRIVATE, "it has a budget of its own", "Set that, and leave out the section privacy"),
     Conflict((Need.OWN_DISTRIBUTION,), _PRIVATE, "the accountant must know of every turn", "Remove that hook"),
     Conflict((Need.ASYNCHRONY,), _PRIVATE, "the accountant counts rounds of one cohort", "Use a synchronous algorithm"),
@@ -137,6 +139,7 @@ CONFLICTS = (
         "the noise is set for clients that weigh equally",
         f"To accept equal weights set server.aggregation_strategy=equal, {_OR_SAMPLE}",
     ),
+    Conflict((Need.PARTIAL_FIGURES,), _CLIENT, "a missing one counts as zero", "Under MAS, set mas.measure=updates"),
     Conflict((Need.POOLED_CLIENTS,), _CLIENT, "it cannot bound what one client adds", "Set privacy.unit=sample"),
     Conflict((Need.HONEST_UPDATES,), _CLIENT, "one client could move several", f"{_ALONE}, {_OR_SAMPLE}"),
     Conflict((Setting.OVER_SELECTION,), _CLIENT, "one client would push out another", "Use clock.deadline instead"),

@@ -45,7 +45,9 @@ class Run:
         self.conf, self.values = as_settings(tree), flatten(tree)
         self.optimizer = self.conf.client.optimizer
         algorithm = registry.find_algorithm(self.conf.algorithm)
-        self.algorithm_defaults = flatten(read_source(algorithm.defaults))
+        options = {algorithm.name: algorithm.options, "client": algorithm.client_options}
+        declared = defaults_of({section: schema_of(own) for section, own in options.items() if own})
+        self.algorithm_defaults = flatten(declared) | flatten(read_source(algorithm.defaults))
         self.classes = [
             cls
             for entries in (registry.clients, registry.servers)
@@ -202,6 +204,18 @@ EFFECTS = (
         ("client.task_weighting",),
         "client.task_weighting=gradnorm or uncertainty",
         lambda run: run.conf.client.task_weighting not in ("fixed", "pcgrad"),
+    ),
+    Effect(
+        ("mas.min_gain",),
+        ("mas.measure", "mas.splits"),
+        "mas.measure=updates with mas.splits=auto",
+        lambda run: run.conf.algorithm != "mas" or (run.conf.mas.measure == "updates" and run.conf.mas.splits is None),
+    ),
+    Effect(
+        ("client.lookahead_step",),
+        ("mas.measure",),
+        "mas.measure=lookahead or cosine",
+        lambda run: run.values.get("mas.measure") != "updates",
     ),
     Effect(
         ("compression.ratio",),

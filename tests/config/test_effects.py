@@ -35,6 +35,8 @@ CASES = [
     (f"{OPTIMIZER}.lr_step_size", 2, {f"{OPTIMIZER}.lr_type": "exponential"}, {f"{OPTIMIZER}.lr_type": "step"}),
     ("client.minimum_learning_rate", 0.001, {}, {"algorithm": "mas"}),
     ("client.task_weighting_lr", 0.1, {"client.task_weighting": "pcgrad"}, {"client.task_weighting": "gradnorm"}),
+    ("mas.min_gain", 0.2, {"algorithm": "mas", "mas.measure": "updates"}, {"mas.splits": "auto"}),
+    ("client.lookahead_step", 2, {"algorithm": "mas", "mas.measure": "updates"}, {"mas.measure": "cosine"}),
     ("compression.ratio", 0.5, {"compression.upload": "int8"}, {"compression.upload": "topk"}),
     ("stop.metric", "test/loss", {"stop.seconds": 5}, {"stop.patience": 2}),
     ("attack.share", 0.5, {}, {"attack.type": "noise"}),
@@ -66,7 +68,7 @@ def test_a_key_is_refused_where_it_is_idle_and_only_there(key, value, idle, read
 
 
 def test_the_table_names_real_keys_and_every_built_in_data_set():
-    conf = load_config({"attack": {}, "clock": {}, "privacy.epsilon": None})
+    conf = load_config({"algorithm": "mas", "attack": {}, "clock": {}, "privacy.epsilon": None})
     for key in {key for effect in EFFECTS for key in effect.keys}:
         section = conf
         for name in key.split("."):

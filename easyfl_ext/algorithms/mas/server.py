@@ -70,10 +70,11 @@ class MASServer(BaseServer):
     @classmethod
     def needs(cls, conf: DictConfig) -> set[Need]:
         splits = len(conf.mas.groups) if isinstance(conf.mas.groups, ListConfig) else conf.mas.splits
-        by_updates = conf.mas.measure == UPDATES
+        by_updates, chooses = conf.mas.measure == UPDATES, splits != 1 and not conf.mas.groups
         needs = {
             Need.SPLIT_MODEL: splits != 1,
-            Need.CLIENT_SIZES: splits is None and not conf.mas.groups and not by_updates,
+            Need.CLIENT_SIZES: chooses and splits is None and not by_updates,
+            Need.PARTIAL_FIGURES: chooses and conf.data.tasks_per_client and not by_updates,
             Need.FULL_WIDTH: by_updates,
         }
         return {need for need, is_needed in needs.items() if is_needed}
@@ -90,7 +91,7 @@ class MASServer(BaseServer):
             mas.merge_rounds = math.ceil(round(MERGED_SHARE * conf.server.rounds, 9))
         if mas.affinity_rounds is None:
             # One round's updates do, unless its clients may not have every task between them.
-            is_once = mas.measure == UPDATES and not conf.data.get("tasks_per_client")
+            is_once = mas.measure == UPDATES and not conf.data.tasks_per_client
             mas.affinity_rounds = 1 if is_once else AFFINITY_ROUNDS
         mas.affinity_rounds = min(mas.merge_rounds, mas.affinity_rounds)
         if mas.groups:
@@ -103,7 +104,7 @@ class MASServer(BaseServer):
                     "MAS cannot choose groups without measuring. Set client.lookahead=y, with mas.merge_rounds and "
                     "mas.affinity_rounds above 0; or name the groups in mas.groups; or set mas.splits=1."
                 )
-            if mas.splits != 1 and mas.measure != UPDATES and conf.data.get("tasks_per_client") == 1:
+            if mas.splits != 1 and mas.measure != UPDATES and conf.data.tasks_per_client == 1:
                 raise ConfigError(NO_PAIRS)
         if mas.splits != 1 and mas.merge_rounds > conf.server.rounds:
             raise ConfigError(
