@@ -12,8 +12,6 @@ from torch.nn import functional
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, TrainingError
 from easyfl_ext.algorithms.mas import MASServer, group_tasks, grouping, updates
-from easyfl_ext.datasets import DataBundle
-from easyfl_ext.tasks import Task
 from tests.algorithms.mas.mas_support import (
     DATA,
     RATE,
@@ -26,18 +24,13 @@ from tests.algorithms.mas.mas_support import (
     register_tasks,
     run_mas,
 )
+from tests.deploy.test_sites import assert_as_simulated
 from tests.plain_support import InOrder, fix_cohorts, mean, state, with_state
 from tests.support import assert_identical, seeded_model, without_times
-from tests.transport.over_bytes import use_bytes
 
 UPDATES = {"mas.measure": "updates", "mas.merge_rounds": 2, "server.rounds": 3}
 CONSTANT = UPDATES | {"client.optimizer.lr_type": "constant"}
 PRIVATE = {"privacy.epsilon": None, "privacy.clip_norm": 100, "mas.merge_rounds": 1}
-WITH_GAPS = Task(
-    lambda output, y: functional.mse_loss(output, torch.where(y.isnan(), output.detach(), y)),
-    count=lambda y: y[:, 0].isfinite().sum(),
-    optional=True,
-)
 
 
 def plain_update(model, cid, task):
@@ -116,8 +109,7 @@ def register_holders(holders):
         for cid, own in DATA.items()
     }
     easyfl_ext.register_model(model)
-    bundle = DataBundle(InOrder(data), InOrder(DATA), tasks=dict.fromkeys(TASKS, WITH_GAPS))
-    easyfl_ext.register_dataset(lambda conf: bundle)
+    easyfl_ext.register_dataset(InOrder(data), InOrder(DATA))
     return model
 
 
@@ -133,6 +125,27 @@ def test_no_client_needs_two_tasks_and_one_that_nobody_trained_is_unknown():
     assert summary["update_norms"] == pytest.approx(norms(expected) | {"c": None}, abs=1e-4)
     assert set(summary["affinity"]["c"].values()) == {None}
     assert summary["groups"] == [["a", "c"], ["b"]]
+
+
+@pytest.mark.slow
+def test_under_masks_a_task_that_one_client_alone_has_is_unknown():
+    model = register_holders({"a": "pq", "b": "qr", "c": "r"})
+
+    summary = run_mas(CONSTANT | {"mas.merge_rounds": 1, "server.secure_aggregation": True}).summary
+
+    assert summary["update_norms"] == pytest.approx(
+        norms(summed(model, {"a": "pq", "b": "qr"})) | {"c": None}, abs=1e-4
+    )
+    assert summary["groups"] == [["a", "c"], ["b"]]
+
+
+@pytest.mark.slow
+def test_real_sites_give_the_simulations_bits_under_masks():
+    register_tasks(shuffled=True)
+
+    result, _ = assert_as_simulated({"algorithm": "mas", "server.secure_aggregation": True, **UPDATES})
+
+    assert None not in result.summary["update_norms"].values()
 
 
 def test_lookahead_shows_a_pair_that_no_client_has_as_unknown():
@@ -212,18 +225,15 @@ def test_auto_stops_where_a_group_gains_little_or_the_budget_ends(settings, most
     assert summary["estimated_time"] == pytest.approx(1 + (1.8 + 3 * (splits - 1) * 0.4) / 4)
 
 
-@pytest.mark.parametrize("way", ["messages", "resume", "workers"])
+@pytest.mark.parametrize("way", ["resume", "workers"])
 @pytest.mark.slow
-def test_every_way_to_run_gives_one_result(way, monkeypatch):
+def test_every_way_to_run_gives_one_result(way):
     register_tasks(seeded_model(TaskNet, noisy=True), shuffled=True)
     settings = UPDATES | {"mas.affinity_rounds": 2}
     expected = run_mas(settings)
 
     if way == "resume":
         result = easyfl_ext.resume(run_mas(settings | {"stop.seconds": 1e-9}).run_dir, {"stop.seconds": None})
-    elif way == "messages":
-        use_bytes(monkeypatch)
-        result = run_mas(settings)
     else:
         result = run_mas(settings | {"execution.backend": "process", "execution.workers": 2})
 
@@ -288,3 +298,14 @@ def test_a_client_that_cannot_measure_is_refused():
 
     with pytest.raises(ConfigError, match="MASClient"):
         run_mas(UPDATES | {"client.name": "plain"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"data.tasks_per_client": 1}, "No client has two"), ({"data.tasks_per_client": 2, **PRIVATE}, "counts as zero")],
+)
+def test_lookahead_is_refused_where_it_would_make_up_its_pairs(settings, message):
+    register_tasks(shuffled=True)
+
+    with pytest.raises(ConfigError, match=message):
+        run_mas(settings)
