@@ -10,7 +10,7 @@ from easyfl_ext.deploy.poll import Poll
 from easyfl_ext.deploy.protocol import ALLOWANCE, MB, SiteAnswer, printable
 from easyfl_ext.deploy.states import NAME
 from easyfl_ext.deploy.transport import Agreement, Sites
-from easyfl_ext.errors import ClientError
+from easyfl_ext.errors import ClientError, ConfigError
 from easyfl_ext.messages import MessageError, Reply, parsed
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.sums.fixed_point import GROWTH, Vector, size_of, slot_of
@@ -65,7 +65,8 @@ def _ask(
     poll = Poll(link, requests, size + ALLOWANCE, activity)
     poll.run(read, None, lambda: 0)
     if poll.faults:
-        raise ClientError(f"{next(iter(poll.faults.values()))} {_NO_SUM}")
+        site = next(iter(poll.declined or poll.faults))
+        raise (ConfigError if poll.declined else ClientError)(f"{poll.faults[site]} {_NO_SUM}")
     return total if len(masked) == len(requests) else None, {site: poll.answers[site] for site in requests}
 
 

@@ -29,6 +29,8 @@ from tests.text_support import WORDS, write_csv
 
 LINEAR = {"model_args.hidden": []}
 STUDY = {**BASE, **LINEAR, "server.rounds": 1, "client.batch_size": 8, "tracking.sinks": []}
+#: Most of these runs have one or two sites, whose own answers the tests can then read.
+CONSENT = {"site.shares_updates": True}
 RARE_TEXTS = ("leprosy", "isolation", "only twin")
 
 
@@ -49,7 +51,7 @@ def write(file, columns):
 
 
 def hospitals(tables, carry=None, folder=Path(), own=None, model=LINEAR):
-    usual = {"data.dataset": "table", "data.targets": ["ill"], "execution.threads": 1, **model}
+    usual = {"data.dataset": "table", "data.targets": ["ill"], "execution.threads": 1, **CONSENT, **model}
     configs = {
         name: {"data.root": write(folder / f"{name}.csv", columns), **(own or {}).get(name, {})}
         for name, columns in tables.items()
@@ -151,7 +153,7 @@ def assert_nothing_rare_leaves(batches, keys, later_keys=(), least=5):
 
 def test_the_gate_is_closed_to_what_it_does_not_know():
     with pytest.raises(TypeError, match="may not leave"):
-        SiteGate(SitePolicy({}), 5).let_out({"rows": [1]})
+        SiteGate(SitePolicy({}), 5, is_masked=False).let_out({"rows": [1]})
 
 
 def test_rare_categories_and_classes_become_other_and_the_run_goes_on():
@@ -170,7 +172,7 @@ def test_a_site_that_plays_one_client_of_a_table_tells_no_rare_category_either()
     conf = {**STUDY, "data": {"dataset": "table", "root": root, "targets": ["ill"], "client_column": "site"}}
     for least, is_told in ((None, False), (1, True)):
         own = conf | ({"site.min_count": least} if least else {})
-        serve(own, link := InProcess(local_sites(own), folder=f"sites{least}", usual={}))
+        serve(own, link := InProcess(local_sites(own), folder=f"sites{least}", usual=CONSENT))
         assert any(b"isolation" in answer for _, answer in link.wire) == is_told
 
 
@@ -210,7 +212,7 @@ def test_the_bits_are_the_simulations_but_for_a_short_last_batch():
     register_problem(sizes={"a": 13, "b": 18})
 
     def deployed(conf, folder):
-        return serve(conf, InProcess(local_sites(conf), folder=folder, usual={}))
+        return serve(conf, InProcess(local_sites(conf), folder=folder, usual=CONSENT))
 
     whole, short = {**BASE, "client.batch_size": 13}, {**BASE, "client.batch_size": 8}
     assert_identical(deployed(whole, "whole"), run({**AS_DEPLOYED, **whole}))
@@ -263,7 +265,7 @@ def own_data(test, train=None):
     train = train or client_data(dict.fromkeys(test, 32))
     easyfl_ext.register_model(seeded_model())
     easyfl_ext.register_dataset(FederatedTensorDataset(train), FederatedTensorDataset(test))
-    return InProcess({name: {"site.client": name, "execution.threads": 1} for name in test}, usual={})
+    return InProcess({name: {"site.client": name, "execution.threads": 1} for name in test}, usual=CONSENT)
 
 
 def held_out(*labels):
@@ -339,7 +341,7 @@ def test_a_rare_class_has_no_prototype_and_is_not_told_as_the_highest():
     easyfl_ext.register_model(seeded_model())
     for name, own in train.items():
         easyfl_ext.register_dataset(own, name=name)
-    link = InProcess({name: {"data.dataset": name, "execution.threads": 1} for name in train}, usual={})
+    link = InProcess({name: {"data.dataset": name, "execution.threads": 1} for name in train}, usual=CONSENT)
     serve({**BASE, "client.batch_size": 8, "server.rounds": 1, "algorithm": "fedproto"}, link)
     assert [own["outputs"][""] for own in told(link, "describe")] == [[2], [3]]
     assert [sorted(reply.extras["prototypes"]) for reply in link.replies("train")] == [["0", "1"], ["0", "1", "2"]]
@@ -353,7 +355,7 @@ def test_sites_pool_the_classes_of_their_texts_and_tell_of_no_single_text(gpt2):
         name: write_csv([{"text": " ".join(WORDS[:7]), "label": label} for label in held], f"{name}.csv")
         for name, held in labels.items()
     }
-    link = InProcess({name: {"data.root": file} for name, file in files.items()}, usual=own)
+    link = InProcess({name: {"data.root": file} for name, file in files.items()}, usual=own | CONSENT)
     result = serve(
         {**BASE, "model": "hf", "model_args.name": str(gpt2), "server.rounds": 1, "client.batch_size": 8}, link
     )

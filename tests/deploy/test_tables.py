@@ -13,6 +13,7 @@ from easyfl_ext.coordinator.result import stored_spec
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.storage.run_folder import RunFolder
 from tests.deploy.in_process import AS_DEPLOYED, InProcess, with_request
+from tests.sums.test_simulation import SUMS
 from tests.support import BASE, assert_close, run
 
 HOSPITALS = {"east": 30, "north": 41, "south": 25}
@@ -69,7 +70,7 @@ def predicted(file, column):
 def test_the_sites_agree_on_what_the_pooled_table_gives():
     write_tables()
     link = hospitals(["stage", "days"])
-    result, simulated = serve({**BASE, **SMALL, **SHORT}, link), pooled(["stage", "days"], **SHORT)
+    result, simulated = serve({**BASE, **SMALL, **SHORT}, link), pooled(["stage", "days"], **SHORT, **SUMS)
     assert_same_preprocessing(result, simulated)
     assert_close(result, simulated)
     assert result.metrics == pytest.approx(simulated.metrics, rel=1e-4, abs=1e-5)
