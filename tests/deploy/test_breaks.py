@@ -8,7 +8,7 @@ import pytest
 
 import easyfl_ext
 from easyfl_ext import BaseClient, TrainingError
-from easyfl_ext.deploy import transport
+from easyfl_ext.deploy import poll
 from easyfl_ext.deploy.local import local_sites
 from easyfl_ext.deploy.server import resume, serve
 from tests.deploy.in_process import AS_DEPLOYED, SIZES, InProcess, Killed, deployed, serve_until_finished
@@ -16,36 +16,40 @@ from tests.support import BASE, assert_identical, assert_same_run, register_prob
 
 #: Both sides have a state, and so does the codec.
 STATEFUL = {"algorithm": "feddyn", "compression.upload": "topk", "compression.ratio": 0.5, "checkpoint.every": 2}
+MASKED = {"algorithm": "feddyn", "checkpoint.every": 2, "server.secure_aggregation": True}
 PATIENT = {"server.turn_timeout": 5, "algorithm": "feddyn"}
 
 
 @pytest.fixture(autouse=True)
 def problem(monkeypatch):
     register_problem(sizes=SIZES)
-    monkeypatch.setattr(transport, "PAUSE", 0)
+    monkeypatch.setattr(poll, "PAUSE", 0)
 
 
 def assert_as_unbroken(result, link, settings):
-    unbroken = run({**AS_DEPLOYED, **settings})
+    is_masked = link.wire[0][0].request.terms.is_masked
+    unbroken = run({**AS_DEPLOYED, **settings, "server.secure_aggregation": is_masked})
     assert_same_run(result, unbroken, personal=False)
     for name in link.sites:
         assert_identical(easyfl_ext.open_run(f"sites/{name}/server").client_model(name), unbroken.client_model(name))
 
 
 @pytest.mark.slow
-def test_a_site_that_is_killed_after_every_answer_which_is_then_lost():
+@pytest.mark.parametrize("settings", [STATEFUL, MASKED], ids=["codec", "masks"])
+def test_a_site_that_is_killed_after_every_answer_which_is_then_lost(settings):
     def carry(call, handle):
         link.restart(call.site)
         handle(call.payload)
         link.restart(call.site)
         return handle(call.payload)
 
-    link = InProcess(local_sites({**BASE, **STATEFUL}), carry)
-    assert_as_unbroken(serve({**BASE, **STATEFUL}, link, Path("server")), link, STATEFUL)
+    link = InProcess(local_sites({**BASE, **settings}), carry)
+    assert_as_unbroken(serve({**BASE, **settings}, link, Path("server")), link, settings)
 
 
 @pytest.mark.slow
-def test_a_server_that_is_killed_at_every_request():
+@pytest.mark.parametrize(("settings", "steps"), [(STATEFUL, 3), (MASKED, 4)], ids=["codec", "masks"])
+def test_a_server_that_is_killed_at_every_request(settings, steps):
     seen = set()
 
     def carry(call, handle):
@@ -56,10 +60,10 @@ def test_a_server_that_is_killed_at_every_request():
             raise Killed
         return answer
 
-    link = InProcess(local_sites({**BASE, **STATEFUL}), carry)
-    result, kills = serve_until_finished({**BASE, **STATEFUL}, link)
-    assert kills == 3 + 2 * 3 + 1
-    assert_as_unbroken(result, link, STATEFUL)
+    link = InProcess(local_sites({**BASE, **settings}), carry)
+    result, kills = serve_until_finished({**BASE, **settings}, link)
+    assert kills == steps + 2 * 3 + 1
+    assert_as_unbroken(result, link, settings)
 
 
 @pytest.mark.slow
@@ -67,7 +71,7 @@ def test_kills_of_either_side_before_and_after_each_file_that_it_writes(monkeypa
     settings, seen, replace = {"algorithm": "ditto", "checkpoint.every": 2}, set(), os.replace
 
     def kill_once(moment, path):
-        point = moment, re.sub(r"[0-9a-f]{32}", "", str(path))
+        point = moment, re.sub(r"[0-9a-f]{12,}", "", str(path))
         if point not in seen and not re.search("sites/[ac]/", str(path)):
             seen.add(point)
             raise Killed
@@ -176,4 +180,4 @@ def test_a_site_that_is_not_as_it_was_is_found_out(loss):
         register_problem(sizes={**SIZES, "a": 8})
         link.restart("a")
     with pytest.raises(TrainingError, match="missing or damaged" if loss == "state" else "data is not what"):
-        resume("server", link, ["server.rounds=2", "server.min_sites=3"])
+        resume("server", link, ["server.rounds=2"])

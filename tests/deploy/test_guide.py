@@ -6,17 +6,22 @@ import random
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-pytest.importorskip("nvflare")
+pytest.importorskip("grpc")
 
 import easyfl_ext
 from easyfl_ext.cli import main
 from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.deploy.handshake import settings_of
+from easyfl_ext.deploy.site_config import SitePolicy
 from tests.support import REPOSITORY, assert_close
 
 GUIDE = (REPOSITORY / "docs/guides/deploy.md").read_text(encoding="utf-8")
@@ -108,3 +113,53 @@ def test_three_hospitals_in_namespaces_of_their_own(tmp_path, monkeypatch):
         shutil.copy(machines / name / "patients.csv", together / f"{name}.csv")
     pooled = {"data.root": together, "execution.batched": False, "execution.backend": "inline"}
     assert_close(result, easyfl_ext.run(read_layers(machines / "server/study.yaml", "site.yaml", pooled)))
+
+
+@pytest.mark.slow
+def test_sites_that_serve_take_the_guides_studies_one_after_another_as_they_are_approved(capsys):
+    def start(words):
+        party = [sys.executable, "-m", "easyfl_ext", *words]
+        process = running.enter_context(subprocess.Popen(party, env={**os.environ, "PYTHONPATH": str(REPOSITORY)}))
+        running.callback(process.kill)
+        return process
+
+    def printed(words, pattern):
+        for _ in range(1200):
+            capsys.readouterr()
+            assert main(words) == 0
+            if found := re.search(pattern, capsys.readouterr().out):
+                return found
+            time.sleep(0.1)
+        raise AssertionError(f"{words} never shows {pattern}.")
+
+    def at(name, words):
+        return [word.replace("north", name) for word in words]
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        federation = file_of_guide("federation.yaml").replace("8002", str(free.getsockname()[1]))
+    Path("federation.yaml").write_text(federation.replace("fl.example.org", "127.0.0.1"))
+    for file in ("study.yaml", "private.yaml"):
+        Path(file).write_text(file_of_guide(file))
+    assert main(command("deploy init")) == 0
+    with ExitStack() as running:
+        for name in SITES:
+            Path(f"{name}.csv").write_text("\n".join(["age,ward,weight,outcome", *patients(name, 200)]))
+            Path(f"{name}.yaml").write_text(file_of_guide("site.yaml").replace("patients", name))
+        sites = [start([*at(name, command("deploy site .*--serve"))[:3], f"{name}.yaml", "--serve"]) for name in SITES]
+        for study in ("study", "private"):
+            server = start(command(f"deploy server .*{study}.yaml"))
+            printed(command("deploy status"), "approval by north, south, east")
+            for name in SITES:
+                approve = printed(at(name, command("deploy review")), r"easyfl-ext (.* --approve)")[1]
+                assert main(approve.split()) == 0
+            assert server.wait(300) == 0
+        assert [site.poll() for site in sites] == [None] * 3
+    assert easyfl_ext.open_run("kits/server/runs/run").metrics["test/accuracy"] > 85
+    assert easyfl_ext.open_run("kits/server/runs/private").summary["privacy"]["epsilon"] <= 4
+
+
+def test_the_guides_private_study_fits_the_budget_of_its_careful_site():
+    Path("careful.yaml").write_text(file_of_guide("careful.yaml"))
+    Path("private.yaml").write_text(file_of_guide("private.yaml"))
+    conf = SitePolicy("careful.yaml").with_settings(settings_of(easyfl_ext.load_config("private.yaml")))
+    assert (conf.privacy.epsilon, conf.privacy.public_statistics, conf.site.min_count) == (4, True, 10)

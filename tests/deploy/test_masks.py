@@ -95,7 +95,7 @@ def ask(link, call, change):
 def in_round(number, shift=0.0):
     def change(_, fields):
         fields["round_id"] = number
-        fields["weights"]["head.bias"] += shift
+        fields["weights"]["head.bias"][0] += shift
 
     return change
 

@@ -14,6 +14,7 @@ from easyfl_ext.privacy.dpsgd import TERMS
 from tests.deploy.in_process import (
     AS_DEPLOYED,
     SIZES,
+    UNMASKED,
     InProcess,
     Killed,
     answer_of,
@@ -42,18 +43,18 @@ def charged(site):
 
 
 def update_in(payload):
-    return torch.cat([own.flatten() for own in messages.decode(unpack(SiteAnswer, payload)[1]).update.values()])
+    return torch.cat([own.flatten() for own in messages.decode(bytes(unpack(SiteAnswer, payload)[1])).update.values()])
 
 
 def test_with_a_noise_seed_at_the_sites_the_run_is_the_simulations():
-    settings = {**PRIVATE, "privacy.noise_seed": 1}
+    settings = {**PRIVATE, "privacy.noise_seed": 1, "server.secure_aggregation": True}
     (result, _), simulated = deployed(settings), run({**AS_DEPLOYED, **settings})
     assert_identical(result, simulated)
     assert result.summary["privacy"]["epsilon"] == simulated.summary["privacy"]["epsilon"]
 
 
 def test_the_server_has_no_say_in_the_noise_and_gets_no_loss():
-    settings, link = {**PRIVATE, "privacy.noise_seed": 1}, sites()
+    settings, link = {**PRIVATE, "privacy.noise_seed": 1, **UNMASKED}, sites()
     first = serve(settings, link)
     assert differ(first, serve(settings, link))
     assert not any(TERMS in call.instruction.broadcast for call, _ in link.wire if call.instruction)
@@ -61,24 +62,29 @@ def test_the_server_has_no_say_in_the_noise_and_gets_no_loss():
     assert "test/loss" in first.metrics and not list(Path("sites").rglob("secret"))
 
 
-def test_kills_spend_nothing_and_release_nothing_new():
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_kills_spend_nothing_and_release_nothing_new(is_masked):
     answers = {}
 
     def carry(call, handle):
         link.restart(call.site)
         answer = handle(call.payload)
-        if call.trains("a"):
+        if call.trains("a") and (sent := bytes(unpack(SiteAnswer, answer)[1])):
             seen = answers.setdefault(call.instruction.round_id, [])
-            seen.append(update_in(answer))
+            seen.append(sent)
             if len(seen) == 1:
                 raise Killed
         return answer
 
     link = sites(carry, **{"privacy.epsilon": 3})
-    result, kills = serve_until_finished({**PRIVATE, "algorithm": "feddyn"}, link)
+    result, kills = serve_until_finished(
+        {**PRIVATE, "algorithm": "feddyn", "server.secure_aggregation": is_masked}, link
+    )
     assert kills == 3 and charged("a") == [3]
-    assert all(torch.equal(update, updates[0]) for updates in answers.values() for update in updates)
-    assert not result.metrics and not link.replies("test")
+    assert [len(set(sent)) for sent in answers.values()] == [1, 1, 1] and min(map(len, answers.values())) > 1
+    assert not result.metrics and not any(
+        call.instruction.action == "test" for call, _ in link.wire[:-3] if call.instruction
+    )
 
 
 def test_another_instruction_gets_other_noise_and_costs_a_turn():
@@ -104,7 +110,7 @@ def test_another_instruction_gets_other_noise_and_costs_a_turn():
         return plain
 
     with pytest.raises(TrainingError, match=r"Round 2 .* the site has had the 3 turns"):
-        serve({**PRIVATE, "server.min_sites": 3}, sites(carry))
+        serve({**PRIVATE, "server.min_sites": 3, **UNMASKED}, sites(carry))
     assert (charged("a"), charged("b")) == ([3], [3])
 
 

@@ -20,6 +20,7 @@ from easyfl_ext.storage import values
 from tests.deploy.in_process import (
     AS_DEPLOYED,
     SIZES,
+    UNMASKED,
     InProcess,
     answer_of,
     deployed,
@@ -87,7 +88,7 @@ def test_bad_replies_are_refused_and_the_run_goes_on_without_them(caplog):
 
     easyfl_ext.register_client(Counting)
     changes, settings = iter(BAD_REPLIES.values()), {"server.rounds": len(BAD_REPLIES) + 1, "server.test_every": 99}
-    result, _ = deployed(settings, carry)
+    result, _ = deployed(settings | UNMASKED, carry)
     for reason in BAD_REPLIES:
         assert reason in caplog.text
     assert (result.history[-1]["turns/a"], result.history[-1]["turns/b"]) == (len(BAD_REPLIES) + 1, 1)
@@ -186,7 +187,7 @@ def test_a_site_keeps_its_traceback(caplog):
     easyfl_ext.register_client(Broken)
     link = InProcess({name: {"site.client": name} for name in SIZES})
     with pytest.raises(ClientError, match="Site 'b' failed: ClientError in round 0, stage post_train"):
-        server.serve(BASE, link, Path("server"))
+        server.serve(BASE | UNMASKED, link, Path("server"))
     assert "patient 4711" in caplog.text
     assert not any(b"4711" in answer[:400] or b"Traceback" in answer for _, answer in link.wire)
     with pytest.raises(TrainingError, match=r"too few usable replies for server\.min_sites=3"):
@@ -307,9 +308,8 @@ def test_a_reply_that_does_not_fit_the_algorithm_does_not_end_the_run(algorithm,
         return with_reply(handle(call.payload), change) if asked == action else handle(call.payload)
 
     easyfl_ext.register_model(seeded_model(norm=True))
-    result, _ = deployed(
-        {"algorithm": algorithm, "server.rounds": 2, "server.clients_per_round": 2 + (action == "train")}, carry
-    )
+    settings = {"algorithm": algorithm, "server.rounds": 2, "server.clients_per_round": 2 + (action == "train")}
+    result, _ = deployed(settings | UNMASKED, carry)
     assert len(result.history) == 2
 
 

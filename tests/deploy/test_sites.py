@@ -12,7 +12,8 @@ from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, Federated
 from easyfl_ext.deploy import server
 from easyfl_ext.server import MODEL
 from tests.algorithms.mas.mas_support import register_tasks
-from tests.deploy.in_process import AS_DEPLOYED, SIZES, InProcess, deployed
+from tests.deploy.in_process import AS_DEPLOYED, SIZES, UNMASKED, InProcess, deployed
+from tests.sums.test_simulation import SUMS
 from tests.support import (
     BASE,
     assert_close,
@@ -132,7 +133,7 @@ def test_frozen_weights_are_named_unless_a_site_has_built_others(caplog):
 
     conf = {**BASE, "server.rounds": 1, "seed": 1, "init_from": str(first.run_dir)}
     link = InProcess({name: {"site.client": name, "execution.threads": 1} for name in SIZES})
-    assert_identical(server.serve(conf, link), run({**AS_DEPLOYED, **conf}))
+    assert_identical(server.serve(conf, link), run({**AS_DEPLOYED, **conf, **SUMS}))
     assert "every request carries them" in caplog.text
 
 
@@ -145,6 +146,7 @@ def test_each_site_with_only_its_own_data_and_a_server_with_none():
     for name in SIZES:
         easyfl_ext.register_dataset(train[name], test[name], name=name)
     conf = {**BASE, "model": "mlp", "model_args.hidden": [6], "data.validation_split": 0.2, "metrics": ["auc"]}
+    conf |= UNMASKED
     own = {"model_args.hidden": [6], "execution.threads": 1}
     link = InProcess({name: {"data.dataset": name, **own} for name in SIZES})
     result, simulated = server.serve(conf, link), run({**AS_DEPLOYED, **conf, "data.dataset": "all"})
@@ -169,7 +171,7 @@ def test_the_servers_folder_is_an_ordinary_one():
     with pytest.raises(ConfigError, match="one site's part"):
         easyfl_ext.resume(link.running["a"].run_dir, ["server.rounds=5"])
 
-    longer = run({**AS_DEPLOYED, "algorithm": "feddyn", "server.rounds": 5})
+    longer = run({**AS_DEPLOYED, "algorithm": "feddyn", "server.rounds": 5, **SUMS})
     assert_same_run(server.resume("server", link, ["server.rounds=5"]), longer, personal=False)
     assert_identical(easyfl_ext.load_model(link.running["a"].run_dir), longer)
     asked = len(link.wire)
@@ -191,7 +193,7 @@ def test_report_and_export_take_the_servers_folder():
 @pytest.mark.slow
 def test_a_site_logs_every_answer_and_keeps_runs_of_one_name_apart():
     register_problem(sizes=SIZES)
-    _, link = deployed({"server.rounds": 1})
+    _, link = deployed({"server.rounds": 1, **UNMASKED})
     first = link.running["a"].run_dir
     server.serve({**BASE, "server.rounds": 1, "seed": 1}, link, Path("elsewhere/server"))
     assert first.name == "server" != link.running["a"].run_dir.name
@@ -199,13 +201,16 @@ def test_a_site_logs_every_answer_and_keeps_runs_of_one_name_apart():
     assert [line["bytes"] for line in lines] == [len(answer) for call, answer in link.wire if call.site == "a"]
     trained = next(line for line in lines if line.get("action") == "train")
     assert trained["reply"]["update"]["head.weight"] == "float32 (3, 5)"
+    masked = [line for line in lines if line.get("action") == "train"][-1]
+    assert '[["update","head.weight"],"float32",[3,5]]' in masked["slots"] and masked["masked_bytes"] > 8 * 43
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["ffalora", "fedexlora"])
+@pytest.mark.parametrize("algorithm", ["fedavg", "ffalora", "fedexlora"])
 def test_lora_with_a_text_file_at_each_site(algorithm, gpt2):
     lora = {"model_args.name": str(gpt2), "model_args.lora": {"r": 2, "lora_alpha": 6}}
     conf = {**BASE, **lora, "algorithm": algorithm, "model": "hf", "server.rounds": 2, "client.local_steps": 2}
+    conf["server.secure_aggregation"] = algorithm != "fedexlora"
     rows, own = speeches(), {**lora, "data.dataset": "text", "data.client_column": "speaker", "execution.threads": 1}
     files = {
         name: write_csv([row for row in rows if row["speaker"] == name], f"{name}.csv") for name in sorted(SPEAKERS)
