@@ -60,6 +60,8 @@ nav:
       - guides/scale.md
       - guides/gpu.md
       - guides/deploy.md
+      - guides/flare.md
+      - guides/site-security.md
   - Reference:
       - reference/config.md
       - reference/algorithms.md
@@ -72,6 +74,7 @@ nav:
       - reference/table-files.md
       - reference/storage.md
       - reference/sites.md
+      - reference/secure-aggregation.md
       - reference/architecture.md
       - API:
           - reference/api/index.md

@@ -10,6 +10,7 @@ class Link(Protocol):
     # All the federation's sites, in order, whether they are connected or not.
     sites: Sequence[str]
     # What the next `ask` is for, such as "round 3: training". `deploy status` shows it at every party.
+    # Without one, whom the server asks is secret.
     activity: str
 
     def ask(self, requests: Mapping[str, bytes], timeout: float | None, largest: int) -> dict[str, bytes]:

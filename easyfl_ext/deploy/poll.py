@@ -46,7 +46,7 @@ class Poll:
                 )
                 time.sleep(max(0.0, min(PAUSE, timeout or 0.0) - (time.monotonic() - started)))
                 continue
-            if (activity := f"approval by {', '.join(self._reviewing)}") != self._link.activity:
+            if self._activity and (activity := f"approval by {', '.join(self._reviewing)}") != self._link.activity:
                 logger.info("Waiting for %s.", activity)
                 self._link.activity = activity
             time.sleep(pause := min(2 * pause, LONGEST_PAUSE))

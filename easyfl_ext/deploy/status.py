@@ -91,8 +91,9 @@ def status_text(kit: Kit) -> str:
     if status.trouble:
         return f"{lines[0]}\n{printable(status.trouble)}"
     facts = {"Connected": _listed(status.connected) or "no site", "Not connected": _listed(status.absent)}
-    facts["Activity"] = printable(status.activity) or "starting"
-    facts["Waiting for"] = f"{_listed(status.waiting)}, {_since(status.since)}" if status.waiting else "no answer"
+    facts["Activity"] = printable(status.activity) or "starting, or in a round whose sites are drawn in secret"
+    if status.activity:
+        facts["Waiting for"] = f"{_listed(status.waiting)}, {_since(status.since)}" if status.waiting else "no answer"
     return "\n".join([*lines, *(f"{label + ':':<15}{text}" for label, text in facts.items() if text)])
 
 

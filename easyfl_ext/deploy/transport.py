@@ -197,6 +197,8 @@ class Sites(Transport):
         return growth * (UPDATES_A_REPLY * update + ALLOWANCE)
 
     def _activity(self, instruction: Instruction) -> str:
+        if instruction.action == "train" and any(feature.hides_cohort for feature in self._plan.features):
+            return ""
         doing = "training" if instruction.action == "train" else "a question" if instruction.question else "testing"
         return f"round {instruction.round_id + 1} of {self._options.rounds}: {doing}"
 

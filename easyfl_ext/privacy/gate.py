@@ -38,7 +38,7 @@ _LOGGERS = tuple(
         *("planning.choices", "coordinator.resuming", "coordinator.runs", "tracking"),
         *("storage.checkpoints", "storage.starting", "algorithms.sgdmf.server"),
         *("privacy.feature", "privacy.by_client", "privacy.by_sample"),
-        *("deploy.handshake", "deploy.flare", "deploy.kits", "deploy.parties", "deploy.server"),
+        *("deploy.handshake", "deploy.network", "deploy.kits", "deploy.parties", "deploy.poll", "deploy.server"),
     )
 )
 _HELD_BACK = "The reason may tell of a client's data, so it is in checkpoints/run.log alone."

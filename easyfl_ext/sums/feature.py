@@ -1,11 +1,15 @@
 """`server.secure_aggregation`: what it brings to the table of conflicts, and its transport in a simulation."""
 
+import re
 from collections.abc import Callable
 
 from omegaconf import DictConfig
 
+from easyfl_ext import registry
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.conflicts import Setting, Trait, in_use
+from easyfl_ext.inspection import overrides
+from easyfl_ext.planning.choices import class_in_use
 from easyfl_ext.planning.plan import Feature, RunPlan
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.sums.holders import FEWEST
@@ -21,12 +25,19 @@ class SecureAggregation(Feature):
         return conf.server.secure_aggregation is True
 
     def traits(self) -> dict[Trait, str]:
-        server = self.conf.server
-        leaves_out = (server.dropout_rate > 0 and "server.dropout_rate") or (
-            server.on_client_error == "skip" and "server.on_client_error=skip"
-        )
-        by_client = self.conf.test_method == "average"
-        return in_use({Setting.MASKS: True, Setting.SOME_CLIENTS: leaves_out, Setting.FIGURES_BY_CLIENT: by_client})
+        conf, server_class = self.conf, class_in_use(registry.servers, self.conf)
+        leaving_out = {
+            "server.dropout_rate": conf.server.dropout_rate,
+            "server.on_client_error=skip": conf.server.on_client_error == "skip",
+            f"{server_class.__name__}.get_test_clients": overrides(server_class, BaseServer, "get_test_clients"),
+        }
+        by_client = {
+            "test_method=average": conf.test_method == "average",
+            f"stop.metric={conf.stop.metric}": re.search(r"_(mean|std|worst10|lowest10|highest10)$", conf.stop.metric),
+        }
+        settings = {Setting.SOME_CLIENTS: leaving_out, Setting.FIGURES_BY_CLIENT: by_client}
+        found = {setting: next((key for key in keys if keys[key]), "") for setting, keys in settings.items()}
+        return in_use({Setting.MASKS: True, **found})
 
     def traits_of_roster(self, clients: int) -> dict[Trait, str]:
         server = self.conf.server

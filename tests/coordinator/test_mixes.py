@@ -119,7 +119,8 @@ def drawn(number):
     for name in draw.sample(mixins, draw.choice([0, 0, 0, 1, 1, 1, 2])):
         sides = sides_of(name) if draw.random() < 0.9 else sides_of(name)[:1]
         parts.append({f"{side}.mixins": [name] for side in sides} | bits.OPTIONS.get(name, {}))
-    return parts + [draw.choice(kind) for kind in draw.sample(KINDS, draw.choice([1, 2, 2, 3, 4]))]
+    parts += [draw.choice(kind) for kind in draw.sample(KINDS, draw.choice([1, 2, 2, 3, 4]))]
+    return parts + [{"server.secure_aggregation": True, "server.clients_per_round": 100}] * (draw.random() < 0.2)
 
 
 def joined(parts):

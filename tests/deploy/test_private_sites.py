@@ -144,3 +144,13 @@ def test_a_server_cannot_have_a_site_train_by_other_terms_than_it_accounts_for()
     settings = {**PRIVATE, "privacy.sample_rate": 0.01, "client.local_steps": 2, "server.rounds": 1}
     with pytest.raises(ConfigError, match=r"it sets client\.privacy"):
         serve(settings, sites(carry, **{"privacy.epsilon": 3}))
+
+
+def test_the_status_does_not_show_a_secret_cohort():
+    def carry(call, handle):
+        activities.setdefault(call.instruction and call.instruction.action, set()).add(link.activity)
+        return handle(call.payload)
+
+    activities, link = {}, sites(carry)
+    serve({**PRIVATE, "privacy.unit": "client", "server.clients_per_round": 2}, link)
+    assert activities["train"] == {""} and "round 1 of 3: testing" in activities["test"]

@@ -113,7 +113,7 @@ class ServerEnd:
             try:
                 while self._waiting and (now := time.monotonic()) < deadline:
                     self.while_waiting()
-                    if now > reminder and (absent := sorted(self._waiting - self._seats.keys())):
+                    if now > reminder and self.activity and (absent := sorted(self._waiting - self._seats.keys())):
                         logger.info("Waiting for %s to connect.", ", ".join(absent))
                         reminder = now + REMINDER_SECONDS
                     self._changed.wait(min(LOOK_SECONDS, deadline - now))
@@ -128,7 +128,7 @@ class ServerEnd:
                 connected=[site for site in self.sites if site in self._seats],
                 absent=[site for site in self.sites if site not in self._seats],
                 activity=self.activity,
-                waiting=[site for site in self.sites if site in self._waiting],
+                waiting=[site for site in self.sites if site in self._waiting and self.activity],
                 since=self._begun[1],
             )
 
