@@ -92,7 +92,11 @@ def add_commands(add: AddCommand) -> None:
         reporting.add_argument(flag, action="append", default=[], metavar="KEY", help=f"{effect}; may be repeated")
     reporting.add_argument("--target", type=float, help="add the cost to reach this value of the first metric")
     reporting.add_argument(
-        "--against", action="append", default=[], metavar="ALGORITHM", help="a baseline for paired intervals over seeds"
+        "--against",
+        action="append",
+        default=[],
+        metavar="ALGORITHM",
+        help="a baseline for paired intervals and delta-m",
     )
 
 

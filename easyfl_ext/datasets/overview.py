@@ -1,4 +1,4 @@
-"""The clients' sizes and label mix, as a table and as a picture."""
+"""The clients' sizes, label mix and tasks, as a table and as pictures."""
 
 import statistics
 from collections import Counter
@@ -6,10 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
+
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
+from easyfl_ext.datasets.missing_tasks import task_shares
+from easyfl_ext.datasets.samples import SubsetSamples
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.seeding import seeded
+from easyfl_ext.tasks import Objective
 from easyfl_ext.types import Tree
 
 if TYPE_CHECKING:
@@ -22,6 +28,8 @@ _DRAWN_CLIENTS = 100
 _MEASURED_CLIENTS = 10_000
 _CLASSES_IN_LEGEND = 20
 _OUTLINED_CLASSES = 200
+#: Of a client whose samples are read lazily, so many show which tasks it has.
+_LAZY_SAMPLES = 16
 
 
 def describe(bundle: DataBundle) -> str:
@@ -89,19 +97,57 @@ def plot(outlined: Mapping[str, Any]) -> "Figure":
     """A bar for each client of an `outline`, stacked by class."""
     from matplotlib.figure import Figure  # Slow to import.
 
-    clients, total = outlined["ids"], outlined["clients"]
+    clients = outlined["ids"]
     figure = Figure(figsize=(min(14, 6 + 0.2 * len(clients)), 4.8), dpi=120, layout="constrained")
     axes = figure.subplots()
     if outlined["mixes"]:
         _stack(axes, [Counter(dict(mix)) for mix in outlined["mixes"]], outlined["classes"])
     else:
         axes.bar(range(len(clients)), outlined["sizes"])
-    named = range(0, len(clients), 1 + len(clients) // 51)
-    axes.set_xticks(named, [clients[place] for place in named], rotation=90, size=8, parse_math=False)
+    _name_clients(axes, outlined)
     axes.set(xlim=(-0.7, len(clients) - 0.3), ylabel="training samples")
-    axes.set_title(f"The first {len(clients)} of {total:,} clients" if total > len(clients) else f"Clients: {total}")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def outline_tasks(train: FederatedDataset, objective: Objective) -> dict[str, list[float]]:
+    """By task, the share of each of the first clients' samples that have it. Empty where no task is optional."""
+    if not (objective.is_multi_task and objective.tasks_with_gaps):
+        return {}
+    shares = []
+    for samples in map(train.samples, _first_clients(train, _DRAWN_CLIENTS)):
+        few = SubsetSamples(samples, torch.arange(min(len(samples), _LAZY_SAMPLES)))
+        # A sample that cannot be read is for the turn that needs it to report, or to skip.
+        try:
+            shares.append(task_shares(few if samples.draws_random else samples, objective))
+        except Exception:
+            return {}
+    tasks = list(objective.tasks)[:_OUTLINED_CLASSES]
+    return {_printable(task): [round(held.get(task, 1.0), 4) for held in shares] for task in tasks}
+
+
+def plot_tasks(outlined: Mapping[str, Any]) -> "Figure":
+    """A column for each client of an `outline` that has `tasks`, and a row for each task."""
+    from matplotlib.figure import Figure
+
+    clients, tasks = outlined["ids"], list(outlined["tasks"])
+    figure = Figure((min(10.5, 4.5 + 0.2 * len(clients)), min(9, 1.8 + 0.22 * len(tasks))), layout="constrained")
+    axes = figure.subplots()
+    # Any share above zero must show, as such a client trains the task.
+    shares = np.ma.masked_equal(list(outlined["tasks"].values()), 0)
+    image = axes.imshow(shares, cmap="viridis_r", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    figure.colorbar(image, label="share of samples")
+    _name_clients(axes, outlined)
+    named = range(0, len(tasks), 1 + len(tasks) // 51)
+    axes.set_yticks(named, [tasks[place] for place in named], size=8, parse_math=False)
+    return figure
+
+
+def _name_clients(axes: "Axes", outlined: Mapping[str, Any]) -> None:
+    clients, total = outlined["ids"], outlined["clients"]
+    named = range(0, len(clients), 1 + len(clients) // 51)
+    axes.set_xticks(named, [clients[place] for place in named], rotation=90, size=8, parse_math=False)
+    axes.set_title(f"The first {len(clients)} of {total:,} clients" if total > len(clients) else f"Clients: {total}")
 
 
 def _first_clients(data: FederatedDataset, limit: int) -> list[str]:

@@ -168,7 +168,8 @@ class RunPlan:
         return fingerprint.of_run(self.source, self.data)
 
     def outline(self) -> Tree:
-        return overview.outline(self.data)
+        tasks = overview.outline_tasks(self.data.train, self.objective)
+        return overview.outline(self.data) | ({"tasks": tasks} if tasks else {})
 
 
 def _check_statistics(model: nn.Module, local: Collection[str]) -> None:

@@ -167,11 +167,12 @@ class RunFolder:
 
     def read_config(self) -> Tree:
         """The config as the run wrote it, whatever has become of config.yaml since."""
-        written = self.written_configs()
-        if (text := self._config_as_found()) in written:
-            config = copy.deepcopy(_parsed_config(self.config, text))
+        text = self._config_as_found()
+        if written := self.read_json(self.manifest).get("configs"):
+            # What a run wrote is plain YAML, which needs none of the slow care that a typed file does.
+            config = read_source(yaml.load(text if text in written else written[-1], _SafeLoader))
         else:
-            config = read_source(yaml.load(written[-1], _SafeLoader))
+            config = copy.deepcopy(_parsed_config(self.config, text))
         if not self.is_trusted:
             refuse_resolvers(config, self.config)
         return config

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 LABEL: Tree = {"fontsize": 8, "parse_math": False}
 #: A heat map grows, and has a number in each cell, up to this many rows or columns. Beyond, it names only some.
 MOST_CELLS = 20
+_LONGEST_NAME, _UNKNOWN = 24, "#9a9a9a"
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -31,29 +32,41 @@ def as_png(figure: "Figure") -> bytes:
     return file.getvalue()
 
 
-def heat_map(table: Mapping[str, Mapping[str, float]], title: str) -> "Figure":
-    """A table of source -> target -> number. The diagonal, always the largest, does not set the colours' range."""
-    rows, columns = list(table), list(next(iter(table.values())))
+def heat_map(table: Mapping[str, Mapping[str, float | None]], title: str) -> "Figure":
+    """A table of source -> target -> number, in which a pair that is absent, None or NaN is unknown.
+
+    The diagonal, always the largest, does not set the colours' range.
+    """
+    rows, columns = list(table), list(dict.fromkeys(column for row in table.values() for column in row))
+    columns = rows if set(columns) <= set(rows) else columns
     cells = np.array([[table[row].get(column, np.nan) for column in columns] for row in rows], dtype=float)
     others = np.abs([cells[i, j] for i, row in enumerate(rows) for j, column in enumerate(columns) if row != column])
     reach = float(np.nan_to_num(others).max(initial=0)) or 1.0
     figure = new_figure(2.5 + 0.6 * min(len(columns), MOST_CELLS), 2 + 0.45 * min(len(rows), MOST_CELLS))
     figure.set_layout_engine("constrained")
     axes = figure.add_subplot()
-    axes.imshow(cells, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
+    axes.set_facecolor(_UNKNOWN)
+    image = axes.imshow(cells, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto", interpolation="none")
+    if max(cells.shape) > MOST_CELLS:
+        figure.colorbar(image, shrink=0.6)
     across, down = (math.ceil(len(names) / (3 * MOST_CELLS)) for names in (columns, rows))
+    columns, rows = (
+        [name if len(name) <= _LONGEST_NAME else f"{name[:11]}…{name[-12:]}" for name in names]
+        for names in (columns, rows)
+    )
     axes.set_xticks(range(0, len(columns), across), columns[::across], rotation=35, ha="right", **LABEL)
     axes.set_yticks(range(0, len(rows), down), rows[::down], **LABEL)
-    axes.set(xlabel="target", ylabel="source")
+    axes.set(xlabel="target" + " (grey: unknown)" * bool(np.isnan(cells).any()), ylabel="source")
     axes.set_title(title, parse_math=False)
     for (i, j), value in np.ndenumerate(cells) if max(cells.shape) <= MOST_CELLS else ():
         colour = "white" if abs(value) > 0.6 * reach else "black"
-        axes.text(j, i, f"{value:.2g}", ha="center", va="center", fontsize=7, color=colour)
+        axes.text(j, i, "?" if np.isnan(value) else f"{value:.2g}", ha="center", va="center", fontsize=7, color=colour)
     return figure
 
 
 def predictions(x: Tensor, targets: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> "Figure":
-    """For each input, a row of its targets above a row of the model's predictions, with a column a task."""
+    """For each input, a row of targets above one of the model's predictions, for the first tasks."""
+    outputs = dict(list(outputs.items())[:MOST_CELLS])
     columns, rows, side = 1 + len(outputs), 2 * len(x), 1.1
     figure = new_figure(side * columns, side * rows + 0.3)
     top = rows / (rows + 0.3 / side)

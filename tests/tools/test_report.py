@@ -373,3 +373,42 @@ def test_a_section_that_was_only_passed_on_sets_a_run_apart_and_an_empty_list_do
     for seed, key in enumerate(["own_sections", "passed_on"]):
         store(key, {"test/loss": 2.0}, {"seed": seed, **clock, key: ["clock"]})
     assert "fedavg [clock] global 2 2 ± 0\nfedavg global 4 1 ± 0\n" in tables()
+
+
+def test_delta_m_is_the_mean_relative_gain_over_tasks_with_the_sign_turned_for_errors():
+    def figures(scope, accuracy, rmse):
+        own = {"loss": 1.0, "loss/a": 0.5, "loss/b": 0.25 * rmse, "accuracy/a": accuracy, "rmse/b": rmse}
+        return {f"{scope}/{tag}": value for tag, value in own.items()}
+
+    for seed, accuracy in enumerate((55.0, 60.0)):
+        config = {"seed": seed, "test_mode": "test_in_client"}
+        store(f"local{seed}", figures("personal", 50.0, 2.0), config | {"algorithm": "local"})
+        store(f"fedavg{seed}", figures("test", accuracy, 1.0), config)
+
+    def gain(**options):
+        rows = easyfl_ext.report("runs", figures=False, against="local", **options).rows
+        return next(row["Δm vs local"] for row in rows if row["algorithm"] == "fedavg")
+
+    assert gain() == pytest.approx(((10 + 50) / 2 + (20 + 50) / 2) / 2)
+    assert gain(metrics=["loss/*"]) == pytest.approx((0 + 50) / 2)
+
+
+def test_an_affinity_is_a_mean_over_the_seeds_that_know_it_and_else_unknown():
+    for seed, value in enumerate((None, 0.37)):
+        affinity = {"a": {"a": 1.0, "b": value}, "b": {"b": 1.0}}
+        store(f"mas{seed}", {}, {"algorithm": "mas", "seed": seed}, affinity=affinity, measure="updates")
+
+    page = easyfl_ext.report("runs").files[0].read_text(encoding="utf-8")
+
+    (texts,) = Page(page).pictures.values()
+    assert "0.37" in texts and texts.count("?") == 1 and "updates over a round" in page
+
+
+def test_a_run_notes_who_has_which_task_and_a_report_draws_it():
+    x = torch.randn(4, 2)
+    y = {"one": {"a": x[:, 0], "b": torch.tensor([0, 1, 2, torch.nan])}, "two": {"b": x[:, 1]}}
+    easyfl_ext.register_dataset({cid: {"x": x, "y": targets} for cid, targets in y.items()}, None)
+    result = run({"server.rounds": 1})
+
+    assert json.loads((result.run_dir / "data.json").read_text())["tasks"] == {"a": [1, 0], "b": [0.75, 1]}
+    assert "holdings.pdf" in [file.name for file in easyfl_ext.report(result.run_dir.parent).files]

@@ -9,7 +9,7 @@ def test_a_heat_map_is_of_bounded_size(tasks, numbers, names):
 
     figure = pictures.heat_map(dict.fromkeys(row, row), "affinity")
 
-    (axes,) = figure.axes
+    axes = figure.axes[0]
     assert figure.bbox.width * figure.bbox.height < 2_000_000
     assert (len(axes.texts), len(axes.get_yticks())) == (numbers, names)
     assert axes.images[0].get_array().shape == (tasks, tasks)

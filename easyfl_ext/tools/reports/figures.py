@@ -18,11 +18,16 @@ from easyfl_ext.tools.reports.scores import Row, baseline_rows, method_rows, sha
 from easyfl_ext.tools.reports.stored_runs import CLOCK, SCOPES, StoredRun
 from easyfl_ext.tools.reports.tables import EPSILON, cost_scores, troubles_of
 from easyfl_ext.tracking import pictures
+from easyfl_ext.types import Tree
 
 _MOST_TASKS = 12
 _MOST_OF_A_KIND = 6
 #: An axis whose values differ by more than this factor is logarithmic.
 _WIDE_RANGE = 30
+_MEASURES = {
+    "cosine": "The cosine between two tasks' gradients",
+    "updates": "The cosine between two tasks' updates over a round",
+}
 
 
 def draw_figures(study: Study, metrics: list[str]) -> list[Picture]:
@@ -209,28 +214,35 @@ def _partitions(study: Study) -> Iterator[Picture]:
         figure.set_size_inches(min(10.5, figure.get_figwidth()), 4.4 if len(run.outline["classes"]) > 12 else 3.2)
         title = f"Partition: {label}" if label else "Partition"
         yield as_picture(figure, _numbered("partition", place), title, f"The clients' data at seed {run.seed}.")
+        if run.outline.get("tasks"):
+            title, caption = (
+                title.replace("Partition", "Tasks held", 1),
+                f"Who has which task at seed {run.seed}. White is none of it.",
+            )
+            yield as_picture(overview.plot_tasks(run.outline), _numbered("holdings", place), title, caption)
 
 
 def _affinities(study: Study) -> Iterator[Picture]:
     measured = {
-        f"{group.label} ({said})" if (said := troubles_of(group)) else group.label: tables
+        f"{group.label} ({said})" if (said := troubles_of(group)) else group.label: summaries
         for group in study.groups
-        if (tables := [run.summary["affinity"] for run in group.runs if run.summary.get("affinity")])
+        if (summaries := [run.summary for run in group.runs if run.summary.get("affinity")])
     }
-    for place, (label, tables) in enumerate(list(measured.items())[:_MOST_OF_A_KIND]):
+    for place, (label, summaries) in enumerate(list(measured.items())[:_MOST_OF_A_KIND]):
+        tables = [summary["affinity"] for summary in summaries]
+        tasks = list(dict.fromkeys(task for table in tables for task in table))
         means = {
-            printable(source): {
-                printable(target): statistics.fmean(_or_nan(table.get(source, {}).get(target)) for table in tables)
-                for target in targets
-            }
-            for source, targets in tables[0].items()
+            printable(source): {printable(target): _known_mean(tables, source, target) for target in tasks}
+            for source in tasks
         }
-        caption = "How much a step on the source task helps the target task, as a mean over the finished seeds."
+        meaning = _MEASURES.get(summaries[0].get("measure", ""), "How much a step on the source task helps the target")
+        caption = f"{meaning}, as a mean over the seeds that measured it. A grey pair is unknown."
         yield as_picture(pictures.heat_map(means, ""), _numbered("affinity", place), f"Affinity: {label}", caption)
 
 
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value
+def _known_mean(tables: list[Tree], source: str, target: str) -> float:
+    values = [table.get(source, {}).get(target) for table in tables]
+    return statistics.fmean([value for value in values if value is not None and math.isfinite(value)] or [math.nan])
 
 
 def _numbered(name: str, place: int) -> str:

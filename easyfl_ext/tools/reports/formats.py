@@ -12,7 +12,7 @@ _LATEX = {
     **{letter: f"{{{letter}}}" for letter in "[]*"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}"},
-    **{"±": r"$\pm$", "†": r"$^\dagger$", "↓": r"$\downarrow$", "↑": r"$\uparrow$"},
+    **{"±": r"$\pm$", "†": r"$^\dagger$", "↓": r"$\downarrow$", "↑": r"$\uparrow$", "Δ": r"$\Delta$"},
 }
 _SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 

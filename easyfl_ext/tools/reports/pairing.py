@@ -1,14 +1,17 @@
 """Differences from a chosen baseline, seed by seed, with Student's interval for their mean."""
 
 import math
+import statistics
 from typing import NamedTuple
 
 from easyfl_ext.config.comparison import as_typed
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.tools.reports.grouping import Study
-from easyfl_ext.tools.reports.scores import Estimate, Row
+from easyfl_ext.tools.reports.scores import Estimate, Row, shared_direction, task_metrics
 
 CONFIDENCE = 0.95
+#: The mean over tasks of the relative gain over the baseline.
+DELTA_M = "Δm"
 
 
 class Difference(NamedTuple):
@@ -24,7 +27,10 @@ class Difference(NamedTuple):
 
 
 def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> list[Difference]:
-    """`against` is an algorithm's name, `key=value` words, or both. The differences also join the rows' scores."""
+    """`against` is an algorithm's name, `key=value` words, or both. The differences also join the rows' scores.
+
+    With several tasks, Δm comes last. It goes by a task's figures among `metrics`, or else by its most telling one.
+    """
     wanted = {}
     for word in against.split():
         name, _, value = word.partition("=") if "=" in word else ("algorithm", "", word)
@@ -35,12 +41,20 @@ def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> 
     differences = []
     for row in rows:
         baseline = None if row in named else _counterpart(study, row, named, set(wanted), against)
-        for metric in metrics:
-            if baseline and metric in row.scores and metric in baseline.scores:
-                differences.append(found := _difference(row, baseline, metric))
-                name = f"{metric} vs {against}"
-                row.scores[name] = found.score
-                row.scores |= {f"{name} low": Estimate(found.low, None), f"{name} high": Estimate(found.high, None)}
+        if baseline is None:
+            continue
+        paired = {
+            metric: _paired(row, baseline, metric)
+            for metric in metrics
+            if metric in row.scores and metric in baseline.scores
+        }
+        if len(by_task := task_metrics(study, baseline, metrics)) > 1 and task_metrics(study, row, metrics):
+            paired[DELTA_M] = _gains(study, row, baseline, by_task)
+        for metric, values in paired.items():
+            differences.append(found := _difference(row, baseline, metric, values))
+            name = f"{metric} vs {against}"
+            row.scores[name] = found.score
+            row.scores |= {f"{name} low": Estimate(found.low, None), f"{name} high": Estimate(found.high, None)}
     return differences
 
 
@@ -63,9 +77,7 @@ def _counterpart(study: Study, row: Row, named: list[Row], given: set[str], agai
     ]
     # A global model that the clients test meets the same samples as their personal ones.
     fitting = [other for other in fitting if other.scope == row.scope] or [
-        other
-        for other in fitting
-        if row.scope == "personal" and other.group and other.group.settings.get("test_mode") == "test_in_client"
+        other for other in fitting if _is_by_clients(row) and _is_by_clients(other)
     ]
     # A setting that has yet to finish a run is no baseline.
     fitting = [other for other in fitting if other.seeds]
@@ -79,14 +91,43 @@ def _counterpart(study: Study, row: Row, named: list[Row], given: set[str], agai
     return nearest[0] if nearest else None
 
 
-def _difference(row: Row, baseline: Row, metric: str) -> Difference:
+def _is_by_clients(row: Row) -> bool:
+    is_tested_there = row.group is not None and row.group.settings.get("test_mode") == "test_in_client"
+    return row.scope == "personal" or (row.scope == "global" and is_tested_there)
+
+
+def _paired(row: Row, baseline: Row, metric: str) -> list[float | None]:
+    """The row's figure less the baseline's, at each seed that both have."""
+    other = baseline.by_seed[metric]
+    pairs = [(value, other[seed]) for seed, value in row.by_seed[metric].items() if seed in other]
+    return [None if a is None or b is None else a - b for a, b in pairs]
+
+
+def _gains(study: Study, row: Row, baseline: Row, by_task: dict[str, list[str]]) -> list[float | None]:
+    """Δm at each seed that both have. A task without a figure, or with a baseline of zero, leaves it none."""
+    signs = {
+        metric: 1 if shared_direction(study.groups, metric) == "max" else -1
+        for metrics in by_task.values()
+        for metric in metrics
+    }
+
+    def gain(metric: str, seed: int) -> float:
+        value, base = (side.by_seed.get(metric, {}).get(seed) for side in (row, baseline))
+        return 100 * signs[metric] * (value - base) / abs(base) if value is not None and base else math.nan
+
+    seeds = [seed for seed in row.by_seed["loss"] if seed in baseline.by_seed["loss"]]
+    return [
+        statistics.fmean(statistics.fmean(gain(metric, seed) for metric in metrics) for metrics in by_task.values())
+        for seed in seeds
+    ]
+
+
+def _difference(row: Row, baseline: Row, metric: str, values: list[float | None]) -> Difference:
     from scipy.special import stdtrit
 
-    own, other = row.by_seed[metric], baseline.by_seed[metric]
-    pairs = [(value, other[seed]) for seed, value in own.items() if seed in other]
     # A failure counts even at a seed that the other side was never run with.
     failed = [None for side in (row, baseline) if side.group and side.group.failed]
-    score = Estimate.of([*(None if a is None or b is None else a - b for a, b in pairs), *failed])
-    quantile = float(stdtrit(len(pairs) - 1, (1 + CONFIDENCE) / 2))
-    reach = math.nan if score.std is None else quantile * score.std / math.sqrt(len(pairs))
-    return Difference(row, baseline, metric, len(pairs), score, score.mean - reach, score.mean + reach)
+    score, seeds = Estimate.of([*values, *failed]), len(values)
+    quantile = float(stdtrit(seeds - 1, (1 + CONFIDENCE) / 2))
+    reach = math.nan if score.std is None else quantile * score.std / math.sqrt(seeds)
+    return Difference(row, baseline, metric, seeds, score, score.mean - reach, score.mean + reach)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Place = str | os.PathLike[str]
-_OWN_FIGURE = re.compile(r"(curves|tasks|clients|privacy|partition|affinity)(-\d+)?\.pdf")
+_OWN_FIGURE = re.compile(r"(curves|tasks|clients|privacy|partition|holdings|affinity)(-\d+)?\.pdf")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def report(
         per: keys whose values are kept apart in tuning.
         over: keys that are tuned, whatever the report would take them for.
         target: adds the cost to reach this value of the first metric.
-        against: baselines for paired intervals, such as `"fedavg"` or `"fedavg lr=0.1"`.
+        against: baselines for paired intervals and Δm, such as `"fedavg"` or `"fedavg lr=0.1"`.
         pool: columns of versions that you know to make no difference, such as `"client code"` or `"data version"`.
     """
     folders = [Path(path).expanduser() for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]

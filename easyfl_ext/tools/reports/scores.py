@@ -161,6 +161,17 @@ def choose_metrics(study: Study, patterns: Sequence[str]) -> list[str]:
     return [*sorted(overall, key=_rank), *(min(metrics, key=_rank) for metrics in by_task.values())]
 
 
+def task_metrics(study: Study, row: Row, named: Sequence[str]) -> dict[str, list[str]]:
+    """By task, those of the row's figures with a direction that are `named`, or else the most telling one."""
+    if "loss" not in row.by_seed:
+        return {}
+    by_task: dict[str, list[str]] = {}
+    for metric in row.by_seed:
+        if f"loss/{(task := metric.partition('/')[2])}" in row.by_seed and shared_direction(study.groups, metric):
+            by_task.setdefault(task, []).append(metric)
+    return {task: [one for one in own if one in named] or [min(own, key=_rank)] for task, own in by_task.items()}
+
+
 def _matching(pattern: str, names: list[str]) -> list[str]:
     return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from easyfl_ext.config.comparison import Flat, as_typed
 from easyfl_ext.tools.reports.document import Cell, Number, ReportTable
 from easyfl_ext.tools.reports.grouping import DATA, RunGroup, Study
-from easyfl_ext.tools.reports.pairing import CONFIDENCE
+from easyfl_ext.tools.reports.pairing import CONFIDENCE, DELTA_M
 from easyfl_ext.tools.reports.results import Results
 from easyfl_ext.tools.reports.scores import (
     LOST,
@@ -226,6 +226,8 @@ def _differences(results: Results) -> ReportTable:
         f"A row less its baseline at the {moment}, seed by seed, with Student's t interval for the mean. One that "
         "spans 0 shows no difference. It needs two seeds, and is not widened for the number of comparisons."
     )
+    if any(found.metric == DELTA_M for found in results.differences):
+        table.notes.append(f"{DELTA_M} is the mean over tasks of the relative gain, in percent. Above 0 is better.")
     sides = [(troubles_of(found.row.group), troubles_of(found.baseline.group)) for found in results.differences]
     return _with_troubles(
         table, ["; ".join(filter(None, [own, other and f"baseline {other}"])) for own, other in sides]
