@@ -255,6 +255,7 @@ class MASServer(BaseServer):
             # Each would be a curve of one point.
             for tag in itertools.chain(*map(figure_tags, tasks)):
                 del vars(self)["round_metrics"][tag]
+                self._uploads().tracked.discard(tag)
         else:
             arrived = self._uploads().aggregate.extras.get(UPDATES, {})
         for task in filter(arrived.__contains__, tasks):

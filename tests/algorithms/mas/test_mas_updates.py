@@ -252,7 +252,6 @@ def test_in_a_private_run_each_client_adds_its_updates_at_one_joint_norm():
     result = run_mas(CONSTANT | PRIVATE | {"mas.splits": "auto"})
 
     assert by_pair(result.summary["affinity"]) == pytest.approx(by_pair(cosines(expected)), abs=1e-4)
-    assert not any(tag.startswith("updates/") for tag in result.history[0])
 
 
 @pytest.mark.slow
@@ -280,6 +279,7 @@ def test_a_private_run_pays_for_the_updates_and_knows_their_noise():
     assert seen[1][1] == pytest.approx(np.var(seen[1][0]), rel=0.15)
     # The two releases of that round are together one mechanism with the accountant's multiplier.
     assert (100 / (3 * stds[1])) ** 2 + 2**2 / seen[1][1] == pytest.approx(multiplier**-2)
+    assert not any(tag.startswith("updates/") for tag in result.history[1])
     assert len(result.summary["groups"]) == 2
 
 
