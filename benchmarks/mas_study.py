@@ -35,7 +35,8 @@ PICTURE = Path(__file__).parents[1] / "docs/images/mas_groups.png"
 
 
 def measured(data: str, seed: int, measure: str) -> Tree:
-    return summary(data, seed, {"mas.measure": measure})
+    """The summary of the merged rounds alone."""
+    return summary(data, seed, {"mas.measure": measure, "mas.splits": 1, "server.name": "merge_only"})
 
 
 def tasks_of(data: str) -> list[str]:
@@ -74,34 +75,25 @@ def rank(data: str, seed: int, groups: Groups) -> int:
     return 1 + sum(sign * outcome(data, seed, other) < sign * own for other in groupings(data, seed, len(groups)))
 
 
-def whole_runs(data: str) -> dict[str, list[Tree]]:
-    apart = {**UNMEASURED, "mas.groups": [[task] for task in tasks_of(data)]}
-    settings = {
-        "all-in-one": ALL_IN_ONE,
-        **{f"MAS, {measure}": {"mas.measure": measure} for measure in MEASURES},
-        "a model a task": {**apart, "mas.merge_rounds": 0},
-    }
-    # Seed by seed, so that a slow spell of the machine falls on all alike.
-    by_seed = [[summary(data, seed, own) for own in settings.values()] for seed in SEEDS]
-    return dict(zip(settings, map(list, zip(*by_seed, strict=True)), strict=True))
-
-
 def spread(values: Sequence[float]) -> str:
     return f"{fmean(values):.3f} ± {stdev(values):.3f}"
 
 
 def methods(sets: list[str]) -> str:
-    """Whole runs with two groups: the test figure, and the median time over all-in-one's."""
-    rows: dict[str, list[str]] = {}
-    for data in sets:
-        for name, runs in (found := whole_runs(data)).items():
-            times = (
-                own["cpu_seconds"] / one["cpu_seconds"] for own, one in zip(runs, found["all-in-one"], strict=True)
-            )
-            rows.setdefault(name, [name]).extend(
-                [spread([figure(data, [run]) for run in runs]), f"{median(times):.2f}"]
-            )
-    return table(["method", *(title for data in sets for title in (data, "time"))], list(rows.values()))
+    """Whole runs on QM8, with two groups: the total test loss, and the median time over all-in-one's."""
+    if "qm8" not in sets:
+        return "It needs --qm8."
+    settings = {
+        "all-in-one": ALL_IN_ONE,
+        **{f"MAS, {measure}": {"mas.measure": measure} for measure in MEASURES},
+        "a model a task": {**UNMEASURED, "mas.groups": [[task] for task in tasks_of("qm8")], "mas.merge_rounds": 0},
+    }
+    # Seed by seed, so that a slow spell of the machine falls on all alike.
+    by_seed, rows = [{name: summary("qm8", seed, own) for name, own in settings.items()} for seed in SEEDS], []
+    for name in settings:
+        time = median(runs[name]["cpu_seconds"] / runs["all-in-one"]["cpu_seconds"] for runs in by_seed)
+        rows.append([name, spread([figure("qm8", [runs[name]]) for runs in by_seed]), f"{time:.2f}"])
+    return table(["method", "loss", "time"], rows)
 
 
 def ranks(sets: list[str]) -> str:
@@ -109,13 +101,15 @@ def ranks(sets: list[str]) -> str:
     rows = []
     for splits, data in itertools.product((2, 3), sets):
         row = [f"{data}, {splits}", len(groupings(data, SEEDS[0], splits))]
+        row.append(fmean(outcome(data, seed, [tasks_of(data)]) for seed in SEEDS))
         row.append(fmean(outcome(data, seed, groups) for seed in SEEDS for groups in groupings(data, seed, splits)))
         for measure in MEASURES:
             choices = {seed: chosen(data, seed, measure, splits) for seed in SEEDS}
             row.append(fmean(outcome(data, seed, groups) for seed, groups in choices.items()))
             row.append(", ".join(str(rank(data, seed, groups)) for seed, groups in choices.items()))
         rows.append(row)
-    return table(["data, groups", "groupings", "their mean", *(t for own in MEASURES for t in (own, "ranks"))], rows)
+    header = ["data, groups", "groupings", "all-in-one", "their mean"]
+    return table([*header, *(title for measure in MEASURES for title in (measure, "ranks"))], rows)
 
 
 def weightings(sets: list[str]) -> str:
@@ -154,14 +148,14 @@ def picture(sets: list[str]) -> str:
     drawing, shown = new_figure(9, 3.2), [data for data in sets if data != "tox21"]
     drawing.set_layout_engine("constrained")
     for axes, data in zip(drawing.subplots(1, len(shown)), shown, strict=True):
-        for seed, merged in zip(SEEDS, whole_runs(data)["all-in-one"], strict=True):
+        for seed in SEEDS:
             marks = {
                 "other groupings": (groupings(data, seed, 2), {"color": "0.7", "s": 12}),
                 "MAS by lookahead": ([chosen(data, seed, "lookahead", 2)], {"color": "C1", "marker": "x", "s": 70}),
                 "MAS by updates": ([chosen(data, seed, "updates", 2)], {"color": "C0", "s": 36}),
             }
             for label, (ways, style) in marks.items():
-                changes = [100 * (outcome(data, seed, groups) / figure(data, [merged]) - 1) for groups in ways]
+                changes = [100 * (outcome(data, seed, groups) / outcome(data, seed, [tasks_of(data)]) - 1) for groups in ways]
                 axes.scatter([seed] * len(ways), changes, label=label, **style)
         axes.axhline(0, color="black", linewidth=0.8, label="all-in-one")
         axes.set(title={"rooms": "rooms (generated)", "qm8": "QM8"}.get(data, data), xlabel="seed", xticks=SEEDS)
