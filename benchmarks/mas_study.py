@@ -83,7 +83,7 @@ def methods(sets: list[str]) -> str:
     """Whole runs on QM8, with two groups: the total test loss, and the median time over all-in-one's."""
     if "qm8" not in sets:
         return "It needs --qm8."
-    settings = {
+    settings: dict[str, Tree] = {
         "all-in-one": ALL_IN_ONE,
         **{f"MAS, {measure}": {"mas.measure": measure} for measure in MEASURES},
         "a model a task": {**UNMEASURED, "mas.groups": [[task] for task in tasks_of("qm8")], "mas.merge_rounds": 0},
