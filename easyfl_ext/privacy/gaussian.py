@@ -90,7 +90,8 @@ def _summed_figures(cohort: Cohort, tags: Sequence[str], limit: float) -> Tensor
     """Each client's figures are clipped together. One that it lacks, or that is not finite, counts as zero."""
 
     def clipped(tracked: Metrics) -> Tensor:
-        sums = torch.tensor([tracked.sums().get(tag, (0.0, 0.0)) for tag in tags], dtype=torch.float64)
+        by_tag = tracked.sums()
+        sums = torch.tensor([by_tag.get(tag, (0.0, 0.0)) for tag in tags], dtype=torch.float64)
         means = (sums[:, 0] / sums[:, 1]).nan_to_num(0.0, 0.0, 0.0)
         return means * (limit / means.norm()).clamp(max=1)
 

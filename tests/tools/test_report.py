@@ -154,6 +154,14 @@ def test_only_keys_that_the_user_varied_make_columns():
     assert set(varied_keys()) == {"algorithm", "fedprox.mu", "client.local_epoch"}
 
 
+@pytest.mark.parametrize(("measure", "keys"), [("lookahead", []), ("updates", ["mas.measure"])])
+def test_mas_by_another_measure_than_the_papers_is_named(measure, keys):
+    store("a", {"test/loss": 1.0}, {"algorithm": "mas", "mas.measure": measure})
+    store("b", {"test/loss": 2.0})
+
+    assert [key for key in varied_keys() if key.startswith("mas.")] == keys
+
+
 def test_a_key_that_runs_fill_in_counts_where_the_user_set_it():
     for rounds in (10, 20):
         config = {"algorithm": "mas", "server.rounds": rounds, "mas.merge_rounds": rounds * 3 // 10}

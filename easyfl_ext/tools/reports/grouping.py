@@ -31,6 +31,8 @@ _CONDITION_KEYS = (
     *("attack.", "attack code", "privacy.unit", "privacy.delta", "server.dropout_rate", "test_mode"),
     *("clock.speeds", "clock.spread", "clock.step_seconds", "clock.bandwidth", "clock.away_share", "clock.period"),
 )
+#: Off its default, such a key makes another method than the one that the algorithm's name stands for.
+_METHOD_KEYS = ("mas.measure",)
 _CLASS_KINDS = ("client", "server", "model")
 #: The column that tells apart data which the config does not.
 DATA = "data version"
@@ -200,7 +202,10 @@ def _varied_keys(settings: dict[StoredRun, Flat], defaults: dict[str, Flat]) -> 
             if key in flat or (key not in defaults[run.algorithm] and not is_in_a_section):
                 asked = run.asked.get(key, flat.get(key))
                 cases.add((repr(asked), repr(flat.get(key)), asked == default and not always_shows))
-        if any(a[0] != b[0] and a[1] != b[1] and not (a[2] and b[2]) for a, b in itertools.combinations(cases, 2)):
+        differs = any(
+            a[0] != b[0] and a[1] != b[1] and not (a[2] and b[2]) for a, b in itertools.combinations(cases, 2)
+        )
+        if differs or (key in _METHOD_KEYS and not all(is_default for *_, is_default in cases)):
             varied.append(key)
     return varied
 
