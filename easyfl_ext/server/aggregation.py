@@ -20,6 +20,7 @@ from easyfl_ext.torch_internals import foreach_add_, foreach_mul
 from easyfl_ext.transforms import Attack, Transform
 from easyfl_ext.transforms.clipping import Clipping
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 from easyfl_ext.weights import Layout, Weights, from_vector, to_vector
 
 logger = logging.getLogger(__name__)
@@ -159,11 +160,16 @@ class Aggregate:
         means = {name: total / (weights[name] or 1.0) for name, total in means.items()}
         held = dict(self._held)
         if self.rule.takes_whole_updates and self.layout.parameters:
-            means |= self._of_whole_updates({name: held.pop(name) for name in self.layout.parameters}, memory)
+            whole = {name: held.pop(name) for name in self.layout.parameters}
+            apart = {} if predates(3) else _trained_by_some(whole)
+            if common := {name: entries for name, entries in whole.items() if name not in apart}:
+                means |= self._of_whole_updates(common, memory)
+            means |= {name: torch.zeros_like(whole[name][0][0]) for name in apart}
+            held |= {name: entries for name, entries in apart.items() if entries}
         for name, entries in held.items():
             changes, shares = zip(*entries, strict=True)
             updates = self._updates(torch.stack(changes).reshape(len(changes), -1), shares, memory)
-            # No distance tells which buffers to trust, so under the rules that go by distance they take the median.
+            # No distance tells which buffers, or decoders of a few, to trust. Under such rules they take the median.
             is_by_distance = (
                 self.rule.strategy not in MEANS and not registry.aggregations[self.rule.strategy].by_coordinate
             )
@@ -236,6 +242,14 @@ def settings_on_updates(conf: DictConfig) -> dict[str, str]:
         "attack.type": bool(uses) and "attack",
     }
     return {key: kind for key, kind in in_use.items() if kind}
+
+
+def _trained_by_some(held: dict[str, list[tuple[Tensor, float]]]) -> dict[str, list[tuple[Tensor, float]]]:
+    """The decoders' tensors that some clients have no weight in, with the others' changes. A zero is no vote."""
+    weights = [max(weight for _, weight in row) for row in zip(*held.values(), strict=True)]
+    voters = sum(map(bool, weights))
+    trained = {name: [entry for entry in entries if entry[1]] for name, entries in held.items()}
+    return {name: entries for name, entries in trained.items() if len(entries) < voters}
 
 
 def _add_extras(totals: Tree, extras: Tree, device: str | None) -> None:

@@ -80,6 +80,15 @@ def test_a_round_equals_plain_pytorch_in_which_a_head_is_averaged_over_those_who
     assert result.metrics["test/rmse/size"] == pytest.approx(squares**0.5)
 
 
+def test_a_rule_that_goes_by_distance_takes_no_vote_on_a_head_from_those_without_it():
+    heads = []
+    for rule in ("median", "geometric_median"):
+        register()
+        heads.append(run({**STEP, "server.aggregation_strategy": rule}).model.size.state_dict())
+
+    torch.testing.assert_close(*heads)
+
+
 def test_a_loss_and_a_metric_of_the_users_see_only_the_samples_that_have_the_task():
     register(math.nan)
     easyfl_ext.register_task("size", nn.HuberLoss(), {"seen": lambda output, target: len(target)})

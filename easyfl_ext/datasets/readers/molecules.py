@@ -115,15 +115,20 @@ def _other_columns(source: TableSource, data: DictConfig) -> list[str]:
 def _why_no_target(source: TableSource, name: str) -> str:
     text = source.categories(name)
     first, _, number = name.rpartition(".")
-    if number.isdigit() and first in source.columns:
-        other = source.categories(first)
-        if other.values == text.values and np.array_equal(other.codes, text.codes):
-            return "copies of another column"
+    if number.isdigit() and first in source.columns and _are_equal(source, name, first):
+        return "copies of another column"
     if len(text.values) < 2:
         return "empty or constant"
     if source.is_numeric(name):
         return "ids or names" if is_likely_id(name, source.numbers(name)) else ""
     return "ids or names" if len(text.values) > is_filled(text).sum() / 2 else ""
+
+
+def _are_equal(source: TableSource, name: str, other: str) -> bool:
+    if source.is_numeric(name) and source.is_numeric(other):
+        return np.array_equal(source.numbers(name), source.numbers(other), equal_nan=True)
+    first, second = source.categories(name), source.categories(other)
+    return first.values == second.values and np.array_equal(first.codes, second.codes)
 
 
 def _read_target(source: TableSource, name: str, stated: str) -> Column:
