@@ -36,7 +36,11 @@ SETS: dict[str, tuple[str, Tree]] = {
 }
 #: The file or folder of each data set that needs one.
 ROOTS: dict[str, str] = {}
-COMMON = {"execution": {"backend": "inline", "threads": 1}, "tracking": {"log_level": "ERROR", "sinks": []}, "server.test_every": 1000}
+COMMON = {
+    "execution": {"backend": "inline", "threads": 1},
+    "tracking": {"log_level": "ERROR", "sinks": []},
+    "server.test_every": 1000,
+}
 UNMEASURED = {"client.lookahead": "n"}
 
 

@@ -155,7 +155,9 @@ def picture(sets: list[str]) -> str:
                 "MAS by updates": ([chosen(data, seed, "updates", 2)], {"color": "C0", "s": 36}),
             }
             for label, (ways, style) in marks.items():
-                changes = [100 * (outcome(data, seed, groups) / outcome(data, seed, [tasks_of(data)]) - 1) for groups in ways]
+                changes = [
+                    100 * (outcome(data, seed, groups) / outcome(data, seed, [tasks_of(data)]) - 1) for groups in ways
+                ]
                 axes.scatter([seed] * len(ways), changes, label=label, **style)
         axes.axhline(0, color="black", linewidth=0.8, label="all-in-one")
         axes.set(title={"rooms": "rooms (generated)", "qm8": "QM8"}.get(data, data), xlabel="seed", xticks=SEEDS)

@@ -16,6 +16,7 @@ from easyfl_ext import messages
 from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.config.sources import Source
 from easyfl_ext.conflicts import Conflicts
+from easyfl_ext.coordinator import runs
 from easyfl_ext.coordinator.checks import problems_of
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.readers.table import shared
@@ -153,9 +154,10 @@ class Site:
                 require_like(parsed(Description, request.expected), describe(run.plan, terms.settings))
             if request.step == "turn":
                 admit = partial(self._admit_turn, terms, run)
-                if terms.is_masked:
-                    return run.masked_turn(request, message, entry, admit, GROWTH * self.largest_request)
-                return run.turn(request, message, entry, admit)
+                with runs.numerics(run.plan.conf):
+                    if terms.is_masked:
+                        return run.masked_turn(request, message, entry, admit, GROWTH * self.largest_request)
+                    return run.turn(request, message, entry, admit)
             run.finish(request, message)
         self.is_finished = True
         return None

@@ -145,15 +145,14 @@ class SiteRun:
         self._open_folder()
         self._keep_only(request, instruction.round_id)
         offsets = self._offsets_for(request, instruction)
-        with runs.numerics(self.plan.conf):
-            if self._account and is_training:
-                check_steps(as_settings(instruction.conf))
-                depends_on = b"".join((state or b"", request.state.encode())) if offsets else state
-                instruction.broadcast[dpsgd.TERMS] = turn_terms(
-                    self._account, self.folder, self.plan.conf, message, depends_on
-                )
-            runtime.states.put(self._cid, state)
-            reply, staged = runtime.answer(lone.with_offsets(instruction, offsets), self._cid, model), None
+        if self._account and is_training:
+            check_steps(as_settings(instruction.conf))
+            depends_on = b"".join((state or b"", request.state.encode())) if offsets else state
+            instruction.broadcast[dpsgd.TERMS] = turn_terms(
+                self._account, self.folder, self.plan.conf, message, depends_on
+            )
+        runtime.states.put(self._cid, state)
+        reply, staged = runtime.answer(lone.with_offsets(instruction, offsets), self._cid, model), None
         if is_training and reply.status == "done":
             lone.from_global(reply, offsets)
             runtime.commit(self._cid)

@@ -171,7 +171,7 @@ def test_a_site_that_plays_one_client_of_a_table_tells_no_rare_category_either()
     root = write("all.csv", patients(site=column(["n", "s"]), ward=column(["a", "b"], "isolation")))
     conf = {**STUDY, "data": {"dataset": "table", "root": root, "targets": ["ill"], "client_column": "site"}}
     for least, is_told in ((None, False), (1, True)):
-        own = conf | ({"site.min_count": least} if least else {})
+        own = conf | CONSENT | ({"site.min_count": least} if least else {})
         serve(own, link := InProcess(local_sites(own), folder=f"sites{least}", usual=CONSENT))
         assert any(b"isolation" in answer for _, answer in link.wire) == is_told
 

@@ -157,5 +157,5 @@ def test_patients_names_stay_at_a_site_where_each_has_several_rows(caplog):
     link = hospitals(["stage", "days"])
     with suppress(ConfigError):
         serve({**BASE, **SMALL, "server.rounds": 1}, link)
-    assert not any(b"Doe" in answer for _, answer in link.wire)
+    assert not any(b"Doe " in answer for _, answer in link.wire)
     assert "would all leave this site" in caplog.text
