@@ -31,7 +31,7 @@ THREADS = {"execution": {"threads": 1}}
 
 
 def command(start):
-    return shlex.split(re.search(rf"^\S+ ({start}.*)", GUIDE, re.MULTILINE)[1])
+    return shlex.split(re.search(rf"^(?:easyfl-ext|nvflare) ({start}.*)", GUIDE, re.MULTILINE)[1])
 
 
 def file_of_guide(name):
@@ -48,18 +48,19 @@ def write_party(name, local, **options):
     home = Path(name).absolute()
     conf = yaml.safe_load(file_of_guide("server.yaml" if name == "server" else "north.yaml").replace("/srv", str(home)))
     conf["flare"] |= options
-    if name != "server":
-        # Sites would pool a table's statistics, whose last digits differ from those of one table.
-        conf["data"] |= {"root": str(Path("patients.csv").absolute()), "client_column": "site"}
-        conf["site"] = {"client": name}
     (local / "easyfl_ext").mkdir(parents=True, exist_ok=True)
     (local / f"easyfl_ext/{name}.yaml").write_text(yaml.safe_dump(conf | THREADS))
 
 
 def write_patients():
-    ages = np.random.default_rng(0).integers(20, 90, 150)
-    rows = [f"{SITES[row % 3]},{age},{'ill' if age > 60 else 'well'}" for row, age in enumerate(ages)]
-    Path("patients.csv").write_text("\n".join(["site,age,outcome", *rows]))
+    """Of categories alone, as pooled means may differ from those of one table in their last digits."""
+    Path("together").mkdir()
+    for seed, site in enumerate(SITES):
+        wards = np.random.default_rng(seed).choice(["a", "b", "c"], 50 + 10 * seed)
+        rows = [f"{ward},{'ill' if ward == 'a' or row % 7 == 0 else 'well'}" for row, ward in enumerate(wards)]
+        Path(site).mkdir()
+        for file in (f"{site}/patients.csv", f"together/{site}.csv"):
+            Path(file).write_text("\n".join(["ward,outcome", *rows]))
 
 
 def run_alone(*words):
@@ -72,7 +73,7 @@ def run_alone(*words):
 
 
 def assert_as_simulated(*overrides):
-    data = {"dataset": "table", "root": "patients.csv", "targets": ["outcome"], "client_column": "site"}
+    data = {"dataset": "table", "root": "together", "targets": ["outcome"]}
     as_deployed = {"execution.batched": False, "execution.backend": "inline", "site.min_count": 5}
     conf = read_layers("study.yaml", list(overrides), THREADS, as_deployed, {"data": data})
     simulated = easyfl_ext.run(read_layers(conf, {"server.secure_aggregation": True}))
