@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -23,11 +24,11 @@ def start(workspace):
         return subprocess.Popen(["bash", workspace / "startup/sub_start.sh", "--once"], stdout=out, stderr=out)
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=180):
     end = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < end, "FLARE does not get on."
-        time.sleep(0.1)
+        time.sleep(0.3)
     return found
 
 
@@ -43,12 +44,17 @@ def submit(system, sites):
     return session, session.submit_job(str(Path("job").absolute()))
 
 
+def has_ended(session, job):
+    return session.get_job_meta(job)["status"].startswith("FINISHED")
+
+
 def main(system, run_dir, *sites):
     system, metrics = Path(system), Path(run_dir, "metrics.jsonl")
     server = start(system / SERVER)
     clients = [start(system / site) for site in sites]
     session, job = submit(system, sites)
-    wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") >= 2)
+    wait_for(lambda: has_ended(session, job) or (metrics.exists() and metrics.read_text().count("\n") >= 2))
+    assert not has_ended(session, job), session.get_job_meta(job)
     for process in (*psutil.Process(server.pid).children(recursive=True), server):
         os.kill(process.pid, signal.SIGKILL)
     server.wait()
@@ -56,11 +62,16 @@ def main(system, run_dir, *sites):
 
     start(system / SERVER)
     session, job = submit(system, sites)
-    wait_for(lambda: session.get_job_meta(job)["status"].startswith("FINISHED"))
+    wait_for(lambda: has_ended(session, job))
     assert all(client.poll() is None for client in clients)
     Path("job.json").write_text(json.dumps(session.get_job_meta(job)))
     session.close()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except BaseException:
+        traceback.print_exc()
+        # An open session's threads would keep the process alive.
+        os._exit(1)

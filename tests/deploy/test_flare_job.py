@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,13 @@ SITES = ("east", "north", "south")
 ALONE = ["unshare", "--net", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
 ALONE += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 THREADS = {"execution": {"threads": 1}}
+OWN_MODEL = """
+import easyfl_ext, torch
+
+@easyfl_ext.register_model(name="line")
+def line(spec):
+    return torch.nn.Linear(spec.input_shape[0], spec.num_classes)
+"""
 
 
 def command(start):
@@ -43,13 +51,12 @@ def write_job(*overrides):
     return main([*command("deploy flare-job"), *overrides])
 
 
-def write_party(name, local, **options):
+def write_party(name, local, *changes):
     """The guide's file, with a folder of this party's own for /srv."""
     home = Path(name).absolute()
     conf = yaml.safe_load(file_of_guide("server.yaml" if name == "server" else "north.yaml").replace("/srv", str(home)))
-    conf["flare"] |= options
     (local / "easyfl_ext").mkdir(parents=True, exist_ok=True)
-    (local / f"easyfl_ext/{name}.yaml").write_text(yaml.safe_dump(conf | THREADS))
+    (local / f"easyfl_ext/{name}.yaml").write_text(yaml.safe_dump(read_layers(conf, THREADS, *changes)))
 
 
 def write_patients():
@@ -63,13 +70,23 @@ def write_patients():
             Path(file).write_text("\n".join(["ward,outcome", *rows]))
 
 
-def run_alone(*words):
+def run_alone(*words, meanwhile=lambda: None):
     if not shutil.which("unshare") or subprocess.run([*ALONE, "true"], capture_output=True).returncode:
         pytest.skip("network namespaces cannot be made here")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PYTHONPATH": str(REPOSITORY), "PATH": path}
-    done = subprocess.run([*ALONE, *words], env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    with (
+        open("console", "w") as out,
+        subprocess.Popen([*ALONE, *words], env=environment, stdout=out, stderr=out) as job,
+    ):
+        try:
+            end = time.monotonic() + 500
+            while job.poll() is None and time.monotonic() < end:
+                meanwhile()
+                time.sleep(0.3)
+        finally:
+            job.kill()
+    assert job.returncode == 0, Path("console").read_text()[-6000:]
 
 
 def assert_as_simulated(*overrides):
@@ -77,21 +94,36 @@ def assert_as_simulated(*overrides):
     as_deployed = {"execution.batched": False, "execution.backend": "inline", "site.min_count": 5}
     conf = read_layers("study.yaml", list(overrides), THREADS, as_deployed, {"data": data})
     simulated = easyfl_ext.run(read_layers(conf, {"server.secure_aggregation": True}))
+    assert "The sites mask what they send" in Path("server/studies/outcome/run.log").read_text()
     for party in ("server", *SITES):
         assert_identical(easyfl_ext.load_model(f"{party}/studies/outcome"), simulated)
 
 
 @pytest.mark.slow
-def test_in_flares_simulator():
+def test_in_flares_simulator_with_a_model_of_the_users_and_a_site_that_reviews(capsys):
+    def review():
+        if not approved and Path("north/studies/sent.jsonl").exists():
+            assert main(["deploy", "review", "north/studies"]) == 0
+            approved.extend(re.search(r"easyfl-ext (.* --approve)", capsys.readouterr().out)[1].split())
+            assert not Path("north/studies/outcome").exists() and main(approved) == 0
+
+    approved, local = [], Path("workspace/local")
+    (local / "custom").mkdir(parents=True)
+    (local / "custom/own_model.py").write_text(OWN_MODEL)
     write_patients()
     assert write_job("server.rounds=2") == 0
     Path("federation.yaml").write_text(f"host: localhost\nsites: {list(SITES)}")
     assert main(["deploy", "init", "federation.yaml"]) == 0
-    write_party("server", Path("workspace/local"))
+    own = {"model": "line", "flare": {"imports": ["own_model"]}}
+    write_party("server", local, own)
     for site in SITES:
-        write_party(site, Path("workspace/local"), kit=str(Path("kits", site).absolute()))
-    run_alone("nvflare", *command("simulator"))
-    assert_as_simulated("server.rounds=2")
+        approval = {"site.approval": "manual" if site == "north" else "auto"}
+        write_party(site, local, own, approval, {"flare": {"kit": str(Path("kits", site).absolute())}})
+    (local / "resources.json").write_text(re.search(r"```json\n(.*?)```", GUIDE, re.DOTALL)[1])
+    run_alone("nvflare", *command("simulator"), meanwhile=review)
+    assert approved
+    exec(OWN_MODEL, {})
+    assert_as_simulated("server.rounds=2", "model=line")
 
 
 @pytest.mark.slow
@@ -127,7 +159,7 @@ def test_on_a_provisioned_system_whose_server_is_killed(capsys):
 
 
 def test_the_job_is_what_the_guide_shows_and_holds_no_code(capsys):
-    assert write_job() == 0 and write_job("server.min_sites=2") == 0
+    assert write_job() == 0 and write_job("server.rounds=20") == 0
     assert_printed(re.search(r"```text\n(.*?)```", GUIDE, re.DOTALL)[1], capsys.readouterr().out)
     assert {file.suffix for file in Path("job").rglob("*") if file.is_file()} == {".json", ".yaml"}
     Path("job/site/custom").mkdir()
@@ -143,7 +175,7 @@ def test_the_job_is_what_the_guide_shows_and_holds_no_code(capsys):
         ("model_args.width=${oc.env:HOME}", "cannot call a resolver"),
         ("--sites north,north", "each of FLARE's clients once"),
         ("--sites north,server", "each of FLARE's clients once"),
-        ("server.min_sites=4", "there are 3 sites"),
+        ("server.min_sites=4 server.secure_aggregation=false", "there are 3 sites"),
     ],
 )
 def test_a_bad_study_makes_no_job(words, complaint, capsys):
