@@ -47,7 +47,7 @@ CONTROLLER, EXECUTOR = f"{__name__}.StudyController", f"{__name__}.SiteExecutor"
 #: The task's name, and the key of its bytes. It is also the folder of the parties' files in a workspace's `local`.
 NAME = "easyfl_ext"
 #: A file of its own, as FLARE would fill in the braces of an argument, and take a section with a `name` for a class.
-STUDY = "study.yaml"
+STUDY = "config/study.yaml"
 #: Seconds between a site's calls for a task, and between the server's looks at its tasks.
 FETCH_INTERVAL, CHECK_INTERVAL = 0.2, 0.02
 #: Whoever submits a job does not choose where the server writes, or whom it calls.
@@ -103,7 +103,7 @@ def write_job(conf: Source, sites: Sequence[str], folder: Path) -> None:
         },
     }
     texts = {folder / name: f"{json.dumps(content, indent=2)}\n" for name, content in files.items()}
-    texts[folder / "server/config" / STUDY] = yaml.safe_dump(study, sort_keys=False)
+    texts[folder / "server" / STUDY] = yaml.safe_dump(study, sort_keys=False)
     if other := next((path for path in folder.rglob("*") if path.is_file() and path not in texts), None):
         raise ConfigError(f"{other} would travel with the job. Give --out a new folder.")
     for path, text in texts.items():
@@ -128,7 +128,7 @@ class StudyController(Controller):
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         self._context, self._abort = fl_ctx, abort_signal
         options, stated = _read_party(fl_ctx, SERVER)
-        study = _checked(read_layers(Path(fl_ctx.get_workspace().get_app_config_dir(fl_ctx.get_job_id()), STUDY)))
+        study = _checked(read_layers(Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id()), STUDY)))
         with suppress(KeyboardInterrupt):
             server.serve(read_layers(study, stated), self, Path(options.folder, study["task_id"]), trust=options.trust)
 

@@ -87,7 +87,7 @@ def test_sites_whose_texts_each_lack_a_class_train_as_one_table_does(classes, gp
     model = {"model": "hf", "model_args.name": str(gpt2)}
     own = {**model, "data.dataset": "text", "data.targets": ["label"], "execution.threads": 1, "site.min_count": 5}
     link = InProcess({site: {"data.root": write_csv(rows[site], f"{site}.csv")} for site in SITES}, usual=own)
-    study = {**ONCE, **model, "client.batch_size": 8}
+    study = {**ONCE, **model, "client.batch_size": 8, "server.secure_aggregation": True}
     result = serve(study, link)
     whole = write_csv([row for site in SITES for row in rows[site]])
     simulated = run({**AS_DEPLOYED, **own, **study, "data.root": whole, "data.client_column": "site"})
