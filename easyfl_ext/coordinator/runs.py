@@ -211,7 +211,10 @@ def open_plan(folder: RunFolder, overrides: Source = None) -> RunPlan:
 def _prepare_to_train(folder: RunFolder, conf: DictConfig) -> RunPlan:
     manifest = folder.read_json(folder.manifest)
     if SERVER_KEY in manifest:
-        raise ConfigError(f"This run needs its sites. With them running, go on by: easyfl-ext resume {folder.path}")
+        raise ConfigError(
+            "This run needs its sites. If it is a FLARE job, submit that again. "
+            f"Otherwise, with the sites running, go on by: easyfl-ext resume {folder.path}"
+        )
     if SITE_KEY in manifest:
         raise ConfigError(
             f"{folder.path} is one site's part of a run. Start the site, and resume the run at its server."
