@@ -47,6 +47,7 @@ nav:
       - guides/taskonomy.md
       - guides/molecules.md
       - guides/task-weighting.md
+      - guides/different-tasks.md
       - guides/starting-weights.md
       - guides/sgdmf.md
       - guides/privacy.md

@@ -41,7 +41,7 @@ class TurnEnvironment:
     frozen: FrozenWeights = field(default_factory=FrozenWeights)
     transforms: tuple[Transform, ...] = ()
     weighs_equally: bool = False
-    #: Whether it is a secret which tasks a client has.
+    #: Whether every client counts as having all tasks: its own are a secret, or it needs the others' decoders too.
     hides_tasks: bool = False
     skips_errors: bool = False
     turn_timeout: float | None = None

@@ -1,7 +1,7 @@
 """What a client gets from the server: an instruction, with its weights as a model."""
 
-import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.config.settings import Settings, settings_copier
-from easyfl_ext.messages import Instruction
+from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.tasks.decoders import decoder_paths
 from easyfl_ext.torch_internals import foreach_sub
 from easyfl_ext.training.fast.lanes import Engine, Lane
@@ -46,30 +46,59 @@ class ReceivedModel:
         self._placed: ReceivedModel | None = None
         #: By client, the tensors that it gets in place of the model's. Its update then is a group of its own.
         self.by_client: dict[str, Weights] = {}
-        #: In what `for_client` gives, that client's entry of those.
+        #: By client, the tensors that it neither gets nor uploads.
+        self.unsent: dict[str, frozenset[str]] = {}
+        #: In what `for_client` gives, that client's entries of those two.
         self._replaced: Weights = {}
+        self._left_out = frozenset[str]()
 
     def __reduce__(self) -> tuple[object, ...]:
         # The module stands for the weights and for the shape.
         instruction = replace(self.instruction, weights={}, summary={}, frozen={})
-        return ReceivedModel, (instruction, self.model, self.device), {"by_client": self.by_client}
+        return (
+            ReceivedModel,
+            (instruction, self.model, self.device),
+            {"by_client": self.by_client, "unsent": self.unsent},
+        )
+
+    def leave_out_decoders(self, cid: str, tasks: Collection[str]) -> None:
+        """Have a client get, train and upload the decoders of these `tasks` alone."""
+        others = {name for task, names in self.decoder_tensors.items() if task not in tasks for name in names}
+        # A tensor that is tied to one outside of those decoders is still needed.
+        tensors = named_tensors(self.model)
+        unneeded = {id(tensors[name]) for name in self.layout.sent}
+        unneeded -= {id(tensor) for name, tensor in tensors.items() if name not in others}
+        if names := frozenset(name for name in others if id(tensors[name]) in unneeded):
+            self.unsent[cid] = names
 
     def for_client(self, cid: str) -> "ReceivedModel":
         """What one client gets. Its `model` is still the common one, so that all clients train in one pass."""
-        if cid not in self.by_client:
+        if cid not in self.by_client and cid not in self.unsent:
             return self
-        view = copy.copy(self)
-        view.by_client = {}
-        view._replaced = {name: value.to(self.weights[name]) for name, value in self.by_client[cid].items()}
-        view.weights = self.weights | view._replaced
-        view.instruction = replace(self.instruction, weights=self.instruction.weights | view._replaced, group=cid)
+        view = object.__new__(ReceivedModel)
+        # All that follows from the model's shape is shared.
+        vars(view).update({name: value for name, value in vars(self).items() if name not in ("starts", "model_bytes")})
+        view.by_client, view.unsent, view._placed, view._left_out = {}, {}, None, self.unsent.get(cid, frozenset())
+        view._replaced = {name: value.to(self.weights[name]) for name, value in self.by_client.get(cid, {}).items()}
+        view.weights, layout = self.weights | view._replaced, self.layout
+        parameters, buffers = (
+            tuple(name for name in names if name not in view._left_out) for names in (layout.parameters, layout.buffers)
+        )
+        view.layout = replace(layout, parameters=parameters, buffers=buffers)
+        sent = {name: view.weights[name] for name in self.instruction.weights if name not in view._left_out}
+        group = cid if cid in self.by_client else self.instruction.group
+        view.instruction = replace(self.instruction, weights=sent, layout=view.layout, group=group)
         return view
 
-    def __copy__(self) -> "ReceivedModel":
-        """It shares all that has been worked out from the model's shape."""
-        twin = object.__new__(type(self))
-        vars(twin).update({name: value for name, value in vars(self).items() if name != "starts"}, _placed=None)
-        return twin
+    def complete(self, reply: Reply) -> Reply:
+        """Give an upload the common layout again: what its client was not sent has no change, and no weight."""
+        if reply.status == "done" and (left_out := self.unsent.get(reply.cid)):
+            starts = zip(self.layout.sent, itertools.chain(*self.starts), strict=True)
+            reply.update = {
+                name: torch.zeros_like(start) if name in left_out else reply.update[name] for name, start in starts
+            }
+            reply.shares |= dict.fromkeys(left_out, 0.0)
+        return reply
 
     def placed(self, device: str, frozen: FrozenWeights, engine: Engine) -> "ReceivedModel":
         """The same with the model on a device, and ready to fill the engine's models."""
@@ -78,9 +107,9 @@ class ReceivedModel:
             if any(tensor.device != actual for tensor in (*model.parameters(), *model.buffers())):
                 model = ModelCopier(model).copy(actual, copy_frozen=frozen.placed)
             self._placed = ReceivedModel(self.instruction, model, device)
-            self._placed.by_client = self.by_client
             # Tensors that all lanes use are made before any of them starts.
             _ = self.instruction.action == "train" and self._placed.starts
+        self._placed.by_client, self._placed.unsent = self.by_client, self.unsent
         self._placed.blueprint = engine.blueprint(self._placed.copier)
         return self._placed
 
@@ -92,6 +121,10 @@ class ReceivedModel:
         """A copy of `self.model`, changed in place into the model that the client was sent."""
         if self._replaced:
             load_weights(model, self._replaced)
+        # As at a real site, which has other values there.
+        for name, tensor in named_tensors(model).items() if self._left_out else ():
+            if name in self._left_out:
+                tensor.requires_grad_(False)
         return model
 
     @torch.no_grad()
@@ -140,3 +173,14 @@ class ReceivedModel:
     def model_bytes(self) -> int:
         """The size of the tensors that travel."""
         return sum(self.weights[name].nbytes for name in self.layout.sent)
+
+
+def unsent_decoders(model: nn.Module, instruction: Instruction) -> Weights:
+    """The tensors of a new model's decoders for which the instruction has no values, as the client needs none."""
+    paths, known = (
+        tuple(decoder_paths(model).values()),
+        {*instruction.weights, *instruction.frozen, *instruction.layout.sent},
+    )
+    return {
+        name: own.detach() for name, own in named_tensors(model).items() if name.startswith(paths) and name not in known
+    }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from easyfl_ext.client.environment import TurnEnvironment
-from easyfl_ext.client.received import ReceivedModel
+from easyfl_ext.client.received import ReceivedModel, unsent_decoders
 from easyfl_ext.client.turn import Outcome, Turn
 from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.seeding import preserved_streams
@@ -54,7 +54,7 @@ class ClientRuntime(TurnEnvironment):
         """Give a new model the instruction's weights, of which those train that its layout lists."""
         layout = instruction.layout
         frozen = {name: self.frozen.build(FrozenReference(*recipe)) for name, recipe in instruction.frozen.items()}
-        load_exactly(model, instruction.weights | frozen, "the server sent")
+        load_exactly(model, unsent_decoders(model, instruction) | instruction.weights | frozen, "the server sent")
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in layout.parameters or name in layout.local)
 

@@ -83,7 +83,7 @@ class Turn:
         lane: Lane | None = None,
         is_visit: bool = False,
     ) -> None:
-        download = download.for_client(cid)
+        self._common, download = download, download.for_client(cid)
         self.runtime, self.download, self.cid, self._state = runtime, download, cid, state
         self._instruction = instruction = download.instruction
         purpose = "visit" if is_visit else instruction.question or instruction.action
@@ -224,7 +224,7 @@ class Turn:
             return Outcome(Reply(self.cid, reply.status))
         sent = [*reply.update.values(), *list_tensors(reply.extras)] if checks_upload else []
         self.scope.ledger.require_finite([*sent, *self._beside.get("local", {}).values()])
-        return Outcome(reply, self.save(trained), whole)
+        return Outcome(self._common.complete(reply), self.save(trained), whole)
 
     def save(self, model: nn.Module | None) -> SavedState | None:
         self._stage = "save"

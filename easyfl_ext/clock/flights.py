@@ -68,6 +68,7 @@ class Flights:
         if flight.cid not in self._replies:
             due = heapq.nsmallest(RUN_AHEAD, self._heap)
             turns = {other.cid: self._versions[other.version] for other in due if other.cid not in self._replies}
+            self._clock.federation.leave_out_decoders(download, turns)
             replies = self._clock.federation.transport.train_apart(download, turns, repeats)
             self._replies.update((reply.cid, reply) for reply in replies)
         if not flight.is_timed:

@@ -18,6 +18,7 @@ from easyfl_ext.config.settings import as_settings
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.inspection import lacks_consent
 from easyfl_ext.planning.building import uses_channels_last
+from easyfl_ext.planning.gaps import has_chained_decoders
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.state_store import StateStore
@@ -100,7 +101,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         transforms=tuple(transforms),
         frozen=plan.frozen,
         weighs_equally=conf.server.aggregation_strategy == "equal",
-        hides_tasks=bool(privacy_unit(conf)),
+        hides_tasks=bool(privacy_unit(conf)) or has_chained_decoders(plan.model, plan.batch, plan.objective),
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
         channels_last_classes=own_classes(plan.model) if uses_channels_last(plan) else None,

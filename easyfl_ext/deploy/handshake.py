@@ -93,14 +93,14 @@ class Start:
             tables[0]["code_page"] = min(pages)
             unlike_forms += ["encoding"] * (len(pages) > 1 and not conf.data.encoding)
         frozen = set.intersection(*(set(own.frozen) for own in described))
-        return Agreement(terms, members, replace(described[0], frozen=sorted(frozen)), unlike_forms)
+        return Agreement(terms, members, replace(described[0], frozen=sorted(frozen), tasks=None), unlike_forms)
 
     def check_models(self, own: ModelFacts, members: dict[str, Member]) -> None:
         for site in list(self._present):
             if difference := model_difference(own, self._descriptions[site].model):
                 self._drop(site, f"Site '{site}' builds another model than the server: {difference}")
             else:
-                members[site].is_checked = True
+                members[site].is_checked, members[site].tasks = True, self._descriptions[site].tasks
         self._require_enough()
 
     def _greet(self) -> dict[str, Greeting]:

@@ -154,6 +154,8 @@ class Description:
     model: ModelFacts
     #: The digests of the frozen weights that the site has built.
     frozen: list[str]
+    #: The tasks that the site trains, where it lacks some and may tell. It is then sent no other decoder.
+    tasks: list[str] | None = None
 
 
 def pack(header: ServerRequest | SiteAnswer, *message: bytes | memoryview) -> bytes:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -149,7 +150,7 @@ class Site:
         with as_begun(terms, self._folder):
             run = self._run_under(terms)
             if request.step == "build":
-                return describe(run.plan, terms.settings)
+                return replace(describe(run.plan, terms.settings), tasks=None if terms.is_masked else run.tasks())
             if request.expected:
                 require_like(parsed(Description, request.expected), describe(run.plan, terms.settings))
             if request.step == "turn":

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from easyfl_ext import messages
+from easyfl_ext.client.received import unsent_decoders
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator import resuming, runs
@@ -98,6 +99,9 @@ class SiteRun:
             gate.check_sampling(conf.privacy, self._account.noise_multiplier, self._counts)
         else:
             gate.check_batches(plan.client_conf, self._counts)
+
+    def tasks(self) -> list[str] | None:
+        return self._runtime.tasks_of(self._cid)
 
     def vet_states(self) -> None:
         """A site's folder may come from someone else, and its states are unpickled."""
@@ -213,7 +217,8 @@ class SiteRun:
         conf |= {"privacy": own.privacy} if self._is_private else {}
         model, layout = self._runtime.build_model(instruction.summary), instruction.layout
         tensors = named_tensors(model)
-        if difference := first_difference(kinds_of(tensors), kinds_of(instruction.weights | self._frozen(instruction))):
+        given = unsent_decoders(model, instruction) | instruction.weights | self._frozen(instruction)
+        if difference := first_difference(kinds_of(tensors), kinds_of(given)):
             raise MessageError(f"its model is not the site's: {difference}")
         if not tensors.keys() >= {*layout.sent, *layout.local}:
             raise MessageError("it asks for tensors that the model lacks")

@@ -55,6 +55,8 @@ class Member:
     is_checked: bool = False
     #: The held-out sets of which it tells no figure.
     withheld: list[str] = field(default_factory=list)
+    #: As in its `Description`.
+    tasks: list[str] | None = None
 
 
 @dataclass
@@ -70,9 +72,10 @@ class Agreement:
 
     @classmethod
     def stored(cls, record: Tree) -> "Agreement":
-        members = {site: {"withheld": [], **own} for site, own in record["members"].items()}
+        members = {site: {"withheld": [], "tasks": None, **own} for site, own in record["members"].items()}
         terms = {"sites": [], "is_masked": False, "keys": {}, **record["terms"]}
         known = {"unlike_forms": [], **record, "members": members, "terms": terms}
+        known["description"] = {"tasks": None, **record["description"]}
         return parsed(cls, {key: value for key, value in known.items() if key != "asked"})
 
 
@@ -105,6 +108,9 @@ class Sites(Transport):
         if split in (own := members[self._sites[cid]]).withheld:
             return int(any(other.sizes.get(split) for other in members.values()))
         return own.sizes.get(split, 0)
+
+    def tasks(self, cid: str) -> list[str] | None:
+        return self._agreement.members[self._sites[cid]].tasks
 
     def exchange(self, instruction: Instruction, cids: Sequence[str]) -> Iterator[Reply]:
         return self._exchange(instruction, cids, {})

@@ -1,8 +1,9 @@
 """Finds the tasks that some samples lack, and which of a model's tensors belong to each."""
 
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -110,3 +111,33 @@ def find_decoders(model: nn.Module, batch: Batch, objective: Objective) -> None:
     for task, reached in modules.items():
         alone = {module for module in reached if users[module] == 1}
         objective.decoders[task] = [name for name in named_tensors(trial) if name.rpartition(".")[0] in alone]
+
+
+@torch.no_grad()
+def has_chained_decoders(model: nn.Module, batch: Batch, objective: Objective) -> bool:
+    """Whether some task's answer goes through another task's decoder, which a client without that task then needs."""
+    paths = {task: path for task, path in decoder_paths(model).items() if task in objective.tasks}
+    if not (paths and objective.tasks_with_gaps):
+        return False
+
+    def answers(spoilt: Collection[str], tasks: Collection[str]) -> list[Tensor]:
+        trial, prefixes = ModelCopier(model).copy().eval(), tuple(paths[task] for task in spoilt)
+        tensors = named_tensors(trial)
+        shared = {id(tensor) for name, tensor in tensors.items() if not name.startswith(prefixes)}
+        for tensor in tensors.values():
+            if id(tensor) not in shared and tensor.is_floating_point():
+                tensor.fill_(torch.nan)
+        with seeded("decoders"):
+            output = objective.call(trial, *move_batch(batch, "cpu", floating_type(trial))[:2])
+        return list_tensors([objective.task_answer(output, task) for task in tasks])
+
+    # Any two tasks' places differ in some bit, so a few halvings try every pair.
+    for bit, side in itertools.product(range((len(paths) - 1).bit_length()), (0, 1)):
+        spoilt = [task for place, task in enumerate(paths) if place >> bit & 1 == side]
+        rest = [task for task in objective.tasks if task not in spoilt]
+        try:
+            if not all(map(torch.equal, answers(spoilt, rest), answers((), rest))):
+                return True
+        except Exception:  # Such a model cannot be shown to do without a decoder.
+            return True
+    return False

@@ -406,6 +406,10 @@ class BaseServer(EasyFLServer):
         _require(self, Need.NOISY_FIGURES if is_listed else Need.RAW_FIGURES, "client_sums outside figures_acted_on")
         return self._uploads().tracked.sums()
 
+    def client_tasks(self, cid: str) -> Sequence[str]:
+        """The tasks that a client has training labels for. In a private run, and under masked sums, it gives all."""
+        return self._run_context.tasks_of(cid)
+
     def ask_clients(self, question: str, clients: Iterable[ClientHandle], whole: bool = False) -> dict[str, Tree]:
         """Each client's `answer_question`, by id. Clients that fail, or have too few samples to train, give none.
 

@@ -130,8 +130,11 @@ class Cohort:
         """Those of the clients that take part. Their downloads are counted."""
         cids = [cid for cid in selected if self._is_present(cid) and self._can_train(cid)]
         for download, members in self._by_download(cids).items():
-            size = download.model_bytes + payload_bytes(download.instruction.broadcast)
-            self.bytes_to.update({cid: size + self._federation.shifts.deliver([cid]) for cid in members})
+            self._federation.leave_out_decoders(download, members)
+            broadcast = payload_bytes(download.instruction.broadcast)
+            for cid in members:
+                model = download.for_client(cid).model_bytes
+                self.bytes_to[cid] = model + broadcast + self._federation.shifts.deliver([cid])
         return cids
 
     def deliveries(self, cids: Sequence[str], summing: Summing[Sum]) -> Iterator[SummedChunk[Sum]]:

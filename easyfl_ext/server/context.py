@@ -1,6 +1,6 @@
 """All that a server knows of its run beside the model and the config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -9,12 +9,17 @@ from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.conflicts import Combination
 from easyfl_ext.figures.metrics import Metrics
+from easyfl_ext.inspection import lacks_consent, overrides
 from easyfl_ext.needs import Need
 from easyfl_ext.server.handles import ClientList
 from easyfl_ext.tasks import Objective
 from easyfl_ext.transport.base import Transport
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 from easyfl_ext.weights.frozen import FrozenWeights, ShiftLog
+
+#: A client with one of these, and without `standard_steps`, may use the decoder of a task that it lacks.
+_LOSS_HOOKS = ("train", "pretrain_setup", "run_epochs", "compute_loss", "load_loss_fn")
 
 
 @dataclass(eq=False)
@@ -53,6 +58,24 @@ class RunContext:
     def require(self, need: Need, who: str) -> None:
         if need not in self.waived:
             self.combination.require(need, who)
+
+    def tasks_of(self, cid: str) -> Sequence[str]:
+        """The tasks that a client trains. All count as its own where it does not tell, as in a private run."""
+        held = self.transport.tasks(cid)
+        return [task for task in self.objective.tasks if held is None or task in held]
+
+    def leave_out_decoders(self, download: ReceivedModel, cids: Iterable[str]) -> None:
+        """Take from each client's part of a download for training the decoders that its turn has no use for."""
+        instruction, client = download.instruction, self.client_class
+        if not self.objective.is_multi_task or instruction.wants_weights or predates(3):
+            return
+        # Held-out rows may have further tasks, and a personal model must answer for them.
+        is_tested = instruction.conf["local_test"] or overrides(client, BaseClient, "personalize")
+        if is_tested or lacks_consent(client, "standard_steps", _LOSS_HOOKS):
+            return
+        for cid in cids:
+            if len(tasks := self.tasks_of(cid)) < len(self.objective.tasks):
+                download.leave_out_decoders(cid, tasks)
 
     def read_attribute(self, cid: str, name: str) -> object:
         self.require(Need.READS_CLIENTS, f"The server's use of a client's '{name}'")

@@ -1,6 +1,6 @@
 """Losses and metrics, by task."""
 
-from easyfl_ext.tasks.decoders import decoder_keys, keep_decoders
+from easyfl_ext.tasks.decoders import decoder_keys, decoder_paths, keep_decoders
 from easyfl_ext.tasks.mas_losses import get_losses
 from easyfl_ext.tasks.objective import SINGLE, Objective
 from easyfl_ext.tasks.task import BINARY, CLASSIFICATION, MASK, MULTILABEL, REGRESSION, TOKENS, Task, register_task
@@ -18,6 +18,7 @@ __all__ = [
     "Objective",
     "Task",
     "decoder_keys",
+    "decoder_paths",
     "get_losses",
     "keep_decoders",
     "register_task",

@@ -21,7 +21,11 @@ def decoder_keys(model: nn.Module) -> dict[str, str]:
 
 
 def decoder_paths(model: nn.Module) -> dict[str, str]:
-    """By task, what its decoder's `state_dict` names start with, however deep in the model it lies."""
+    """By task, what its decoder's `state_dict` names start with, however deep in the model it lies.
+
+    Args:
+        model: has `decoders` as for `decoder_keys`, or has parts that do.
+    """
     return {
         task: f"{path}.decoders.{key}.".removeprefix(".")
         for path, module in model.named_modules()

@@ -129,7 +129,8 @@ class Transport(ABC):
         downloads = {cid: download.for_client(cid) for cid in cids}
         if all(one is download for one in downloads.values()):
             return self.exchange(download.instruction, cids)
-        return self.exchange_apart(download.instruction, {cid: one.instruction for cid, one in downloads.items()})
+        instructions = {cid: one.instruction for cid, one in downloads.items()}
+        return map(download.complete, self.exchange_apart(download.instruction, instructions))
 
     def train_apart(self, download: ReceivedModel, turns: Mapping[str, bytes], repeats: float) -> Iterator[Reply]:
         """Each client's whole reply to an encoded instruction of its own, for a model shaped as `download`'s."""

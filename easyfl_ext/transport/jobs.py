@@ -177,7 +177,9 @@ class EarlierJob(TrainJob[Sum]):
     def work(self, runtime: ClientRuntime, download: ReceivedModel) -> list[tuple[Sum, list[Outcome]]]:
         instruction, model = cast(Instruction, decode(self.encoded)), download.copier.copy(runtime.device)
         load_weights(model, instruction.weights)
-        return super().work(runtime, runtime.place(ReceivedModel(instruction, model)))
+        earlier = ReceivedModel(instruction, model)
+        earlier.unsent = download.unsent
+        return super().work(runtime, runtime.place(earlier))
 
 
 def _queue_turn(chunk: _Chunk[Sum], turn: Turn, lane: Lane) -> None:

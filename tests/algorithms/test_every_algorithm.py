@@ -28,8 +28,8 @@ from tests.support import (
     shared_data,
 )
 
-ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local", "lgfedavg", "fedproto"}
-PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg", "ifca"}
+ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local", "lgfedavg", "fedproto", "matfl"}
+PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg", "ifca", "fedhca2"}
 #: One of each kind that takes the batched path: plain, with a penalty, with a state, and with a part kept.
 STACKED = ("fedavg", "fedprox", "scaffold", "fedper")
 ONE_CORE = {"device": "cpu", "execution.backend": "inline", "execution.threads": 1}
@@ -128,8 +128,8 @@ class NormFirst(Net):
         self.encoder.insert(0, nn.BatchNorm1d(4))
 
 
-#: These have no cohort to average over, or keep the encoder's statistics at each client.
-NOT_AVERAGING = {"centralized", "fedasync", "fedbn", "fedproto", "lgfedavg", "local"}
+#: These have no cohort to average over, keep the encoder's statistics at each client, or weigh all clients alike.
+NOT_AVERAGING = {"centralized", "fedasync", "fedbn", "fedproto", "lgfedavg", "local", "matfl"}
 
 
 @pytest.mark.parametrize(

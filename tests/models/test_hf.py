@@ -233,7 +233,7 @@ def test_a_models_own_code_is_never_run(gpt2):
 def test_every_algorithm_resumes_exactly(gpt2, algorithm):
     settings = {
         "algorithm": algorithm,
-        **(CLASSIFY if algorithm in ("fedper", "fedrep", "fedbabu", "lgfedavg", "feddf") else {}),
+        **(CLASSIFY if algorithm in ("fedper", "fedrep", "fedbabu", "lgfedavg", "feddf", "matfl") else {}),
     }
     whole, half = run_lora(gpt2, settings), run_lora(gpt2, {**settings, "server.rounds": 1})
     assert_same_run(easyfl_ext.resume(half.run_dir, ["server.rounds=2"]), whole)

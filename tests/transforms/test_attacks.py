@@ -143,7 +143,7 @@ def test_the_seed_decides_who_is_hostile():
 
 REFUSED = {
     **{(name, "ipm"): "no round waits for them" for name in ASYNCHRONOUS},
-    **{(name, "ipm"): "group by group" for name in ("heterofl", "ifca")},
+    **{(name, "ipm"): "group by group" for name in ("heterofl", "ifca", "fedhca2", "matfl")},
     **{("fedproto", attack): "no weights" for attack in ("sign_flip", "ipm")},
 }
 
