@@ -13,7 +13,7 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 torch.set_num_threads(1)
 # Ray would lower its workers' priority, and the other tests would starve them.
-os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 
 
 @pytest.hookimpl(tryfirst=True)

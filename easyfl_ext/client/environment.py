@@ -52,6 +52,8 @@ class TurnEnvironment:
     may_unpickle: bool = False
     #: Whether a server might ask a client for its last `train_loss` and `train_time`.
     keeps_train_record: bool = False
+    #: Whether a turn that passes over `client.task_weighting` ends the run.
+    requires_weighting: bool = False
     #: True in a worker that can reach `state_folder`. It writes large states there, and does not send them back.
     writes_states: bool = False
     #: What lanes are made of, where the device has them, how many there are, and whether they replay their steps.

@@ -28,7 +28,7 @@ from easyfl_ext.client.upload import capture_answer, capture_upload
 from easyfl_ext.config.resolve import built_in_section
 from easyfl_ext.datasets.samples import list_tensors
 from easyfl_ext.easyfl.client import log_train_accuracy
-from easyfl_ext.errors import ClientError, DataError, TurnTimeout, blame
+from easyfl_ext.errors import ClientError, ConfigError, DataError, TurnTimeout, blame
 from easyfl_ext.figures.ledger import Later, Ledger, settle
 from easyfl_ext.figures.metrics import Metrics, prefixed
 from easyfl_ext.inspection import is_core, lacks_consent
@@ -305,13 +305,16 @@ class Turn:
         if "lr" not in metrics:
             metrics.add("lr", client.conf.optimizer.lr * rates.round_factor(client.conf))
         if (
-            (weighting := self.scope.task_weighting)
+            self.runtime.requires_weighting
+            and (weighting := self.scope.task_weighting)
             and not weighting.was_used
             and not _is_standard(client, "train", "compute_loss", "load_loss_fn")
         ):
-            self.scope.warn(
+            raise ConfigError(
                 f"client.task_weighting has no effect on {type(client).__name__}, which takes its loss neither "
-                "from the built-in compute_loss, with the tasks' own losses, nor from a Trainer."
+                "from the built-in compute_loss, with the tasks' own losses, nor from a Trainer. Leave the key out, "
+                "or pass your loss through easyfl_ext.training.weighted. If only some turns use it, list it in "
+                "config_keys."
             )
         if self.runtime.keeps_train_record:
             self.train_record().update(train_loss=losses, train_time=client.train_time)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from easyfl_ext import registry
 from easyfl_ext.config.checking import defaults_of, schema_of
@@ -108,6 +108,12 @@ def _reader_effect(key: str) -> Effect:
     return Effect((f"data.{key}",), ("data.dataset",), f"data.dataset={names}", lambda run: run.reads(key), harmless)
 
 
+@cache
+def _sink_effect(name: str) -> Effect:
+    key, needs = f"tracking.sink_args.{name}", f"{name} in tracking.sinks"
+    return Effect((key,), ("tracking.sinks",), needs, lambda run: name in run.conf.tracking.sinks)
+
+
 _CLASSES = ("algorithm", "client.name", "client.mixins")
 _STRATEGY = "server.aggregation_strategy"
 _SCHEDULE = ("client.optimizer.lr_type",)
@@ -157,8 +163,7 @@ EFFECTS = (
         ("client.local_epoch",),
         ("client.local_steps",),
         "client.local_steps=null, as steps take the place of epochs",
-        # A client with steps of its own, as SGDMF's, may count them out from the epochs.
-        lambda run: run.conf.client.local_steps is None or {"run_epochs", "compute_loss"} <= run.unused_hooks,
+        lambda run: run.conf.client.local_steps is None,
     ),
     Effect(
         ("client.optimizer.momentum",),
@@ -216,6 +221,19 @@ EFFECTS = (
         ("mas.measure",),
         "mas.measure=lookahead or cosine",
         lambda run: run.values.get("mas.measure") != "updates",
+    ),
+    Effect(
+        ("client.rotate_loss",),
+        ("data.dataset", "client.task_str"),
+        "Taskonomy's tasks, as under data.dataset=taskonomy or rooms",
+        lambda run: run.data in (None, _FIXED, "taskonomy", "rooms") or run.conf.client.task_str,
+    ),
+    Effect(
+        ("execution.workers",),
+        ("execution.backend",),
+        "another execution.backend than inline",
+        lambda run: run.conf.execution.backend != "inline",
+        harmless=(1,),
     ),
     Effect(
         ("compression.ratio",),
@@ -284,7 +302,7 @@ EFFECTS = (
         lambda run: run.conf.privacy.unit == "sample",
     ),
 )
-SWITCHES = frozenset(switch for effect in EFFECTS for switch in effect.switches)
+SWITCHES = frozenset(switch for effect in EFFECTS for switch in effect.switches) | {"tracking.sinks"}
 _SECTIONS = schema_of(Config) | {name: schema_of(options) for name, options in OPTIONAL_SECTIONS.items()}
 _DEFAULTS = flatten(defaults_of(_SECTIONS))
 
@@ -320,7 +338,7 @@ def switched(earlier: Collection[str], later: Mapping[str, object]) -> set[tuple
     switches = {key for key, value in later.items() if key in SWITCHES and (value or key != "data.dataset")}
     return {
         (key, effect)
-        for effect in EFFECTS
+        for effect in _all_effects()
         if not switches.isdisjoint(effect.switches)
         for key in effect.keys
         if _within(earlier, key) and not _within(later, key)
@@ -333,9 +351,13 @@ def turned_off(tree: Tree, candidates: Collection[tuple[str, Effect]]) -> set[st
     return {idle[0] for idle in _idle(run) if idle in candidates and _is_set(run, *idle)}
 
 
+def _all_effects() -> list[Effect]:
+    return [*EFFECTS, *map(_sink_effect, registry.trackers)]
+
+
 def _idle(run: Run) -> Iterator[tuple[str, Effect]]:
     declared = declared_keys(run.classes)
-    for effect in EFFECTS:
+    for effect in _all_effects():
         if effect.keys[0].partition(".")[0] in run.conf and not effect.holds(run):
             yield from ((key, effect) for key in effect.keys if not is_declared(key, declared))
 

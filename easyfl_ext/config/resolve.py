@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from omegaconf import DictConfig, OmegaConf
 
 from easyfl_ext import registry
-from easyfl_ext.config import easyfl_keys, effects, unknown_keys
+from easyfl_ext.config import budgets, easyfl_keys, effects, unknown_keys
 from easyfl_ext.config.building import as_config
 from easyfl_ext.config.checking import Schema, as_texts, check_values, defaults_of, schema_of
 from easyfl_ext.config.plugins import load_plugins
@@ -226,25 +226,7 @@ def _check_budgets(typed: _Typed, given: Tree) -> None:
                 "The section privacy has no epsilon, so the run would have no noise. Set privacy.epsilon, "
                 "or write privacy.epsilon=null for a run without noise."
             )
-    if not _runs_sgdmf(typed.algorithm, typed.classes) and "sgdmf" not in passed_on:
-        if _asks_only_sgdmf_for_noise(given, typed.schema) and not predates(3):
-            raise ConfigError(
-                "sgdmf.epsilon adds noise only under algorithm=sgdmf, so this run would have none. "
-                "Use privacy.epsilon and privacy.clip_norm, or leave it out."
-            )
-        typed.tree.get("sgdmf", {}).pop("epsilon", None)
-
-
-def _runs_sgdmf(algorithm: Algorithm, classes: list[type]) -> bool:
-    client = getattr(registry.algorithms.named.get("sgdmf"), "client", None)
-    return algorithm.name == "sgdmf" or (client is not None and any(issubclass(cls, client) for cls in classes))
-
-
-def _asks_only_sgdmf_for_noise(given: Tree, schema: Schema) -> bool:
-    """An earlier run's config.yaml may have the section with all its defaults, which nobody wrote."""
-    budgets = {key for key, value in flatten(given).items() if key.endswith(".epsilon") and value is not None}
-    is_asked = "sgdmf.epsilon" in budgets and "privacy.epsilon" not in budgets
-    return is_asked and given["sgdmf"] != defaults_of(schema["sgdmf"])
+    budgets.drop_idle_budgets(typed.tree, given, typed.classes, passed_on)
 
 
 def _check_options(typed: _Typed, given: Tree) -> None:

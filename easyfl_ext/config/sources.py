@@ -136,7 +136,7 @@ def _parse(text: str, keys: Tree) -> Tree:
 
 
 def _keep_texts(value: Any, typed: Any, keys: Tree, path: str) -> Any:
-    if path in ("privacy.epsilon", "sgdmf.epsilon") and typed == "":
+    if path.partition(".")[2] == "epsilon" and (path in keys or not keys) and typed == "":
         # To YAML a blank is null, but it is likelier to be an unset variable of the shell.
         raise ConfigError(f"{path} is left blank. Give the budget, or write null for a run without noise.")
     if path in keys and keys[path].field.metadata.get("holds_names") and isinstance(value, list | int | float):

@@ -15,6 +15,7 @@ from easyfl_ext.client.environment import is_self_contained
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.config.resolve import as_tree, privacy_unit
 from easyfl_ext.config.settings import as_settings
+from easyfl_ext.config.unknown_keys import declared_keys, is_declared
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.inspection import lacks_consent
 from easyfl_ext.planning.building import uses_channels_last
@@ -32,8 +33,9 @@ from easyfl_ext.transforms.codecs import Coding, make_codec
 from easyfl_ext.transport.auto import AutoBackend
 from easyfl_ext.transport.backend import Backend, InlineBackend
 from easyfl_ext.transport.process import ProcessBackend
-from easyfl_ext.transport.ray_cluster import RayBackend, cluster_device, import_ray, joins_cluster
+from easyfl_ext.transport.ray_cluster import RayBackend, check_ray, cluster_device, joins_cluster
 from easyfl_ext.transport.simulation import Simulation
+from easyfl_ext.version import predates
 from easyfl_ext.weights.named import ModelCopier, own_classes
 
 logger = logging.getLogger(__name__)
@@ -68,7 +70,7 @@ def resolve_execution(plan: RunPlan) -> None:
     execution.batched = obstacle is None
     _announce_replay(conf)
     if execution.backend == "ray":
-        import_ray()
+        check_ray(execution.address)
 
 
 def problems(conf: DictConfig) -> Iterator[str]:
@@ -90,6 +92,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
     transforms = [transform for feature in plan.features for transform in feature.before_sending()]
     if (codec := make_codec(conf.compression.upload, conf.compression.ratio)) is not None:
         transforms.append(Coding(codec, conf.compression.error_feedback))
+    is_weighting_listed = is_declared("client.task_weighting", declared_keys([plan.client_class]))
     return ClientRuntime(
         client_class=plan.client_class,
         data=replace(plan.data, train=train),
@@ -111,6 +114,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         streams=cuda.stream_class(conf.device),
         lanes=conf.execution.lanes or LANES,
         graphs=_replay_obstacle(conf) is None,
+        requires_weighting=not (is_weighting_listed or predates(3)),
     )
 
 

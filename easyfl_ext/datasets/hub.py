@@ -1,16 +1,18 @@
 """Finds and loads Hugging Face models and tokenizers, by hub name or folder. No code from either is ever run."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from easyfl_ext.config.environment import set_variables
 from easyfl_ext.errors import ConfigError, first_line, import_extra
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+#: Kernels from the hub are code too. Some layers fetch theirs as they are built, and others as they run.
+NO_KERNELS = {"USE_HUB_KERNELS": "NO"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -48,11 +50,10 @@ class Pretrained:
         # The cache keeps a commit's files in a folder of its name.
         return cls(str(name), Path(fetched).parent.name, key)
 
+    @set_variables(NO_KERNELS)
     def load(self, auto_class: str, **options: object) -> Any:
         """`from_pretrained` of one of transformers' Auto classes, without its report on the weights."""
         transformers = import_extra("transformers", "text")
-        # Kernels from the hub are code too. Some layers fetch theirs only when they first run, so this stays set.
-        os.environ["USE_HUB_KERNELS"] = "NO"
         load, verbosity = getattr(transformers, auto_class).from_pretrained, transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         try:

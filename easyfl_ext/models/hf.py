@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.config.environment import set_variables
 from easyfl_ext.datasets.bundle import DataSpec
-from easyfl_ext.datasets.hub import Pretrained
+from easyfl_ext.datasets.hub import NO_KERNELS, Pretrained
 from easyfl_ext.datasets.readers.text import EXTRA_KEY
 from easyfl_ext.errors import ConfigError, import_extra, suggest
 from easyfl_ext.models.comparison import disagreement
@@ -65,6 +66,7 @@ class HuggingFaceModel(nn.Module):
         #: What FedPer and FedRep keep at each client.
         self.head_names = [] if self._is_language else self._paths_of(heads)
 
+    @set_variables(NO_KERNELS)
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Tensor) -> Tensor:
         no_cache = {"use_cache": False} if getattr(self.network.config, "use_cache", False) else {}
         with (
@@ -90,6 +92,7 @@ class HuggingFaceModel(nn.Module):
             (Pretrained(name, revision) if name else self._source).tokenizer().save_pretrained(folder)
 
     @torch.no_grad()
+    @set_variables(NO_KERNELS)
     def _check_written(self, folder: Path, is_adapter: bool) -> None:
         """Load the folder as its user will. Both sides compute in float32, so that rounding hides no fault."""
         if is_adapter:

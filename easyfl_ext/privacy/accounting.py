@@ -2,8 +2,11 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from types import ModuleType
 
 import numpy as np
 
@@ -15,6 +18,8 @@ LEAST_NOISE, MOST_NOISE = 0.01, 1e6
 #: The noise found is within this share of the least.
 TOLERANCE = 5e-4
 _WHOLE_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 128, 256, 512, 1000)
+#: The noise multiplier, the sample rate and the steps of each mechanism.
+_History = list[tuple[float, float, int]]
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def epsilon_of(mechanisms: tuple[tuple[float, float, int], ...], budget: Budget)
     points = 2 * largest_loss * math.sqrt(steps * math.log(12_000 / delta) / 2) / error
     if points <= MOST_GRID_POINTS and largest_loss <= LARGEST_LOSS:
         try:
-            if math.isfinite(bound := _ask("PRVAccountant", history, delta, eps_error=error)):
+            if math.isfinite(bound := _prv_epsilon(history, delta, error)):
                 return max(bound, 0.0)
         except (RuntimeError, ValueError):
             pass  # It refuses where its rounding would matter, as with a tiny delta.
@@ -106,23 +111,39 @@ def least_noise(budget: Budget, section: str = "privacy") -> float:
     return math.exp(log_noise)
 
 
-def _renyi_epsilon(history: list[tuple[float, float, int]], delta: float) -> float:
-    return max(_ask("RDPAccountant", history, delta), 0.0)
+def _renyi_epsilon(history: _History, delta: float, orders: list[float] | None = None) -> float:
+    with _opacus("accountants") as accountants:
+        accountant = accountants.RDPAccountant()
+        accountant.history = history
+        return max(float(accountant.get_epsilon(delta, alphas=orders or _orders(history))), 0.0)
 
 
-def _ask(kind: str, history: list[tuple[float, float, int]], delta: float, **precision: float) -> float:
+def _orders(history: _History) -> list[float]:
+    """Any give a true bound. Fractional ones help only where there is little noise, and take seconds elsewhere."""
+    return [*((1.1, 1.25, 1.5) if min(history)[0] < 0.7 else ()), *_WHOLE_ORDERS]
+
+
+def _prv_epsilon(history: _History, delta: float, error: float) -> float:
+    """The bound of Gopi et al. (2021). Opacus's `PRVAccountant` takes the same steps, but only on its own orders."""
+    delta_error, orders, counts = delta / 1000, _orders(history), [steps for _, _, steps in history]
+    # The grid of their remark 5.6, which holds the losses of all steps together and of each alone.
+    alone = (_renyi_epsilon([(noise, rate, 1)], delta_error / (8 * sum(counts)), orders) for noise, rate, _ in history)
+    reach = max(_renyi_epsilon(history, delta_error / 4), *alone, error) + 3
+    mesh = error / np.sqrt(sum(counts) * np.log(12 / delta_error) / 2)
+    with _opacus("accountants.analysis.prv") as prv:
+        grid = prv.Domain.create_aligned(-reach, reach, mesh)
+        losses = (prv.PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in history)
+        truncated = (prv.TruncatedPrivacyRandomVariable(loss, grid.t_min, grid.t_max) for loss in losses)
+        composed = prv.compose_heterogeneous([prv.discretize(loss, grid) for loss in truncated], counts)
+        _, _, upper_bound = composed.compute_epsilon(delta, delta_error, error)
+    return float(upper_bound)
+
+
+@contextmanager
+def _opacus(module: str) -> Iterator[ModuleType]:
     # Importing Opacus takes seconds, so only a server that needs it does.
-    accountants = import_extra("opacus.accountants", "privacy")
-    accountant, renyi = getattr(accountants, kind)(), accountants.RDPAccountant
-    accountant.history = history
-    # The PRV accountant sizes its grid by the default Renyi orders. Any orders give a true bound, and fractional
-    # ones, which help only where there is little noise, take seconds where there is much.
-    usual_orders = renyi.DEFAULT_ALPHAS
-    renyi.DEFAULT_ALPHAS = [*((1.1, 1.25, 1.5) if min(history)[0] < 0.7 else ()), *_WHOLE_ORDERS]
-    try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            # They advise on the orders, and take log(0) at a rate of 1.
-            warnings.simplefilter("ignore")
-            return float(accountant.get_epsilon(delta, **precision))
-    finally:
-        renyi.DEFAULT_ALPHAS = usual_orders
+    imported = import_extra(f"opacus.{module}", "privacy")
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        # It advises on the orders, and takes log(0) at a rate of 1.
+        warnings.simplefilter("ignore")
+        yield imported

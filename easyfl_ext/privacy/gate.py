@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from easyfl_ext.config.budgets import noisy_algorithms
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.types import Tree
 
@@ -56,14 +57,14 @@ class Gate:
     @classmethod
     def of(cls, config: Mapping[Any, Any], summary: Mapping[str, Any] | None = None) -> "Gate":
         """The gate of a run, live or stored in any format. Without its `summary`, no test figure is covered."""
-        privacy, sgdmf, summary = _section(config, "privacy"), _section(config, "sgdmf"), summary or {}
+        privacy, summary = _section(config, "privacy"), summary or {}
         # An earlier release let a user's class have a section of this name, with keys of its own.
         has_noise = privacy.get("epsilon") is not None and "figure_share" in privacy
-        # And beside a user's class it stored SGDMF's default budget, whatever ran. Then the summary must tell.
+        has_noise |= any(
+            section.get("epsilon") is not None and section.get("calibration") != "formula"
+            for section in _own_budgets(config, summary)
+        )
         claim = _section(summary, "privacy")
-        may_be_sgdmf = config.get("algorithm") == "sgdmf" or "status" not in summary
-        may_be_sgdmf |= "privacy" in summary and "covered" not in claim
-        has_noise |= may_be_sgdmf and sgdmf.get("epsilon") is not None and sgdmf.get("calibration") != "formula"
         has_guarantee = has_noise and not str(claim.get("guarantee")).startswith("none")
         is_closed = has_noise and not privacy.get("log_raw_figures")
         return cls(has_guarantee, is_closed, tuple(claim.get("covered", _ALWAYS)))
@@ -116,6 +117,16 @@ class Gate:
         if self.is_closed:
             return f"Only what the guarantee covers is shown: {covered}. {KEY}=true shows the rest."
         return f"The guarantee covers {covered}, and none of the other figures ({KEY})."
+
+
+def _own_budgets(config: Mapping[Any, Any], summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The sections of the algorithms that add noise of their own to a run."""
+    names = [algorithm.name for algorithm in noisy_algorithms(config)]
+    # Beside a user's class an earlier release stored default budgets, whatever ran. Then the summary must tell.
+    has_own_claim = "privacy" in summary and "covered" not in _section(summary, "privacy")
+    if "status" in summary and not has_own_claim:
+        names = [name for name in names if name == config.get("algorithm")]
+    return [_section(config, name) for name in names]
 
 
 def _section(tree: Mapping[str, Any], name: str) -> Mapping[str, Any]:

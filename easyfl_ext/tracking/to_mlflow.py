@@ -14,6 +14,7 @@ from urllib.parse import urlparse
 import filelock
 
 from easyfl_ext.config.comparison import as_typed
+from easyfl_ext.config.environment import default_variables
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import import_extra
 from easyfl_ext.storage.run_folder import RunFolder
@@ -23,14 +24,19 @@ from easyfl_ext.types import Tree
 logger = logging.getLogger(__name__)
 _SQLITE = "sqlite:///"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_VARIABLES = {
+    # Both would draw from Python's global random stream while clients train.
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
+    # MLflow has retired this store, which is used only where the user names a folder.
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+}
 
 
 @register_tracker("mlflow")
 class MLflowTracker(Tracker):
+    @default_variables(_VARIABLES)
     def __init__(self, uri: str = "", experiment: str = "", tags: Mapping[str, object] | None = None) -> None:
-        # Both would draw from Python's global random stream while clients train.
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
         self._mlflow = mlflow = import_extra("mlflow", "mlflow")
         self._uri = str(uri or (mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else ""))
         self._experiment = str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "easyfl_ext")
@@ -38,10 +44,8 @@ class MLflowTracker(Tracker):
         self._is_folder = bool(self._uri) and urlparse(self._uri).scheme in ("", "file")
         if not self._uri or self._uri.startswith(_SQLITE):
             import_extra("alembic", "mlflow")
-        elif self._is_folder:
-            # MLflow has retired this store, but the user has asked for it.
-            os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
 
+    @default_variables(_VARIABLES)
     def start(self, run: TrackedRun) -> str:
         # Beside the run, and not in the working folder, so that a resume finds it from anywhere.
         uri = self._uri or f"{_SQLITE}{run.folder.parent / 'mlflow.db'}"
@@ -66,17 +70,20 @@ class MLflowTracker(Tracker):
         logger.info("MLflow run %s%s.", self._id, f", in {uri}" if database else "")
         return self._id
 
+    @default_variables(_VARIABLES)
     def log(self, rows: Sequence[Mapping[str, float]]) -> None:
         now, metric = int(1000 * time.time()), self._mlflow.entities.Metric
         figures = [(tag, value, int(row["round"])) for row in rows for tag, value in row.items() if tag != "round"]
         metrics = [metric(self._series[tag], float(value), now, step) for tag, value, step in figures]
         self._client.log_batch(self._id, metrics, synchronous=True)
 
+    @default_variables(_VARIABLES)
     def log_picture(self, tag: str, png: bytes, round_id: int) -> None:
         from PIL import Image
 
         self._client.log_image(self._id, Image.open(io.BytesIO(png)), f"{self._pictures[tag]}/round_{round_id}.png")
 
+    @default_variables(_VARIABLES)
     def finish(self, summary: Tree) -> None:
         self._client.set_terminated(self._id, _STATUSES[summary["status"]])
 

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from easyfl_ext.config.environment import default_variables
 from easyfl_ext.errors import ConfigError, import_extra, suggest
 from easyfl_ext.tracking.trackers import TrackedRun, Tracker, register_tracker
 from easyfl_ext.types import Tree
@@ -27,12 +28,13 @@ _SETTINGS = {
 }
 #: Arguments that would overrule those settings.
 _OVERRULED = ("save_code", "sync_tensorboard", "tensorboard", "monitor_gym", "settings")
+_VARIABLES = {"WANDB_ERROR_REPORTING": "false"}
 
 
 @register_tracker("wandb")
 class WandbTracker(Tracker):
+    @default_variables(_VARIABLES)
     def __init__(self, **arguments: Any) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._wandb, self._arguments = import_extra("wandb", "wandb"), arguments
         known = [name for name in inspect.signature(self._wandb.init).parameters if name not in _OURS]
         for name in (name for name in arguments if name not in known):
@@ -43,6 +45,7 @@ class WandbTracker(Tracker):
         if arguments.get("mode") not in (None, "online", "offline", "disabled", "shared"):
             raise ConfigError(f"tracking.sink_args.wandb.mode is online, offline or disabled, not {arguments['mode']}.")
 
+    @default_variables(_VARIABLES)
     def start(self, run: TrackedRun) -> str:
         defaults = {"project": "easyfl_ext", "dir": str(run.folder), "name": run.name}
         defaults = {key: value for key, value in defaults.items() if f"WANDB_{key.upper()}" not in os.environ}
@@ -62,15 +65,18 @@ class WandbTracker(Tracker):
         self._step = self._run.step
         return str(self._run.id)
 
+    @default_variables(_VARIABLES)
     def log(self, rows: Sequence[Mapping[str, float]]) -> None:
         for row in rows:
             self._log(dict(row), int(row["round"]))
 
+    @default_variables(_VARIABLES)
     def log_picture(self, tag: str, png: bytes, round_id: int) -> None:
         from PIL import Image
 
         self._log({"round": round_id, tag: self._wandb.Image(Image.open(io.BytesIO(png)))}, round_id)
 
+    @default_variables(_VARIABLES)
     def finish(self, summary: Tree) -> None:
         self._run.summary.update({"status": summary["status"], **summary["metrics"]})
         self._run.finish(exit_code=int(summary["status"] != "finished"))

@@ -1,13 +1,13 @@
 """The process-wide settings on which a result depends, made the same wherever a job runs."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
+from easyfl_ext.config.environment import default_variables
 from easyfl_ext.errors import ConfigError
 
 #: Repeatable matrix products, and a queue of the card for each lane: lanes that share one cannot overlap.
@@ -72,18 +72,6 @@ def using_device(device: str) -> Iterator[None]:
         torch.cuda.init()
         with torch.cuda.device(torch.device(device).index or 0):
             yield
-
-
-@contextmanager
-def default_variables(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set, for a block, those environment variables that are not set."""
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
 
 
 @cache

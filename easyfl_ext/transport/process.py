@@ -19,8 +19,8 @@ import tqdm
 
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
+from easyfl_ext.config.environment import default_variables
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.training.numerics import default_variables
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
 from easyfl_ext.transport.jobs import Job, JobReport, Result
 from easyfl_ext.transport.pickled import Pickled, SharedFile

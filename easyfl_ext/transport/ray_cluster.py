@@ -1,5 +1,6 @@
 """The same jobs on a Ray cluster. No node needs the driver's files: data, code and states travel through Ray."""
 
+import ipaddress
 import itertools
 import logging
 import os
@@ -9,7 +10,7 @@ import sysconfig
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -21,8 +22,9 @@ import torch
 
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
+from easyfl_ext.config.environment import default_variables
 from easyfl_ext.errors import ConfigError, TrainingError, import_extra
-from easyfl_ext.training.numerics import allowed_cores, default_variables
+from easyfl_ext.training.numerics import allowed_cores
 from easyfl_ext.transport.backend import PoolBackend, WorkerLostError
 from easyfl_ext.transport.jobs import Job, Result
 from easyfl_ext.transport.pickled import Pickled
@@ -33,33 +35,32 @@ logger = logging.getLogger(__name__)
 #: How long to wait for the cluster to place a worker, when there is none. It may have to start a machine.
 PATIENCE_SECONDS = 600.0
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+#: Ray's switch, despite its name, for a single node that listens on loopback alone. Ray reads it on import.
+_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
-def import_ray() -> ModuleType:
-    return import_extra("ray", "ray")
+def _variables(address: str) -> dict[str, str]:
+    return _QUIET if address else _QUIET | {_SWITCH: "0"}
 
 
-@contextmanager
-def _on_loopback(ray: ModuleType) -> Iterator[None]:
-    """Ray's switch, despite its name, for a single node that listens on loopback alone.
+def import_ray(address: str) -> ModuleType:
+    with default_variables(_variables(address)):
+        return import_extra("ray", "ray")
 
-    Ray reads it once, on import, which a program may have done long before. Its processes read the environment.
-    """
-    constants, switch = ray._private.ray_constants, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-    was_on, was_set = constants.ENABLE_RAY_CLUSTER, os.environ.get(switch)
-    constants.ENABLE_RAY_CLUSTER, os.environ[switch] = False, "0"
-    try:
-        yield
-    finally:
-        # A later run may join a cluster.
-        constants.ENABLE_RAY_CLUSTER = was_on
-        del os.environ[switch]
-        os.environ.update({} if was_set is None else {switch: was_set})
+
+def check_ray(address: str) -> None:
+    """Refuse to start a cluster that other machines could reach."""
+    ray = import_ray(address)
+    if not joins_cluster(address) and not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+        raise ConfigError(
+            f"A local Ray cluster would be open to the network, as Ray was imported without {_SWITCH}=0. "
+            "Set that variable before the import, call ray.init() yourself, or use execution.backend=process."
+        )
 
 
 def joins_cluster(address: str) -> bool:
     """Whether a run takes a cluster as it finds it, and does not start one on this machine."""
-    return bool(address or import_ray().is_initialized())
+    return bool(address or import_ray(address).is_initialized())
 
 
 def cluster_device(address: str) -> str:
@@ -74,13 +75,13 @@ def cluster_device(address: str) -> str:
 @contextmanager
 def _connected(address: str, cores: int | None = None) -> Iterator[ModuleType]:
     """Ray, on the program's own connection if it has one."""
-    ray = import_ray()
+    ray = import_ray(address)
     if ray.is_initialized():
         yield ray
         return
     local = {} if address else {"num_cpus": cores, "include_dashboard": False}
     try:
-        with _keeping_sigterm(), default_variables(_QUIET), nullcontext() if address else _on_loopback(ray):
+        with _keeping_sigterm(), default_variables(_variables(address)):
             try:
                 ray.init(address or "local", configure_logging=False, **local)
             except (ConnectionError, ValueError) as error:
@@ -132,13 +133,13 @@ class _Member:
     load: float = 0.0
 
 
-class _Ticket(NamedTuple):
+class _ActorCall(NamedTuple):
     answer: futures.Future[Pickled]
     member: _Member
     cost: float
 
 
-class RayBackend(PoolBackend[tuple[int, object], _Ticket]):
+class RayBackend(PoolBackend[tuple[int, object], _ActorCall]):
     """`classes` are the user's: the modules in their folders are sent by value, as no node can import them."""
 
     def __init__(
@@ -218,13 +219,13 @@ class RayBackend(PoolBackend[tuple[int, object], _Ticket]):
             self._hire(min(self._cohort, self._room()))
         return next(self._passes), self._ray.put(_for_ray(pack_shared(shared, self._runtime.frozen)))
 
-    def _submit(self, published: tuple[int, object], job: Job[Result]) -> _Ticket:
+    def _submit(self, published: tuple[int, object], job: Job[Result]) -> _ActorCall:
         member = min(self._started_members(), key=lambda member: member.load)
         member.load += job.cost
         pickled = _for_ray(Pickled.of(job.without_files(self._runtime)))
-        return _Ticket(member.actor.run.remote(*published, pickled).future(), member, job.cost)
+        return _ActorCall(member.actor.run.remote(*published, pickled).future(), member, job.cost)
 
-    def _collect(self, ticket: _Ticket) -> Any:
+    def _collect(self, ticket: _ActorCall) -> Any:
         errors = self._ray.exceptions
         try:
             pickled = ticket.answer.result()
@@ -235,7 +236,7 @@ class RayBackend(PoolBackend[tuple[int, object], _Ticket]):
         own = Pickled(pickled.body, [buffer.copy() for buffer in pickled.buffers])
         return own.open(self._runtime.frozen).deliver()
 
-    def _recover(self, tickets: dict[int, _Ticket], lost: int) -> list[int]:
+    def _recover(self, tickets: dict[int, _ActorCall], lost: int) -> list[int]:
         dead = tickets[lost].member
         self._ray.kill(dead.actor)
         self._members[self._members.index(dead)] = self._new_member()

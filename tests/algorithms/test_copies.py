@@ -114,3 +114,18 @@ def test_a_copy_behaves_as_the_original(algorithm, load_copy):
     load_copy(algorithm)
 
     assert behaviour(algorithm, PREFIX) == original
+
+
+def test_a_copy_with_noise_of_its_own_holds_raw_figures_back(load_copy):
+    load_copy("sgdmf")
+    name, usual = f"{PREFIX}sgdmf", bits.settings_of("sgdmf")
+    settings = {key.replace("sgdmf", name): value for key, value in usual.items() if key != "privacy.log_raw_figures"}
+    settings |= {"algorithm": name, "server.rounds": 1}
+
+    result = easyfl_ext.run(settings)
+
+    assert "test/" not in (result.run_dir / "metrics.jsonl").read_text()
+    assert not (result.run_dir / "data.json").exists()
+    assert "test/loss" in easyfl_ext.run(settings | {f"{name}.epsilon": None}).metrics
+    with pytest.raises(EasyFLError, match=f"adds noise only under algorithm={name}"):
+        easyfl_ext.load_config({f"{name}.epsilon": 1})

@@ -146,7 +146,10 @@ def test_no_kernel_comes_from_the_hub(gpt2, monkeypatch):
     model = run_lora("quick", STILL).model
     assert model.network.config._attn_implementation == "sdpa"
     assert not any(getattr(module, "use_kernels", False) for module in model.modules())
-    assert os.environ["USE_HUB_KERNELS"] == "NO"
+    seen = []
+    model.network.register_forward_pre_hook(lambda *_: seen.append(os.environ["USE_HUB_KERNELS"]))
+    model(torch.tensor([[1, 2]]))
+    assert (seen, os.environ["USE_HUB_KERNELS"]) == (["NO"], "YES")
 
 
 def test_a_vision_model_is_refused(gpt2):

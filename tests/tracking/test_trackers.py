@@ -298,3 +298,15 @@ def test_tags_that_mlflow_would_merge_keep_a_series_each_across_a_resume(tmp_pat
     (found,) = client.search_runs([client.get_experiment_by_name("easyfl_ext").experiment_id])
     series = [client.get_metric_history(found.info.run_id, key) for key in found.data.metrics if "LYM" in key]
     assert sorted([point.value for point in points] for points in series) == [[value] * 2 for value in values.values()]
+
+
+@pytest.mark.slow
+def test_mlflows_telemetry_is_off_while_it_is_called_and_the_variable_is_gone_afterwards(monkeypatch):
+    mlflow, seen = pytest.importorskip("mlflow"), []
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", lambda *_, **__: seen.append(dict(os.environ)))
+
+    run({"tracking.sinks": ["mlflow"], "tracking.sink_args.mlflow.uri": "store", "server.rounds": 1})
+
+    assert [variables["MLFLOW_DISABLE_TELEMETRY"] for variables in seen] == ["true", "true"]
+    assert not [name for name in os.environ if name.startswith("MLFLOW_")]

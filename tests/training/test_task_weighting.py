@@ -212,15 +212,17 @@ def test_a_mixin_still_changes_the_weighted_loss(settings):
 
 
 @pytest.mark.slow
-def test_a_users_own_loss_gets_a_word_and_a_wrong_name_is_refused_all_the_same(caplog):
+def test_a_users_own_loss_is_refused_unless_it_lists_the_key_and_a_wrong_name_all_the_same():
     class Own(BaseClient):
         def compute_loss(self, batch):
             return sum(losses_of(self.model, *batch).values())
 
     register_tasks()
     easyfl_ext.register_client(Own)
+    with pytest.raises(ConfigError, match=r"round 0.*has no effect on Own"):
+        run_with("pcgrad", {"server.on_client_error": "skip"})
+    Own.config_keys = ["client.task_weighting"]
     assert_identical(run_with("pcgrad"), run_with("fixed"))
-    assert caplog.text.count("has no effect on Own") == 1
     with pytest.raises(ConfigError, match="cannot be 'dwa'"):
         run_with("dwa")
 

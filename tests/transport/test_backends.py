@@ -182,7 +182,7 @@ FORKING = """
     auto.AutoBackend._ready_pool = lambda self: self._pool
     for case in ("feddyn", "moon", "mas", "sgdmf"):
         for backend in ("inline", "auto"):
-            execution = {"execution": {"backend": backend, "workers": 2}, "tracking.log_level": "INFO"}
+            execution = {"execution": {"backend": backend, "workers": 1 if backend == "inline" else 2}, "tracking.log_level": "INFO"}
             result = easyfl_ext.run(kills.config(case, kills.Path(case, backend), execution))
         assert kills.fingerprint(kills.Path(case, "inline")) == kills.fingerprint(kills.Path(case, "auto"))
         log = "checkpoints/run.log" if case == "sgdmf" else "run.log"
@@ -204,7 +204,7 @@ FORKING = """
     easyfl_ext.register_server(Cooling)
     for backend in ("inline", "auto"):
         TEMPERATURE = FIRST
-        results.append(support.run({"execution": {"backend": backend, "workers": 2}}))
+        results.append(support.run({"execution": {"backend": backend, "workers": 1 if backend == "inline" else 2}}))
     support.assert_identical(*results)
     assert "Ending the forked workers" in (results[1].run_dir / "run.log").read_text()
     print("all the same")

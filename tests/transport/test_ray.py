@@ -30,7 +30,7 @@ def ray(monkeypatch):
     ray = MagicMock()
     ray.is_initialized.return_value, ray.cluster_resources.return_value = False, {}
     ray.remote()().remote().greet.remote().future.side_effect = Future
-    monkeypatch.setattr(ray_cluster, "import_ray", lambda: ray)
+    monkeypatch.setattr(ray_cluster, "import_ray", lambda address: ray)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     return ray
 
@@ -125,14 +125,15 @@ def test_sigterm_ends_a_run_on_ray_as_any_other(starter):
     assert json.loads(Path("runs/ended/summary.json").read_text())["status"] == "interrupted"
 
 
-IMPORTED_FIRST = """
-import os, subprocess, psutil
+LOCAL = """
+import os, subprocess, sys, psutil
 # An address that Ray would take for the machine's own. It leads nowhere: the namespace has loopback alone.
 for words in ("address add 192.0.2.1/32 dev lo", "route add default dev lo src 192.0.2.1"):
     subprocess.run(["ip", *words.split()], check=True)
 os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
-import ray
-assert ray.util.get_node_ip_address() == "192.0.2.1"
+if sys.argv[1:]:
+    import ray
+    assert ray.util.get_node_ip_address() == "192.0.2.1"
 import easyfl_ext
 
 @easyfl_ext.register_server
@@ -141,16 +142,21 @@ class Server(easyfl_ext.BaseServer):
         print("listening:", *{one.laddr.ip for one in psutil.net_connections() if one.status == psutil.CONN_LISTEN})
 
 execution = {"backend": "ray", "workers": 1, "threads": 1}
-easyfl_ext.run({"model": "mlp", "server.rounds": 1, "data.num_of_clients": 1, "execution": execution})
+try:
+    easyfl_ext.run({"model": "mlp", "server.rounds": 1, "data.num_of_clients": 1, "execution": execution})
+except easyfl_ext.ConfigError as error:
+    print(error)
 assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
 """
 
 
 @pytest.mark.slow
-def test_a_local_ray_listens_on_loopback_alone_although_the_program_imported_it_first():
+def test_a_local_ray_listens_on_loopback_alone_or_is_refused():
     pytest.importorskip("ray")
     if not can_isolate():
         pytest.skip("it needs a network namespace")
-    Path("program.py").write_text(IMPORTED_FIRST)
+    Path("program.py").write_text(LOCAL)
+    assert "would be open to the network" in python("program.py", "imports Ray first", isolated=True)
+    assert not Path("runs").exists()
     (line,) = [line for line in python("program.py", isolated=True).splitlines() if line.startswith("listening:")]
     assert set() < set(line.split()[1:]) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}

@@ -64,7 +64,8 @@ class SGDMFServer(BaseServer):
         if client.local_steps is None:
             largest = max(map(train.size, train.users))
             epoch = largest / client.batch_size if options.calibration == "formula" else 1 / options.sample_rate
-            client.local_steps = client.local_epoch * math.ceil(epoch)
+            # The steps take the epochs' place, so that the stored config has no key without effect.
+            client.local_steps, client.local_epoch = client.local_epoch * math.ceil(epoch), 1
         if options.epsilon is not None:
             has_public_size = guarantee.expected_size(train, len(train.users), conf) is not None
             guarantee.require(guarantee.gaps(train, conf, has_public_size), conf)
