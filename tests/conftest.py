@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -12,6 +13,8 @@ from tests.text_support import save_transformer
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 torch.set_num_threads(1)
+# With so many libraries loaded, a full collection takes half a second.
+gc.set_threshold(20_000, 10, 30)
 # Ray would lower its workers' priority, and the other tests would starve them.
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 
@@ -35,6 +38,14 @@ def local_trackers(tmp_path_factory):
     home = str(tmp_path_factory.mktemp("wandb"))
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
     os.environ.update({f"WANDB_{kind}_DIR": home for kind in ("CONFIG", "CACHE", "DATA")})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """A run syncs some twenty times, against a power cut that no test can make. A closed file still fails."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture(autouse=True)

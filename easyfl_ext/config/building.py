@@ -1,7 +1,7 @@
 """Makes a `DictConfig` of a complete config. OmegaConf is slow to build one and quick to unpickle one."""
 
 import pickle
-from functools import cache
+from functools import lru_cache
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -13,17 +13,19 @@ _DEFAULTS = defaults_of(schema_of(Config))
 
 
 def as_config(tree: Tree) -> DictConfig:
-    """What `OmegaConf.create` gives, made by changing a copy of the defaults."""
-    if not _extends(tree, _DEFAULTS):
-        return OmegaConf.create(tree)
-    conf: DictConfig = pickle.loads(_pickled_defaults())
-    _set_changes(conf, _DEFAULTS, tree)
+    """What `OmegaConf.create` gives, made by changing a copy of a config that has the core's keys at their defaults."""
+    template = {key: _DEFAULTS.get(key, value) for key, value in tree.items()}
+    if not (kept := _kept_for(repr(template))):
+        kept.append(pickle.dumps(OmegaConf.create(template)))
+    conf: DictConfig = pickle.loads(kept[0])
+    _set_changes(conf, template, tree)
     return conf
 
 
-@cache
-def _pickled_defaults() -> bytes:
-    return pickle.dumps(OmegaConf.create(_DEFAULTS))
+@lru_cache(maxsize=64)
+def _kept_for(template: str) -> list[bytes]:
+    """The place for a template's pickle."""
+    return []
 
 
 def _extends(section: object, defaults: object) -> bool:

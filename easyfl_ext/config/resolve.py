@@ -27,6 +27,7 @@ _TOP_KEYS = frozenset(field.name for field in dataclasses.fields(Config))
 CORE_KEYS = _TOP_KEYS - {"metrics", "init_from"}
 #: In the migrated config of a stored run, the keys that only its own classes read. No new run can have it.
 PASSED_ON = "passed_on"
+_SCALARS = (str, int, float, bool, type(None))
 
 
 class _Typed(NamedTuple):
@@ -178,7 +179,14 @@ def privacy_unit(conf: DictConfig) -> str:
 
 
 def as_tree(conf: DictConfig) -> Tree:
-    return cast(Tree, OmegaConf.to_container(conf))
+    """What `OmegaConf.to_container` gives, several times faster. A round asks often."""
+    if type(conf) is not DictConfig or not len(conf):
+        return cast(Tree, OmegaConf.to_container(conf))
+    items = cast(list[tuple[str, Any]], conf.items_ex(resolve=False))
+    return {
+        key: as_tree(value) if type(value) not in _SCALARS and OmegaConf.is_config(value) else value
+        for key, value in items
+    }
 
 
 def _nest_sections(tree: Tree, schema: Schema) -> Tree:

@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
@@ -38,6 +39,8 @@ _RECORDED_AS = {
     "easyfl_ext.datasets.tables": "easyfl_ext.datasets.readers.table_files",
     "easyfl_ext.figures.ledger.Later": "Later",
 }
+#: These wrap nothing, and a model has so many that asking them takes most of its time.
+_BARE = (dict, list, tuple, set, OrderedDict)
 
 
 def digest_of(entry: object, with_values: bool = True) -> str:
@@ -97,7 +100,7 @@ class _CodeHasher:
             self._items([value.__func__, value.__self__])
         elif isinstance(value, property | functools.cached_property):
             self._items([value.fget, value.fset] if isinstance(value, property) else [value.func])
-        elif (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
+        elif type(value) not in _BARE and (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
             self.add(value.__func__ if isinstance(value, staticmethod | classmethod) else wrapped)
         elif isinstance(value, set | frozenset):
             self._value(*sorted(repr(item) for item in value if isinstance(item, (str, tuple, *_PLAIN))))

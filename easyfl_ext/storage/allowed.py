@@ -149,7 +149,8 @@ class ReaderProgram:
     def may_fill(self, value: object) -> bool:
         """Whether it is a class whose instances may be restored from their attributes, without its `__init__`."""
         module = _module_of(value)
-        if not isinstance(value, type) or _is_within(module, ("torch", *_MACHINERY, *sys.stdlib_module_names)):
+        is_standard = module.partition(".")[0] in sys.stdlib_module_names
+        if not isinstance(value, type) or is_standard or _is_within(module, ("torch", *_MACHINERY)):
             return False
         return (
             issubclass(value, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
@@ -203,7 +204,7 @@ class ReaderProgram:
             name: module
             for name, module in list(sys.modules.items())
             if isinstance(module, types.ModuleType) and name.partition(".")[0] not in others
-            if name == "__main__" or _is_within(name, packages) or _is_users_file(module)
+            if name == "__main__" or name.partition(".")[0] in packages or _is_users_file(module)
         }
 
     @cached_property

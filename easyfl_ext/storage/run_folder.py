@@ -15,8 +15,6 @@ import safetensors
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from easyfl_ext.config.building import as_config
-from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import read_source
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.storage.files import (
@@ -150,9 +148,9 @@ class RunFolder:
 
     def write_config(self, conf: DictConfig) -> None:
         """Write config.yaml, and before it the copy in run.json, by which an edit to it shows. Neither has secrets."""
-        stored = as_config(as_tree(conf))
-        del stored["task_id"]
-        text = OmegaConf.to_yaml(stored)
+        whole = OmegaConf.to_yaml(conf)
+        # Without the key before it, task_id, which is the folder's name.
+        text = whole[whole.index("\nalgorithm:") + 1 :]
         earlier = self.written_configs() if self.config.exists() else []
         configs = [*(other for other in earlier if other != text), text]
         self.add_to_manifest({"configs": configs})
@@ -169,8 +167,7 @@ class RunFolder:
         """The config as the run wrote it, whatever has become of config.yaml since."""
         text = self._config_as_found()
         if written := self.read_json(self.manifest).get("configs"):
-            # What a run wrote is plain YAML, which needs none of the slow care that a typed file does.
-            config = read_source(yaml.load(text if text in written else written[-1], _SafeLoader))
+            config = read_source(_loaded_config(text if text in written else written[-1]))
         else:
             config = copy.deepcopy(_parsed_config(self.config, text))
         if not self.is_trusted:
@@ -280,9 +277,15 @@ def _parsed_config(file: Path, text: str) -> Tree:
     return read_source(file)
 
 
+@functools.lru_cache(64)
+def _loaded_config(text: str) -> Tree:
+    """What a run wrote is plain YAML, which needs none of the slow care that a typed file does. Change only a copy."""
+    return yaml.load(text, _SafeLoader)
+
+
 @functools.lru_cache(16)
 def _shown_config(text: str) -> str:
-    whole = yaml.load(text, _SafeLoader)
+    whole = _loaded_config(text)
     shown = without_secrets(whole)
     return text if shown == whole else OmegaConf.to_yaml(shown)
 

@@ -5,6 +5,7 @@ import io
 import pickle
 import types
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -403,6 +404,10 @@ def load_script(saved: bytes) -> nn.Module:
         return torch.jit.load(io.BytesIO(saved), map_location="cpu")
 
 
+#: Most of what a module holds.
+_COMMON = frozenset({str, int, bool, type(None), tuple, set, dict, OrderedDict})
+
+
 class _HoldingPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -417,6 +422,8 @@ class _HoldingPickler(pickle.Pickler):
         return NotImplemented
 
     def persistent_id(self, value: object) -> int | None:
+        if type(value) in _COMMON:
+            return None
         if not (isinstance(value, type | types.FunctionType) or is_plain_tensor(value)):
             self.holds_every_tensor &= not isinstance(value, Tensor)
             return None

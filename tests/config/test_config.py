@@ -12,8 +12,10 @@ from omegaconf import OmegaConf
 import easyfl_ext
 from easyfl_ext import BaseClient, ConfigError, load_config, option
 from easyfl_ext.cli import main
-from easyfl_ext.config.resolve import full_schema, read_layers
+from easyfl_ext.config.building import as_config
+from easyfl_ext.config.resolve import as_tree, full_schema, read_layers
 from easyfl_ext.config.settings import flatten
+from easyfl_ext.storage.run_folder import RunFolder
 from tests.support import BASE, REPOSITORY, assert_identical, register_problem, run
 
 
@@ -226,3 +228,24 @@ def test_public_ids_and_a_lone_missing_code_stay_as_typed():
     conf = load_config(None, ["sgdmf.user_ids=[010, 011]", "sgdmf.item_ids=[1.10, no]", "data.missing_values=077"])
     assert (conf.sgdmf.user_ids, conf.sgdmf.item_ids) == (["010", "011"], ["1.10", "no"])
     assert conf.data.missing_values == "077"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task_id": "a\nalgorithm: b", "metrics": None, "model_args": {"sizes": [1, {"a": 1.0}], "none": {}}},
+        {"algorithm": "mas", "client.task_weights": {"s": 1}, "execution.batched": True, "data.root": r"\${a}"},
+    ],
+)
+def test_the_stored_config_is_what_omegaconf_makes_of_the_same_values(settings, tmp_path):
+    conf, folder = load_config(settings), RunFolder(tmp_path)
+    tree = OmegaConf.to_container(conf)
+    assert repr(as_tree(conf)) == repr(tree) == repr(OmegaConf.to_container(as_config(tree)))
+    assert all(repr(OmegaConf.select(conf, key)) == repr(value).replace("\\\\", "") for key, value in settings.items())
+
+    folder.write_json(folder.manifest, {})
+    folder.write_config(conf)
+
+    del tree["task_id"]
+    assert folder.config.read_text() == OmegaConf.to_yaml(tree)
+    assert folder.read_config() == tree

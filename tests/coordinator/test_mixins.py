@@ -75,6 +75,7 @@ def add_ons():
 
 
 @pytest.mark.parametrize("algorithm", mostly_slow([*CLASSIFICATION_ALGORITHMS, "mas"]))
+@pytest.mark.wide
 def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm):
     register_tasks() if algorithm == "mas" else register_problem(seeded_model(norm=True))
     # An asynchronous server has no cohort to select, and Power-of-Choice is a selection itself.

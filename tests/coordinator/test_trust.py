@@ -9,6 +9,7 @@ import stat
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams import metadata
 
@@ -17,6 +18,7 @@ from benchmarks import kills
 from easyfl_ext import BaseClient, BaseServer, ConfigError, StorageError, load_model, open_run, resume
 from easyfl_ext.storage import values
 from easyfl_ext.storage.files import sync_folder
+from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tracking.console import details
 from tests.coordinator.test_resume import SETTINGS, broken_run, contents, interrupted
 from tests.support import Net, assert_identical, assert_same_run, register_problem, run, seeded_model, without_times
@@ -79,13 +81,11 @@ def test_a_checkpoint_of_another_run_is_refused():
 
 
 def test_a_key_that_a_later_release_adds_is_no_edit(monkeypatch):
-    from easyfl_ext.storage import run_folder
+    def write_without_compression(folder, conf, write=RunFolder.write_config):
+        write(folder, OmegaConf.masked_copy(conf, [key for key in conf if key != "compression"]))
 
-    as_tree = run_folder.as_tree
     with monkeypatch.context() as patch:
-        patch.setattr(
-            run_folder, "as_tree", lambda conf: {k: v for k, v in as_tree(conf).items() if k != "compression"}
-        )
+        patch.setattr(RunFolder, "write_config", write_without_compression)
         folder = broken_run(3)
     assert "compression" not in (folder / "config.yaml").read_text()
     interrupted(lambda: resume(folder), 3)

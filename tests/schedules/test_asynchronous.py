@@ -116,6 +116,7 @@ def test_two_turns_of_one_round_are_shuffled_differently():
 
 
 @both
+@pytest.mark.wide
 def test_a_run_resumes_exactly_with_updates_in_flight(algorithm):
     register_problem(seeded_model(norm=True, dropout=0.2), MANY)
     stateful = {"client.mixins": ["fedper"], "compression.upload": "topk", "server.dropout_rate": 0.2}

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import gc
 import io
 import operator
 import os
@@ -168,8 +169,11 @@ REFUSED = {
 
 @pytest.mark.parametrize("kind", REFUSED)
 def test_anything_else_is_refused_by_the_name_of_its_attribute(kind):
+    state = state_with(["first", REFUSED[kind]()])
+    if kind == "a class of another program":
+        gc.collect()  # While the class lives, it is this program's.
     with pytest.raises(ConfigError, match=r"attribute 'kept' of it needs .*--trust"):
-        vet_states([("it", state_with(["first", REFUSED[kind]()]))])
+        vet_states([("it", state)])
     assert not MARKER.exists() and "this" not in sys.modules
 
 

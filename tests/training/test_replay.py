@@ -144,6 +144,7 @@ def test_workers_replay_too():
 @pytest.mark.parametrize(
     ("model", "algorithm", "momentum"), [(Wide, "fedavg", 0), (Tangled, "feddyn", 0), (Wide, "scaffold", 0.9)]
 )
+@pytest.mark.wide
 def test_stacks_are_replayed(model, algorithm, momentum, caplog):
     register_problem(seeded_model(model), dict.fromkeys("abcde", 14) | {"f": 8})
     settings = {"algorithm": algorithm, "client.optimizer": {"momentum": momentum, "lr_type": "poly"}}
@@ -247,6 +248,7 @@ class Tempered(Net):
 
 
 @pytest.mark.parametrize("what", ["global", "attribute", "frozen weight"])
+@pytest.mark.wide
 def test_what_a_server_changes_between_rounds_is_not_frozen_in_a_graph(what, caplog, monkeypatch):
     class Cooling(BaseServer):
         def pre_train(self):

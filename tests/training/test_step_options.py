@@ -133,6 +133,7 @@ def test_effective_steps_are_how_far_sgd_moves(nesterov):
         *mostly_slow(("fedlc", "qfedavg", "apfl", "perfedavg")),
     ],
 )
+@pytest.mark.wide
 def test_accumulated_batches_are_one_large_batch_under_every_algorithm(algorithm):
     register_one_client(data=client_data())
     settings = {"algorithm": algorithm, "client.clip_grad": 0.5, "server.rounds": 2}

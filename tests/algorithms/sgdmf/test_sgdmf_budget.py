@@ -52,6 +52,7 @@ def count_steps():
 
 
 @pytest.mark.parametrize(("epsilon", "expected"), [(1, 3.954), (4, 1.387), (8, 0.936)])
+@pytest.mark.wide
 def test_the_default_noise_is_the_least_that_keeps_to_the_budget(epsilon, expected):
     noise = least_noise(Budget(epsilon, 1e-5, 0.1, 100))
     assert noise == pytest.approx(expected, rel=0.01)
