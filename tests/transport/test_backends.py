@@ -182,7 +182,8 @@ FORKING = """
     auto.AutoBackend._ready_pool = lambda self: self._pool
     for case in ("feddyn", "moon", "mas", "sgdmf"):
         for backend in ("inline", "auto"):
-            execution = {"execution": {"backend": backend, "workers": 1 if backend == "inline" else 2}, "tracking.log_level": "INFO"}
+            workers = 1 if backend == "inline" else 2
+            execution = {"execution": {"backend": backend, "workers": workers}, "tracking.log_level": "INFO"}
             result = easyfl_ext.run(kills.config(case, kills.Path(case, backend), execution))
         assert kills.fingerprint(kills.Path(case, "inline")) == kills.fingerprint(kills.Path(case, "auto"))
         log = "checkpoints/run.log" if case == "sgdmf" else "run.log"
