@@ -53,7 +53,7 @@ def _rows_in_pool(data: FederatedDataset, client: str) -> tuple[object, list[int
         return data, list(range(data.size(client)))
     pool, rows = data.samples(client), torch.arange(data.size(client))
     while isinstance(pool, SubsetSamples):
-        pool, rows = pool.base, pool.rows[rows]
+        rows, pool = pool.rows[rows], pool.base
     return pool, rows.tolist()
 
 
