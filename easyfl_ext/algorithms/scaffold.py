@@ -3,6 +3,7 @@
 With momentum, which the paper lacks, the number of steps K becomes the distance that momentum makes of them.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,10 @@ from easyfl_ext.algorithms.sgd_steps import effective_steps, require_steady_sgd
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import Settings, option
 from easyfl_ext.needs import Need
+from easyfl_ext.privacy import predates
 from easyfl_ext.registry import register_algorithm
 from easyfl_ext.server import BaseServer
+from easyfl_ext.tasks import decoder_paths
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights
 
@@ -61,14 +64,24 @@ class ScaffoldClient(BaseClient):
 
 class ScaffoldServer(BaseServer):
     on_device = self_contained = True
+    clients_by_task: dict[str, int] | None = None
 
     def apply_update(self, mean: Weights, extras: Tree) -> None:
-        control = self.broadcast.setdefault("control", {})
+        control, holders = self.broadcast.setdefault("control", {}), self._holders()
         for name, weight in self.global_parameters().items():
             mean[name] = weight + self.conf.scaffold.server_lr * (mean[name] - weight)
             if name in extras:
-                control[name] = control.get(name, 0) + extras[name] / len(self._clients)
+                clients = next((count for path, count in holders.items() if name.startswith(path)), 0)
+                control[name] = control.get(name, 0) + extras[name] / (clients or len(self._clients))
         super().apply_update(mean, extras)
+
+    def _holders(self) -> dict[str, int]:
+        """By a decoder's path, how many clients have its task. Its control is the mean over them alone."""
+        if predates(3) or not (paths := decoder_paths(self._model)):
+            return {}
+        if self.clients_by_task is None:
+            self.clients_by_task = dict(Counter(task for one in self._clients for task in self.client_tasks(one.cid)))
+        return {path: self.clients_by_task.get(task, 0) for task, path in paths.items()}
 
 
 register_algorithm("scaffold", client=ScaffoldClient, server=ScaffoldServer, options=ScaffoldOptions)

@@ -102,11 +102,11 @@ def find_decoders(model: nn.Module, batch: Batch, objective: Objective) -> None:
             "Some clients lack a task, and the model does not show which of its parts are that task's. "
             "Keep them in model.decoders, a ModuleDict by task."
         ) from error
-    names, modules = {parameter: name for name, parameter in trial.named_parameters()}, {}
+    modules: dict[str, set[str]] = {}
     for task in objective.tasks:
         sums = [part.sum() for part in list_tensors(objective.task_answer(output, task)) if part.requires_grad]
-        reached = gradients_of(torch.stack(sums).sum(), trainable(trial), retain_graph=True) if sums else {}
-        modules[task] = {names[parameter].rpartition(".")[0] for parameter in reached}
+        gradients = gradients_of(torch.stack(sums).sum(), trainable(trial), retain_graph=True) if sums else {}
+        modules[task] = {name.rpartition(".")[0] for name, own in trial.named_parameters() if own in gradients}
     users = Counter(module for reached in modules.values() for module in reached)
     for task, reached in modules.items():
         alone = {module for module in reached if users[module] == 1}

@@ -80,6 +80,26 @@ def test_a_round_equals_plain_pytorch_in_which_a_head_is_averaged_over_those_who
     assert result.metrics["test/rmse/size"] == pytest.approx(squares**0.5)
 
 
+class Apart(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoders = nn.ModuleDict({"kind": nn.Linear(4, 2), "size": nn.Linear(4, 1)})
+
+    def forward(self, x):
+        return {task: decoder(x) for task, decoder in self.decoders.items()}
+
+
+def test_under_scaffold_clients_without_a_task_change_nothing_of_a_decoder_that_shares_nothing():
+    def decoder(others):
+        x, y = rows(8)
+        clients = {"a": {"x": x, "y": y}} | {cid: {"x": x, "y": {"kind": y["kind"]}} for cid in others}
+        easyfl_ext.register_dataset(clients, None)
+        easyfl_ext.register_model(Apart)
+        return run(algorithm="scaffold").model.decoders["size"].state_dict()
+
+    torch.testing.assert_close(decoder("bcd"), decoder(""))
+
+
 def test_a_rule_that_goes_by_distance_takes_no_vote_on_a_head_from_those_without_it():
     heads = []
     for rule in ("median", "geometric_median"):

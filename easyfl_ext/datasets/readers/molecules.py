@@ -188,7 +188,8 @@ def _with_tasks(
     if identities is not None:
         divided = _held_out_anew(identities, divided)
     preprocessing = Preprocessing.fit(Columns({}, fitted, None), training_rows(divided))
-    tasks, outputs = dict.fromkeys(y, _ASSAY), dict[str, tuple[int, ...]].fromkeys(y, (1,))
+    tasks = dict.fromkeys(y, _ASSAY)
+    outputs: dict[str, tuple[int, ...]] = dict.fromkeys(y, (1,))
     for name, encoding in preprocessing.targets.items():
         # Every split reads this one dict.
         y[name] = preprocessing.encoded_target(name, fitted[name])
