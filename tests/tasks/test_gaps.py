@@ -167,7 +167,7 @@ def test_a_deal_that_cannot_be_is_refused(settings, message):
 
 def test_steps_with_dealt_tasks_are_replayed(monkeypatch, caplog):
     cpu_graphs.use_streams(monkeypatch)
-    settings = {**ROOMS, "server.rounds": 2, "execution.lanes": 1}
+    settings = {**ROOMS, "server.rounds": 1, "client.local_epoch": 4, "execution.lanes": 1}
     replayed = run(settings)
 
     assert cpu_graphs.paths(replayed)["replayed"] and "not replayed" not in caplog.text
