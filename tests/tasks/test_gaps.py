@@ -165,6 +165,7 @@ def test_a_deal_that_cannot_be_is_refused(settings, message):
         run(settings)
 
 
+@pytest.mark.slow
 def test_steps_with_dealt_tasks_are_replayed(monkeypatch, caplog):
     cpu_graphs.use_streams(monkeypatch)
     settings = {**ROOMS, "server.rounds": 1, "client.local_epoch": 4, "execution.lanes": 1}
