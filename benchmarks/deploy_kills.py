@@ -2,8 +2,9 @@
 
 python -m benchmarks.deploy_kills [COUNT]
 
-The victim is the server as often as a site. A kill follows a random round by a random time, and counts only if it
-finds its victim alive.
+Masks are on. The victim is the server as often as a site. Each run has two kills in its start, where the keys for masks
+are drawn, exchanged and checked. The others follow a random round by a random time. A kill counts only if it finds its
+victim alive.
 """
 
 import hashlib
@@ -18,8 +19,11 @@ from pathlib import Path
 import easyfl_ext
 from benchmarks.deploy_parties import CASES, OWN_CLIENT, SERVER, Parties, config
 from easyfl_ext.storage.run_folder import RunFolder
+from easyfl_ext.types import Tree
 
-ROUNDS, KILLS_IN_A_RUN = 12, 5
+ROUNDS, KILLS_IN_A_RUN = 8, 5
+#: A kill in the start follows a random site's answer to one of these steps. The keys are checked in the step after.
+START = (("greet", "keys"), ("keys", "describe"))
 
 
 def outcome(parties: Parties) -> str:
@@ -32,17 +36,33 @@ def outcome(parties: Parties) -> str:
     return json.dumps([hashlib.sha256(b"".join(tensors)).hexdigest(), history, summary], sort_keys=True)
 
 
-def kill_at_random(parties: Parties, count: int, round_seconds: float, chance: random.Random) -> list[tuple[str, int]]:
-    """Returns who was killed, and after how many rounds."""
-    victims = []
-    for rounds in sorted(chance.randint(0, ROUNDS) for _ in range(count)):
-        while parties.rounds_done() < rounds and parties.processes[SERVER].is_alive():
+def answers(parties: Parties, site: str) -> list[Tree]:
+    """The whole lines of a site's log of what it has sent."""
+    log = parties.kits[site].runs / "sent.jsonl"
+    return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+
+def kill_at_random(parties: Parties, count: int, round_seconds: float, chance: random.Random) -> list[tuple[str, str]]:
+    """Returns who was killed, and when."""
+    victims, steps = [], [chance.choice(choices) for choices in START]
+    rounds = sorted(chance.randint(0, ROUNDS - 1) for _ in range(KILLS_IN_A_RUN - len(START)))
+
+    def has_come(moment: str | int, site: str) -> bool:
+        if isinstance(moment, int):
+            return parties.rounds_done() >= moment and any(line["step"] == "turn" for line in answers(parties, site))
+        return any(line["step"] == moment for line in answers(parties, site))
+
+    moments: list[str | int] = [*steps, *rounds]
+    for moment in moments[:count]:
+        site = chance.choice(parties.sites)
+        while not has_come(moment, site) and parties.processes[SERVER].is_alive():
             time.sleep(0.002)
-        time.sleep(chance.uniform(0, 2 * round_seconds))
+        time.sleep(chance.uniform(0, 2 * round_seconds if isinstance(moment, int) else 0.01))
         victim = chance.choice([SERVER, chance.choice(parties.sites)])
         if parties.processes[victim].is_alive():
             parties.kill(victim)
-            victims.append(("server" if victim == SERVER else "site", parties.rounds_done()))
+            step = answers(parties, site)[-1]["step"]
+            victims.append((victim, f"{parties.rounds_done()} rounds" if step in ("turn", "finish") else step))
             parties.start(victim)
     return victims
 
@@ -68,9 +88,11 @@ def main(count: int) -> int:
                 victims = kill_at_random(parties, min(left, KILLS_IN_A_RUN), round_seconds, chance)
                 parties.wait(SERVER)
             is_same = outcome(parties) == expected
-            moments = ", ".join(f"{who} after {rounds}" for who, rounds in victims)
+            if not all(any("masked_bytes" in line for line in answers(parties, site)) for site in parties.sites):
+                raise RuntimeError(f"The run of {case} had no masks.")
+            moments = ", ".join(f"{who} after {moment}" for who, moment in victims)
             print(f"{case}: {'the same' if is_same else 'DIFFERENT'}. Killed: {moments or 'none'}", flush=True)
-            killed.update(who for who, _ in victims)
+            killed.update(SERVER if who == SERVER else "site" for who, _ in victims)
             runs, failures = runs + 1, failures + (not is_same)
     print(f"{runs - failures} of {runs} runs ended as an unbroken one does. Kills: {dict(killed)}")
     return int(failures > 0)
