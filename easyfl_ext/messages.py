@@ -115,7 +115,7 @@ def encode(message: Instruction | Reply) -> bytes:
     return values.join([type(message).__name__, tree], tensors)
 
 
-def decode(payload: bytes) -> Instruction | Reply:
+def decode(payload: bytes | memoryview) -> Instruction | Reply:
     """Undo `encode`, or raise a `MessageError` unless each part has its type. No code runs. Tensors are on the CPU.
 
     Args:

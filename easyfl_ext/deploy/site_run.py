@@ -110,7 +110,7 @@ class SiteRun:
 
     def turn(self, request: ServerRequest, message: memoryview, entry: Tree, admit: Admit) -> FinishedTurn:
         """`entry` is the turn's line in the log."""
-        outcome = self._run_turn(request, bytes(message), entry, admit)
+        outcome = self._run_turn(request, message, entry, admit)
         assert outcome is not None
         return replace(outcome.turn, state=self._states.stage(outcome.state, outcome.turn.instruction.round_id))
 
@@ -120,7 +120,7 @@ class SiteRun:
         assert self._masking is not None
         if (asked := (hashlib.sha256(message).digest(), request.state)) not in self._latest:
             self._latest = {}
-            outcome = self._run_turn(request, bytes(message), entry, admit)
+            outcome = self._run_turn(request, message, entry, admit)
             self._latest[asked] = self.gate.summands(outcome and outcome.turn), outcome
         summands, outcome = self._latest[asked]
         if outcome is None or outcome.turn.instruction.action != "train":
@@ -135,7 +135,7 @@ class SiteRun:
             part.state = self._states.stage(outcome.state, round_id, part.asked)
         return part
 
-    def _run_turn(self, request: ServerRequest, message: bytes, entry: Tree, admit: Admit) -> _Outcome | None:
+    def _run_turn(self, request: ServerRequest, message: memoryview, entry: Tree, admit: Admit) -> _Outcome | None:
         """Under masks, a site that may not evaluate still has to answer, with nothing."""
         instruction, model = self._received(message)
         entry |= {"round": instruction.round_id, "action": instruction.question or instruction.action}
@@ -153,7 +153,7 @@ class SiteRun:
             check_steps(as_settings(instruction.conf))
             depends_on = b"".join((state or b"", request.state.encode())) if offsets else state
             instruction.broadcast[dpsgd.TERMS] = turn_terms(
-                self._account, self.folder, self.plan.conf, message, depends_on
+                self._account, self.folder, self.plan.conf, bytes(message), depends_on
             )
         runtime.states.put(self._cid, state)
         reply, staged = runtime.answer(lone.with_offsets(instruction, offsets), self._cid, model), None
@@ -177,7 +177,7 @@ class SiteRun:
 
     def finish(self, request: ServerRequest, message: memoryview) -> None:
         """Make the folder a finished run's, with the final model and this client's last accepted state."""
-        (instruction, model), state = self._received(bytes(message)), self._states.read(request.state)
+        (instruction, model), state = self._received(message), self._states.read(request.state)
         instruction, self._latest = lone.with_offsets(instruction, self._offsets_for(request, instruction)), {}
         self._open_folder()
         with runs.numerics(self.plan.conf), self.folder.locked():
@@ -206,7 +206,7 @@ class SiteRun:
                 self.folder.write_config(self.plan.conf)
         record_splits(self.plan, self.folder.path)
 
-    def _received(self, message: bytes) -> tuple[Instruction, nn.Module]:
+    def _received(self, message: memoryview) -> tuple[Instruction, nn.Module]:
         """The instruction once it is checked, with this site's own keys, and a model of its shape."""
         instruction = messages.decode(message)
         if not isinstance(instruction, Instruction) or instruction.round_id < 0:

@@ -120,12 +120,12 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
-def split(blob: bytes | Held) -> tuple[Any, list[Tensor]]:
+def split(blob: bytes | memoryview | Held) -> tuple[Any, list[Tensor]]:
     if isinstance(blob, Held):
         return blob.parts()
     end = _LENGTH.size + _LENGTH.unpack_from(blob)[0]
-    by_place = safetensors.torch.load(blob[end:]) if len(blob) > end else {}
-    return json.loads(blob[_LENGTH.size : end]), [by_place[str(place)] for place in range(len(by_place))]
+    by_place = safetensors.torch.load(bytes(blob[end:])) if len(blob) > end else {}
+    return json.loads(bytes(blob[_LENGTH.size : end])), [by_place[str(place)] for place in range(len(by_place))]
 
 
 def _tensor_bytes(tensors: list[Tensor]) -> bytes:

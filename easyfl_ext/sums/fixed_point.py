@@ -111,9 +111,11 @@ class Vector:
         vector = cls(slots)
         wide = [0] * vector._wide_count
         for slot, place in vector.places.items():
-            if slot in terms and slot.numbers:
-                rounded = _rounded(slot, terms[slot], parties)
-                (wide if slot.is_wide else vector._narrow.view("<i8"))[place] = rounded
+            numbers, start = wide if slot.is_wide else vector._narrow.view("<i8"), place.start
+            for part in _in_chunks(terms[slot]) if slot in terms and slot.numbers else ():
+                rounded = _rounded(slot, part, parties)
+                numbers[start : start + len(rounded)] = rounded
+                start += len(rounded)
         # Each digit is lifted above zero to be written, and all are lowered again at once.
         half = 1 << 8 * WIDE_BYTES - 1
         digits = b"".join((number + half).to_bytes(WIDE_BYTES, "little") for number in wide)
@@ -158,9 +160,11 @@ class Vector:
             values = torch.from_numpy(self._narrow.view("<i8")[self.places[slot]])
         if slot.kind == "int64":
             return values.clone().view(slot.shape)
-        values = values.double().div_(math.ldexp(divisor, _FORMS[slot.kind][1]))
-        values = torch.view_as_complex(values.view(-1, 2)) if slot.kind.startswith("complex") else values
-        return values.to(getattr(torch, slot.kind)).view(slot.shape)
+        result = torch.empty(slot.shape, dtype=getattr(torch, slot.kind), device="cpu")
+        reals = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
+        for part, sums in zip(reals.split(_CHUNK), values.split(_CHUNK), strict=True):
+            part.copy_(sums.double().div_(math.ldexp(divisor, _FORMS[slot.kind][1])))
+        return result
 
     def _wide_numbers(self, slot: Slot) -> list[int]:
         if self._digits is None:
@@ -175,6 +179,13 @@ class Vector:
     def _written(self, wide: int) -> bytes:
         size = self._wide_count * WIDE_BYTES
         return (wide & (1 << 8 * size) - 1).to_bytes(size, "little")
+
+
+def _in_chunks(whole: Term) -> list[Term]:
+    """A whole tensor's copies in float64 and int64 would take four times its memory, and miss the cache."""
+    if not isinstance(whole.values, Tensor):
+        return [whole]
+    return [Term(part, whole.factor) for part in whole.values.flatten().split(_CHUNK)]
 
 
 def _rounded(slot: Slot, term: Term, parties: int) -> np.ndarray | list[int]:

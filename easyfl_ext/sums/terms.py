@@ -48,10 +48,10 @@ def of_training(reply: Reply, layout: Layout) -> Terms:
             if share := weight * reply.shares.get(name, 1.0):
                 terms |= term(("weight", name), torch.tensor(share, dtype=torch.float64))
                 # A client that has left a tensor as it was hides nobody's change.
-                terms |= term((UPDATE, name), reply.update[name], share) if reply.update[name].any() else {}
+                terms |= term((UPDATE, name), reply.update[name], share) if _has_nonzero(reply.update[name]) else {}
     for path, values in _leaves(reply.extras, ("extras",)):
         # Nor does it hide anybody's extra for that tensor, such as a control variate.
-        is_idle = path[-1] in layout.sent and not values.any()
+        is_idle = path[-1] in layout.sent and not _has_nonzero(values)
         terms |= _flag("zero", *path) if is_idle else term(path, values)
     return terms | _of_figures("tracked", reply.tracked)
 
@@ -120,6 +120,11 @@ def test_replies(total: Vector, holders: Holders, objective: Objective) -> Itera
         objective.warn_once("The figures of a set or a task that one client alone has stay with that client.")
     count = holders.flags("evaluated").get((), 0) if is_whole else 0
     yield SummedReply("", measured=measured, tracked=_figures("tracked", total, holders), clients=count)
+
+
+def _has_nonzero(values: Tensor) -> bool:
+    """`any` would read on after the first."""
+    return any(part.any() for part in values.flatten().split(2**16))
 
 
 def _flag(*path: str) -> Terms:
