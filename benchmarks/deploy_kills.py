@@ -22,8 +22,8 @@ from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.types import Tree
 
 ROUNDS, KILLS_IN_A_RUN = 8, 5
-#: A kill in the start follows a random site's answer to one of these steps. The keys are checked in the step after.
-START = (("greet", "keys"), ("keys", "describe"))
+#: Once all sites have answered `greet`, they draw and sign their keys. After `describe`, they check each other's.
+START = ("greet", "describe")
 
 
 def outcome(parties: Parties) -> str:
@@ -44,7 +44,7 @@ def answers(parties: Parties, site: str) -> list[Tree]:
 
 def kill_at_random(parties: Parties, count: int, round_seconds: float, chance: random.Random) -> list[tuple[str, str]]:
     """Returns who was killed, and when."""
-    victims, steps = [], [chance.choice(choices) for choices in START]
+    victims = []
     rounds = sorted(chance.randint(0, ROUNDS - 1) for _ in range(KILLS_IN_A_RUN - len(START)))
 
     def has_come(moment: str | int, site: str) -> bool:
@@ -52,16 +52,15 @@ def kill_at_random(parties: Parties, count: int, round_seconds: float, chance: r
             return parties.rounds_done() >= moment and any(line["step"] == "turn" for line in answers(parties, site))
         return any(line["step"] == moment for line in answers(parties, site))
 
-    moments: list[str | int] = [*steps, *rounds]
+    moments: list[str | int] = [*START, *rounds]
     for moment in moments[:count]:
-        site = chance.choice(parties.sites)
-        while not has_come(moment, site) and parties.processes[SERVER].is_alive():
+        while not all(has_come(moment, site) for site in parties.sites) and parties.processes[SERVER].is_alive():
             time.sleep(0.002)
         time.sleep(chance.uniform(0, 2 * round_seconds if isinstance(moment, int) else 0.01))
         victim = chance.choice([SERVER, chance.choice(parties.sites)])
         if parties.processes[victim].is_alive():
             parties.kill(victim)
-            step = answers(parties, site)[-1]["step"]
+            step = answers(parties, parties.sites[0] if victim == SERVER else victim)[-1]["step"]
             victims.append((victim, f"{parties.rounds_done()} rounds" if step in ("turn", "finish") else step))
             parties.start(victim)
     return victims
