@@ -240,6 +240,7 @@ def test_a_site_is_let_in_while_the_connection_of_its_dead_process_lingers(kits,
 def test_a_cut_connection_repeats_no_work(kits, server):
     site = Mirror()
     site.may_answer.clear()
+    server.activity = "training"
     with Relay(kits["north"], server) as relay, running(relay.kit, site):
         answers = asking(server, {"north": b"ab"})
         until(lambda: site.requests)
