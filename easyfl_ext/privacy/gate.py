@@ -17,7 +17,8 @@ _ALWAYS = ("the global model", "privacy/*")
 #: The fields of a summary that follow from the config, the model and the noisy releases. MAS's come last.
 _SUMMARY = (
     *("format", "status", "algorithm", "displaced_by", "decoder_paths", "kept_by_clients", "rounds", "stopped_by"),
-    *("versions", "directions", "hostile_clients", "pretrained", "privacy", "affinity", "groups", "measure", "splits"),
+    *("versions", "directions", "hostile_clients", "pretrained", "privacy"),
+    *("affinity", "groups", "measure", "splits", "update_norms", "estimated_time"),
 )
 #: Those of run.json. The data's fingerprint and the sites' sizes are not among them.
 _MANIFEST = (
