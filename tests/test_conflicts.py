@@ -12,10 +12,11 @@ from easyfl_ext.conflicts import CONFLICTS, Setting
 from easyfl_ext.coordinator.checks import refuse_at_sites
 from easyfl_ext.server import MODEL
 from tests import conflicts_page
-from tests.support import BASE, differ, register_problem, run, seeded_model
+from tests.support import BASE, SIZES, differ, register_problem, run, seeded_model
 
 CLIENT = {"privacy.epsilon": None, "privacy.clip_norm": 1}
 SAMPLE = CLIENT | {"privacy.unit": "sample"}
+FEW = {"a": 7, "b": 12}
 MEDIAN = {"server.aggregation_strategy": "median"}
 #: Keys that bring each setting about, on a problem whose held-out data belongs to its clients.
 KEYS = {
@@ -55,7 +56,7 @@ def refusal(subject, other):
     if Setting.FITTED_DATA in pair:
         Path("t.csv").write_text("site,x,y\n" + "".join(f"{'abcd'[n % 4]},{n % 9 / 4},{n % 7}.5\n" for n in range(40)))
     else:
-        register_problem(seeded_model(norm=Setting.BATCH_NORM in pair))
+        register_problem(seeded_model(norm=Setting.BATCH_NORM in pair), FEW if Setting.FEW_CLIENTS in pair else SIZES)
     easyfl_ext.register_server(type("Needy", (BaseServer,), {"needs": pair & set(Need)}))
     conf = BASE | KEYS.get(subject, {}) | KEYS.get(other, {})
     with pytest.raises(ConfigError) as raised:

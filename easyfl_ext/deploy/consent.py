@@ -1,19 +1,24 @@
 """Whether a site may take part in a run at all: with which others, and with or without masks."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import privacy_unit
+from easyfl_ext.config.settings import flatten
 from easyfl_ext.deploy.identity import Identity
 from easyfl_ext.deploy.protocol import Declined, Terms, printable
 from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.storage.files import write_atomically
 from easyfl_ext.sums.holders import FEWEST
+from easyfl_ext.types import Tree
 
 #: The server chooses a run's budget. Beyond this one, its noise is no reason to send a single update.
 WEAKEST_EPSILON, WEAKEST_DELTA = 10.0, 1e-3
+#: The keys of a client in which a site may differ from the others under masks. They do not scale its update.
+_MAY_DIFFER = ("seed", "batch_size", "test_batch_size", "name", "mixins", "model_inputs", "output_item", "model_loss")
 
 
 def check_single_updates(policy: SitePolicy, conf: DictConfig) -> None:
@@ -27,6 +32,26 @@ def check_single_updates(policy: SitePolicy, conf: DictConfig) -> None:
             f"without masks the server would see this site's own update{noise}. "
             "To consent, set site.shares_updates=true in the site's config"
         )
+
+
+def check_single_statistics(policy: SitePolicy) -> None:
+    """For a run without masks on a table. Its statistics have no noise, however private the run is."""
+    if not (policy.options.shares_updates or policy.has_public_statistics):
+        raise Declined(
+            "without masks the server would see the means and deviations of this site's columns. To consent, set "
+            "site.shares_updates=true in the site's config, or privacy.public_statistics=true in its budget"
+        )
+
+
+def check_steps_alike(policy: SitePolicy, sent: Tree, varied: Collection[str] = ()) -> None:
+    """For a run with masks. Were one site to keep its own rate, a server could set the others' to next to nothing."""
+    asked = flatten(sent)
+    for key, value in flatten(policy.for_clients()).items():
+        if key not in (*_MAY_DIFFER, *varied) and asked.get(key, value) != value and not policy.options.shares_updates:
+            raise Declined(
+                f"the site's config has {key}={value}, and a sum over sites that train unlike each other may show one "
+                "of them alone. Give the server that value too, or set site.shares_updates=true in the site's config"
+            )
 
 
 def check_roster(site: str, policy: SitePolicy, identity: Identity | None, terms: Terms, home: Path) -> Identity:

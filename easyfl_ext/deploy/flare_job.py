@@ -222,6 +222,9 @@ def _identity(fl_ctx: FLContext, options: PartyOptions) -> Identity | None:
         return replace(kit.identity, members=tuple(options.members) or kit.identity.members)
     startup = Path(fl_ctx.get_workspace().get_startup_kit_dir())
     key, certificate, root = (startup / name for name in ("client.key", "client.crt", "rootCA.pem"))
+    if key.exists() and not options.members:
+        # FLARE's root also signs its server and its admins, who must not pass for sites.
+        raise ConfigError("flare.members is missing in the site's config. List the sites of the federation there.")
     return Identity(key, certificate, root, tuple(options.members)) if key.exists() else None
 
 

@@ -68,6 +68,8 @@ class SiteGate:
             raise self._refusal(f"client.batch_size={batch} is too small", "Raise it")
         seen = size - size % batch if conf["drop_last"] else size
         seen = min(seen, steps * batch * max(conf["virtual_batch_multiplier"], 1)) if steps else seen
+        if self._is_masked and not seen:
+            raise MessageError("the site would train on no row, and so be missing from the sum. Unset client.drop_last")
         if self.least > 1 and 0 < seen < size - counts.labelled["train"] + self.least:
             raise self._refusal(
                 "some rows lack a target, so a turn that ends before its epoch might see too few that have it",

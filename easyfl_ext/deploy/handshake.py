@@ -206,7 +206,7 @@ class Start:
         requests = dict.fromkeys(self._present, pack(ServerRequest(step, self._terms)))
         poll = Poll(self._link, requests, ALLOWANCE, _ACTIVITIES[step])
         poll.run(lambda _, answer, __: parsed(kind, answer.content), timeout, lambda: self._least - len(poll.answers))
-        self._is_declined |= any("shares_updates" in poll.faults[site] for site in poll.declined)
+        self._is_declined |= any("without masks" in poll.faults[site] for site in poll.declined)
         for site in list(self._present):
             if site in poll.answers and not is_sound(poll.answers[site]):
                 poll.refuse(site, "its counts and shapes do not fit the run")

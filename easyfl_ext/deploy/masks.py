@@ -11,8 +11,6 @@ Nobody outside the project has reviewed it. docs/reference/secure-aggregation.md
 
 import hashlib
 import json
-import os
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime, timezone
 from functools import partial
@@ -26,6 +24,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from easyfl_ext.deploy.answered import Answered
 from easyfl_ext.deploy.identity import Identity
 from easyfl_ext.deploy.protocol import SignedKey, Terms
 from easyfl_ext.messages import MessageError
@@ -64,12 +63,13 @@ class Masks:
         private = X25519PrivateKey.from_private_bytes(file.read_bytes())
         if terms.keys[site].public != private.public_key().public_bytes_raw().hex():
             raise MessageError("it has another key for this site than the site has made")
-        self._answered = _Record(folder / f"{terms.run}.answered")
+        self.answered = Answered(folder / f"{terms.run}.answered")
         # Once only, since a run may outlast the certificates that it began with.
-        if "keys" not in self._answered:
+        if "keys" not in self.answered:
             for other in terms.sites:
                 _verify(other, terms, identity)
-        if not self._answered.note("keys", _joined({name: asdict(key) for name, key in terms.keys.items()})):
+        keys = hashlib.sha256(_joined({name: asdict(key) for name, key in terms.keys.items()})).hexdigest()
+        if self.answered.first("keys", keys) != keys:
             raise MessageError("its keys for masks are not those that the run began with")
         self._pairs = []
         for other in (other for other in terms.sites if other != site):
@@ -78,17 +78,11 @@ class Masks:
             secret = HKDF(hashes.SHA256(), 32, salt=None, info=_joined(_PAIR, terms.run, pair)).derive(shared)
             self._pairs.append((secret, pair[0][0] == site))
 
-    def hide(self, vector: Vector, asked: bytes, content: bytes, turns: Sequence[str] = ()) -> None:
-        """Mask a vector in place.
-
-        `asked` is the digest of all that the site was asked, and `content` that of what the vector was made from.
-        Each of `turns`, such as a round's training, has one content too, whatever is asked.
-        """
-        if not all(self._answered.note(name, content) for name in (*turns, asked.hex())):
-            raise MessageError(
-                "the site has given another answer to this before, and two would give away their difference. Resume "
-                "with the settings, and at the sites the threads and devices, that the run had when it stopped"
-            )
+    def hide(self, vector: Vector, asked: bytes, content: str) -> None:
+        """Mask a vector in place. `asked` is the digest of the request, and `content` that of the vector's values."""
+        if self.answered.first(asked.hex(), content) != content:
+            raise MessageError("the site has put other values under these masks before")
+        self.answered.sync()
         for secret, is_earlier in self._pairs:
             (key := hmac.HMAC(secret, hashes.SHA256())).update(asked)
             # Each key makes one stream, so the nonce can be zero.
@@ -119,32 +113,3 @@ def _verify(site: str, terms: Terms, identity: Identity) -> None:
 
 def _joined(*parts: object) -> bytes:
     return json.dumps(parts).encode()
-
-
-class _Record:
-    """A file of names, each with the digest of the one content that it may have. The site's lock guards it."""
-
-    def __init__(self, file: Path) -> None:
-        self._file, self._read, self._digests = file, 0, dict[str, str]()
-        if not file.exists():
-            write_atomically(file, mode=0o600)
-
-    def __contains__(self, name: str) -> bool:
-        with open(self._file, "rb") as file:
-            file.seek(self._read)
-            lines, self._read = file.read().decode("latin-1").splitlines(), file.tell()
-        for earlier, _, digest in (line.partition(" ") for line in lines):
-            # A line that a kill has cut short was never answered.
-            if len(digest) == 64:
-                self._digests.setdefault(earlier, digest)
-        return name in self._digests
-
-    def note(self, name: str, content: bytes) -> bool:
-        """Whether the name has had no other content."""
-        digest = hashlib.sha256(content).hexdigest()
-        if name not in self:
-            with writing(self._file), open(self._file, "ab") as file:
-                file.write(f"\n{name} {digest}".encode())
-                file.flush()
-                os.fsync(file.fileno())
-        return self._digests.setdefault(name, digest) == digest

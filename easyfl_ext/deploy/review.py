@@ -12,6 +12,7 @@ from easyfl_ext.config.settings import flatten
 from easyfl_ext.deploy.protocol import Greeting, Terms, printable
 from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.site_config import SitePolicy
+from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.storage.files import json_ready, to_json
 from easyfl_ext.types import Tree
 
@@ -29,14 +30,19 @@ def keys_of(terms: Terms, conf: DictConfig, policy: SitePolicy) -> Tree:
     return dict(zip(_FACTS, facts, strict=True)) | flatten(training)
 
 
-def changes_in(sent: Tree, planned: Tree, terms: Terms) -> Tree:
-    """The keys in which the config of one turn differs from that of the run. Both are configs of a client."""
+def changes_in(sent: Tree, plan: RunPlan, terms: Terms) -> Tree:
+    """The keys in which the config of one turn differs from that of the run."""
     agreed = flatten(json_ready(terms.settings)) | flatten(json_ready(terms.settings.get("client", {})))
-    planned, changes = flatten(json_ready(planned)), {}
+    planned, changes = flatten(json_ready(plan.client_conf)), {}
     for key, value in flatten(json_ready(sent)).items():
         is_known = any(key in known and known[key] == value for known in (planned, agreed))
         # A site goes by its own section `privacy`, if by any.
-        if not is_known and key.partition(".")[0] not in ("round_id", "task_id", "privacy"):
+        if not is_known and key.partition(".")[0] not in (
+            "round_id",
+            "task_id",
+            "privacy",
+            *plan.server_class.varied_keys,
+        ):
             changes["server.rounds" if key == "rounds" else f"client.{key}" if f"client.{key}" in agreed else key] = (
                 value
             )
@@ -89,7 +95,8 @@ def _what_leaves(terms: Terms, conf: DictConfig, policy: SitePolicy, greeting: G
     yield f"  - in each round, the change of the model, but for any personal parts{noise}"
     yield f"  - whatever else the algorithm sends{'' if unit == 'sample' else ', and the training losses'}"
     if policy.tells_figures(terms.is_masked):
-        yield "  - the figures of the model on the held-out rows, without noise"
+        yield "  - the figures of the model on the held-out rows, or if it asks on the training rows, without noise"
     if not terms.is_masked and not noise:
         yield "THIS STUDY HAS NO MASKS. Rows can be rebuilt from one site's change of a model."
+        yield "The server may also ask for a round more than once."
     yield f"No row leaves, and nothing that rests on fewer than {options.min_count} rows (site.min_count)."

@@ -169,6 +169,8 @@ class Site:
         if problems := problems_of(conf):
             raise MessageError(" ".join(problems))
         share, identity = self._share(terms, conf), self._admit(terms, conf)
+        if identity is None and share.needs_table(conf) and conf.data.dataset == "table":
+            consent.check_single_statistics(self._config)
         if step == "greet":
             return self._greeting(terms, conf)
         if step == "keys" and identity:
@@ -184,7 +186,7 @@ class Site:
         if identity is None:
             return data.extra[shared.STATISTICS]
         summands = self._gate.summands(data.extra[shared.STATISTICS])
-        return Masking(self._folder / KEYS, self.name, identity, terms).part(request, b"", summands, ALLOWANCE, step)
+        return Masking(self._folder / KEYS, self.name, identity, terms).part(request, b"", summands, step, ALLOWANCE)
 
     def _greeting(self, terms: Terms, conf: DictConfig) -> Greeting:
         share = self._share(terms, conf)
@@ -195,6 +197,7 @@ class Site:
     def _admit(self, terms: Terms, conf: DictConfig) -> Identity | None:
         """Raise unless the site takes part in this run. Returns who it is, if the run has masks."""
         if terms.is_masked:
+            consent.check_steps_alike(self._config, terms.settings | terms.settings.get("client", {}))
             identity = consent.check_roster(self.name, self._config, self._identity, terms, self._folder)
         else:
             identity = None
@@ -210,7 +213,7 @@ class Site:
         if not self._studies:
             return
         conf, approved = run.plan.conf, self._keys
-        changed = approved | review.changes_in(instruction.conf, run.plan.client_conf, terms)
+        changed = approved | review.changes_in(instruction.conf, run.plan, terms)
         if not isinstance(rounds := changed["server.rounds"], int) or instruction.round_id >= rounds:
             raise MessageError("it is for a round beyond server.rounds")
         for keys in (approved, changed):

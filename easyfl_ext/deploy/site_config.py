@@ -70,6 +70,7 @@ class SitePolicy:
         privacy, self._stated = resolved.get("privacy"), _stated(own, as_tree(resolved))
         #: The (epsilon, delta) on which the site insists, over all its runs.
         self.budget = (privacy.epsilon, privacy.delta) if privacy and privacy.get("epsilon") else None
+        self.has_public_statistics = bool(privacy and privacy.get("public_statistics"))
         if privacy and self.budget and (privacy.noise_seed is not None or own["privacy"].get("unit") == "client"):
             raise ConfigError(
                 "privacy.epsilon in a site's config is a budget for each of its samples, under secret noise. "

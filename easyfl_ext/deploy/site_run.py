@@ -22,6 +22,7 @@ from easyfl_ext.coordinator.placement import build_runtime
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.deploy.budget import Account
+from easyfl_ext.deploy.consent import check_steps_alike
 from easyfl_ext.deploy.counts import SPLITS, RowCounts
 from easyfl_ext.deploy.description import first_difference, kinds_of
 from easyfl_ext.deploy.gate import FinishedTurn, SiteGate
@@ -53,6 +54,8 @@ from easyfl_ext.weights.frozen import FrozenReference
 
 logger = logging.getLogger(__name__)
 _ANY_SIZE = 2**62
+#: A site's folder has these beside its runs.
+_RESERVED = ("studies", "keys", "members.json", "privacy.json", "sent.jsonl", "site.log")
 #: Raises unless the site may follow this instruction.
 Admit = Callable[[Instruction], None]
 
@@ -65,13 +68,17 @@ class _Outcome:
     offsets: Weights
 
 
+#: The turn's name, what joins the sum, the turn itself if one has run, and its line in the log.
+_MaskedOutcome = tuple[str, Summands, _Outcome | None, Tree]
+
+
 class SiteRun:
     def __init__(
         self, config: SitePolicy, conf: DictConfig, terms: Terms, share: SitePart, home: Path, masking: Masking | None
     ) -> None:
         self._masking = masking
         #: Under masks, the last turn by what it was asked, as the server may ask again once it knows who holds what.
-        self._latest: dict[tuple[bytes, str], tuple[Summands, _Outcome | None]] = {}
+        self._latest: dict[tuple[bytes, str], _MaskedOutcome] = {}
         self.digest, self._config, self._share, self._cid = terms.digest(), config, share, share.client
         self._record = {"run": terms.run, "terms": self.digest, "share": asdict(share)}
         self.folder = folder = _folder_of(terms, home)
@@ -110,8 +117,7 @@ class SiteRun:
 
     def turn(self, request: ServerRequest, message: memoryview, entry: Tree, admit: Admit) -> FinishedTurn:
         """`entry` is the turn's line in the log."""
-        outcome = self._run_turn(request, message, entry, admit)
-        assert outcome is not None
+        outcome = self._run_turn(request, message, *self._admitted(message, entry, admit))
         return replace(outcome.turn, state=self._states.stage(outcome.state, outcome.turn.instruction.round_id))
 
     def masked_turn(
@@ -120,31 +126,42 @@ class SiteRun:
         assert self._masking is not None
         if (asked := (hashlib.sha256(message).digest(), request.state)) not in self._latest:
             self._latest = {}
-            outcome = self._run_turn(request, message, entry, admit)
-            self._latest[asked] = self.gate.summands(outcome and outcome.turn), outcome
-        summands, outcome = self._latest[asked]
-        if outcome is None or outcome.turn.instruction.action != "train":
-            return self._masking.part(request, asked[0], summands, largest)
-        round_id = outcome.turn.instruction.round_id
-        entry |= {"round": round_id, "action": "train"}
-        part = self._masking.part(request, asked[0], summands, largest, f"training-{round_id}")
-        if part.vector is not None:
+            self._latest[asked] = self._summands(self._masking, request, message, entry, admit)
+        name, summands, outcome, logged = self._latest[asked]
+        entry |= logged
+        part = self._masking.part(request, asked[0], summands, name, largest)
+        if part.vector is not None and outcome is not None and outcome.turn.instruction.action == "train":
+            round_id = outcome.turn.instruction.round_id
             # All sites' states have one name, so that a server cannot take back one site alone.
             if offsets := lone.next_offsets(outcome.offsets, summands.terms, Holders(request.holders)):
                 self._offsets.stage(values.join(list(offsets), list(offsets.values())), round_id, part.asked)
             part.state = self._states.stage(outcome.state, round_id, part.asked)
         return part
 
-    def _run_turn(self, request: ServerRequest, message: memoryview, entry: Tree, admit: Admit) -> _Outcome | None:
-        """Under masks, a site that may not evaluate still has to answer, with nothing."""
+    def _summands(
+        self, masking: Masking, request: ServerRequest, message: memoryview, entry: Tree, admit: Admit
+    ) -> _MaskedOutcome:
+        instruction, model = self._admitted(message, entry, admit)
+        if instruction.question or instruction.wants_weights or instruction.group or instruction.split not in SPLITS:
+            raise MessageError("it asks for the site's own part, in a run with masks")
+        name = masking.turn_for(instruction, request.state)
+        # A site that may not evaluate still has to answer, or no mask would cancel.
+        if instruction.action != "train" and not self.gate.sizes(self._counts)[instruction.split]:
+            return name, self.gate.summands(None), None, dict(entry)
+        outcome = self._run_turn(request, message, instruction, model)
+        outcome.turn.reply.tracked = masking.first_figures(name, outcome.turn.reply.tracked)
+        return name, self.gate.summands(outcome.turn), outcome, dict(entry)
+
+    def _admitted(self, message: memoryview, entry: Tree, admit: Admit) -> tuple[Instruction, nn.Module]:
         instruction, model = self._received(message)
         entry |= {"round": instruction.round_id, "action": instruction.question or instruction.action}
         admit(instruction)
+        return instruction, model
+
+    def _run_turn(
+        self, request: ServerRequest, message: memoryview, instruction: Instruction, model: nn.Module
+    ) -> _Outcome:
         runtime, state, is_training = self._runtime, self._states.read(request.state), instruction.action == "train"
-        if self._masking and (instruction.question or instruction.wants_weights or instruction.group):
-            raise MessageError("it asks for the site's own part, in a run with masks")
-        if self._masking and not is_training and not self.gate.sizes(self._counts).get(instruction.split):
-            return None
         self._check_question(instruction)
         self._open_folder()
         self._keep_only(request, instruction.round_id)
@@ -158,7 +175,6 @@ class SiteRun:
         runtime.states.put(self._cid, state)
         reply, staged = runtime.answer(lone.with_offsets(instruction, offsets), self._cid, model), None
         if is_training and reply.status == "done":
-            lone.from_global(reply, offsets)
             runtime.commit(self._cid)
             staged = cast(bytes | Held | None, runtime.states.get(self._cid))
         # Without the weights, which a turn that is kept would hold in memory.
@@ -212,6 +228,8 @@ class SiteRun:
         if not isinstance(instruction, Instruction) or instruction.round_id < 0:
             raise MessageError("it holds no instruction")
         require_settable(instruction.conf)
+        if self._masking:
+            check_steps_alike(self._config, instruction.conf, self.plan.server_class.varied_keys)
         own = self.plan.client_conf
         conf = _laid_over(_laid_over(own, instruction.conf), self._config.for_clients())
         conf |= {"privacy": own.privacy} if self._is_private else {}
@@ -268,7 +286,8 @@ def check_share(data: DataBundle, share: SitePart) -> None:
 def _folder_of(terms: Terms, home: Path) -> RunFolder:
     """It is named as the server's, unless an earlier run was."""
     plain, marked = (RunFolder(home / name) for name in (terms.name, f"{terms.name}-{terms.run}"))
-    if marked.path.exists() or plain.path.is_file():
+    is_reserved = terms.name.lower() in _RESERVED and not plain.config.exists()
+    if marked.path.exists() or plain.path.is_file() or is_reserved:
         return marked
     is_taken = plain.config.exists() and plain.read_json(plain.manifest).get(SITE_KEY, {}).get("run") != terms.run
     return marked if is_taken else plain

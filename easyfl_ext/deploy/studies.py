@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class Studies:
         self._latest: dict[str, Study] = {}
 
     def all(self) -> list[Study]:
-        return sorted(map(Study, self._folder.glob("*.json")), key=lambda study: study.record["time"])
+        return sorted(map(Study, self._folder.glob("*.json")), key=lambda study: study.record["order"])
 
     def find(self, name: str) -> Study:
         studies = {study.id: study for study in self.all()}
@@ -68,11 +69,11 @@ class Studies:
     def require_approval(self, keys: Tree, run: str, describe: Callable[[], str], begins: bool = False) -> None:
         """An approval is for these keys alone, and for the first run that `begins` to train under it."""
         keys = json_ready(keys)
-        digest = hashlib.sha256(to_json([keys, run]).encode()).hexdigest()[:12]
+        digest = hashlib.sha256(to_json([keys, run]).encode()).hexdigest()
         study = self._latest.get(digest)
         if study is None or not study.file.exists():
             study = next((study for study in self.all() if study.covers(keys, run)), None)
-            self._latest[digest] = study = study or self._add(digest, keys, describe())
+            self._latest[digest] = study = study or self._add(keys, describe())
         decision, record = study.decision, study.record
         if decision["status"] == "declined":
             raise Declined(f"its reviewer has declined the study{': ' * bool(decision['reason'])}{decision['reason']}")
@@ -84,14 +85,22 @@ class Studies:
         if begins and not record["run"]:
             write_atomically(study.file, to_json(record | {"run": run}, indent=1).encode())
 
-    def _add(self, digest: str, keys: Tree, text: str) -> Study:
+    def _add(self, keys: Tree, text: str) -> Study:
         """It takes the place of any that still waits, which its server has given up."""
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             for earlier in self.all():
                 if earlier.decision["status"] == "waiting":
                     earlier.file.unlink()
-        record = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "run": "", "keys": keys, "text": text}
-        write_atomically(file := self._folder / f"{digest}.json", to_json(record, indent=1).encode())
-        logger.info("Study %s waits for approval. Read it with easyfl-ext deploy review.", digest)
+        record = {
+            "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "order": time.time(),
+            "run": "",
+            "keys": keys,
+            "text": text,
+        }
+        # A server must have no say in it, or it could find other keys with an id that is approved.
+        name = secrets.token_hex(6)
+        write_atomically(file := self._folder / f"{name}.json", to_json(record, indent=1).encode())
+        logger.info("Study %s waits for approval. Read it with easyfl-ext deploy review.", name)
         return Study(file)

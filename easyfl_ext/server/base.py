@@ -90,6 +90,8 @@ class BaseServer(EasyFLServer):
     transient: ClassVar[Collection[str]] = ()
     #: Dotted config keys, or whole sections, of this class's own, so that none is taken for a slip.
     config_keys: ClassVar[Collection[str]] = ()
+    #: The keys that its `client_config` changes from round to round, which a site's approval then leaves open.
+    varied_keys: ClassVar[Collection[str]] = ()
     #: Set it on a mixin whose hooks call `super()`, so that they may stand in front of another class's.
     calls_super: ClassVar[bool] = False
     #: Set it on a class that reads no client's `train_loss` or `train_time`, so that these need not be saved.

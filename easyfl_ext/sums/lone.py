@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from easyfl_ext.messages import Instruction, Reply
+from easyfl_ext.messages import Instruction
 from easyfl_ext.sums.fixed_point import Terms
 from easyfl_ext.sums.holders import Holders
 from easyfl_ext.sums.terms import UPDATE
@@ -34,13 +34,9 @@ def with_offsets(instruction: Instruction, offsets: Weights) -> Instruction:
     return replace(instruction, weights=instruction.weights | moved(instruction.weights, offsets))
 
 
-def from_global(reply: Reply, offsets: Weights) -> None:
-    """Measure an update from the global tensors, and not from those that the client began with."""
-    reply.update |= {name: reply.update[name].cpu() + own for name, own in offsets.items() if name in reply.update}
-
-
 def next_offsets(offsets: Weights, terms: Terms, holders: Holders) -> Weights:
-    """What has joined a sum is no longer kept."""
+    """A tensor that others change too is the global one again, as its offset would stand out in a sum."""
     changed = {str(slot.path[1]): slot for slot in terms if slot.path[0] == UPDATE}
     lone = {name: cast(Tensor, terms[slot].values) for name, slot in changed.items() if holders.counts[slot] == 1}
-    return {name: offset for name, offset in offsets.items() if name not in changed} | lone
+    kept = {name: offset for name, offset in offsets.items() if name not in changed}
+    return kept | {name: offsets[name] + change if name in offsets else change for name, change in lone.items()}

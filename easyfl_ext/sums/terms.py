@@ -35,7 +35,7 @@ def require_done(reply: Reply) -> None:
     if reply.status != "done":
         raise TrainingError(
             f"Client '{reply.cid}' returned NaN or infinity, and a masked sum cannot leave a client out. "
-            "Try a lower learning rate (client.optimizer.lr), or client.clip_grad."
+            "Start a new run with a lower learning rate (client.optimizer.lr), or client.clip_grad."
         )
 
 
@@ -62,7 +62,9 @@ def training_reply(total: Vector, holders: Holders, zeros: dict[str, Tensor]) ->
     reply = Reply("", update=dict(zeros) if has_updates else {}, buffer_weight=1.0)
     reply.tracked = _figures("tracked", total, holders)
     weights = {slot.path[1]: float(total.tensor(slot)) for slot in total.places if slot.path[0] == "weight"}
-    if weights and max(weights.values()) < LEAST_WEIGHT:
+    # Buffers are summed in float64, and weigh apart.
+    narrow = [weights[slot.path[1]] for slot in total.places if slot.path[0] == UPDATE and not slot.is_wide]
+    if narrow and max(narrow) < LEAST_WEIGHT:
         raise TrainingError(
             f"The clients' aggregation_weight sums to less than {LEAST_WEIGHT:.0e}, too little for the rounding of a "
             f"masked sum. Scale it up, {_PLAIN}"
@@ -85,7 +87,7 @@ def of_test(reply: Reply, rows: int, objective: Objective, spec: DataSpec) -> Te
     terms = _flag("evaluated") | _of_figures("tracked", reply.tracked)
     for key in (tag_of(STRAYS, task) for task in objective.tasks):
         terms |= _flag(STRAYS, key) if measured.tallies.pop(key, 0) else {}
-    for kind in figures.withheld_evidence([measured], objective):
+    for kind in sorted(figures.withheld_evidence([measured], objective)):
         terms |= _flag("withheld", kind)
     # Nobody knows yet whether another client withholds its evidence.
     figures.add_own_values(measured, rows, objective, {score.evidence for *_, score in figures.scores(objective)})

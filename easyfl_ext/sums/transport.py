@@ -95,7 +95,7 @@ class SummedSimulation(Summed, Simulation):
         for members in filter(None, parties):
             own = offsets[members[0]]
             turns = self._trained if is_training else self._tested
-            found |= {reply.cid: (reply, part) for reply, part in turns(_with(download, own), members, own, repeats)}
+            found |= {reply.cid: (reply, part) for reply, part in turns(_with(download, own), members, repeats)}
         replies, parts = zip(*(found.get(cid, (Reply(cid), {})) for cid in cids), strict=True)
         holders = Holders.of([[slot.text for slot in part] for part in parts])
         total = Vector(holders.summed)
@@ -118,18 +118,13 @@ class SummedSimulation(Summed, Simulation):
         plan, kept = self._plan, self._offsets.get(cid, {})
         return lone.in_present_shape(kept, download.instruction, plan.model, plan.server_class.restore_architecture)
 
-    def _trained(
-        self, download: ReceivedModel, cids: Sequence[str], offsets: Weights, repeats: float
-    ) -> Iterator[tuple[Reply, Terms]]:
+    def _trained(self, download: ReceivedModel, cids: Sequence[str], repeats: float) -> Iterator[tuple[Reply, Terms]]:
         for chunk in Simulation.train(self, download, cids, SingleUploads(), repeats):
             for reply in map(chunk.total.restore, chunk.replies):
                 terms.require_done(reply)
-                lone.from_global(reply, offsets)
                 yield reply, terms.of_training(reply, download.layout)
 
-    def _tested(
-        self, download: ReceivedModel, cids: Sequence[str], offsets: Weights, repeats: float
-    ) -> Iterator[tuple[Reply, Terms]]:
+    def _tested(self, download: ReceivedModel, cids: Sequence[str], repeats: float) -> Iterator[tuple[Reply, Terms]]:
         plan, split = self._plan, download.instruction.split
         holders = set(self.clients(split))
         asked = [cid for cid in cids if cid in holders and self.size(cid, split)]

@@ -20,6 +20,7 @@ from easyfl_ext.deploy.server import resume, serve
 from easyfl_ext.sums.fixed_point import Vector
 from easyfl_ext.sums.holders import Holders
 from tests.deploy.in_process import AS_DEPLOYED, SIZES, UNMASKED, InProcess, answer_of, deployed, with_request
+from tests.deploy.test_gate import STUDY, hospitals, patients
 from tests.sums.test_simulation import SUMS, register_a_task_of_one_client
 from tests.support import BASE, assert_identical, assert_same_run, client_data, register_problem, run, seeded_model
 
@@ -117,24 +118,76 @@ def test_a_site_answers_a_round_once_across_a_kill_too(one_round):
     call, words = calls["a"]
     for _ in range(2):
         assert ask(link, call, in_round(0))[1] == words
-        answer, vector = ask(link, call, in_round(0, 1e-3))
-        assert "another answer" in answer.reason and not vector
+        # Nor does it tell, of other weights, which tensors they would change.
+        for change in (in_round(0, 1e-3), lambda *both: (in_round(0, 1e-3)(*both), both[0].holders.clear())):
+            answer, vector = ask(link, call, change)
+            assert "other weights" in answer.reason and not vector and not answer.slots
         link.restart("a")
 
 
 @pytest.mark.slow
-def test_a_site_whose_turn_does_not_repeat_sends_no_second_vector_under_the_same_mask():
+@pytest.mark.parametrize("varies", ["figures", "weights"])
+def test_a_turn_that_does_not_repeat_never_gives_a_second_vector(varies):
     class Erratic(BaseClient):
-        def post_test(self):
-            self.track("luck", next(draws))
+        def post_train(self):
+            self.track("seconds", next(draws))
+            self.model.head.bias.data += next(draws) * (varies == "weights")
 
     draws = iter(range(99))
     register_problem(sizes=SIZES)
     easyfl_ext.register_client(Erratic)
     serve(BRIEF, link := wary_sites())
     link.restart("a")
-    answer, vector = ask(link, masked_calls(link, "test")["a"][0], lambda *_: None)
-    assert "another answer" in answer.reason and not vector
+    call, words = masked_calls(link)["a"]
+    answer, vector = ask(link, call, lambda *_: None)
+    assert vector == words if varies == "figures" else ("another answer" in answer.reason and not vector)
+
+
+@pytest.mark.slow
+def test_a_site_tests_few_models_in_a_round_and_sits_out_no_training(one_round):
+    link, calls = one_round
+    call = masked_calls(link, "test")["a"][0]
+    assert [bool(ask(link, call, in_round(0, shift))[1]) for shift in (1, 2, 3, 4)] == [True, True, True, False]
+
+    def without_a_batch(request, fields):
+        in_round(1)(request, fields)
+        fields["conf"].update(batch_size=15, drop_last=True)
+
+    assert "no row" in ask(link, calls["a"][0], without_a_batch)[0].reason
+
+
+@pytest.mark.slow
+def test_what_one_site_has_kept_never_joins_a_sum():
+    class Early(BaseClient):
+        def post_train(self):
+            shift = 1e-6 if self.conf.round_id else 5.0 * (self.cid == "c")
+            self.model.head.bias.data = self.start + shift
+
+        def pre_train(self):
+            self.start = self.model.head.bias.detach().clone()
+
+    initial, _ = register_problem(sizes=SIZES)
+    easyfl_ext.register_client(Early)
+    result = serve({**BRIEF, "server.rounds": 2}, wary_sites())
+    assert (result.model.head.bias - initial.head.bias).abs().max() < 1e-5
+
+
+@pytest.mark.slow
+def test_a_site_that_keeps_its_own_rate_is_in_no_sum_of_tiny_updates():
+    register_problem(sizes=SIZES)
+    with pytest.raises(ConfigError, match=r"has optimizer\.lr=0\.1"):
+        serve({**BRIEF, "client.optimizer.lr": 1e-6}, wary_sites(**{"client.optimizer.lr": 0.1}))
+    serve(BRIEF, link := wary_sites(**{"client.optimizer.lr": 0.1, "client.batch_size": 5}))
+    answer, vector = ask(link, masked_calls(link)["a"][0], lambda _, own: own["conf"]["optimizer"].update(lr=1e-6))
+    assert answer.status == "declined" and not vector
+
+
+@pytest.mark.slow
+def test_a_private_run_without_masks_gets_no_statistics_of_a_table_on_the_servers_word():
+    private = {"unit": "sample", "epsilon": 3, "clip_norm": 1, "public_statistics": True}
+    link = hospitals({"north": patients()}, own={"north": {"site.shares_updates": False}})
+    with pytest.raises(ConfigError, match="means and deviations"):
+        serve({**STUDY, "privacy": private}, link)
 
 
 @pytest.mark.slow

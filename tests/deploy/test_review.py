@@ -9,6 +9,7 @@ from easyfl_ext import ConfigError
 from easyfl_ext.cli import main
 from easyfl_ext.deploy.server import resume, serve
 from easyfl_ext.deploy.studies import Studies
+from tests.algorithms.mas.mas_support import register_tasks
 from tests.deploy.in_process import SIZES, InProcess, answer_of, with_request
 from tests.deploy.test_gate import STUDY, column, hospitals, patients
 from tests.support import BASE, register_problem
@@ -118,3 +119,14 @@ def test_a_decision_needs_the_id_of_a_study_that_is_there(capsys):
         main(["deploy", "review", *words]) for words in (["site"], ["site", "--approve"], ["site", "1a"], ["."])
     ] == [0, 2, 2, 2]
     assert re.search(r"(?s)Name the study.*no study '1a'.*neither", capsys.readouterr().err)
+
+
+@pytest.mark.slow
+def test_mas_needs_one_approval_whatever_the_run_is_called():
+    register_tasks()
+    link = InProcess(
+        {name: {"site.client": name, "site.approval": "manual" if name == "p" else "auto"} for name in "pqr"}
+    )
+    decided = reviewing(link, "p", "--approve")
+    serve({**BASE, "algorithm": "mas", "mas.merge_rounds": 1, "task_id": "studies"}, link)
+    assert [study.id for study in Studies(Path("sites/p")).all()] == decided and len(decided) == 1

@@ -57,6 +57,7 @@ class MASOptions:
 
 
 class MASServer(BaseServer):
+    varied_keys = ("lookahead",)
     on_device = self_contained = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
