@@ -77,7 +77,7 @@ def _decoder_shares(runtime: TurnEnvironment, download: ReceivedModel, cid: str)
     """For each tensor of an optional task's decoder, the share of the client's samples that have the task."""
     shares = {}
     for task, share in runtime.task_shares(cid).items():
-        names = download.decoder_tensors.get(task) or runtime.objective.decoders.get(task, ())
+        names = download.decoder_tensors.get(task) or runtime.objective.decoders.get(task) or []
         shares.update(dict.fromkeys(names, float(share > 0) if runtime.weighs_equally else share))
     return shares
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -87,7 +87,8 @@ class _DealtSamples(Samples):
         return len(self.base)
 
     def fetch(self, rows: Tensor) -> Batch:
-        (x, y, *rest), owners = self.base.fetch(rows), self.owners[rows.cpu()]
+        x, y, *rest = cast("tuple[Any, ...]", self.base.fetch(rows))
+        owners = self.owners[rows.cpu()]
         targets = dict(cast(Mapping[str, Tensor], y))
         for task in self.held.keys() & targets.keys():
             if not isinstance(targets[task], Tensor) or len(targets[task]) != len(rows):

@@ -150,7 +150,7 @@ class Site:
         with as_begun(terms, self._folder):
             run = self._run_under(terms)
             if request.step == "build":
-                return replace(describe(run.plan, terms.settings), tasks=None if terms.is_masked else run.tasks())
+                return replace(describe(run.plan, terms.settings), tasks=run.tasks())
             if request.expected:
                 require_like(parsed(Description, request.expected), describe(run.plan, terms.settings))
             if request.step == "turn":
@@ -249,7 +249,7 @@ class Site:
             self._run = None
             conf = self._config.with_settings(terms.settings)
             share, identity = self._share(terms, conf), self._admit(terms, conf)
-            masking = identity and Masking(self._folder / KEYS, self.name, identity, terms)
+            masking = Masking(self._folder / KEYS, self.name, identity, terms) if identity else None
             try:
                 run = SiteRun(self._config, conf, terms, share, self._folder, masking)
             except Conflicts as error:

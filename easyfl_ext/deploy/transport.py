@@ -230,7 +230,8 @@ class Sites(Transport):
                 requests[site] = pack(request, messages.encode(self._for_sites(sent)))
             else:
                 # Equal requests, as under masks, are held once.
-                requests[site] = packed[header] = packed.get(header := pack(request)) or pack(request, message)
+                header = pack(request)
+                requests[site] = packed[header] = packed.get(header) or pack(request, message)
         return requests
 
     def _for_sites(self, instruction: Instruction) -> Instruction:

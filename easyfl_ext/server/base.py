@@ -409,7 +409,7 @@ class BaseServer(EasyFLServer):
         return self._uploads().tracked.sums()
 
     def client_tasks(self, cid: str) -> Sequence[str]:
-        """The tasks that a client has training labels for. In a private run, and under masked sums, it gives all."""
+        """The tasks that a client has training labels for. In a private run it gives all."""
         return self._run_context.tasks_of(cid)
 
     def ask_clients(self, question: str, clients: Iterable[ClientHandle], whole: bool = False) -> dict[str, Tree]:

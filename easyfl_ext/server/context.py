@@ -7,7 +7,7 @@ from torch import nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
-from easyfl_ext.conflicts import Combination
+from easyfl_ext.conflicts import Combination, Setting
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.inspection import lacks_consent, overrides
 from easyfl_ext.needs import Need
@@ -67,7 +67,9 @@ class RunContext:
     def leave_out_decoders(self, download: ReceivedModel, cids: Iterable[str]) -> None:
         """Take from each client's part of a download for training the decoders that its turn has no use for."""
         instruction, client = download.instruction, self.client_class
-        if not self.objective.is_multi_task or instruction.wants_weights or predates(3):
+        # Masks cancel only where all clients get the same instruction.
+        is_common = instruction.wants_weights or Setting.MASKS in self.combination.traits
+        if not self.objective.is_multi_task or is_common or predates(3):
             return
         # Held-out rows may have further tasks, and a personal model must answer for them.
         is_tested = instruction.conf["local_test"] or overrides(client, BaseClient, "personalize")

@@ -193,7 +193,7 @@ def _rounded(slot: Slot, term: Term, parties: int) -> np.ndarray | list[int]:
     bound, values = ((1 << 8 * size - 1) - 1) // parties, term.values
     if not isinstance(values, Tensor):
         numbers = [round(value * (1 << fraction)) for value in values]
-        ends = [min(numbers), max(numbers)]
+        ends: list[float] = [min(numbers), max(numbers)]
     else:
         if slot.kind != "int64":
             values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values

@@ -69,7 +69,8 @@ def training_reply(total: Vector, holders: Holders, zeros: dict[str, Tensor]) ->
             f"The clients' aggregation_weight sums to less than {LEAST_WEIGHT:.0e}, too little for the rounding of a "
             f"masked sum. Scale it up, {_PLAIN}"
         )
-    for path in holders.flags("zero"):
+    lone = {slot.path for slot in holders.lone}
+    for path in (path for path in holders.flags("zero") if path not in lone):
         _put(reply.extras, path[1:], zeros[str(path[-1])])
     for slot in total.places:
         if slot.path[0] == UPDATE:
@@ -129,7 +130,7 @@ def _has_nonzero(values: Tensor) -> bool:
     return any(part.any() for part in values.flatten().split(2**16))
 
 
-def _flag(*path: str) -> Terms:
+def _flag(*path: str | int) -> Terms:
     return term((FLAG, *path), [])
 
 

@@ -34,9 +34,6 @@ class Summed(Transport):
     def add_up(self, download: ReceivedModel, repeats: float) -> tuple[Vector, Holders, list[Reply]]:
         """The sum of all clients' terms, and what each may tell beside them: its size, its batches and its warnings."""
 
-    def tasks(self, cid: str) -> None:
-        """Masks cancel only where all clients get the same instruction."""
-
     def check(self, reply: Reply, download: ReceivedModel) -> None:
         """Raise if the sum is of no use."""
 

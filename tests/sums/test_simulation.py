@@ -80,17 +80,17 @@ def test_r2_is_that_of_the_pooled_rows():
     assert result.metrics["test/r2/a"] == pytest.approx(r2_score(truth, result.model(x)["a"].detach()), abs=1e-6)
 
 
-def register_a_task_of_one_client():
-    """Only the client p has the task c."""
+def register_a_task_of_one_client(lacking="qr"):
+    """Only the client p has the task c, unless fewer are `lacking` it."""
     parts = task_data(), task_data(seed=1)
-    for own in (part[cid] for part in parts for cid in "qr"):
+    for own in (part[cid] for part in parts for cid in lacking):
         own["y"]["c"] = torch.full_like(own["y"]["c"], math.nan)
     easyfl_ext.register_model(model := seeded_model(TaskNet))
     easyfl_ext.register_dataset(*map(FederatedTensorDataset, parts))
     return model
 
 
-@pytest.mark.parametrize("algorithm", mostly_slow(("fedavg", "mas"), ("fedavg",)))
+@pytest.mark.parametrize("algorithm", mostly_slow(("fedavg", "mas", "scaffold"), ("fedavg",)))
 def test_a_tensor_that_one_client_alone_trains_stays_with_it_and_goes_on_learning(algorithm):
     initial = register_a_task_of_one_client()
     settings = {"algorithm": algorithm, **BY_CLIENTS, "mas.merge_rounds": 1, "mas.groups": [["a"], ["b", "c"]]}
@@ -134,3 +134,10 @@ def test_what_the_sum_cannot_hold_stops_the_run(factor, weight, cause):
     easyfl_ext.register_client(Odd)
     with pytest.raises(TrainingError, match=cause):
         run(SUMS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "feddyn"])
+def test_a_decoder_is_averaged_over_the_clients_with_its_task(algorithm):
+    register_a_task_of_one_client(lacking="r")
+    assert_close(run({"algorithm": algorithm, **SUMS}), run({"algorithm": algorithm}))
