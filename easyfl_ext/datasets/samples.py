@@ -1,5 +1,6 @@
 """Indexable pools of samples, read a batch at a time."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
@@ -13,9 +14,11 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 from easyfl_ext.datasets.collation import Collation, UnequalSamplesError
 from easyfl_ext.errors import DataError
 from easyfl_ext.seeding import preserved_streams
-from easyfl_ext.tasks.labels import blank_targets, with_blanks
+from easyfl_ext.tasks.labels import blank_targets, is_nan, with_blanks
 from easyfl_ext.tasks.nested import Batch, Target, list_tensors, map_tensors
 
+#: The first sample of so many clients is looked at for missing tasks, and so many from all over a split.
+_SURVEYED_CLIENTS, _SPREAD_SAMPLES = 2000, 256
 #: A function of one sample's input, or of its target.
 Transform = Callable[..., object]
 
@@ -128,19 +131,20 @@ class TorchSamples(Samples):
         targets = with_blanks(y, self.blanks)
         return x, targets | {task: torch.as_tensor(targets[task]).to(like) for task, like in self.blanks.items()}, *rest
 
-    def complete_tasks(self, rows: Iterable[int]) -> None:
-        """Where the samples at `rows` are pairs that differ in their tasks, give every sample all of them."""
-        found = []
+    def complete_tasks(self, clients: Iterable[Tensor]) -> None:
+        """Where some samples of these clients' rows are pairs that differ in their tasks, give every sample all."""
+        # A user's collate_fn gets the samples as they are.
+        if self.collation != Collation():
+            return
+        found, held = [], [rows for rows in clients if len(rows)] or [torch.arange(len(self))]
         # A sample that cannot be read is for the turn that needs it to report, or to skip.
         with preserved_streams(), suppress(Exception):
-            for row in rows:
+            for row in torch.cat(held)[surveyed_rows(map(len, held), sum(map(len, held)))].tolist():
                 found.append(default_convert(dict(self.dataset[row][1].items())))
         numeric = [{task: torch.as_tensor(own) for task, own in y.items() if _is_numeric(own)} for y in found]
         blanks = blank_targets(numeric)
         self.blanks = {
-            task: blank
-            for task, blank in blanks.items()
-            if not all(task in y and not y[task].isnan().all() for y in numeric)
+            task: blank for task, blank in blanks.items() if not all(task in y and not is_nan(y[task]) for y in numeric)
         }
 
     def sample(self, row: int) -> object:
@@ -164,6 +168,13 @@ class TorchSamples(Samples):
 
     def _listed_labels(self) -> Tensor | None:
         return _listed_labels(self.dataset) if self.collation == Collation() else None
+
+
+def surveyed_rows(sizes: Iterable[int], total: int) -> Tensor:
+    """Where to look for missing tasks among clients' samples that are read lazily, and that lie end to end."""
+    spread = torch.linspace(0, total - 1, min(total, _SPREAD_SAMPLES), dtype=torch.long)
+    starts = torch.tensor([0, *itertools.islice(sizes, _SURVEYED_CLIENTS)]).cumsum(0)
+    return torch.cat([spread, starts[starts < total]]).unique()
 
 
 def _is_numeric(value: object) -> bool:

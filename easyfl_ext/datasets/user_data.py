@@ -174,7 +174,7 @@ def as_bundle(value: object) -> DataBundle:
         if isinstance(data, FederatedTensorDataset | FederatedTorchDataset):
             check_client_ids(data.users, 'Give each split apart, as in register_dataset(data["train"], data["test"])')
         if isinstance(data, IndexedDataset) and isinstance(data.pool, TorchSamples):
-            data.pool.complete_tasks(int(rows[0]) for rows in data.rows.values() if len(rows))
+            data.pool.complete_tasks(data.rows.values())
     if collation != Collation() and not any(isinstance(data, FederatedTorchDataset) for data in splits.values()):
         raise DataError(
             "target and collate_fn are for a torch Dataset's samples, and this data has its x and y already. "

@@ -15,14 +15,15 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.missing_tasks import deal_tasks
-from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.datasets.samples import TensorSamples, surveyed_rows
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.planning.choices import is_built_in_data
 from easyfl_ext.planning.targets import first_batch, present_tasks
 from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.decoders import decoder_paths
-from easyfl_ext.tasks.gaps import is_present, with_gaps
+from easyfl_ext.tasks.gaps import is_filled, is_present, with_gaps
+from easyfl_ext.tasks.labels import IGNORED
 from easyfl_ext.tasks.nested import Batch, Target, entry, list_tensors
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.gradients import gradients_of, trainable
@@ -30,8 +31,8 @@ from easyfl_ext.version import predates
 from easyfl_ext.weights.named import ModelCopier, floating_type, named_tensors
 
 logger = logging.getLogger(__name__)
-#: Of a split that is read lazily, the first sample of so many clients is looked at, and so many from all over it.
-_CLIENTS, _SPREAD_SAMPLES = 2000, 256
+#: Where a task has other amounts below this, -100 is an amount too, and marks no gap.
+_NEAR_IGNORED = -50
 
 
 def with_dealt_tasks(data: DataBundle, names: list[str], conf: DictConfig, seed: int) -> tuple[DataBundle, list[str]]:
@@ -50,24 +51,32 @@ def allow_gaps(objective: Objective, data: DataBundle, dealt: list[str], conf: D
     """Let the tasks that some sample lacks pass over it."""
     if dealt and set(dealt) != objective.tasks.keys():
         raise ConfigError("The model lacks some of the tasks that data.tasks_per_client deals. Set client.tasks.")
-    lacking = set(dealt)
+    tasks, by_nan, by_label, reaching = objective.tasks, set(dealt), set[str](), set[str]()
     # A built-in data set says itself which of its tasks are optional.
-    if objective.is_multi_task and not (dealt or is_built_in_data(conf) or predates(3)):
-        label, tasks = conf.data.ignored_label, objective.tasks
+    if objective.is_multi_task and not (is_built_in_data(conf) or predates(3)):
+        label = conf.data.ignored_label
         # Beside classes, the label is theirs alone: as an amount, 0 or -1 may mean what it says.
         if label is not None and not any(label in task.ignored for task in tasks.values()):
             tasks.update({name: replace(task, ignored=(*task.ignored, label)) for name, task in tasks.items()})
-        ignored = {name: task.ignored for name, task in tasks.items() if not task.optional}
-        splits = {id(split): split for name in SPLITS if (split := getattr(data, name)) is not None}
         with seeded(conf.seed, "tasks"):
-            for y in (y for split in splits.values() for y in _surveyed(split)):
-                targets = {
-                    name: target for name in ignored if isinstance(target := entry(y, name), Tensor) and target.numel()
-                }
-                lacking |= {name for name, target in targets.items() if not is_present(target, ignored[name]).all()}
-        if lacking:
+            for name, target in _targets(data, [name for name, task in tasks.items() if not task.optional]):
+                if not is_filled(target).all():
+                    by_nan.add(name)
+                if not is_present(target, tasks[name].ignored).all():
+                    by_label.add(name)
+                is_amount = target.is_floating_point() and not tasks[name].ignored
+                if is_amount and ((target < _NEAR_IGNORED) & (target != IGNORED)).any():
+                    reaching.add(name)
+        if lacking := (by_nan | by_label - reaching) - set(dealt):
             logger.info("Some samples lack %s, and count only in their other tasks.", ", ".join(sorted(lacking)))
-    objective.tasks.update({name: with_gaps(objective.tasks[name]) for name in lacking})
+    tasks.update({name: with_gaps(tasks[name], name in reaching) for name in by_nan | by_label - reaching})
+
+
+def _targets(data: DataBundle, tasks: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    """Batches of these tasks' targets, from every split."""
+    splits = {id(split): split for name in SPLITS if (split := getattr(data, name)) is not None}
+    for y in itertools.chain.from_iterable(map(_surveyed, splits.values())):
+        yield from ((name, own) for name in tasks if isinstance(own := entry(y, name), Tensor) and own.numel())
 
 
 def _surveyed(data: FederatedDataset) -> Iterator[Target]:
@@ -80,10 +89,8 @@ def _surveyed(data: FederatedDataset) -> Iterator[Target]:
     if isinstance(source, TensorSamples) and source.decode is None:
         yield source.y
         return
-    samples, users = data.samples(), data.users
-    spread = torch.linspace(0, len(samples) - 1, min(len(samples), _SPREAD_SAMPLES), dtype=torch.long)
-    starts = torch.tensor([0, *(data.size(users[at]) for at in range(min(len(users), _CLIENTS)))]).cumsum(0)
-    for row in torch.cat([spread, starts[starts < len(samples)]]).unique().split(1):
+    samples = data.samples()
+    for row in surveyed_rows(map(data.size, data.users), len(samples)).split(1):
         # A sample that cannot be read is for the turn that needs it to report, or to skip.
         with suppress(Exception):
             yield samples.fetch(row)[1]

@@ -22,9 +22,14 @@ def is_present(target: Tensor, ignored: Collection[int] = ()) -> Tensor:
     return (with_ignored_as(target, ignored) != IGNORED).reshape(len(target), -1).any(1)
 
 
-def with_gaps(task: Task) -> Task:
+def is_filled(target: Tensor) -> Tensor:
+    """The same for amounts among which -100 means what it says."""
+    return ~target.isnan().reshape(len(target), -1).all(1)
+
+
+def with_gaps(task: Task, only_nan: bool = False) -> Task:
     """The task with a loss over the samples that have its target, which is zero where none has."""
-    present = partial(is_present, ignored=task.ignored)
+    present = is_filled if only_nan else partial(is_present, ignored=task.ignored)
     if task.loss in _MEAN_ERRORS:
         task = replace(task, loss=_ErrorsOfPresent(task.loss, (), present=present))
     elif task.loss is segmentation_loss:

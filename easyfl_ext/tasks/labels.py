@@ -42,18 +42,18 @@ def blank_targets(targets: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     for task, target in (entry for y in targets for entry in y.items()):
         if task not in known:
             examples[task] = target
-            known |= set() if _is_nan(target) else {task}
+            known |= set() if is_nan(target) else {task}
     return {task: without_rows(target[None], torch.tensor([True]))[0] for task, target in examples.items()}
 
 
 def with_blanks(y: Mapping[str, Any], blanks: Mapping[str, Tensor]) -> dict[str, Any]:
     """`y` with a blank for each task that it leaves out or has only NaN for, which would make floats of labels."""
-    return {**blanks, **{task: target for task, target in y.items() if task not in blanks or not _is_nan(target)}}
+    return {**blanks, **{task: target for task, target in y.items() if task not in blanks or not is_nan(target)}}
 
 
-def _is_nan(target: object) -> bool:
+def is_nan(target: object) -> bool:
     values = torch.as_tensor(target)
-    return values.is_floating_point() and bool(values.isnan().all())
+    return values.is_floating_point() and values.numel() > 0 and bool(values.isnan().all())
 
 
 def count_labelled(target: Tensor, ignored: Collection[int] = ()) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError
+from easyfl_ext.datasets.user_data import as_bundle
 from easyfl_ext.tasks.gaps import with_gaps
 from easyfl_ext.tasks.taskonomy import CHANNELS, taskonomy_tasks
 from tests.support import assert_identical, run
@@ -130,6 +131,39 @@ def test_an_image_loss_with_gaps_is_that_of_the_other_samples(name):
     got, expected = with_gaps(task).loss(output, lacking, *mask), task.loss(*(t[1::2] for t in (output, target, *mask)))
 
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, output)) for loss in (got, expected)))
+
+
+@pytest.mark.parametrize("has_gap", [False, True])
+def test_minus_100_is_a_real_amount_where_other_amounts_come_near_it(has_gap):
+    x, y = rows(4)
+    y["size"] = torch.tensor([[-100.0], [-92.0], [-60.0], [math.nan if has_gap else -70.0]])
+    easyfl_ext.register_dataset({"a": {"x": x, "y": y}}, {"x": x, "y": y})
+    easyfl_ext.register_model(Heads)
+
+    result = run({**STEP, "client.optimizer": {"lr": 1e-4}})
+
+    squares = (result.model(x)["size"] - y["size"]).square()
+    assert result.metrics["test/loss/size"] == pytest.approx(squares.nanmean().item())
+
+
+def test_any_sample_of_a_dataset_may_leave_a_key_out():
+    x, y = rows(8)
+    samples = [(x[at], {task: y[task][at] for task in y if (task, at) != ("size", 7)}) for at in range(8)]
+    easyfl_ext.register_dataset({"a": samples}, samples)
+    easyfl_ext.register_model(Heads)
+
+    result = run(STEP)
+
+    loss = functional.mse_loss(result.model(x[:7])["size"], y["size"][:7])
+    assert result.metrics["test/loss/size"] == pytest.approx(loss.item())
+
+
+def test_an_empty_target_is_no_gap():
+    samples = [(torch.zeros(4), {"boxes": torch.ones(count, 4)}) for count in (0, 2)]
+
+    data = as_bundle(({"a": samples[:1], "b": samples[1:]}, None)).train
+
+    assert data.samples("a").fetch(torch.tensor([0]))[1]["boxes"].shape == (1, 0, 4)
 
 
 def test_nan_in_a_part_of_a_target_is_still_refused():
