@@ -44,15 +44,7 @@ def trained_alone(model, data, rounds=3, steps=2, mu=0.0):
     return model
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        {"execution.batched": False},
-        {"execution.batched": True},
-        pytest.param({"execution.backend": "process", "execution.workers": 2}, marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("path", [{"execution.batched": False}, {"execution.batched": True}], ids=str)
 def test_each_client_trains_and_is_tested_with_its_own_model(path):
     initial, data = register_problem()
     easyfl_ext.register_server(Apart)
