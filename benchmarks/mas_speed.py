@@ -21,6 +21,8 @@ REPOSITORY = Path(__file__).parents[1]
 def run(tree: Path, folder: Path, settings: list[str]) -> list[float]:
     """The whole command's seconds, those of its rounds, and the test loss."""
     place = [f"tracking.log_dir={folder.parent}", f"task_id={folder.name}"]
+    # The earlier commit's config has no other measure.
+    settings = ["mas.measure=lookahead"] * (tree == REPOSITORY) + settings
     command = [sys.executable, "-m", "easyfl_ext", "run", "configs/mas_multi_fashion.yaml", *place, *settings]
     started = time.perf_counter()
     subprocess.run(command, cwd=tree, env={**os.environ, "PYTHONPATH": str(tree)}, check=True, capture_output=True)

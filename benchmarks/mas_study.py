@@ -85,15 +85,19 @@ def methods(sets: list[str]) -> str:
         return "It needs --qm8."
     settings: dict[str, Tree] = {
         "all-in-one": ALL_IN_ONE,
-        **{f"MAS, {measure}": {"mas.measure": measure} for measure in MEASURES},
+        "MAS": {"mas.measure": "updates"},
         "a model a task": {**UNMEASURED, "mas.groups": [[task] for task in tasks_of("qm8")], "mas.merge_rounds": 0},
     }
     # Seed by seed, so that a slow spell of the machine falls on all alike.
-    by_seed, rows = [{name: summary("qm8", seed, own) for name, own in settings.items()} for seed in SEEDS], []
+    by_seed, rows = (
+        [{name: summary("qm8", seed, own) for name, own in settings.items()} for seed in SEEDS],
+        list[list[object]](),
+    )
     for name in settings:
         time = median(runs[name]["cpu_seconds"] / runs["all-in-one"]["cpu_seconds"] for runs in by_seed)
         rows.append([name, spread([figure("qm8", [runs[name]]) for runs in by_seed]), f"{time:.2f}"])
-    return table(["method", "loss", "time"], rows)
+    alone = [outcome("qm8", seed, [[task] for task in tasks_of("qm8")]) for seed in SEEDS]
+    return table(["method", "loss", "time"], [*rows, ["the same, after the merged rounds", spread(alone), None]])
 
 
 def ranks(sets: list[str]) -> str:

@@ -14,5 +14,6 @@ server:
 client:
   batch_size: 32
 mas:
+  measure: updates
   splits: 2
   merge_rounds: 12

@@ -8,4 +8,5 @@ server:
 client:
   task_str: sdnkt
 mas:
+  measure: updates
   splits: 2
