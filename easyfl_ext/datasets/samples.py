@@ -136,10 +136,11 @@ class TorchSamples(Samples):
         # A user's collate_fn gets the samples as they are.
         if self.collation != Collation():
             return
-        found, held = [], [rows for rows in clients if len(rows)] or [torch.arange(len(self))]
+        found, held = [], [rows for rows in clients if len(rows)]
         # A sample that cannot be read is for the turn that needs it to report, or to skip.
         with preserved_streams(), suppress(Exception):
-            for row in torch.cat(held)[surveyed_rows(map(len, held), sum(map(len, held)))].tolist():
+            places = surveyed_rows(map(len, held), sum(map(len, held)) or len(self))
+            for row in (torch.cat(held)[places] if held else places).tolist():
                 found.append(default_convert(dict(self.dataset[row][1].items())))
         numeric = [{task: torch.as_tensor(own) for task, own in y.items() if _is_numeric(own)} for y in found]
         blanks = blank_targets(numeric)
