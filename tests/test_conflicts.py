@@ -163,6 +163,7 @@ def read_in_a_helper(server):
         (lambda self: self.test_data, "test_data", True),
     ],
 )
+@pytest.mark.wide
 def test_a_private_server_is_stopped_at_what_it_did_not_declare(use, reason, is_logging):
     register_problem()
     easyfl_ext.register_server(type("Own", (BaseServer,), {"post_train": use}))
@@ -187,6 +188,7 @@ def test_a_private_server_is_stopped_at_what_it_did_not_declare(use, reason, is_
         (lambda self: self.train_loss, "train_loss"),
     ],
 )
+@pytest.mark.wide
 def test_a_client_that_goes_round_dp_sgd_is_stopped_before_it_uploads(use, name):
     register_problem()
     settings = SAMPLE | {"privacy.vectorized": False, "client.local_test": True, "server.rounds": 1}

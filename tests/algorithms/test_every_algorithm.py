@@ -91,6 +91,7 @@ class Awkward(nn.Module):
         if norm or name != "fedbn"
     ],
 )
+@pytest.mark.wide
 def test_batch_norm_and_tied_frozen_and_unused_parameters(algorithm, norm):
     initial, _ = register_problem(seeded_model(Awkward, norm=norm))
     # Without BatchNorm, the algorithms that can take the batched path do.
@@ -135,6 +136,7 @@ NOT_AVERAGING = {"centralized", "fedasync", "fedbn", "fedproto", "lgfedavg", "lo
 @pytest.mark.parametrize(
     "algorithm", mostly_slow(sorted(set(CLASSIFICATION_ALGORITHMS) - NOT_AVERAGING), QUICK_ALGORITHMS)
 )
+@pytest.mark.wide
 def test_statistics_are_averaged_by_size_and_no_correction_touches_them(algorithm):
     _, data = register_problem(seeded_model(NormFirst))
     pooled_mean = sum(own["x"].mean(0) * SIZES[cid] for cid, own in data.items()) / sum(SIZES.values())
@@ -199,6 +201,7 @@ def test_heads_never_reach_the_server(algorithm, keeps):
 
 
 @pytest.mark.parametrize(("algorithm", "numbers"), [("fedavg", 43), ("ditto", 43), ("scaffold", 86), ("local", 0)])
+@pytest.mark.wide
 def test_bytes_up_counts_what_is_sent(algorithm, numbers):
     register_problem()
 

@@ -21,7 +21,7 @@ from easyfl_ext import BaseClient, BaseServer, ConfigError, DataError, registry
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.server import MODEL
 
-COUNT, QUICK = int(os.environ.get("MIXES", 60)), range(10, 14)
+COUNT, QUICK = int(os.environ.get("MIXES", 60)), range(11, 13)
 SHARD, SHARDS = map(int, os.environ.get("MIXES_SHARD", "0/1").split("/"))
 #: An export to ONNX costs more than the rest of a mix, so one in so many makes it.
 ONNX_EVERY = 40

@@ -112,6 +112,7 @@ def test_extending_stretches_a_poly_schedule_and_leaves_the_phases_of_mas(tmp_pa
 
 
 @pytest.mark.parametrize("change", ["model=mlp", "algorithm=fedavg", "data.alpha=2", "seed=1", "feddyn.alpha=1"])
+@pytest.mark.wide
 def test_a_change_that_would_corrupt_the_run_is_refused(change):
     register_problem()
     folder = broken_run()

@@ -218,6 +218,7 @@ def register_loss(loss, way):
 
 @pytest.mark.parametrize("way", ["task", "load_loss_fn", "compute_loss"])
 @pytest.mark.parametrize("name", COUPLING)
+@pytest.mark.wide
 def test_a_loss_that_couples_samples_is_refused(name, way):
     with pytest.raises(ConfigError, match=r"couples a batch's samples.*privacy.loss_per_sample"):
         run(register_loss(COUPLING[name], way))

@@ -168,6 +168,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.wide
 def test_anything_else_is_refused_by_the_name_of_its_attribute(kind):
     state = state_with(["first", REFUSED[kind]()])
     if kind == "a class of another program":

@@ -64,6 +64,7 @@ def loss_of(model, task, count):
 
 @pytest.mark.parametrize("is_lazy", [False, True])
 @pytest.mark.parametrize("mark", ["key", math.nan, -100])
+@pytest.mark.wide
 def test_a_round_equals_plain_pytorch_in_which_a_head_is_averaged_over_those_who_have_it(mark, is_lazy):
     start = register(mark, is_lazy)
     result = run(STEP)

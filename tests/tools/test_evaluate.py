@@ -18,6 +18,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("algorithm", support.mostly_slow(support.CLASSIFICATION_ALGORITHMS, QUICK))
+@pytest.mark.wide
 def test_the_logged_figures_come_back_and_nothing_is_written(algorithm, tmp_path):
     support.register_problem(support.seeded_model(norm=True, dropout=0.3))
     result = support.run({"data.validation_split": 0.2, "server.rounds": 2}, algorithm=algorithm)

@@ -210,6 +210,7 @@ class Embedded(Net):
     ],
     ids=str,
 )
+@pytest.mark.wide
 def test_a_sparse_embedding_trains_as_a_dense_one_does(settings):
     results = []
     for sparse in (False, True):
