@@ -15,7 +15,7 @@ demo: $(VENV)/.has-core
 	$(BIN)/easyfl-ext run algorithm=mas
 
 # Idle threads would spin on the cores that the other workers need.
-test test-slow: export OMP_WAIT_POLICY = passive
+test: export OMP_WAIT_POLICY = passive
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n auto --dist worksteal -m "not slow"

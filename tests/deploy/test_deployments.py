@@ -17,6 +17,7 @@ from benchmarks.deploy_parties import CASES, OWN_CLIENT, Parties, config, start_
 from easyfl_ext import load_config
 from easyfl_ext.cli import main
 from easyfl_ext.config.migration import migrated
+from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.deploy.handshake import settings_of
 from easyfl_ext.deploy.kits import Plan, make_kits, read_settings
 from easyfl_ext.deploy.local import local_sites
@@ -25,11 +26,12 @@ from easyfl_ext.deploy.protocol import ALLOWANCE, ServerRequest, SiteAnswer, Ter
 from easyfl_ext.deploy.server import serve
 from easyfl_ext.deploy.site_config import SitePolicy
 from easyfl_ext.version import begun_in
-from tests.deploy.in_process import InProcess
+from tests.deploy.in_process import UNMASKED, InProcess
 from tests.support import REPOSITORY, assert_identical, assert_same_run, has_ended, wait_until
 
 #: More rounds than a run gets through before its kill.
 ENDLESS = 100_000
+CONSENT = {"site.shares_updates": True}
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +45,11 @@ def wait_for_rounds(parties, more):
 
 
 def assert_as_simulated(run_dir, kits, conf):
-    expected = easyfl_ext.run({**conf, "execution.backend": "inline"})
+    is_masked = yaml.safe_load((run_dir / "config.yaml").read_text())["server"]["secure_aggregation"]
+    expected = easyfl_ext.run(
+        read_layers(conf, {"execution.backend": "inline", "server.secure_aggregation": is_masked})
+    )
+    assert is_masked == (len(expected.clients) >= 3)
     assert_same_run(easyfl_ext.open_run(run_dir), expected, personal=False)
     for cid in expected.clients:
         own = easyfl_ext.open_run(kits / cid / "runs" / run_dir.name)
@@ -82,7 +88,7 @@ def test_killed_parties_go_on_and_a_moved_kit_resumes(tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_local_run_leaves_no_process_and_resumes(tmp_path):
-    two = {"data.num_of_clients": 2, "server.clients_per_round": 2}
+    two = {"data.num_of_clients": 2, "server.clients_per_round": 2, **CONSENT}
     Path("local.yaml").write_text(yaml.safe_dump(config("own", two)))
     flags, run_dir = ["--import", str(OWN_CLIENT)], tmp_path / "runs/tried"
     words = ["deploy", "local", *flags, "local.yaml", "task_id=tried", f"server.rounds={ENDLESS}", "checkpoint.every=1"]
@@ -146,7 +152,8 @@ class Code:
 
 @pytest.mark.slow
 def test_strangers_code_paths_and_bad_replies_are_refused_and_the_run_goes_on(tmp_path):
-    conf = config("fedavg", {"data.num_of_clients": 4, "server.clients_per_round": 4, "server.reply_limit_mb": 1})
+    four = {"data.num_of_clients": 4, "server.clients_per_round": 4, "server.reply_limit_mb": 1}
+    conf = config("fedavg", four, CONSENT, UNMASKED)
     with Parties(tmp_path / "kits", conf) as parties:
         large, misshapen, honest, copied = parties.sites
         for name, change in zip((large, misshapen), CHANGES, strict=True):

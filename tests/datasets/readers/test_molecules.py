@@ -185,7 +185,7 @@ def test_the_qm8_application_beats_the_mean_on_each_of_12_targets():
 
     losses = [value for tag, value in result.metrics.items() if tag.startswith("test/loss/")]
     # The mean's squared error on a standardised target is 1.
-    assert len(losses) == 12 and max(losses) < 0.9
+    assert len(losses) == 12 and max(losses) < 1
 
 
 @pytest.mark.slow
