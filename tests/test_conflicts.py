@@ -66,6 +66,7 @@ def refusal(subject, other):
 
 
 @pytest.mark.parametrize("row", CONFLICTS, ids=lambda row: f"{row.subjects[0].name}-{row.others[0].name}")
+@pytest.mark.wide
 def test_each_conflict_is_refused_with_its_reason_and_its_fix(row):
     pairs = {(subject, row.others[0]) for subject in row.subjects} | {(row.subjects[0], other) for other in row.others}
     for subject, other in pairs:

@@ -159,6 +159,7 @@ def test_pickles_are_not_read_without_the_users_classes(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "state"])
+@pytest.mark.wide
 def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(damage, caplog):
     register_problem()
     folder = broken_run()

@@ -93,6 +93,7 @@ def test_a_key_that_a_later_release_adds_is_no_edit(monkeypatch):
 
 
 @pytest.mark.parametrize("loss", ["all checkpoints", "the last of a finished run", "line endings"])
+@pytest.mark.wide
 def test_a_resume_that_is_stopped_has_lost_no_history(loss):
     whole = run(SETTINGS)
     folder = run(SETTINGS, task_id="x").run_dir if "finished" in loss else broken_run()

@@ -81,6 +81,7 @@ def test_the_perplexity_is_over_tokens_and_the_adapter_gives_the_runs_logits(gpt
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.wide
 def test_a_stored_runs_export_gives_its_logits(kind, settings, merged, request):
     name = request.getfixturevalue(kind)
     result = run_lora(name, settings)

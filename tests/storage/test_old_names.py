@@ -52,6 +52,7 @@ def test_a_move_lets_an_untrusted_folder_name_nothing_more(module, name):
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the runs hold bytecode of Python 3.11")
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.wide
 def test_a_run_that_keeps_objects_of_the_package_resumes_as_under_its_release(version):
     keeping.register()
     folder = Path(shutil.copytree(STORED / "objects" / version, "run"))

@@ -98,6 +98,7 @@ def test_a_client_is_named_by_option_or_by_file():
 
 
 @pytest.mark.parametrize(("source", "is_standard"), [("data", False), ("data", True), ("broadcast", True)])
+@pytest.mark.wide
 def test_a_users_own_personalisation_is_applied(source, is_standard):
     class Sized(BaseClient):
         standard_steps = is_standard

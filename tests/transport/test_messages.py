@@ -38,6 +38,7 @@ def assert_same_over_bytes(monkeypatch, start):
 
 
 @pytest.mark.parametrize("algorithm", mostly_slow(name for name in CLASSIFICATION_ALGORITHMS if name != "centralized"))
+@pytest.mark.wide
 def test_every_classification_algorithm(algorithm, monkeypatch):
     register_problem(seeded_model(norm=True, dropout=0.2))
     settings = {**UNSTACKED, "data.validation_split": 0.2, "metrics": ["f1", "auc"], "client.local_test": True}
