@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from easyfl_ext.storage.files import write_atomically, writing
+from easyfl_ext.storage.files import PRIVATE, write_atomically, writing
 
 
 class Answered:
@@ -14,7 +14,7 @@ class Answered:
     def __init__(self, file: Path) -> None:
         self._file, self._read, self._texts = file, 0, dict[str, str]()
         if not file.exists():
-            write_atomically(file, mode=0o600)
+            write_atomically(file, mode=PRIVATE)
 
     def __contains__(self, name: str) -> bool:
         with open(self._file, "rb") as file:

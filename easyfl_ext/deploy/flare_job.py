@@ -17,17 +17,17 @@ from pathlib import Path
 
 import yaml
 
-from easyfl_ext.config.checking import check_values, defaults_of, schema_of
 from easyfl_ext.config.resolve import read_layers, resolve
 from easyfl_ext.config.settings import flatten
-from easyfl_ext.config.sources import Source, merge
+from easyfl_ext.config.sources import Source
 from easyfl_ext.deploy import server
 from easyfl_ext.deploy.identity import Identity
 from easyfl_ext.deploy.kits import SERVER, Kit
 from easyfl_ext.deploy.parties import DEFAULT_TASK_ID
 from easyfl_ext.deploy.protocol import SiteAnswer, pack
 from easyfl_ext.deploy.site import Site
-from easyfl_ext.errors import ConfigError, TrainingError, import_extra, suggest
+from easyfl_ext.deploy.site_config import read_section
+from easyfl_ext.errors import ConfigError, TrainingError, import_extra
 from easyfl_ext.storage.files import write_atomically, writing
 from easyfl_ext.storage.vetting import refuse_resolvers
 from easyfl_ext.tracking.console import run_logging, withholding
@@ -200,11 +200,11 @@ def _read_party(fl_ctx: FLContext, name: str) -> tuple[PartyOptions, Tree]:
     workspace = fl_ctx.get_workspace()
     # Named after the party, as FLARE's simulator gives all the same `local`.
     file, root = Path(workspace.get_site_config_dir(), NAME, f"{name}.yaml"), Path(workspace.get_root_dir()).resolve()
-    conf, schema, unknown = read_layers(file), {"flare": schema_of(PartyOptions)}, list[str]()
-    values = check_values(merge(defaults_of(schema), {"flare": conf.pop("flare", {})}), schema, unknown)["flare"]
-    if unknown:
-        raise ConfigError(f"{file}: there is no key {unknown[0]}. {suggest(unknown[0], flatten(schema))}")
-    options = PartyOptions(**values)
+    conf = read_layers(file)
+    try:
+        options = read_section("flare", PartyOptions, conf.pop("flare", {}))
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
     if not Path(options.folder).is_absolute() or Path(options.folder).resolve().is_relative_to(root):
         raise ConfigError(
             f"{file}: set flare.folder to an absolute path outside FLARE's workspace, "

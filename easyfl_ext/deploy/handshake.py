@@ -149,8 +149,7 @@ class Start:
                 f"Only the site '{site}' has values in the column '{printable(holders.lone[0].path[-1])}', so a masked "
                 "sum would show its mean. Leave it out of data.features or data.targets at every site."
             )
-        names = [name for name, kind in (schema.features | schema.targets).items() if not kind]
-        pooled = dict(empty := dict.fromkeys(names, shared.Moments(0, 0.0, 0.0)))
+        pooled = dict(empty := dict.fromkeys(shared.number_columns(schema), shared.Moments(0, 0.0, 0.0)))
         for slot in (slot for slot in total.places if slot.kind == "exact" and slot.shape == (3,)):
             count, mean, squares = moments_of(*total.fractions(slot))
             pooled[str(slot.path[-1])] = shared.Moments(int(count), mean, math.sqrt(squares / (count or 1)))

@@ -28,7 +28,7 @@ from easyfl_ext.deploy.answered import Answered
 from easyfl_ext.deploy.identity import Identity
 from easyfl_ext.deploy.protocol import SignedKey, Terms
 from easyfl_ext.messages import MessageError
-from easyfl_ext.storage.files import sync_folder, write_atomically, writing
+from easyfl_ext.storage.files import PRIVATE, sync_folder, write_atomically, writing
 from easyfl_ext.sums.fixed_point import Vector
 
 _SIGNED, _PAIR = "easyfl_ext: a site's key for masks, 1", "easyfl_ext: a pair's secret for masks, 1"
@@ -41,7 +41,7 @@ def offer_key(folder: Path, site: str, identity: Identity, terms: Terms) -> Sign
         with writing(folder):
             folder.mkdir(mode=0o700, exist_ok=True)
             sync_folder(folder.parent)
-        write_atomically(file, X25519PrivateKey.generate().private_bytes_raw(), mode=0o600)
+        write_atomically(file, X25519PrivateKey.generate().private_bytes_raw(), mode=PRIVATE)
     public = X25519PrivateKey.from_private_bytes(file.read_bytes()).public_key().public_bytes_raw().hex()
     signer = serialization.load_pem_private_key(identity.key.read_bytes(), None)
     statement = _joined(_SIGNED, terms.run, site, terms.sites, public)

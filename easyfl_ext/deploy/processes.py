@@ -16,7 +16,7 @@ from easyfl_ext.coordinator import runs
 from easyfl_ext.deploy.kits import AUTHORITY, SERVER, Kit, Plan, make_kits
 from easyfl_ext.deploy.network.server_end import ServerEnd
 from easyfl_ext.errors import ConfigError, TrainingError
-from easyfl_ext.storage.files import write_atomically, writing
+from easyfl_ext.storage.files import PRIVATE, write_atomically, writing
 from easyfl_ext.types import Tree
 
 END_WITH_PARENT = "--end-with-parent"
@@ -67,7 +67,7 @@ class SiteProcess:
         self._name, self._console = kit.name, kit.path / "console.log"
         # It may hold a password or a noise seed, so it lies and goes with the keys.
         config = kit.certificates / "config.yaml"
-        write_atomically(config, yaml.safe_dump(conf, sort_keys=False).encode(), mode=0o600)
+        write_atomically(config, yaml.safe_dump(conf, sort_keys=False).encode(), mode=PRIVATE)
         flags = [END_WITH_PARENT, *runs.resume_flags, *(["--trust"] if trust else [])]
         words = ["deploy", "site", *flags, str(kit.path), str(config)]
         with writing(self._console), open(self._console, "wb") as console:

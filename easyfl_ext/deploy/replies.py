@@ -33,7 +33,9 @@ def expected_tensors(instruction: Instruction) -> Weights:
     return expected
 
 
-def checked(message: bytes, cid: str, instruction: Instruction, coding: Coding | None, objective: Objective) -> Reply:
+def checked(
+    message: bytes | memoryview, cid: str, instruction: Instruction, coding: Coding | None, objective: Objective
+) -> Reply:
     """The reply of the client `cid`, whatever it calls itself, or else a `MessageError`."""
     reply = messages.decode(message)
     if not isinstance(reply, Reply) or reply.status == "failed":

@@ -34,18 +34,13 @@ def changes_in(sent: Tree, plan: RunPlan, terms: Terms) -> Tree:
     """The keys in which the config of one turn differs from that of the run."""
     agreed = flatten(json_ready(terms.settings)) | flatten(json_ready(terms.settings.get("client", {})))
     planned, changes = flatten(json_ready(plan.client_conf)), {}
+    # A site goes by its own section `privacy`, if by any.
+    free = ("round_id", "task_id", "privacy", *plan.server_class.varied_keys)
     for key, value in flatten(json_ready(sent)).items():
-        is_known = any(key in known and known[key] == value for known in (planned, agreed))
-        # A site goes by its own section `privacy`, if by any.
-        if not is_known and key.partition(".")[0] not in (
-            "round_id",
-            "task_id",
-            "privacy",
-            *plan.server_class.varied_keys,
-        ):
-            changes["server.rounds" if key == "rounds" else f"client.{key}" if f"client.{key}" in agreed else key] = (
-                value
-            )
+        if key.partition(".")[0] in free or any(key in known and known[key] == value for known in (planned, agreed)):
+            continue
+        name = f"client.{key}" if f"client.{key}" in agreed else key
+        changes["server.rounds" if key == "rounds" else name] = value
     return changes
 
 

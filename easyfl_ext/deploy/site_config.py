@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
 from omegaconf import DictConfig
 
@@ -28,6 +29,7 @@ from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
+Options = TypeVar("Options")
 #: Keys that server and site must have alike, so that a site which states another value cannot take part.
 ALIKE = ("algorithm", "compression.upload", "compression.ratio")
 #: Before format 3, the only training keys for which a site's own value held.
@@ -63,7 +65,7 @@ class SitePolicy:
     def __init__(self, source: Source) -> None:
         self._own = read_layers(source)
         self._section = self._own.pop("site", None) or {}
-        self.options = _read_options(self._section)
+        self.options = read_section("site", SiteOptions, self._section)
         # `deploy local` passes on the keys that an earlier release left to a user's class.
         own = without_keys(self._own, self._own.get(PASSED_ON, ()))
         resolved = resolve(own)[0]
@@ -152,12 +154,13 @@ def require_settable(settings: Tree) -> None:
         raise MessageError(f"it sets {', '.join(list(forbidden)[:5])}. A server sets no path, import or model source")
 
 
-def _read_options(given: object) -> SiteOptions:
-    schema, unknown = {"site": schema_of(SiteOptions)}, list[str]()
-    options = check_values(merge(defaults_of(schema), {"site": given}), schema, unknown)["site"]
+def read_section(name: str, kind: type[Options], given: object) -> Options:
+    """A section of a party's own config that is no part of the run's."""
+    schema, unknown = {name: schema_of(cast(type, kind))}, list[str]()
+    options = check_values(merge(defaults_of(schema), {name: given}), schema, unknown)[name]
     if unknown:
         raise ConfigError(f"Unknown key {unknown[0]}. {suggest(unknown[0], flatten(schema))}")
-    return SiteOptions(**options)
+    return kind(**options)
 
 
 def _without_servers_keys(settings: Tree, own: Tree, kept: Tree) -> Tree:

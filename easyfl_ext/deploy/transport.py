@@ -167,7 +167,7 @@ class Sites(Transport):
             if not NAME.fullmatch(answer.state):
                 raise MessageError("it names no state")
             client, sent = self._agreement.members[site].client, apart.get(site, instruction)
-            reply = replies.checked(bytes(message), client, sent, self._coding, self._plan.objective)
+            reply = replies.checked(message, client, sent, self._coding, self._plan.objective)
             if reply.status == "done" and is_training and reply.group != sent.group and not self._joins_groups:
                 raise MessageError("it names another group than it was sent")
             self._staged.update({site: answer.state} if is_training else {})

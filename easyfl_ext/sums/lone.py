@@ -19,6 +19,8 @@ Restore = Callable[[nn.Module, Tree], nn.Module]
 
 def in_present_shape(offsets: Weights, instruction: Instruction, initial: nn.Module, restore: Restore) -> Weights:
     """The offsets under the names that their tensors have now, as after MAS has put the decoders into groups."""
+    if not offsets:
+        return {}
     shapes = {name: instruction.weights[name].shape for name in instruction.layout.sent}
     fitting = {name: offset for name, offset in offsets.items() if shapes.get(name) == offset.shape}
     if former := {name: offsets[name] for name in offsets.keys() - fitting.keys() & named_tensors(initial).keys()}:

@@ -49,9 +49,10 @@ def of_training(reply: Reply, layout: Layout) -> Terms:
                 terms |= term(("weight", name), torch.tensor(share, dtype=torch.float64))
                 # A client that has left a tensor as it was hides nobody's change.
                 terms |= term((UPDATE, name), reply.update[name], share) if _has_nonzero(reply.update[name]) else {}
+    sent = set(layout.sent)
     for path, values in _leaves(reply.extras, ("extras",)):
         # Nor does it hide anybody's extra for that tensor, such as a control variate.
-        is_idle = path[-1] in layout.sent and not _has_nonzero(values)
+        is_idle = path[-1] in sent and not _has_nonzero(values)
         terms |= _flag("zero", *path) if is_idle else term(path, values)
     return terms | _of_figures("tracked", reply.tracked)
 

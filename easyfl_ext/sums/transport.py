@@ -1,6 +1,5 @@
 """A transport that gives the server one sum over all clients, and how a simulation does the same without masks."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
@@ -24,15 +23,13 @@ from easyfl_ext.transport.single_uploads import SingleUploads
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Weights, load_weights, moved
 
-logger = logging.getLogger(__name__)
-
 
 class Summed(Transport):
     _plan: RunPlan
 
     @abstractmethod
     def add_up(self, download: ReceivedModel, repeats: float) -> tuple[Vector, Holders, list[Reply]]:
-        """The sum of all clients' terms, and what each may tell beside them: its size, its batches and its warnings."""
+        """The sum of all clients' terms, and what each may tell beside them: its size and its warnings."""
 
     def check(self, reply: Reply, download: ReceivedModel) -> None:
         """Raise if the sum is of no use."""
@@ -49,13 +46,13 @@ class Summed(Transport):
             )
         if any(slot.path[0] == "extras" for slot in holders.lone):
             self._plan.objective.warn_once("An extra that one client alone sends stays with that client.")
-        names = [*download.layout.parameters, *download.layout.buffers]
-        starts = zip(names, (start for part in download.starts for start in part), strict=True)
+        starts = zip(download.layout.sent, (start for part in download.starts for start in part), strict=True)
         zeros = {name: torch.zeros((), dtype=start.dtype).expand(start.shape) for name, start in starts}
         self.check(mean := terms.training_reply(total, holders, zeros), download)
         del total
+        sent = size_of(holders.summed)
         for reply in replies:
-            reply.weight, reply.bytes = float(reply.size), size_of(holders.summed)
+            reply.weight, reply.bytes = float(reply.size), sent
         replies[0].tracked, chunk = mean.tracked, SummedChunk(replies, summing.start(download.layout))
         chunk.total.add(mean)
         yield chunk

@@ -304,8 +304,12 @@ def _in_order(values: set[str]) -> list[str]:
     return sorted(values)
 
 
+def number_columns(schema: Schema) -> list[str]:
+    return [name for name, kind in (schema.features | schema.targets).items() if not kind]
+
+
 def fits(statistics: Statistics, schema: Schema) -> bool:
-    numbers = {name for name, kind in (schema.features | schema.targets).items() if not kind}
+    numbers = set(number_columns(schema))
     return (
         statistics.numbers.keys() == numbers
         and statistics.categories.keys() == schema.features.keys() - numbers
