@@ -18,6 +18,7 @@ class Setting(Enum):
     PRIVATE_TESTS = "privacy, where the test figures are of clients' data"
     PRIVATE_HELD_OUT = "privacy, where the held-out sets belong to clients"
     PRIVATE_STATISTICS = "privacy without privacy.public_statistics"
+    PRIVATE_GAPS = "privacy.unit=client, where a client may lack a task"
     EQUAL_NOISE = "privacy.unit=client without server.aggregation_strategy=equal"
     ADAPTIVE_CLIPPING = "privacy.clip_quantile"
     SITES = "real sites"
@@ -139,7 +140,13 @@ CONFLICTS = (
         "the noise is set for clients that weigh equally",
         f"To accept equal weights set server.aggregation_strategy=equal, {_OR_SAMPLE}",
     ),
-    Conflict((Need.PARTIAL_FIGURES,), _CLIENT, "a missing one counts as zero", "Under MAS, set mas.measure=updates"),
+    Conflict(
+        (Need.TASK_FIGURES,),
+        (Setting.PRIVATE_GAPS,),
+        "a missing one counts as zero",
+        "Under MAS, set mas.measure=updates",
+        since=3,
+    ),
     Conflict((Need.POOLED_CLIENTS,), _CLIENT, "it cannot bound what one client adds", "Set privacy.unit=sample"),
     Conflict((Need.HONEST_UPDATES,), _CLIENT, "one client could move several", f"{_ALONE}, {_OR_SAMPLE}"),
     Conflict((Setting.OVER_SELECTION,), _CLIENT, "one client would push out another", "Use clock.deadline instead"),

@@ -45,7 +45,7 @@ class Need(Enum):
     CLIENT_SIZES = "goes by the clients' sizes"
     RAW_FIGURES = "reads the clients' figures"
     NOISY_FIGURES = "acts on the clients' figures"
-    PARTIAL_FIGURES = "acts on figures that only some clients have"
+    TASK_FIGURES = "acts on figures that a client has only for its own tasks"
     TEST_FIGURES = "reads the test figures"
     HELD_OUT_DATA = "reads the held-out data"
     SERVER_DATA = "trains on data at the server"

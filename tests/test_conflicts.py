@@ -12,6 +12,7 @@ from easyfl_ext.conflicts import CONFLICTS, Setting
 from easyfl_ext.coordinator.checks import refuse_at_sites
 from easyfl_ext.server import MODEL
 from tests import conflicts_page
+from tests.algorithms.mas.mas_support import register_tasks
 from tests.support import BASE, SIZES, differ, register_problem, run, seeded_model
 
 CLIENT = {"privacy.epsilon": None, "privacy.clip_norm": 1}
@@ -23,6 +24,7 @@ KEYS = {
     **dict.fromkeys((Setting.CLIENT_PRIVACY, Setting.EQUAL_NOISE, Setting.PRIVATE_STATISTICS), CLIENT),
     **dict.fromkeys((Setting.PRIVATE_TESTS, Setting.PRIVATE_HELD_OUT), CLIENT),
     **{Setting.SITES: {}, Setting.BATCH_NORM: {}},
+    Setting.PRIVATE_GAPS: CLIENT | {"data.tasks_per_client": 2},
     Setting.SAMPLE_PRIVACY: SAMPLE,
     Setting.ADAPTIVE_CLIPPING: {"privacy.clip_quantile": 0.5},
     Setting.LATE_SITES: {"server.turn_timeout": 5},
@@ -55,6 +57,8 @@ def refusal(subject, other):
     pair = {subject, other}
     if Setting.FITTED_DATA in pair:
         Path("t.csv").write_text("site,x,y\n" + "".join(f"{'abcd'[n % 4]},{n % 9 / 4},{n % 7}.5\n" for n in range(40)))
+    elif Setting.PRIVATE_GAPS in pair:
+        register_tasks()
     else:
         register_problem(seeded_model(norm=Setting.BATCH_NORM in pair), FEW if Setting.FEW_CLIENTS in pair else SIZES)
     easyfl_ext.register_server(type("Needy", (BaseServer,), {"needs": pair & set(Need)}))

@@ -34,6 +34,10 @@ class ClientPrivacy(Privacy):
         weighs = self.conf.server.aggregation_strategy != "equal"
         return super().traits() | in_use({Setting.CLIENT_PRIVACY: True, Setting.EQUAL_NOISE: weighs})
 
+    def traits_of_plan(self, plan: RunPlan) -> dict[Trait, str]:
+        has_gaps = plan.objective.tasks_with_gaps or self.conf.data.get("tasks_per_client")
+        return super().traits_of_plan(plan) | in_use({Setting.PRIVATE_GAPS: has_gaps})
+
     def prepare(self, plan: RunPlan, is_new: bool) -> None:
         super().prepare(plan, is_new)
         has_figures = Need.NOISY_FIGURES in plan.combination.traits

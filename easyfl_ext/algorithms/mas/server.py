@@ -75,7 +75,7 @@ class MASServer(BaseServer):
         needs = {
             Need.SPLIT_MODEL: splits != 1,
             Need.CLIENT_SIZES: chooses and splits is None and not by_updates,
-            Need.PARTIAL_FIGURES: chooses and conf.data.tasks_per_client and not by_updates,
+            Need.TASK_FIGURES: chooses and not by_updates,
             Need.FULL_WIDTH: by_updates,
         }
         return {need for need, is_needed in needs.items() if is_needed}

@@ -309,3 +309,14 @@ def test_lookahead_is_refused_where_it_would_make_up_its_pairs(settings, message
 
     with pytest.raises(ConfigError, match=message):
         run_mas(settings)
+
+
+def test_private_lookahead_is_refused_where_the_data_itself_has_gaps():
+    data = copy.deepcopy(DATA)
+    data["p"]["y"]["c"].fill_(math.nan)
+    easyfl_ext.register_model(seeded_model(TaskNet))
+    easyfl_ext.register_dataset(InOrder(data), InOrder(DATA))
+
+    with pytest.raises(ConfigError, match="counts as zero"):
+        run_mas(PRIVATE)
+    assert sorted(itertools.chain(*run_mas(UPDATES | PRIVATE).summary["groups"])) == TASKS
