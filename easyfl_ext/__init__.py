@@ -1,5 +1,11 @@
 """Federated learning in the style of EasyFL: register what is your own, then `run` a config."""
 
+from easyfl_ext.cli import parser as _parser
+
+# Python imports the package before it runs the command. Help and usage errors should not wait for torch.
+if _parser.is_the_command():
+    _parser.parse()
+
 from easyfl_ext import algorithms, distributed, models  # noqa: F401 (registers the built-in ones)
 from easyfl_ext.client import BaseClient, Penalty
 from easyfl_ext.config import load_config, option

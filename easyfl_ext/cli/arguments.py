@@ -1,4 +1,4 @@
-"""What the commands share: their parsers, and reading a config and users' files from their words."""
+"""What the commands share: reading a config and users' files from their words."""
 
 import argparse
 import importlib.util
@@ -13,16 +13,8 @@ from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.types import Tree
 
-CONFIG_HELP = "a YAML file, then key=value overrides; each is optional"
-#: (name, function of the parsed options that returns an exit status or None, description) -> the command's parser
-AddCommand = Callable[[str, Callable[[argparse.Namespace], int | None], str], argparse.ArgumentParser]
-
-
-def add_trust(*commands: argparse.ArgumentParser) -> None:
-    for command in commands:
-        command.add_argument(
-            "--trust", action="store_true", help="let the run's folder call functions that your program does not define"
-        )
+#: Carries out a command with its parsed options, and returns an exit status or None.
+Command = Callable[[argparse.Namespace], int | None]
 
 
 def import_file(path: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Each command's arguments, and what it prints."""
+"""What each command does and prints. Its arguments are in `parser.py`."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from easyfl_ext import registry
-from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, add_trust, read_config, split_config
+from easyfl_ext.cli.arguments import Command, read_config, split_config
 from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.resolve import read_layers, resolve
 from easyfl_ext.config.sources import merge
@@ -24,80 +24,6 @@ from easyfl_ext.tools.reports import report
 from easyfl_ext.tools.sweeps import sweep
 from easyfl_ext.tracking.console import run_logging, table
 from easyfl_ext.tracking.journal import EVENTS_PREFIX
-
-
-def add_commands(add: AddCommand) -> None:
-    add("run", _run, "train").add_argument("config", nargs="*", help=CONFIG_HELP)
-    add("check", _check, "give a run's plan, or every conflict in its config, without training").add_argument(
-        "config", nargs="*", help=CONFIG_HELP
-    )
-    resume = add("resume", _resume, "go on with a run from its newest checkpoint")
-    resume.add_argument("run_dir")
-    resume.add_argument("config", nargs="*", help="key=value overrides, such as server.rounds=200")
-    add_trust(resume)
-    add("list", _list, "name the algorithms, models, data sets, tasks and codecs")
-    data = add("data", _data, "print and draw the clients' sizes and label mix")
-    data.add_argument("config", nargs="*", help=CONFIG_HELP)
-    data.add_argument("--out", default="partition.png", help="where the picture goes (default: %(default)s)")
-    command = add("predict", _predict, "write a table run's predictions for a file's rows")
-    command.add_argument("run_dir")
-    command.add_argument("file", help="a table, or a folder with a file for each client")
-    command.add_argument("config", nargs="*", help="key=value overrides, such as data.decimal=,")
-    command.add_argument("--out", help="the CSV file to write (default: <name of file>_predictions.csv)")
-    command.add_argument("--client", default="", metavar="ID", help="whose personal model serves every row")
-    add_trust(command)
-    command = add("evaluate", _evaluate, "measure a finished run's figures again, from its saved model")
-    command.add_argument("run_dir")
-    command.add_argument("config", nargs="*", help="key=value overrides, such as data.root=NEW_PLACE")
-    add_trust(command)
-    command = add("export", _export, "write a finished run's model as other tools load it")
-    command.add_argument("run_dir")
-    command.add_argument("out", help="a new or empty folder")
-    command.add_argument("config", nargs="*", help="key=value overrides, such as data.root=NEW_PLACE")
-    command.add_argument("--client", default="", metavar="ID", help="whose personal model to write")
-    command.add_argument("--merge", action="store_true", help="write a whole model with its adapters merged in")
-    add_trust(command)
-    sweeping = add("sweep", _sweep, "run a grid of configs across the cores; run it again to go on")
-    sweeping.add_argument(
-        "config",
-        nargs="*",
-        help="a YAML file, then key=a,b,c for each key to vary or set, or ALGORITHM:key=a,b for one",
-    )
-    sweeping.add_argument("--jobs", type=int, help="how many runs go on at once (default: one for each core)")
-    add_trust(sweeping)
-    reporting = add("report", _report, "compare runs over their seeds, in tables and figures")
-    reporting.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds runs, at any depth")
-    reporting.add_argument("--out", help="where the files go (default: DIR/report)")
-    reporting.add_argument(
-        "--metric",
-        action="append",
-        default=[],
-        help="a column, such as accuracy, 'rmse/*' or val/loss; may be repeated",
-    )
-    reporting.add_argument(
-        "--pool",
-        action="append",
-        default=[],
-        metavar="COLUMN",
-        help="average over a column of versions, such as 'client code'; may be repeated",
-    )
-    reporting.add_argument("--no-figures", action="store_true", help="write the tables alone, which is quicker")
-    reporting.add_argument(
-        "--tune", action="store_true", help="keep each method's best setting and round, chosen on validation figures"
-    )
-    reporting.add_argument(
-        "--by", default="", help="what to tune by: a metric, or rounds, bytes or seconds to --target"
-    )
-    for flag, effect in (("--per", "a key whose values are tuned apart"), ("--over", "a key to tune, such as model")):
-        reporting.add_argument(flag, action="append", default=[], metavar="KEY", help=f"{effect}; may be repeated")
-    reporting.add_argument("--target", type=float, help="add the cost to reach this value of the first metric")
-    reporting.add_argument(
-        "--against",
-        action="append",
-        default=[],
-        metavar="ALGORITHM",
-        help="a baseline for paired intervals and delta-m",
-    )
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -225,3 +151,17 @@ def _report(options: argparse.Namespace) -> None:
 
 def from_here(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+COMMANDS: dict[str, Command] = {
+    "run": _run,
+    "check": _check,
+    "resume": _resume,
+    "list": _list,
+    "data": _data,
+    "predict": _predict,
+    "evaluate": _evaluate,
+    "export": _export,
+    "sweep": _sweep,
+    "report": _report,
+}

@@ -3,39 +3,10 @@
 import argparse
 from pathlib import Path
 
-from easyfl_ext.cli.arguments import CONFIG_HELP, AddCommand, add_trust, read_config
+from easyfl_ext.cli.arguments import Command, read_config
 from easyfl_ext.cli.commands import from_here, show
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.tracking.console import table
-
-
-def add_deploy_commands(add: AddCommand) -> None:
-    init = add("init", _init, "make a kit for the server and each site; run it again after a change to the file")
-    init.add_argument("file", help="a YAML file with the server's host and port, and a list of sites")
-    init.add_argument("--out", default="kits", help="the folder of the kits (default: %(default)s)")
-    init.add_argument("--renew", action="store_true", help="give every kit a new key and certificate")
-    server = add("server", _server, "lead a run across the sites; run it again to go on")
-    site = add("site", _site, "take part in a run with this machine's data; run it again to go on")
-    for party in (server, site):
-        party.add_argument("kit", help="this party's folder, from deploy init")
-        party.add_argument("config", nargs="*", help=CONFIG_HELP)
-    site.add_argument("--serve", action="store_true", help="stay for one study after another; each waits for approval")
-    site.add_argument("--end-with-parent", action="store_true", help=argparse.SUPPRESS)
-    local = add("local", _local, "train as run does, with a process for each client and TLS between them")
-    local.add_argument("config", nargs="*", help=CONFIG_HELP)
-    review = add("review", _review, "read the study that waits at a site, and approve or decline it")
-    review.add_argument("kit", help="the site's kit, or its folder under FLARE")
-    review.add_argument("study", nargs="?", help="a study's id (default: list all, and show the one that waits)")
-    decision = review.add_mutually_exclusive_group()
-    decision.add_argument("--approve", action="store_true", help="let this study run, with these keys alone")
-    decision.add_argument("--decline", metavar="REASON", help="refuse or stop it; the server is told the reason")
-    status = add("status", _status, "show who is connected, the round, and what is being waited for")
-    status.add_argument("kit", help="this party's folder")
-    job = add("flare-job", _flare_job, "write a study as a job for an NVIDIA FLARE installation that you have")
-    job.add_argument("config", nargs="*", help=CONFIG_HELP)
-    job.add_argument("--sites", required=True, metavar="A,B,C", help="the names of FLARE's clients that take part")
-    job.add_argument("--out", default="job", help="the job's folder (default: %(default)s)")
-    add_trust(server, site, local)
 
 
 def _init(options: argparse.Namespace) -> None:
@@ -110,3 +81,14 @@ def _flare_job(options: argparse.Namespace) -> None:
     folder = Path(options.out).expanduser().absolute()
     flare_job.write_job(read_config(options.config), [name.strip() for name in options.sites.split(",")], folder)
     print(f"The job is in {from_here(folder)}. It holds no code.\n\n{flare_job.NEEDS}")
+
+
+COMMANDS: dict[str, Command] = {
+    "deploy init": _init,
+    "deploy server": _server,
+    "deploy site": _site,
+    "deploy local": _local,
+    "deploy review": _review,
+    "deploy status": _status,
+    "deploy flare-job": _flare_job,
+}

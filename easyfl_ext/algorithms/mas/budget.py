@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 import torch
 from omegaconf import DictConfig
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from easyfl_ext.algorithms.mas.updates import UPDATES
 
 
 def encoder_share(model: nn.Module, forward: Callable[[], object]) -> float:
     """The encoder's share of the arithmetic in `forward`, a pass through `model`."""
+    from torch.utils.flop_counter import FlopCounterMode  # It imports Triton, which would slow every start.
+
     encoder, counter, marks = model.get_submodule("encoder"), FlopCounterMode(display=False), []
     with (
         encoder.register_forward_pre_hook(lambda *_: marks.append(-counter.get_total_flops())),
