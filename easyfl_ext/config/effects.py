@@ -26,10 +26,10 @@ READERS: dict[str, tuple[str, ...]] = {
     "image_folder": (*_IMAGES, "image_bits"),
     "taskonomy": (*_IMAGES, "samples_per_client", *(f"taskonomy.{key}" for key in schema_of(TaskonomyConfig))),
     **dict.fromkeys(("leaf", "femnist", "shakespeare"), ("root",)),
-    "table": (*_TABLE, "categories"),
+    "table": (*_TABLE, "positive", "categories"),
     "molecules": (*_FILE, "client_column", "targets", "smiles_column"),
     "tox21": (*_TABLE, "smiles_column"),
-    "text": (*_TABLE, "text_column", "tokenizer", "max_length", "min_texts", "special_tokens"),
+    "text": (*_TABLE, "text_column", "tokenizer", "max_length", "min_texts", "special_tokens", "skip_blank_texts"),
     "ratings": (*_FILE, "user_column", "item_column", "rating_column"),
 }
 #: A deployed server reads these without naming any data.

@@ -105,12 +105,14 @@ class DataConfig:
     # Lists of texts, checked where a table is read.
     columns: Any = option([], holds_names=True)
     missing_values: Any = option([], holds_names=True)
+    positive: Any = option({}, holds_names=True)
     # Checked where text is read.
     text_column: Any = option("text", holds_names=True)
     tokenizer: Any = option("", holds_names=True)
     max_length: Any = 128
     min_texts: Any = 1
     special_tokens: bool = False
+    skip_blank_texts: bool = False
     taskonomy: TaskonomyConfig = field(default_factory=TaskonomyConfig)
 
 

@@ -139,7 +139,12 @@ def _keep_texts(value: Any, typed: Any, keys: Tree, path: str) -> Any:
     if path.partition(".")[2] == "epsilon" and (path in keys or not keys) and typed == "":
         # To YAML a blank is null, but it is likelier to be an unset variable of the shell.
         raise ConfigError(f"{path} is left blank. Give the budget, or write null for a run without noise.")
-    if path in keys and keys[path].field.metadata.get("holds_names") and isinstance(value, list | int | float):
+    # Such a key may also hold its names by column.
+    key = keys.get(path) or keys.get(".".join(path.split(".")[:2]))
+    if key and key.field.metadata.get("holds_names") and isinstance(value, dict | list | int | float):
+        if isinstance(value, dict):
+            columns = zip(typed, value.values(), strict=True)
+            return {name: _keep_texts(own, typed[name], keys, path) for name, own in columns}
         return value if (list(map(str, value)) if isinstance(value, list) else str(value)) == typed else typed
     if path in keys:
         # A key with choices may give `no` a meaning of its own.

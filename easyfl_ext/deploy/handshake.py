@@ -164,10 +164,9 @@ class Start:
         """Have `predict` read a file as the sites read theirs. Returns the keys in which they differ."""
         data, unlike = self._conf.data, []
         for key in (key for key in TOLD_FORM_KEYS if not data[key]):
-            kind = list[str] if key in ("columns", "missing_values") else str
-            told = [parsed(kind, form[key]) for site in self._present if key in (form := greetings[site].form)]
+            told = [_read_form(key, form[key]) for site in self._present if key in (form := greetings[site].form)]
             # An encoding or a decimal mark that is not stated is found from each file. Codes are not.
-            told = [sorted(set(own)) for own in told] if key == "missing_values" else list(filter(None, told))
+            told = told if key == "missing_values" else list(filter(None, told))
             if any(own != told[0] for own in told):
                 unlike.append(key)
             elif told and (key != "columns" or len(told) == len(self._present)):
@@ -251,6 +250,14 @@ def settings_of(conf: DictConfig) -> Tree:
     if built_in_section(conf, "privacy") is not None and privacy_unit(conf) != "sample":
         del settings["privacy"]
     return settings
+
+
+def _read_form(key: str, told: object) -> object:
+    if key != "missing_values":
+        return parsed(list[str] if key == "columns" else str, told)
+    if isinstance(told, dict):
+        return {column: sorted(set(codes)) for column, codes in parsed(dict[str, list[str]], told).items()}
+    return sorted(set(parsed(list[str], told)))
 
 
 def _is_modest(shape: tuple[int, ...]) -> bool:

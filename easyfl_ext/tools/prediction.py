@@ -23,7 +23,8 @@ from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preproce
 from easyfl_ext.datasets.readers.table.source import FORM_KEYS, TableSource
 from easyfl_ext.datasets.readers.table.suspect_values import is_plain_code, likely_codes, spelling_key
 from easyfl_ext.datasets.readers.table_files import TextColumn
-from easyfl_ext.datasets.readers.table_files.names import shown
+from easyfl_ext.datasets.readers.table_files.names import name_key, shown
+from easyfl_ext.datasets.readers.table_files.numbers import EVERY_COLUMN
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import preserved_streams
@@ -87,7 +88,12 @@ def predict(
     # The run's encoding holds only for a file that is not Unicode, and one that is given here for any file.
     encoding = conf.data.encoding or (saved["code_page"] if "code_page" in saved else logged_encoding(folder.log))
     code_page = "" if encoding.lower().startswith("utf") else encoding
-    source = TableSource(file, expected, resolve(as_tree(conf), {"data": {"encoding": "", **form}})[0].data, code_page)
+    stored = as_tree(conf)
+    if isinstance(codes := stored["data"]["missing_values"], dict):
+        # A new file need not have the columns that the model does not read.
+        read = {*map(name_key, expected), EVERY_COLUMN}
+        stored["data"]["missing_values"] = {name: own for name, own in codes.items() if name_key(name) in read}
+    source = TableSource(file, expected, resolve(stored, {"data": {"encoding": "", **form}})[0].data, code_page)
     clients = _find_clients(source, models, str(client) or models.own_client(), client_column, saved["has_own_clients"])
     answers = Answers(preprocessing, list(conf.client.tasks), len(source), models.objective)
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
@@ -147,7 +153,12 @@ def _read_features(source: TableSource, preprocessing: Preprocessing) -> dict[st
     for name, encoding in preprocessing.features.items():
         source.require(name)
         if isinstance(encoding, Categories):
-            features[name] = column = source.categories(name)
+            # An earlier release kept the 1.0 of a file whose numbers all ended so.
+            codes, written = source.categories(name)
+            known = {value.removesuffix(".0"): value for value in encoding.values} | {
+                own: own for own in encoding.values
+            }
+            features[name] = column = TextColumn(codes, [known.get(value, value) for value in written])
             _check_unseen(source, name, column.values, encoding)
         else:
             features[name] = values = source.numbers(name)

@@ -143,11 +143,15 @@ def _read(data: DictConfig, read_classes: Callable[[TableSource, str], Column]) 
     if source.find(name) in map(source.find, filter(None, [data.client_column, *data.targets])):
         raise ConfigError(f"The column {shown(name)} is data.text_column, so it cannot be the client or the target.")
     texts = source.text(name)
-    if len(empty := np.flatnonzero(texts.codes < 0)):
+    if len(empty := np.flatnonzero(texts.codes < 0)) and not (data.skip_blank_texts and texts.values):
         more = f", as it is in {len(empty) - 1:,} more rows" if len(empty) > 1 else ""
-        raise DataError(f"{source.where(int(empty[0]), name)} is empty{more}. Give every row a text, or remove it.")
+        fix = "Give every row a text, or leave such rows out by data.skip_blank_texts=true."
+        raise DataError(f"{source.where(int(empty[0]), name)} is empty{more}. {fix}")
     targets = {target: read_classes(source, target) for target in data.targets}
     columns = Columns({name: texts}, targets, read_clients(source, data.client_column))
+    if len(empty):
+        logger.info("%s rows have no text, and are left out (data.skip_blank_texts).", f"{len(empty):,}")
+        columns = columns.select(texts.codes >= 0)
     return with_targets(columns) if targets else columns
 
 

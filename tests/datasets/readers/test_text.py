@@ -46,6 +46,13 @@ def test_a_target_gives_classes_and_rows_without_one_are_left_out(gpt2):
     assert (len(data.train.users), data.train.size() + data.test.size()) == (2, len(speeches()))
 
 
+def test_rows_with_a_blank_text_can_be_skipped(gpt2):
+    whole = load(gpt2)
+    write_csv([{"speaker": "Ann", "text": " ", "mood": "good"}, *speeches()])
+    data = load(gpt2, {"data.skip_blank_texts": True})
+    assert data.digest == whole.digest and data.source_rows[0] == 1
+
+
 def test_small_clients_and_texts_of_one_token_are_left_out(gpt2, caplog):
     write_csv([*speeches(), {"speaker": "Ann", "text": "king", "mood": "good"}])
     data = load(gpt2, {"data.min_texts": 9})

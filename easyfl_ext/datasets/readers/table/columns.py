@@ -6,16 +6,23 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 from omegaconf import DictConfig
 
-from easyfl_ext.datasets.readers.table.source import TableSource
-from easyfl_ext.datasets.readers.table.suspect_values import is_likely_id, likely_codes, look_alikes, missing_words
+from easyfl_ext.datasets.readers.table.source import TableSource, recoded, texts_by_column
+from easyfl_ext.datasets.readers.table.suspect_values import (
+    is_likely_id,
+    likely_codes,
+    look_alikes,
+    missing_words,
+    spelling_key,
+)
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
-from easyfl_ext.datasets.readers.table_files.numbers import code_key
+from easyfl_ext.datasets.readers.table_files.numbers import code_key, codes_of, is_number
 from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.version import predates
 
@@ -23,6 +30,8 @@ logger = logging.getLogger(__name__)
 Column = NDArray[np.float64] | TextColumn
 
 TARGET_TYPES = ("regression", "classification")
+#: The classes of a target in `data.positive`.
+TWO_CLASSES = ["negative", "positive"]
 MOST_TARGETS = MOST_CATEGORIES = 1000
 #: Whole numbers are taken for classes up to this many distinct ones.
 MOST_NUMBERED_CLASSES = 10
@@ -139,6 +148,13 @@ def stated_types(data: DictConfig) -> dict[str, str]:
         if kind not in TARGET_TYPES:
             raise ConfigError(f"data.target_types cannot make '{name}' a '{kind}'. {suggest(kind, TARGET_TYPES)}")
         types[target] = kind
+    for name, values in texts_by_column("data.positive", data.positive).items():
+        if (target := by_key.get(name_key(name))) is None:
+            raise ConfigError(f"data.positive names '{name}', which is no target. {suggest(name, data.targets)}")
+        if not values:
+            raise ConfigError(f"data.positive lists no value for '{name}'. List those of the positive class.")
+        if types.setdefault(target, "classification") != "classification":
+            raise ConfigError(f"data.positive makes classes of '{name}'. Take it out of data.target_types.")
     return types
 
 
@@ -202,6 +218,9 @@ def read_target(source: TableSource, name: str, stated: str, stated_by: str = "d
     column, reason = typed_target(source, name, stated)
     if not is_filled(column).any():
         raise DataError(f"{source.path}: the target {shown(name)} has no values. Take it out of data.targets.")
+    if positive := source.positive.get(name_key(name)):
+        _check_positive(source, name, cast(TextColumn, column), positive)
+        stated_by = "data.positive"
     if isinstance(column, TextColumn):
         check_classes(source, name, column, bool(stated))
         if len(column.values) < 2:
@@ -220,19 +239,43 @@ def read_target(source: TableSource, name: str, stated: str, stated_by: str = "d
 def typed_target(source: TableSource, name: str, stated: str) -> tuple[Column, str]:
     if stated == "regression":
         return source.numbers(name), ""
+    if stated:
+        column = _written_classes(source, name)
+        if positive := set(map(spelling_key, source.positive.get(name_key(name), ()))):
+            places = {value: int(spelling_key(value) in positive) for value in column.values}
+            column = TextColumn(recoded(column, places), list(TWO_CLASSES))
+        return column, ""
     if not source.is_numeric(name):
         return source.categories(name), "it holds text"
-    if stated and _holds_codes(source, name):
-        return source.categories(name), ""
     values = source.numbers(name)
     filled = ~np.isnan(values)
     distinct = np.unique(values[filled])
-    if not stated:
-        if (distinct != np.round(distinct)).any():
-            return values, "it holds fractions"
-        if not 2 <= len(distinct) <= min(MOST_NUMBERED_CLASSES, filled.sum() // 2):
-            return values, f"it holds {len(distinct):,} different whole numbers"
+    if (distinct != np.round(distinct)).any():
+        return values, "it holds fractions"
+    if not 2 <= len(distinct) <= min(MOST_NUMBERED_CLASSES, filled.sum() // 2):
+        return values, f"it holds {len(distinct):,} different whole numbers"
     return numbered_classes(values), "it holds a few whole numbers"
+
+
+def _written_classes(source: TableSource, name: str) -> TextColumn:
+    is_text = not source.is_numeric(name) or _holds_codes(source, name)
+    return source.categories(name) if is_text else numbered_classes(source.numbers(name))
+
+
+def _check_positive(source: TableSource, name: str, column: TextColumn, positive: Sequence[str]) -> None:
+    """A grade that no row has is ordinary. A word that none has is likelier misspelt."""
+    written = _written_classes(source, name).values
+    known = set(map(spelling_key, written))
+    if absent := [value for value in positive if spelling_key(value) not in known and not is_number(value)]:
+        problem = f"no row has {listed(absent)}"
+    elif len(found := np.unique(column.codes[is_filled(column)])) < 2:
+        problem = f"every row is {TWO_CLASSES[found[0]]}, so there is nothing to learn"
+    else:
+        return
+    raise DataError(
+        f"{source.path}: the target {shown(name)} holds {listed(written)}. By data.positive, {problem}. "
+        "List there the values of the positive class alone."
+    )
 
 
 def numbered_classes(values: NDArray[np.float64]) -> TextColumn:
@@ -300,6 +343,8 @@ def _refuse_slips(
             suspects[name] = code_names(likely_codes(column))
         elif source.is_numeric(name) and not _holds_codes(source, name):
             suspects[name] = code_names(likely_codes(source.numbers(name)))
+        elif name_key(name) in source.positive:
+            suspects[name] = missing_words(source.categories(name).values)
         else:
             suspects[name] = missing_words(column.values)
     refuse_codes(source, suspects)
@@ -322,12 +367,19 @@ def refuse_codes(source: TableSource, suspects: Mapping[str, Sequence[str]]) -> 
     if codes and not predates(3):
         places = [f"{listed(own)} in {shown(name)}" for name, own in found.items() if own]
         more = f"; and more in {len(places) - 6:,} other columns" if len(places) > 6 else ""
-        as_missing, as_real = (
-            assignment(f"data.{key}", form[key] + codes) for key in ("missing_values", "real_values")
-        )
+        as_real, stated = assignment("data.real_values", form["real_values"] + codes), form["missing_values"]
+        if isinstance(stated, dict):
+            lists = (
+                f"{_in_yaml(name)}: {_list_in_yaml(codes_of(stated, name) + own)}" for name, own in found.items() if own
+            )
+            as_missing = f"data.missing_values={{{', '.join(lists)}}}"
+        else:
+            as_missing = (
+                assignment("data.missing_values", stated + codes) + ", which empties such cells in every column"
+            )
         raise DataError(
             f"{source.path} seems to hold codes for a missing value: {'; '.join(places[:6])}{more}. If so, set "
-            f"{as_missing}, which empties such cells in every column. If they mean what they say, set {as_real}."
+            f"{as_missing}. If they mean what they say, set {as_real}."
         )
 
 
@@ -351,7 +403,15 @@ def warn_of_look_alikes(name: str, values: Sequence[str]) -> None:
 
 
 def assignment(key: str, values: Sequence[str]) -> str:
-    """A list as a command line takes it. What YAML would read as something else stands in quotes."""
+    """A list as a command line takes it."""
+    return f"{key}={_list_in_yaml(values)}"
+
+
+def _list_in_yaml(values: Sequence[str]) -> str:
+    return f"[{','.join(map(_in_yaml, values))}]"
+
+
+def _in_yaml(value: str) -> str:
+    """What YAML would read as something else stands in quotes."""
     plain = r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z]\w*|-?[1-9]\d*(\.\d*[1-9])?"
-    texts = (value if re.fullmatch(plain, value) else json.dumps(value, ensure_ascii=False) for value in values)
-    return f"{key}=[{','.join(texts)}]"
+    return value if re.fullmatch(plain, value) else json.dumps(value, ensure_ascii=False)

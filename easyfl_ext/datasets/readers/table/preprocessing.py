@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from easyfl_ext.datasets.readers.table.columns import Column, Columns, is_filled
+from easyfl_ext.datasets.readers.table.columns import Column, Columns, class_name, is_filled
 from easyfl_ext.datasets.readers.table.source import recoded
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
 from easyfl_ext.errors import DataError
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 Rows = NDArray[np.int64]
 #: The class of a row that lacks the target. `cross_entropy` passes over it.
@@ -111,8 +112,12 @@ class Preprocessing:
             if isinstance(column, TextColumn):
                 # Every class gets an output: a held-out row of a class without one would have no finite loss.
                 targets[name] = Categories(column.values)
+                if len(seen := Categories.fit(column, training_rows).values) == 1:
+                    refuse_constant(name, seen[0])
             else:
-                targets[name] = Scale.fit(column[training_rows])
+                targets[name] = scale = Scale.fit(column[training_rows])
+                if not scale.deviation:
+                    refuse_constant(name, class_name(scale.mean))
         return cls(features, targets)
 
     @classmethod
@@ -156,6 +161,14 @@ class Preprocessing:
         if isinstance(column, TextColumn):
             return class_indices(column)
         return torch.from_numpy(cast(Scale, self.targets[name]).standardised(column)).float()
+
+
+def refuse_constant(name: str, value: str) -> None:
+    if not predates(3):
+        raise DataError(
+            f"The target {shown(name)} is {shown(value)} in every training row that has it, so there is nothing to "
+            "learn. Check data.missing_values and data.positive, or take it out of data.targets."
+        )
 
 
 def class_indices(column: TextColumn) -> Tensor:

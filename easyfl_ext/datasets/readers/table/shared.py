@@ -14,7 +14,14 @@ from easyfl_ext.datasets.readers.table import columns as reading
 from easyfl_ext.datasets.readers.table import rare_values
 from easyfl_ext.datasets.readers.table.columns import Column, Columns, is_filled, listed
 from easyfl_ext.datasets.readers.table.dataset import encode, training_rows, undivided
-from easyfl_ext.datasets.readers.table.preprocessing import Categories, Encoding, Preprocessing, Rows, Scale
+from easyfl_ext.datasets.readers.table.preprocessing import (
+    Categories,
+    Encoding,
+    Preprocessing,
+    Rows,
+    Scale,
+    refuse_constant,
+)
 from easyfl_ext.datasets.readers.table.source import TableSource
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
@@ -207,7 +214,7 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
 
 
 def _classes_in(source: TableSource, name: str, stated: str) -> TextColumn:
-    if not source.is_numeric(name):
+    if not source.is_numeric(name) and stated != "classification":
         return source.categories(name)
     column = reading.typed_target(source, name, stated)[0] if stated else reading.numbered_classes(source.numbers(name))
     # By naming guesses as classes, a server could else search for a row's value.
@@ -339,6 +346,9 @@ def agree_on_preprocessing(schema: Schema, parts: Sequence[Statistics]) -> Share
             reading.warn_of_look_alikes(name, encoding.values)
     preprocessing = Preprocessing(features, targets)
     preprocessing.check_size(1)
+    for name, encoding in targets.items():
+        if isinstance(encoding, Scale) and not encoding.deviation:
+            refuse_constant(name, reading.class_name(encoding.mean))
     return SharedTable(schema, asdict(preprocessing), [name for name in targets if any(name in p.gaps for p in parts)])
 
 

@@ -1,7 +1,8 @@
 """One table file, or a folder of them, as a single sequence of rows."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,8 @@ from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table_files import Table, TextColumn, read_table, table_files
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
 from easyfl_ext.datasets.readers.table_files.names import clean_name, name_key, shown
-from easyfl_ext.datasets.readers.table_files.numbers import code_key
-from easyfl_ext.errors import DataError
+from easyfl_ext.datasets.readers.table_files.numbers import MISSING, code_key, coded_columns, codes_of
+from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
 
@@ -28,8 +29,16 @@ def file_form(data: DictConfig) -> Tree:
     Args:
         data: `conf.data`.
     """
-    lists = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "missing_values", "real_values")}
+    lists: Tree = {key: as_texts(f"data.{key}", data[key]) for key in ("columns", "real_values")}
+    read_codes = texts_by_column if isinstance(data.missing_values, Mapping) else as_texts
+    lists["missing_values"] = read_codes("data.missing_values", data.missing_values)
     return {key: lists.get(key, data[key]) for key in FORM_KEYS}
+
+
+def texts_by_column(key: str, given: object) -> dict[str, list[str]]:
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{key} lists values by column, as in {key}={{COLUMN: [1,2]}}. It cannot be {given!r}.")
+    return {str(name): as_texts(f"{key}.{name}", given[name]) for name in given}
 
 
 class TableSource:
@@ -57,10 +66,12 @@ class TableSource:
         #: The encoding of the first file that is not Unicode.
         self.code_page = pages[0] if pages else ""
         self._guessed = [] if form["encoding"] or predates(3) else pages
-        self._codes = set(map(code_key, form["missing_values"]))
+        #: By a target's `name_key`, the values that make its positive class.
+        self.positive = {name_key(name): own for name, own in texts_by_column("data.positive", data.positive).items()}
         self._keys = [{name_key(column) for column in table.columns} for table in self.tables]
         self._ends = np.cumsum([len(table) for table in self.tables])
         check_shape(self.path, len(self), len(self.tables[0].columns))
+        self._check_coded_columns([*data.targets, *expected])
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -87,6 +98,13 @@ class TableSource:
         for table in self.tables:
             table.find(column)
 
+    def _check_coded_columns(self, known: Sequence[str]) -> None:
+        """A misspelt name would leave its codes among the values. A site's file may lack a `known` one."""
+        for name in coded_columns(self.form["missing_values"]):
+            if not self.has(name) and name_key(name) not in map(name_key, known):
+                hint = suggest(name, self.columns)
+                raise ConfigError(f"data.missing_values names {shown(name)}, which {self.path} lacks. {hint}")
+
     def where(self, row: int, column: str) -> str:
         place = int(np.searchsorted(self._ends, row, side="right"))
         table = self.tables[place]
@@ -107,9 +125,12 @@ class TableSource:
 
     def text(self, column: str) -> TextColumn:
         """The column with its values sorted, so that their codes do not depend on the rows' order."""
+        return self._joined(column, lambda text: text)
+
+    def _joined(self, column: str, respell: Callable[[TextColumn], TextColumn]) -> TextColumn:
         key = name_key(column)
         parts = [
-            table.text(column) if key in keys else TextColumn(np.full(len(table), -1, dtype=np.int32), [])
+            respell(table.text(column)) if key in keys else TextColumn(np.full(len(table), -1, dtype=np.int32), [])
             for table, keys in zip(self.tables, self._keys, strict=True)
         ]
         values = sorted({value for part in parts for value in part.values})
@@ -118,9 +139,10 @@ class TableSource:
         return TextColumn(np.concatenate([recoded(part, places) for part in parts]), values)
 
     def categories(self, column: str) -> TextColumn:
-        """`text`, where a code for a missing value counts as an empty cell."""
-        text = self.text(column)
-        values = [value for value in text.values if not self._codes or code_key(value) not in self._codes]
+        """`text`, where a code for a missing value counts as an empty cell, and one file's 1.0 is another's 1."""
+        text = self.text(column) if predates(3) else self._joined(column, _without_point_zero)
+        codes = set(map(code_key, codes_of(self.form["missing_values"], column)))
+        values = [value for value in text.values if not codes or code_key(value) not in codes]
         return TextColumn(recoded(text, {value: place for place, value in enumerate(values)}), values)
 
     def file_stems(self) -> TextColumn:
@@ -148,6 +170,13 @@ class TableSource:
     def _having(self, column: str) -> list[Table]:
         key = name_key(column)
         return [table for table, keys in zip(self.tables, self._keys, strict=True) if key in keys]
+
+
+def _without_point_zero(text: TextColumn) -> TextColumn:
+    """Only where every number has it, as after an export of floats. Among codes, 250 and 250.0 may differ."""
+    if all(re.fullmatch(r"-?\d+[.,]0", value) or value.lower() in MISSING for value in text.values):
+        return TextColumn(text.codes, [re.sub(r"[.,]0$", "", value) for value in text.values])
+    return text
 
 
 def recoded(column: TextColumn, places: dict[str, int]) -> NDArray[np.int32]:

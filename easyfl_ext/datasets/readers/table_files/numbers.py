@@ -1,18 +1,22 @@
 """Numbers as people write them: decimal points or commas, thousands separators, words for a missing value."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
+from easyfl_ext.datasets.readers.table_files.names import name_key
 
 if TYPE_CHECKING:
     from pyarrow import Array
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
+#: Codes for a missing value: for all columns, or by column, with those under `EVERY_COLUMN` for all.
+Codes = Sequence[object] | Mapping[str, Sequence[object]]
+EVERY_COLUMN = "*"
 _MINUS = "\u2212"
 _GROUP_MARKS = " \u00a0\u2009\u202f'\u2019"
 _OTHER_MARK = {".": ",", ",": "."}
@@ -37,6 +41,17 @@ def is_number(cell: str) -> bool:
 def code_key(cell: str) -> str:
     """Equal for the ways to write one code for a missing value: -200, -200.0 and -200,00."""
     return re.sub(r"(?<=\d)[.,]0{1,2}$", "", cell.strip().lower())
+
+
+def codes_of(codes: Codes, column: str) -> list[str]:
+    """The codes for a missing value that hold in one column."""
+    by_column = codes if isinstance(codes, Mapping) else {EVERY_COLUMN: codes}
+    keys = (EVERY_COLUMN, name_key(column))
+    return [str(code) for name, listed in by_column.items() if name_key(name) in keys for code in listed]
+
+
+def coded_columns(codes: Codes) -> list[str]:
+    return [name for name in codes if name != EVERY_COLUMN] if isinstance(codes, Mapping) else []
 
 
 class Spellings:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from easyfl_ext.datasets.readers.files import unpacked_name
 from easyfl_ext.datasets.readers.table_files.arrow import release_memory
 from easyfl_ext.datasets.readers.table_files.names import find_name, name_key, shown
+from easyfl_ext.datasets.readers.table_files.numbers import coded_columns
 from easyfl_ext.datasets.readers.table_files.reader import read_table, table_files
 from easyfl_ext.datasets.readers.table_files.table import Table
 from easyfl_ext.errors import DataError
@@ -116,6 +117,8 @@ def _read_rows(file: Path, named: dict[str, str], highest: float, key: str, form
             f"Name each column, in order, as in data.columns=[{','.join(_MOVIELENS_COLUMNS[:3])}]."
         )
     user, item, rating = table.columns
+    for name in coded_columns(form.get("missing_values", ())):
+        table.find(name)
     values = _values(table, rating, highest, key, bool(form.get("missing_values")))
     if not (rated := ~np.isnan(values)).all():
         logger.info("%s: %s rows have no rating (data.missing_values), and are left out.", file, (~rated).sum())

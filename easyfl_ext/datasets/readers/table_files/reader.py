@@ -46,7 +46,8 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str] = (), decim
         expected: names that help to find the header row. They need not all be there.
         decimal: "." or ",". When empty, the file's own numbers decide.
         **form: `columns` names every column of a file without a header. `encoding` takes the place of the guess.
-            `missing_values` are codes such as -200. `select` gets the header's names, and returns those to keep.
+            `missing_values` are codes such as -200, in a list or by column. `select` gets the header's names, and
+            returns those to keep.
     """
     if decimal not in ("", ".", ","):
         raise ConfigError(f'data.decimal must be "." or ",", not {decimal!r}.')

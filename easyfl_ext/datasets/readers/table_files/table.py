@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
 from easyfl_ext.datasets.readers.table_files.names import PADDING, find_name, name_key, shown
-from easyfl_ext.datasets.readers.table_files.numbers import Spellings
+from easyfl_ext.datasets.readers.table_files.numbers import Codes, Spellings, codes_of
 from easyfl_ext.errors import DataError
 from easyfl_ext.types import Tree
 
@@ -39,7 +39,7 @@ class ReadOptions:
     select: Callable[[list[str]], Sequence[str]] = list  # Given the header's names, returns those to keep in memory.
     columns: Sequence[str] = ()  # Every column's name, for a file that is known to have no header.
     encoding: str = ""  # When empty, it is guessed.
-    missing_values: Sequence[object] = ()  # Codes that stand for a missing value, such as -200.
+    missing_values: Codes = ()  # Codes that stand for a missing value, such as -200.
     real_values: Sequence[str] = ()  # Cells that mean what they say, whatever they look like.
     code_page: str = ""  # Takes the place of the guess, unless the file is Unicode.
     is_list: bool = False  # One column will do, so spaces are part of a cell.
@@ -67,7 +67,7 @@ class Table:
         self.code_page = ""  # The encoding of a text file that is not Unicode.
         self.left_out: list[str] = []  # The columns that hold something, and cannot be read, as a message names them.
         self._cells, self._hints = cells, options.hints
-        self._decimal, self._codes = options.decimal, [str(code) for code in options.missing_values]
+        self._decimal, self._codes = options.decimal, options.missing_values
         self._skipped = skipped  # Each row's line less its index. Parquet has none.
 
     def __len__(self) -> int:
@@ -115,7 +115,7 @@ class Table:
             filled = len(self) - self._cells[column].null_count
             return filled, filled
         codes, distinct = self._encode(column)
-        spellings, counts = Spellings(distinct, self._codes), np.bincount(codes)
+        spellings, counts = Spellings(distinct, codes_of(self._codes, column)), np.bincount(codes)
         return int(counts[spellings.look_numeric()].sum()), int(counts[~spellings.missing].sum())
 
     def numbers(self, column: str) -> NDArray[np.float64]:
@@ -127,7 +127,7 @@ class Table:
             values = self._parse(column)
         # Parquet's float32 puts -999.9 a little beside -999.9.
         kind = np.float32 if self._cells[column].type == pa.float32() else np.float64
-        for code in self._codes:
+        for code in codes_of(self._codes, column):
             with contextlib.suppress(ValueError):
                 values[values == kind(code)] = np.nan
         if (infinite := np.isinf(values)).any():
@@ -136,7 +136,7 @@ class Table:
 
     def _parse(self, column: str) -> NDArray[np.float64]:
         codes, distinct = self._encode(column)
-        spellings = Spellings(distinct, self._codes)
+        spellings = Spellings(distinct, codes_of(self._codes, column))
         decimal = self._decimal or self._find_decimal(column, codes, spellings)
         wrong = ~(spellings.valid[decimal] | spellings.missing)
         if not wrong.any():
@@ -172,7 +172,7 @@ class Table:
         marks: set[str] = set()
         for column, cells in self._cells.items():
             if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
-                spellings = Spellings(self._encode(column)[1], self._codes)
+                spellings = Spellings(self._encode(column)[1], codes_of(self._codes, column))
                 if spellings.are_all_numbers():
                     marks.update(mark for mark in ".," if spellings.proof_of(mark).any())
         return marks
