@@ -26,7 +26,7 @@ READERS: dict[str, tuple[str, ...]] = {
     "image_folder": (*_IMAGES, "image_bits"),
     "taskonomy": (*_IMAGES, "samples_per_client", *(f"taskonomy.{key}" for key in schema_of(TaskonomyConfig))),
     **dict.fromkeys(("leaf", "femnist", "shakespeare"), ("root",)),
-    "table": (*_TABLE, "positive", "categories"),
+    "table": (*_TABLE, "positive", "categories", "event_column"),
     "molecules": (*_FILE, "client_column", "targets", "smiles_column"),
     "tox21": (*_TABLE, "smiles_column"),
     "text": (*_TABLE, "text_column", "tokenizer", "max_length", "min_texts", "special_tokens", "skip_blank_texts"),
@@ -118,6 +118,12 @@ _CLASSES = ("algorithm", "client.name", "client.mixins")
 _STRATEGY = "server.aggregation_strategy"
 _SCHEDULE = ("client.optimizer.lr_type",)
 EFFECTS = (
+    Effect(
+        ("data.hazard_intervals",),
+        ("data.event_column",),
+        "data.event_column",
+        lambda run: bool(run.conf.data.event_column) or run.data is None,
+    ),
     Effect(
         ("data.alpha",),
         ("data.split_type",),

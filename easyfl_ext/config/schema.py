@@ -95,6 +95,8 @@ class DataConfig:
     client_column: str = ""
     smiles_column: str = "smiles"
     targets: list[str] = field(default_factory=list)
+    event_column: str = ""
+    hazard_intervals: int = option(4, at_least=1, at_most=1000)
     features: list[str] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
     target_types: dict[str, str] = field(default_factory=dict)

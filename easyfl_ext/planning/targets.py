@@ -22,6 +22,7 @@ from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.nested import Batch, Target, held_tensors, is_movable, list_tensors
 from easyfl_ext.tasks.objective import read_weights
+from easyfl_ext.tasks.survival import INTERVALS
 from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.tasks.taskonomy import task_names, taskonomy_tasks
 
@@ -122,7 +123,7 @@ def _kind_by_type(target: Tensor) -> str:
 
 def _fit_to_targets(name: str, task: Task, target: Tensor, data: DataBundle, conf: DictConfig) -> Task:
     task = task_setup.with_known_kind(task, target)
-    if not isinstance(target, Tensor) or (task.kind or _kind_by_type(target)) == "regression":
+    if not isinstance(target, Tensor) or (task.kind or _kind_by_type(target)) in ("regression", "survival"):
         return task
     # Data that is registered as it is comes from a function of this package too, but declares no outputs.
     is_built_in_data = choices.is_built_in_data(conf) and name in data.outputs
@@ -229,6 +230,8 @@ def describe_data(data: DataBundle, batch: Batch, objective: Objective, reads_al
         shape = tuple(list_tensors(target_of(batch[1], name))[0].shape[1:])
         if name in data.outputs:
             outputs[name] = tuple(data.outputs[name])
+        elif task.kind == "survival":
+            outputs[name] = (INTERVALS,)
         elif task.classifies:
             classes = (label_range(data, name, reads_all, task.ignored) or (0, -1))[1] + 1
             outputs[name] = (classes, *(shape[1:] if shape[:1] == (1,) else shape))

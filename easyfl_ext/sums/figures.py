@@ -10,7 +10,8 @@ from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
-from easyfl_ext.tasks.scores import Score, in_bins, joined_moments
+from easyfl_ext.tasks.scores import WITHIN_SITES, Score, in_bins, joined_moments
+from easyfl_ext.tasks.survival import concordance
 
 #: Ends the name of a metric that is the mean of the sites' own values, and not the figure of their pooled rows.
 BY_SITE = "_by_site"
@@ -39,6 +40,9 @@ def told_figures(measured: Metrics, objective: Objective, spec: DataSpec, rows: 
             if isinstance(function, Score) and (key := tag_of(function.evidence, name)):
                 if key in told.tallies or key in told.kept:
                     continue
+                if function.evidence == "times":
+                    told.add(tag_of(WITHIN_SITES, name), *_own_concordance(measured, key, figures[tag], least))
+                    continue
                 evidence, counts = _evidence(measured, key, function.evidence, rows, least, is_by_row or least == 1)
                 has_rare_class = bool(((counts > 0) & (counts < least)).any())
                 if evidence is not None and not has_rare_class:
@@ -48,6 +52,12 @@ def told_figures(measured: Metrics, objective: Objective, spec: DataSpec, rows: 
             is_told = not has_rare_class and not math.isnan(figures[tag])
             told.add(tag_of(metric + BY_SITE, name), *((figures[tag], rows) if is_told else (0.0, 0.0)))
     return told
+
+
+def _own_concordance(measured: Metrics, key: str, value: float, least: int) -> tuple[float, float]:
+    """Weighed by its pairs, so that the mean over sites is the concordance over all pairs within a site."""
+    risk, time, event = (torch.cat(part) for part in zip(*measured.kept[key], strict=True))
+    return (value, concordance(risk, time, event)[1]) if event.sum() >= least and not math.isnan(value) else (0.0, 0.0)
 
 
 def _evidence(
@@ -124,7 +134,8 @@ def settle_evidence(measured: Metrics, withheld: Collection[str], objective: Obj
 
 
 def tags_by_class(objective: Objective) -> list[str]:
-    return [tag_of(metric, name) for name, metric, own in scores(objective) if own.evidence in ("outcomes", "rows")]
+    kinds = ("outcomes", "rows", "times")
+    return [tag_of(metric, name) for name, metric, own in scores(objective) if own.evidence in kinds]
 
 
 def scores(objective: Objective) -> Iterator[tuple[str, str, Score]]:

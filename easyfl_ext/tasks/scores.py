@@ -14,10 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from easyfl_ext.tasks.labels import IGNORED
+from easyfl_ext.tasks.survival import c_index, risk_score
 
 _ROWS_AT_ONCE, _MOST_BINS = 4096, 100
 #: A histogram spans the scores from minus this to this, which are log odds of up to 1,490.
 _SPAN = 8.0
+#: What sites tell in place of `c_index`, whose pairs across two sites nobody can compare.
+WITHIN_SITES = "c_index_within_sites"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Rows:
             return cls(output.flatten(0, -2), target.flatten().long(), ignored)
         if kind == "classification":
             return cls(_by_channel(output), target.flatten().long(), ignored)
+        if kind == "survival":
+            return cls(risk_score(output.reshape(len(target), -1)), target.double())
         target = target.reshape(output.shape)
         if kind == "regression":
             return cls(_by_channel(output), _by_channel(target))
@@ -144,6 +149,10 @@ def _perplexity(tally: Tensor) -> Tensor:
 
 def _all_rows(rows: Rows) -> tuple[Tensor, ...]:
     return rows.values, rows.truth
+
+
+def _times(rows: Rows) -> tuple[Tensor, ...]:
+    return rows.values, *rows.truth.unbind(1)
 
 
 def _log_odds(logits: Tensor) -> Tensor:
@@ -280,6 +289,9 @@ SCORES = {
     "r2": Score("moments", _moments, _r2, ("regression",), needs="targets that differ, and finite outputs"),
     "rmse": Score("moments", _moments, _rmse, ("regression",), "min", "finite outputs"),
     "mae": Score("moments", _moments, _mae, ("regression",), "min", "finite outputs"),
+    "c_index": Score(
+        "times", _times, c_index, ("survival",), needs="an event that some row outlives, and finite outputs"
+    ),
 }
 _SPELLINGS = {name.replace("_", ""): name for name in SCORES} | {
     "meaniou": "miou",

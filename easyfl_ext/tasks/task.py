@@ -1,7 +1,8 @@
 """A task: a loss and metrics for one target."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import SupportsFloat
 
 import torch
@@ -12,7 +13,8 @@ from easyfl_ext import registry
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.figures.directions import STANDARD
 from easyfl_ext.tasks.labels import IGNORED, count_labelled, with_ignored_as
-from easyfl_ext.tasks.scores import Score
+from easyfl_ext.tasks.scores import SCORES, WITHIN_SITES, Score
+from easyfl_ext.tasks.survival import hazard_loss
 from easyfl_ext.types import Tree
 
 #: The key in a multi-task `y` of the pixels that count, shaped (batch, 1, height, width).
@@ -153,6 +155,20 @@ TOKENS = Task(_token_cross_entropy, {"accuracy": _token_accuracy}, classifies=Tr
 BINARY = Task(_binary_cross_entropy, {"accuracy": _binary_accuracy}, count=count_labelled, kind="binary")
 MULTILABEL = Task(_binary_cross_entropy, {"accuracy": _binary_accuracy}, count=count_labelled, kind="multilabel")
 REGRESSION = Task(_squared_error, {"rmse": _root_squared_error, "mae": _absolute_error}, kind="regression")
-KINDS = {task.kind: task for task in (CLASSIFICATION, TOKENS, BINARY, MULTILABEL, REGRESSION)}
+SURVIVAL = Task(
+    hazard_loss, {"c_index": SCORES["c_index"]}, kind="survival", directions={"c_index": "max", WITHIN_SITES: "max"}
+)
+KINDS = {task.kind: task for task in (CLASSIFICATION, TOKENS, BINARY, MULTILABEL, REGRESSION, SURVIVAL)}
 for _kind, _task in KINDS.items():
     registry.tasks.add(_task, _kind)
+
+
+def survival_task(mean_time: float) -> Task:
+    """The task for targets (time, event) whose times are far from 1, such as days.
+
+    Args:
+        mean_time: about the mean of the times, censored or not, and the same at every client.
+    """
+    if not 0 < mean_time < float("inf"):
+        raise ConfigError(f"A survival task's mean_time must be above 0, not {mean_time}.")
+    return replace(SURVIVAL, loss=partial(hazard_loss, mean_time=float(mean_time)))

@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from easyfl_ext.datasets.readers.table.columns import Column
-from easyfl_ext.datasets.readers.table.preprocessing import Preprocessing, Scale
+from easyfl_ext.datasets.readers.table.preprocessing import FollowUp, Preprocessing, Scale
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tools.predicted_survival import survival_columns
 
 
 class Answers:
@@ -21,12 +22,16 @@ class Answers:
         self._tasks = {name: task for name, task in preprocessing.tasks.items() if not task or task in tasks}
         # A regression's standardised value, or the likeliest class's probability.
         self._values = {name: np.full(count, np.nan) for name in self._tasks}
+        self._count, self._survival = count, dict[str, NDArray[np.float64]]()
         self._classes = {name: np.full(count, -1, dtype=np.int32) for name in self._tasks}
 
     def add(self, rows: NDArray[np.int64], outputs: object) -> None:
         for name, task in self._tasks.items():
             output = cast(Tensor, self._objective.task_answer(outputs, task)).double()
-            if isinstance(self._encodings[name], Scale):
+            if isinstance(follow_up := self._encodings[name], FollowUp):
+                for column, values in survival_columns(name, follow_up, output).items():
+                    self._survival.setdefault(column, np.full(self._count, np.nan))[rows] = values
+            elif isinstance(self._encodings[name], Scale):
                 self._values[name][rows] = output.reshape(-1).numpy()
             else:
                 # A user's own model may be wider than there are classes.
@@ -37,7 +42,9 @@ class Answers:
         columns: dict[str, Column] = {}
         for name, values in self._values.items():
             encoding = self._encodings[name]
-            if isinstance(encoding, Scale):
+            if isinstance(encoding, FollowUp):
+                columns |= self._survival
+            elif isinstance(encoding, Scale):
                 # The model's float32 holds about seven digits of the target's spread, and more would be noise.
                 digits = 7 - int(np.floor(np.log10(encoding.unit)))
                 columns[f"predicted_{name}"] = _rounded(values * encoding.unit + encoding.mean, digits)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from omegaconf import DictConfig
 
+from easyfl_ext.datasets.readers.table.events import read_events
 from easyfl_ext.datasets.readers.table.source import TableSource, recoded, texts_by_column
 from easyfl_ext.datasets.readers.table.suspect_values import (
     is_likely_id,
@@ -51,6 +52,8 @@ class Columns:
     code_page: str = ""
     #: Each row's place among those of the files, if some were left out.
     source_rows: NDArray[np.intp] | None = None
+    #: Where the target is a time: 1 if it ended in the event, and 0 if it is censored.
+    events: NDArray[np.float64] | None = None
 
     def select(self, rows: NDArray[np.bool_]) -> "Columns":
         def cut(column: Column) -> Column:
@@ -62,6 +65,7 @@ class Columns:
             self.clients and TextColumn(self.clients.codes[rows], self.clients.values),
             self.code_page,
             np.flatnonzero(rows) if self.source_rows is None else self.source_rows[rows],
+            events=None if self.events is None else self.events[rows],
         )
 
     def __len__(self) -> int:
@@ -78,6 +82,7 @@ class Columns:
                 digest.update(column.codes.astype("<i4").tobytes() + repr(column.values).encode())
             else:
                 digest.update(np.nan_to_num(column, nan=np.inf).astype("<f8").tobytes())
+        digest.update(b"" if self.events is None else (self.events == 1).tobytes())
         return digest.hexdigest()
 
 
@@ -113,12 +118,38 @@ def read_columns(data: DictConfig) -> Columns:
     source, names, categories = open_table(data)
     columns = Columns(
         {name: read_feature(source, name, source.find(name) in categories, bool(data.features)) for name in names},
-        {name: read_target(source, name, types.get(name, "")) for name in data.targets},
+        {
+            name: source.numbers(name) if data.event_column else read_target(source, name, types.get(name, ""))
+            for name in data.targets
+        },
         read_clients(source, data.client_column),
         source.code_page,
     )
     refuse_suspects(source, columns, data)
+    if with_events(columns, source, data).events is not None:
+        _check_events(source, columns, data.event_column)
     return with_targets(columns)
+
+
+def with_events(columns: Columns, source: TableSource, data: DictConfig) -> Columns:
+    if data.event_column:
+        (times,) = columns.targets.values()
+        if isinstance(times, TextColumn):
+            raise DataError("The other sites read the time as classes. Set data.event_column at every site.")
+        columns.events = read_events(source, data, times)
+    return columns
+
+
+def _check_events(source: TableSource, columns: Columns, name: str) -> None:
+    """Of a whole table. One site among several may have seen no event."""
+    events = numbered_classes(np.where(is_filled(*columns.targets.values()), cast(np.ndarray, columns.events), np.nan))
+    if "1" not in events.values:
+        raise DataError(
+            f"{source.path}: by {shown(name)} no row with a time has an event, so there is nothing to learn. "
+            "Check data.event_column and data.positive."
+        )
+    if (positive := source.positive.get(name_key(name))) and len(events.values) > 1:
+        _check_positive(source, name, events, positive)
 
 
 def with_targets(columns: Columns) -> Columns:
@@ -149,13 +180,17 @@ def stated_types(data: DictConfig) -> dict[str, str]:
             raise ConfigError(f"data.target_types cannot make '{name}' a '{kind}'. {suggest(kind, TARGET_TYPES)}")
         types[target] = kind
     for name, values in texts_by_column("data.positive", data.positive).items():
+        if name_key(name) == name_key(data.event_column):
+            continue
         if (target := by_key.get(name_key(name))) is None:
             raise ConfigError(f"data.positive names '{name}', which is no target. {suggest(name, data.targets)}")
         if not values:
             raise ConfigError(f"data.positive lists no value for '{name}'. List those of the positive class.")
         if types.setdefault(target, "classification") != "classification":
             raise ConfigError(f"data.positive makes classes of '{name}'. Take it out of data.target_types.")
-    return types
+    if data.event_column and (len(data.targets) != 1 or "classification" in types.values()):
+        raise ConfigError("With data.event_column, data.targets is the one column of times, and has no classes.")
+    return {data.targets[0]: "regression"} if data.event_column else types
 
 
 def _feature_names(source: TableSource, data: DictConfig, targets: list[str]) -> list[str]:
@@ -164,6 +199,7 @@ def _feature_names(source: TableSource, data: DictConfig, targets: list[str]) ->
     clients = [data.client_column] if data.client_column else []
     for key, names in (
         ("data.targets", targets),
+        ("data.event_column", [data.event_column] if data.event_column else []),
         ("data.client_column", clients),
         ("data.features", data.features),
     ):

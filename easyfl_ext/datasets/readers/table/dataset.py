@@ -17,7 +17,7 @@ from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.partition import SPLIT_TYPES, group_positions
 from easyfl_ext.datasets.readers.table.baselines import baselines
 from easyfl_ext.datasets.readers.table.columns import Columns, is_filled, listed, read_columns
-from easyfl_ext.datasets.readers.table.losses import column_task
+from easyfl_ext.datasets.readers.table.losses import column_task, output_width
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing, Rows, Scale, class_indices
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.arrow import release_memory
@@ -46,6 +46,8 @@ def undivided(columns: Columns, conf: DictConfig, after_division: Callable[[Data
     classes = {
         name: class_indices(target) for name, target in columns.targets.items() if isinstance(target, TextColumn)
     }
+    if columns.events is not None:
+        classes = {SINGLE: torch.from_numpy(columns.events).long()}
     rows = IndexedDataset(TensorSamples(torch.empty(len(columns), 0), classes), rows_by_client(columns.clients))
     return DataBundle(rows, digest=columns.digest(), after_division=after_division, source_rows=columns.source_rows)
 
@@ -71,11 +73,13 @@ def encode(
 ) -> DataBundle:
     count = len(columns)
     preprocessing.check_size(count)
+    if columns.events is not None:
+        preprocessing = preprocessing.with_follow_up(conf.data.hazard_intervals)
     _announce(preprocessing, columns)
     y, encodings, tasks = {}, {}, {}
     for name, task in preprocessing.tasks.items():
         column, encodings[task] = columns.targets[name], preprocessing.targets[name]
-        y[task] = preprocessing.encoded_target(name, column)
+        y[task] = preprocessing.encoded_target(name, column, columns.events)
         tasks[task] = column_task(encodings[task], has_gaps=name in with_gaps)
     pool = TensorSamples(preprocessing.inputs(columns.features, np.arange(count)), y.get(SINGLE, y))
     train = IndexedDataset(pool, cast(IndexedDataset, divided.train).rows)
@@ -94,11 +98,11 @@ def encode(
         client_test=test,
         val=val,
         tasks=tasks,
-        outputs={task: (kept.width if isinstance(kept, Categories) else 1,) for task, kept in encodings.items()},
+        outputs={task: (output_width(kept),) for task, kept in encodings.items()},
         is_fitted=True,
         extra={EXTRA_KEY: facts, "classes": classes},
         baselines=baselines(train, test, {task: (y[task], encodings[task]) for task in in_use}, weights)
-        if test
+        if test and columns.events is None
         else {},
     )
 

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from easyfl_ext.datasets.readers.table.preprocessing import NO_CLASS, Encoding, Scale
-from easyfl_ext.tasks.task import CLASSIFICATION, REGRESSION, Task
+from easyfl_ext.datasets.readers.table.preprocessing import NO_CLASS, Categories, Encoding, FollowUp, Scale
+from easyfl_ext.tasks.task import CLASSIFICATION, REGRESSION, Task, survival_task
 
 
 def column_task(encoding: Encoding, has_gaps: bool) -> Task:
     """A regression's loss is on the standardised target, so that tasks weigh alike. Its metrics are in real units."""
+    if isinstance(encoding, FollowUp):
+        return survival_task(encoding.mean)
     if isinstance(encoding, Scale):
         metrics = {"rmse": partial(_rmse, encoding.unit), "mae": partial(_mae, encoding.unit)}
         if has_gaps:
@@ -21,6 +23,12 @@ def column_task(encoding: Encoding, has_gaps: bool) -> Task:
     if has_gaps:
         return Task(_cross_entropy, {"accuracy": _accuracy}, count=_count, classifies=True, optional=True)
     return CLASSIFICATION
+
+
+def output_width(encoding: Encoding) -> int:
+    if isinstance(encoding, FollowUp):
+        return encoding.intervals
+    return encoding.width if isinstance(encoding, Categories) else 1
 
 
 def is_present(target: Tensor) -> Tensor:

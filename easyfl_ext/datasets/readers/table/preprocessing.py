@@ -63,6 +63,13 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class FollowUp(Scale):
+    """A target of times to an event. A model gives a hazard for each of `intervals`, whose ends follow from `mean`."""
+
+    intervals: int = 1
+
+
+@dataclass(frozen=True)
 class Categories:
     """A text column: an input for each value. An empty cell sets none, and an unknown value that of `other`, if any."""
 
@@ -123,7 +130,10 @@ class Preprocessing:
     @classmethod
     def from_plain(cls, plain: Tree) -> "Preprocessing":
         def encodings(part: str) -> dict[str, Encoding]:
-            return {name: (Categories if "values" in kept else Scale)(**kept) for name, kept in plain[part].items()}
+            return {
+                name: (Categories if "values" in kept else FollowUp if "intervals" in kept else Scale)(**kept)
+                for name, kept in plain[part].items()
+            }
 
         return cls(encodings("features"), encodings("targets"))
 
@@ -156,10 +166,20 @@ class Preprocessing:
             place += encoding.width
         return torch.from_numpy(inputs)
 
-    def encoded_target(self, name: str, column: Column) -> Tensor:
-        """Standardised numbers with NaN for a gap, or classes with `NO_CLASS`."""
+    def with_follow_up(self, intervals: int) -> "Preprocessing":
+        """With the one target taken as a time to an event."""
+        ((name, scale),) = cast(dict[str, Scale], self.targets).items()
+        if not scale.mean > 0:
+            raise DataError(f"The time {shown(name)} is 0 in all training rows. Name another in data.targets.")
+        return Preprocessing(self.features, {name: FollowUp(scale.mean, scale.deviation, intervals=intervals)})
+
+    def encoded_target(self, name: str, column: Column, events: NDArray[np.float64] | None = None) -> Tensor:
+        """Standardised numbers with NaN for a gap, classes with `NO_CLASS`, or times as they are with their events."""
         if isinstance(column, TextColumn):
             return class_indices(column)
+        if events is not None:
+            # A row that is censored at once adds nothing to a likelihood.
+            return torch.from_numpy(np.where(np.isnan(column), 0, [column, events]).T.copy())
         return torch.from_numpy(cast(Scale, self.targets[name]).standardised(column)).float()
 
 

@@ -210,7 +210,7 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
         else own
         for name, own in found.items()
     }
-    return reading.with_targets(Columns(features, targets, None, source.code_page))
+    return reading.with_targets(reading.with_events(Columns(features, targets, None, source.code_page), source, data))
 
 
 def _classes_in(source: TableSource, name: str, stated: str) -> TextColumn:
