@@ -142,6 +142,7 @@ def _sweep(options: argparse.Namespace) -> int:
 
 def _report(options: argparse.Namespace) -> None:
     questions = {name: getattr(options, name) for name in ("tune", "by", "per", "over", "target", "against", "pool")}
+    questions |= {"names": dict(options.name), "columns": options.columns}
     made = report(options.folders, options.out, options.metric, not options.no_figures, **questions)
     # A console that lacks ± or † gets a stand-in, not a traceback.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"

@@ -113,6 +113,17 @@ def _add_commands(add: AddCommand) -> None:
         metavar="COLUMN",
         help="average over a column of versions, such as 'client code'; may be repeated",
     )
+    reporting.add_argument(
+        "--name",
+        action="append",
+        default=[],
+        type=_display_name,
+        metavar="TYPED=SHOWN",
+        help="a display name for an algorithm, a metric, a task or a column, as in mine=Ours; may be repeated",
+    )
+    reporting.add_argument(
+        "--columns", type=int, default=2, help="how many of a paper's two columns a figure may span (default: 2)"
+    )
     reporting.add_argument("--no-figures", action="store_true", help="write the tables alone, which is quicker")
     reporting.add_argument(
         "--tune", action="store_true", help="keep each method's best setting and round, chosen on validation figures"
@@ -159,3 +170,10 @@ def _add_deploy_commands(add: AddCommand) -> None:
     job.add_argument("--sites", required=True, metavar="A,B,C", help="the names of FLARE's clients that take part")
     job.add_argument("--out", default="job", help="the job's folder (default: %(default)s)")
     _add_trust(server, site, local)
+
+
+def _display_name(word: str) -> tuple[str, str]:
+    typed, _, shown = word.rpartition("=")
+    if not (typed and shown):
+        raise argparse.ArgumentTypeError(f"write TYPED=SHOWN, as in mine=Ours, not '{word}'")
+    return typed, shown

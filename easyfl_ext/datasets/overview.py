@@ -90,7 +90,17 @@ def outline(bundle: DataBundle, may_read_samples: bool = False) -> Tree:
         "sizes": [train.size(cid) for cid in clients],
         "mixes": [sorted(mix.items()) for mix in mixes],
         "classes": {str(label): _class_name(label, bundle) for label in classes},
+        "shares_test": _shares_test(bundle),
     }
+
+
+def _shares_test(bundle: DataBundle) -> bool:
+    """Whether the clients' test sets, taken together, are the server's."""
+    test, parts = bundle.test, bundle.client_test
+    if test is not parts and isinstance(test, IndexedDataset) and isinstance(parts, IndexedDataset):
+        rows = [torch.cat([*data.rows.values()] or [torch.arange(len(data.pool))]) for data in (test, parts)]
+        return test.pool is parts.pool and torch.equal(rows[0].sort().values, rows[1].sort().values)
+    return test is parts
 
 
 def plot(outlined: Mapping[str, Any]) -> "Figure":

@@ -8,7 +8,7 @@ Directions = Mapping[str, str]
 STANDARD = {"loss": "min", "rmse": "min", "mae": "min", "accuracy": "max"}
 #: Totals that grow through a run, and so reach a target from below.
 _GROWING = ("privacy/epsilon", "clock/seconds")
-_SPLITS = ("val/personal/", "train/", "test/", "val/", "personal/", "local/")
+_SPLITS = ("val/personal/", "unseen/personal/", "unseen/", "train/", "test/", "val/", "personal/", "local/")
 
 
 def direction(tag: str, declared: Directions | None = None) -> str | None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -216,10 +217,13 @@ def test_a_real_runs_report_needs_only_its_text_files():
     easyfl_ext.reset()
     made = easyfl_ext.report(folder, out="paper")
     page = Page(Path("paper/report.html").read_text(encoding="utf-8"))
-    assert list(page.pictures) == ["Curves", "Spread over clients", "Partition"]
-    assert {"rounds", "training seconds", "bytes up and down", "personal models"} <= set(page.pictures["Curves"])
+    assert list(page.pictures) == ["Comparison", "Curves", "Curves by cost", "Spread over clients", "Partition"]
+    assert {"training seconds", "bytes up and down"} <= set(page.pictures["Curves by cost"])
+    # The clients' test sets make up the server's, so both kinds of model are in one panel.
+    assert page.pictures["Curves"].count("rounds") == 1
+    assert {"Ditto (global)", "Ditto (personal)"} <= set(page.pictures["Curves"])
     assert all(link.startswith(("#", "data:")) for link in page.links)
-    assert [file.read_bytes()[:5] for file in made.files if file.suffix == ".pdf"] == [b"%PDF-"] * 3
+    assert [file.read_bytes()[:5] for file in made.files if file.suffix == ".pdf"] == [b"%PDF-"] * 5
     Path("paper/figures/mine.pdf").touch()
     easyfl_ext.report(folder, out="paper", figures=False)
     assert os.listdir("paper/figures") == ["mine.pdf"]
@@ -261,9 +265,9 @@ def test_users_text_stays_text_in_every_format():
 
     page = Page(written[".html"])
     for rendered in (page, Page(markdown.markdown(written[".md"], extensions=["tables"]))):
-        assert {*names, f"rmse/{task} ↓", f"{{{task}}} {{b}}"} <= set(rendered.cells)
+        assert {*names, f"RMSE ({task}) ↓", f"{{{task}}} {{b}}"} <= set(rendered.cells)
         assert not {"b", "i", "em", "code", "script"} & set(rendered.tags)
-    assert {*names, f"rmse/{task}"} <= set(page.pictures["Curves"]) and task in page.pictures["Affinity: =1+1"]
+    assert {*names, f"RMSE ({task})"} <= set(page.pictures["Curves"]) and task in page.pictures["Affinity: =1+1"]
     assert {row["algorithm"] for row in csv_rows()} == {"'=1+1", *names[1:], "fedavg"}
     assert r"\_\$\textbackslash{}x\$ 5\% \#\&" in written[".tex"]
     assert r"\textless{}b\textgreater{}a\textbar{}b" in written[".tex"] and "\n{[}{*}a{*}{]}(b)" in written[".tex"]
@@ -340,9 +344,9 @@ def test_a_failed_seed_shows_in_every_table_and_format():
     written = {file.suffix: file.read_text(encoding="utf-8") for file in Path("runs/report").glob("report.*")}
     # The figures, the target, three differences and the costs.
     for text in (made.text, written[".md"], written[".tex"]):
-        assert len(re.findall(r"moon .* failed: 7", text)) == 6
+        assert len(re.findall(r"(?i)moon .* failed: 7", text)) == 6
     page = Page(written[".html"])
-    assert page.cells.count("failed: 7") == 6 and "moon (failed: 7)" in page.pictures["Curves"]
+    assert page.cells.count("failed: 7") == 6 and "MOON (failed: 7)" in page.pictures["Curves"]
 
 
 def test_figures_of_some_clients_have_a_row_of_their_own():
@@ -420,3 +424,89 @@ def test_a_run_notes_who_has_which_task_and_a_report_draws_it():
 
     assert json.loads((result.run_dir / "data.json").read_text())["tasks"] == {"a": [1, 0], "b": [0.75, 1]}
     assert "holdings.pdf" in [file.name for file in easyfl_ext.report(result.run_dir.parent).files]
+
+
+def written(suffix):
+    return Path(f"runs/report/report.{suffix}").read_text(encoding="utf-8")
+
+
+def test_files_have_display_names_and_the_terminal_and_the_csv_file_those_that_are_typed(capsys):
+    for name in ("fedavg", "mine"):
+        store(name, {"test/accuracy": 50.0, "test/rmse/t1": 1.0}, {"algorithm": name})
+    assert main(["report", "runs", "--no-figures", "--name", "mine=Ours", "--name", "t1=depth"]) == 0
+
+    assert {"FedAvg", "Ours", "Accuracy ↑", "RMSE (depth) ↓"} <= set(Page(written("html")).cells)
+    assert "Ours" in written("tex") and "Ours" in written("md") and "Ours" not in capsys.readouterr().out
+    assert {row["algorithm"] for row in csv_rows()} == {"fedavg", "mine"}
+    assert main(["report", "runs", "--columns", "3"]) == 2
+
+
+@pytest.mark.parametrize(("shares_test", "bold"), [(True, ["0.5", "80", "1", "30"]), (False, ["70", "0.5", "1", "30"])])
+def test_the_best_is_bold_among_rows_with_the_same_conditions_and_test_samples(shares_test, bold):
+    for name, alpha, accuracy, loss in [("a", 1, 70, 0.5), ("b", 1, 60, 3), ("a", 2, 20, 1), ("b", 2, 30, 2)]:
+        store(
+            f"{name}{alpha}", {"test/accuracy": accuracy, "test/loss": loss}, {"algorithm": name, "data.alpha": alpha}
+        )
+    folder = store("local", {"personal/accuracy": 80, "personal/loss": 4}, {"algorithm": "local", "data.alpha": 1})
+    (folder / "data.json").write_text(json.dumps({"shares_test": shares_test}))
+
+    text = tables(against="a")
+
+    for suffix, pattern in [("html", "<strong>(.*?)<"), ("md", r"\*\*([\d.]+)\*\*"), ("tex", r"textbf\{(.*?)\}")]:
+        assert sorted(map(float, re.findall(pattern, written(suffix)))) == sorted(map(float, bold))
+    assert ("local 1 personal a alpha=1 (global) accuracy 1 +10" in text) == shares_test
+    assert ("not compared with 'a': it was tested on the test set, and this on clients'" in text) != shares_test
+
+
+def test_a_client_test_set_beside_the_servers_is_not_taken_for_it():
+    x, y = torch.randn(20, 4), torch.arange(20) % 3
+    easyfl_ext.register_dataset({"x": x, "y": y}, {"x": x[:10], "y": y[:10]})
+    conf = {"algorithm": "local", "server.rounds": 1, "data.num_of_clients": 2, "server.clients_per_round": 2}
+
+    folders = [run(conf | {"data.train_test_split": share}).run_dir for share in (None, 0.5)]
+
+    assert [json.loads((folder / "data.json").read_text())["shares_test"] for folder in folders] == [True, False]
+
+
+def test_against_names_each_row_that_it_cannot_compare():
+    store("a", {"test/loss": 1.0}, {"data.alpha": 1})
+    store("b", {"test/loss": 1.0}, {"algorithm": "moon", "data.alpha": 2})
+    store("c", {"test/accuracy": 1.0}, {"algorithm": "ditto", "data.alpha": 1})
+    text = tables(against="fedavg", metrics=["loss"])
+    assert "moon alpha=2 (global) is not compared with 'fedavg': it ran with another data.alpha." in text
+    assert "ditto alpha=1 (global) is not compared with 'fedavg' on loss" in text
+
+
+def test_unseen_clients_figures_stand_beside_those_of_the_same_models():
+    figures = {"test/accuracy": 60, "unseen/accuracy": 50, "personal/accuracy": 80, "unseen/personal/accuracy": 40}
+    store("a", figures)
+    assert re.search(r"accuracy ↑ unseen/accuracy ↑\n-+\nfedavg global 1 60 50\n-+\nfedavg personal 1 80 40", tables())
+
+
+def store_many_tasks():
+    for place, name in enumerate(("fedavg", "matfl")):
+        figures = {f"test/rmse/task_{task}": 1.5 + place + task for task in range(16)}
+        store(name, figures, {"algorithm": name}, [{"round": 0, "round_seconds": 1, **figures}], rounds=1)
+
+
+def test_a_wide_table_comes_in_blocks_that_each_name_the_rows():
+    store_many_tasks()
+    lines = easyfl_ext.report("runs", figures=False).text.split("Cost of a run")[0].splitlines()
+    rows = [line.split() for line in lines if line.startswith("matfl ")]
+    assert len(rows) > 1 and max(map(len, lines)) <= 160
+    assert [float(cell) for row in rows for cell in row[2:]] == [1, *(2.5 + task for task in range(16))]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.parametrize(("columns", "inches"), [(1, {3.3}), (2, {3.3, 6.9})])
+def test_the_latex_compiles_and_nothing_is_wider_than_its_place(columns, inches):
+    store_many_tasks()
+    made = easyfl_ext.report("runs", against="fedavg", columns=columns, names={"matfl": "A & B_1"})
+
+    command = ["pdflatex", "-interaction=nonstopmode", "preview.tex"]
+    done = subprocess.run(command, cwd=made.folder, capture_output=True, text=True, errors="replace", check=False)
+
+    assert done.returncode == 0 and "Overfull \\hbox" not in done.stdout, done.stdout
+    boxes = [re.search(rb"MediaBox \[ 0 0 ([\d.]+)", file.read_bytes()) for file in made.folder.glob("figures/*")]
+    assert {round(float(box[1]) / 72, 2) for box in boxes} == inches

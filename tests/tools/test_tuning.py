@@ -130,8 +130,8 @@ def test_tuning_for_time_goes_by_when_validation_figures_reach_the_target():
     assert picked(rows(tune=True, by="seconds", target=80)[0], LR, "seconds to target") == (2, 4)
     assert rows(tune=True, by="rounds", target=80)[0][LR] == 1
     easyfl_ext.report("runs", tune=True, by="seconds", target=80, metrics="val/accuracy")
-    drawn = Page(Path("runs/report/report.html").read_text(encoding="utf-8")).pictures["Curves"]
-    assert {"simulated seconds", "val/accuracy", "fedavg lr=2"} <= set(drawn) and "fedavg lr=1" not in drawn
+    drawn = Page(Path("runs/report/report.html").read_text(encoding="utf-8")).pictures["Curves by cost"]
+    assert {"simulated seconds", "Accuracy (val)", "FedAvg lr=2"} <= set(drawn) and "FedAvg lr=1" not in drawn
 
 
 def test_the_paired_interval_is_scipys_and_stays_within_one_problem():

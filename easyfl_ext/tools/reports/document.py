@@ -1,6 +1,7 @@
 """What a report says, before it has a format. All its strings are plain text."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -10,6 +11,10 @@ class Number(NamedTuple):
     mean: str
     spread: str = ""
     flagged: bool = False
+    is_best: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.mean} ± {self.spread}" if self.spread else self.mean
 
 
 Cell = str | Number
@@ -31,6 +36,31 @@ class ReportTable:
     def numeric(self) -> list[bool]:
         return [any(isinstance(row[place], Number) for row in self.rows) for place in range(len(self.header))]
 
+    @property
+    def widths(self) -> list[int]:
+        """Each column's, in letters, with the gap after it."""
+        return [2 + max(len(str(cell)) for cell in column) for column in zip(self.header, *self.rows, strict=True)]
+
+    def blocks(self, width: int) -> list["ReportTable"]:
+        """The table in parts of about `width` letters or less. Each repeats the text columns that name the rows."""
+        naming, widths = [*self.numeric, True].index(True), self.widths
+        room = max(width - sum(widths[:naming]), width // 2)
+        parts: list[list[int]] = [[]]
+        for place in range(naming, len(widths)):
+            if parts[-1] and sum(widths[parts[-1][0] : place + 1]) > room:
+                parts.append([])
+            parts[-1].append(place)
+        return [self._with_columns([*range(naming), *part]) for part in parts] if naming else [self]
+
+    def _with_columns(self, places: list[int]) -> "ReportTable":
+        rows = [[row[place] for place in places] for row in self.rows]
+        return replace(self, header=[self.header[place] for place in places], rows=rows)
+
+    def renamed(self, display: Callable[[str], str]) -> "ReportTable":
+        rows = [[display(cell) if isinstance(cell, str) else cell for cell in row] for row in self.rows]
+        header, findings = (list(map(display, texts)) for texts in (self.header, self.findings))
+        return replace(self, header=header, rows=rows, findings=findings)
+
 
 @dataclass
 class Picture:
@@ -39,6 +69,8 @@ class Picture:
     caption: str
     svg: bytes
     pdf: bytes
+    #: Whether it spans both columns of a page.
+    is_wide: bool = True
 
     @property
     def file(self) -> str:
@@ -55,6 +87,10 @@ class Document:
     @property
     def main_tables(self) -> list[ReportTable]:
         return [table for table in self.tables if not table.is_detail]
+
+    def renamed(self, display: Callable[[str], str]) -> "Document":
+        """With display names. The details list settings, which stay as they are typed."""
+        return replace(self, tables=[table if table.is_detail else table.renamed(display) for table in self.tables])
 
 
 def printable(text: str) -> str:

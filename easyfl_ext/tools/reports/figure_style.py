@@ -21,18 +21,22 @@ _STYLE: Any = {
     **{"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False},
     # Publishers refuse the default Type 3 fonts.
     **{"pdf.fonttype": 42, "svg.fonttype": "none", "svg.hashsalt": "easyfl_ext"},
-    **{"font.size": 9, "axes.titlesize": 9.5, "axes.spines.top": False, "axes.spines.right": False},
+    **{"font.size": 8, "axes.titlesize": 8, "axes.spines.top": False, "axes.spines.right": False},
     **{"legend.frameon": False, "grid.color": "#e6e9ee", "axes.axisbelow": True, "axes.formatter.useoffset": False},
 }
 _DASHES = ("-", "--", "-.")
 _BASELINE_DASHES = (":", (0, (6, 3)), (0, (6, 2, 1, 2, 1, 2)))
 MOST_LINES = 10 * len(_DASHES)
 Style = Tree
+#: The inches across one of a paper's two columns, and across both.
+_COLUMN, _PAGE = 3.3, 6.9
 
 
 @contextmanager
-def drawing() -> Iterator[None]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+def drawing(columns: int = 2) -> Iterator[None]:
+    """Within it, no figure is wider than so many of a paper's columns."""
+    size = {"figure.figsize": (_COLUMN if columns == 1 else _PAGE, _COLUMN)}
+    with matplotlib.rc_context(_STYLE | size), warnings.catch_warnings():
         # The page's text is drawn by the browser, which has more fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
@@ -46,10 +50,17 @@ def baseline_style(place: int) -> Style:
     return {"color": "#444444", "linewidth": 1.1, "linestyle": _BASELINE_DASHES[place % len(_BASELINE_DASHES)]}
 
 
-def panels(count: int, height: float = 2.7, width: float = 3.5) -> tuple[Figure, list[Axes]]:
-    """Up to three to a row."""
-    columns, rows = min(count, 3), math.ceil(count / 3)
-    figure = Figure((max(5.5, width * columns), height * rows), layout="constrained")
+def _fitted(width: float) -> float:
+    return _COLUMN if width < _PAGE * 0.6 else matplotlib.rcParams["figure.figsize"][0]
+
+
+def panels(count: int, height: float = 2.2, width: float = _COLUMN) -> tuple[Figure, list[Axes]]:
+    """A grid of panels, each `height` inches high. They are about `width` wide, or narrower where there are many."""
+    across = _fitted(count * width)
+    most = round(across / (width if count < 3 else 2.3 if count < 10 else 1.7))
+    rows = math.ceil(count / max(1, most))
+    columns = math.ceil(count / rows)
+    figure = Figure((across, rows * (height if count < 10 else 0.7 * height)), layout="constrained")
     axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     for panel in axes:
         panel.grid(True)
@@ -66,8 +77,8 @@ def add_legend(figure: Figure, styles: Mapping[str, Style]) -> None:
     if not names:
         return
     width, height = figure.get_size_inches()
-    columns = max(1, min(len(names), int(width / (0.7 + 0.075 * max(map(len, names))))))
-    figure.set_size_inches(width, height + 0.1 + 0.2 * math.ceil(len(names) / columns))
+    columns = max(1, min(len(names), int(width / (0.5 + 0.06 * max(map(len, names))))))
+    figure.set_size_inches(width, height + 0.1 + 0.17 * math.ceil(len(names) / columns))
     handles = [Line2D([], [], **style) for style in styles.values()]
     legend = figure.legend(handles, ["-"] * len(names), loc="outside lower center", ncols=columns)
     # Named afterwards, since a legend drops a name that begins with an underscore.
@@ -84,9 +95,12 @@ def make_logarithmic(panel: Axes, direction: str, unit: str = "") -> None:
 
 
 def as_picture(figure: Figure, name: str, title: str, caption: str) -> Picture:
+    """The figure becomes as wide as one column or two, so that a paper shows its letters at their own size."""
+    width = _fitted(figure.get_figwidth())
+    figure.set_figwidth(width)
     svg, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     # The layout is the slow part, and one serves both files.
     figure.set_layout_engine("none")
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(name, title, caption, svg.getvalue(), pdf.getvalue())
+    return Picture(name, title, caption, svg.getvalue(), pdf.getvalue(), is_wide=width > _COLUMN)

@@ -14,119 +14,161 @@ from easyfl_ext.tools.reports.curves import BYTES, ROUNDS, SECONDS, SIMULATED, c
 from easyfl_ext.tools.reports.document import Picture, printable
 from easyfl_ext.tools.reports.figure_style import Style, as_picture, shorten
 from easyfl_ext.tools.reports.grouping import Study
+from easyfl_ext.tools.reports.results import Results
 from easyfl_ext.tools.reports.scores import Row, baseline_rows, method_rows, shared_direction
-from easyfl_ext.tools.reports.stored_runs import CLOCK, SCOPES, StoredRun
+from easyfl_ext.tools.reports.stored_runs import CLOCK, StoredRun
 from easyfl_ext.tools.reports.tables import EPSILON, cost_scores, troubles_of
 from easyfl_ext.tracking import pictures
 from easyfl_ext.types import Tree
 
-_MOST_TASKS = 12
+_MOST_TASKS = 16
 _MOST_OF_A_KIND = 6
 #: An axis whose values differ by more than this factor is logarithmic.
 _WIDE_RANGE = 30
+_SPREAD = "Mean ± standard deviation over seeds."
 _MEASURES = {
     "cosine": "The cosine between two tasks' gradients",
     "updates": "The cosine between two tasks' updates over a round",
 }
 
 
-def draw_figures(study: Study, metrics: list[str]) -> list[Picture]:
-    """The first of `metrics` gets the most room."""
-    with figure_style.drawing():
-        drawn = list(_Results(study, metrics).pictures()) if metrics else []
-        return [*drawn, *_partitions(study), *_affinities(study)]
+def draw_figures(results: Results) -> list[Picture]:
+    """The first metric gets the most room."""
+    drawn = list(_Results(results).pictures()) if results.metrics else []
+    return [*drawn, *_partitions(results.study), *_affinities(results.study)]
 
 
 class _Results:
-    def __init__(self, study: Study, metrics: list[str]) -> None:
-        self._study, self._metric = study, metrics[0]
-        self._task_metrics = [metric for metric in metrics[1:] if "/" in metric][:_MOST_TASKS]
+    def __init__(self, results: Results) -> None:
+        study, metrics = results.study, results.metrics
+        self._study, self._metric, self._display = study, metrics[0], study.display
+        self._main_metrics = [metric for metric in metrics if metric in (metrics[0], f"unseen/{metrics[0]}")]
+        self._task_metrics = [metric for metric in metrics if "/" in metric and metric not in self._main_metrics[1:]]
         groups = study.groups[: figure_style.MOST_LINES]
         self._rows = [row for row in method_rows(study, "last", metrics) if row.group in groups]
-        self._legend = {group.label: f"{group.label} ({said})" for group in groups if (said := troubles_of(group))}
+        self._final_rows = [row for row in next(iter(results.rows.values())) if row.group in groups]
         self._baselines = baseline_rows(study)
         self._styles = {group.label: figure_style.line_style(place) for place, group in enumerate(groups)}
         self._styles |= {row.label: figure_style.baseline_style(place) for place, row in enumerate(self._baselines)}
         is_cut = len(groups) < len(study.groups)
         self._cut_note = f" The first {len(groups)} of {len(study.groups)} settings are drawn." if is_cut else ""
-        if self._legend:
-            self._cut_note += f" Nothing is drawn where a seed has no value: {'; '.join(self._legend.values())}."
+        if any(map(troubles_of, groups)):
+            self._cut_note += " Nothing is drawn where a seed has no value."
 
     def pictures(self) -> Iterator[Picture]:
-        caption = f"Lines are means over seeds, and bands one standard deviation.{self._cut_note}"
         has_clock = any(CLOCK in run.tags for group in self._study.groups for run in group.runs)
-        axes = ROUNDS, SIMULATED if has_clock else SECONDS, BYTES
-        plots = [(scope, self._metric, axis) for scope in SCOPES for axis in axes]
-        yield from self._curves(plots, "curves", "Curves", caption)
-        plots = [(scope, metric, ROUNDS) for scope in SCOPES for metric in self._task_metrics]
-        yield from self._curves(plots, "tasks", "Curves by task", caption)
+        yield from self._comparison()
+        yield from self._curves(self._main_metrics, [ROUNDS], "curves", "Curves")
+        yield from self._curves([self._metric], [SIMULATED if has_clock else SECONDS, BYTES], "costs", "Curves by cost")
+        if self._task_metrics not in ([], [self._metric]):
+            is_cut = len(self._task_metrics) > _MOST_TASKS
+            title = f"Curves of the first {_MOST_TASKS} tasks" if is_cut else "Curves by task"
+            yield from self._curves(self._task_metrics[:_MOST_TASKS], [ROUNDS], "tasks", title)
         yield from self._clients()
         yield from self._privacy()
 
-    def _curves(self, plots: list[tuple[str, str, str]], name: str, title: str, caption: str) -> Iterator[Picture]:
-        plots = [plot for plot in plots if self._rows_with(*plot[:2])]
+    def _comparison(self) -> Iterator[Picture]:
+        """The first table's main figure, with the unseen clients' beside it."""
+        rows = [row for row in self._final_rows if self._metric in row.scores]
+        if len(rows) < 2:
+            return
+        figure, (panel,) = figure_style.panels(1, 0.6 + 0.24 * len(rows), 3 + max(map(len, map(self._name, rows))) / 24)
+        styles: dict[str, Style] = {}
+        for number, metric in enumerate(self._main_metrics):
+            style = {**figure_style.line_style(number), "linestyle": "none", "marker": "os"[number], "markersize": 4}
+            styles[f"{'unseen' if number else 'seen'} clients"] = style
+            shift = 0.3 * (number - (len(self._main_metrics) - 1) / 2)
+            for place, row in enumerate(rows):
+                if score := row.scores.get(metric):
+                    panel.errorbar(score.mean, place + shift, xerr=score.std, capsize=2, **style)
+        panel.set_yticks(range(len(rows)), [self._name(row) for row in rows])
+        panel.set(xlabel=self._axis_name(self._metric), ylim=(len(rows) - 0.5, -0.5))
+        for place in range(1, len(rows)):
+            if rows[place].tested_on != rows[place - 1].tested_on:
+                panel.axhline(place - 0.5, color="black", linewidth=0.8)
+        figure_style.add_legend(figure, styles if len(styles) > 1 else {})
+        lines = " A line parts models that were tested on different samples." * (len(_samples(rows)) > 1)
+        yield as_picture(figure, "comparison", "Comparison", _SPREAD + lines + self._cut_note)
+
+    def _curves(self, metrics: list[str], spent: list[str], name: str, title: str) -> Iterator[Picture]:
+        """Global and personal models share a panel where they were tested on the same samples."""
+        plots = [
+            (rows, metric, axis)
+            for samples in _samples(self._rows)
+            for metric in metrics
+            if (rows := [row for row in self._rows if row.tested_on == samples and metric in row.scores])
+            for axis in spent
+        ]
         if not plots:
             return
         figure, axes = figure_style.panels(len(plots))
-        used: set[str] = set()
-        for panel, (scope, metric, axis) in zip(axes, plots, strict=True):
-            used.update(self._draw_curves(panel, scope, metric, axis), self._draw_baselines(panel, metric))
-            panel.set(xlabel=axis, ylabel=shorten(metric, 34), title=f"{scope} models")
-        for metric in {plot[1] for plot in plots}:
-            own = [panel for panel, plot in zip(axes, plots, strict=True) if plot[1] == metric]
-            _give_one_scale(own, shared_direction(self._study.groups, metric) == "min")
-        shown = [label for label in self._styles if label in used or label in self._legend]
-        figure_style.add_legend(figure, {self._legend.get(label, label): self._styles[label] for label in shown})
-        yield as_picture(figure, name, title, caption)
+        styles = {self._name(row): self._style(row) for row in self._rows if troubles_of(row.group)}
+        for panel, (rows, metric, axis) in zip(axes, plots, strict=True):
+            styles |= self._draw_curves(panel, rows, metric, axis) | self._draw_baselines(panel, metric)
+            lines = [self._axis_name(metric), *[f"on {rows[0].tested_on}"] * (len(_samples(self._rows)) > 1)]
+            panel.set(xlabel=axis, **{"title" if len(lines) > 1 or name == "tasks" else "ylabel": "\n".join(lines)})
+        for metric in metrics:
+            alike = [
+                panel for panel, plot in zip(axes, plots, strict=True) if plot[1].removeprefix("unseen/") == metric
+            ]
+            _give_one_scale(alike, shared_direction(self._study.groups, metric) == "min")
+        figure_style.add_legend(figure, styles)
+        yield as_picture(figure, name, title, _SPREAD + self._cut_note)
+
+    def _axis_name(self, metric: str) -> str:
+        return shorten(self._display(metric), 30)
 
     def _name(self, row: Row) -> str:
-        return shorten(self._legend.get(row.label, row.label))
+        """With the kind of model, where the setting has several, and its seeds that fell short."""
+        has_others = sum(other.label == row.label for other in self._rows) > 1
+        remarks = "; ".join(filter(None, [row.scope * has_others, troubles_of(row.group)]))
+        return shorten(self._display(row.label) + f" ({remarks})" * bool(remarks))
 
-    def _rows_with(self, scope: str, metric: str) -> list[Row]:
-        return [row for row in self._rows if row.scope == scope and metric in row.scores]
+    def _style(self, row: Row) -> Style:
+        """A setting's second kind of model has its colour, in dots."""
+        first = next(other for other in self._rows if other.label == row.label)
+        return self._styles[row.label] | ({} if row is first else {"linestyle": ":"})
 
-    def _draw_curves(self, panel: Axes, scope: str, metric: str, axis: str) -> list[str]:
-        ends = {}
-        for row in self._rows_with(scope, metric):
-            curve = (
-                curve_of(row.group, row.group.runs[0].tag_of(scope, metric)) if row.group and row.group.runs else None
-            )
+    def _draw_curves(self, panel: Axes, rows: list[Row], metric: str, axis: str) -> dict[str, Style]:
+        ends, styles = [], {}
+        for row in rows:
+            runs = row.group.runs if row.group else []
+            curve = curve_of(row.group, runs[0].tag_of(row.scope, metric)) if row.group and runs else None
             if curve is None or not curve.spent[axis][-1]:
                 continue
-            x, style = curve.spent[axis], self._styles[row.label]
-            panel.plot(x, curve.mean, marker="o" if len(x) < 4 else "", markersize=3.5, linewidth=1.5, **style)
+            x, style = curve.spent[axis], styles.setdefault(self._name(row), self._style(row))
+            panel.plot(x, curve.mean, marker="o" if len(x) < 4 else "", markersize=3, linewidth=1.2, **style)
             low, high = curve.mean - curve.std, curve.mean + curve.std
             panel.fill_between(x, low, high, color=style["color"], alpha=0.16, linewidth=0)
-            ends[row.label] = x[-1]
-        if ends and max(ends.values()) > _WIDE_RANGE * min(ends.values()):
+            ends.append(x[-1])
+        if ends and max(ends) > _WIDE_RANGE * min(ends):
             figure_style.make_logarithmic(panel, "x", "B" if axis == BYTES else "")
         else:
-            panel.xaxis.set_major_locator(MaxNLocator(5, integer=axis == ROUNDS, steps=[1, 2, 5, 10]))
+            panel.xaxis.set_major_locator(MaxNLocator(4, integer=axis == ROUNDS, steps=[1, 2, 5, 10]))
             if axis == BYTES:
                 panel.xaxis.set_major_formatter(EngFormatter("B"))
-        return list(ends)
+        return styles
 
-    def _draw_baselines(self, panel: Axes, metric: str) -> list[str]:
+    def _draw_baselines(self, panel: Axes, metric: str) -> dict[str, Style]:
         rows = [row for row in self._baselines if metric in row.scores and math.isfinite(row.scores[metric].mean)]
         for row in rows:
             panel.axhline(row.scores[metric].mean, **self._styles[row.label])
-        return [row.label for row in rows]
+        return {row.label: self._styles[row.label] for row in rows}
 
     def _clients(self) -> Iterator[Picture]:
         spreads = [(row, values) for row in self._rows if (values := _client_values(row, self._metric))]
         if not spreads:
             return
-        figure, (panel,) = figure_style.panels(1, height=0.9 + 0.34 * len(spreads), width=8.5)
+        names = [self._name(row) for row, _ in spreads]
+        figure, (panel,) = figure_style.panels(1, 0.6 + 0.24 * len(names), 3 + max(map(len, names)) / 24)
         for place, (row, values) in enumerate(spreads):
             colour, marks = self._styles[row.label]["color"], np.percentile(values, [0, 25, 50, 75, 100])
             panel.plot(marks[[0, 4]], [place] * 2, color=colour, linewidth=1, marker="|")
             panel.fill_between(marks[[1, 3]], place - 0.27, place + 0.27, color=colour, alpha=0.4, linewidth=0)
             panel.plot([marks[2]] * 2, [place - 0.27, place + 0.27], color=colour, linewidth=2)
-        panel.set_yticks(range(len(spreads)), [f"{self._name(row)} ({row.scope})" for row, _ in spreads])
-        panel.set(xlabel=f"a client's {shorten(self._metric)}", ylim=(len(spreads) - 0.4, -0.6))
-        caption = "The least, the quartiles and the most of the clients' last test figures, over all seeds."
-        if len(spreads) < len(self._rows):
-            caption += " Global models have figures by client under test_mode=test_in_client."
+        panel.set_yticks(range(len(spreads)), names)
+        panel.set(xlabel=f"{self._axis_name(self._metric)} of a client", ylim=(len(spreads) - 0.4, -0.6))
+        caption = "Range and quartiles at the last round, over all seeds."
         yield as_picture(figure, "clients", "Spread over clients", caption + self._cut_note)
 
     def _privacy(self) -> Iterator[Picture]:
@@ -137,14 +179,14 @@ class _Results:
                 cost = cost_scores(row.group).get(EPSILON)
                 # Settings that differ only in how much noise they add lie on one line.
                 others = {key: value for key, value in row.values.items() if not _sets_noise(key)}
-                label = f"{self._study.label(others)} ({row.scope})"
+                label = f"{self._display(self._study.label(others))} ({row.scope})"
                 if trouble := troubles_of(row.group):
-                    troubled[f"{row.label} ({trouble})"] = {"linestyle": "none"}
+                    troubled[f"{self._display(row.label)} ({trouble})"] = {"linestyle": "none"}
                 series.setdefault(label, []).append((cost.mean if cost else math.inf, row))
         budgets = sorted({budget for points in series.values() for budget, _ in points if 0 < budget < math.inf})
         if not budgets:
             return
-        figure, (panel,) = figure_style.panels(1, height=3.4, width=6.5)
+        figure, (panel,) = figure_style.panels(1)
         styles: dict[str, Style] = {}
         for place, (label, points) in enumerate(list(series.items())[: figure_style.MOST_LINES]):
             style, scores = (
@@ -158,17 +200,20 @@ class _Results:
             for score in (score for budget, score in scores if budget == math.inf and math.isfinite(score.mean)):
                 styles[f"{label}, not private"] = {**style, "linestyle": "--", "linewidth": 1}
                 panel.axhline(score.mean, **styles[f"{label}, not private"])
-        styles |= {label: self._styles[label] for label in self._draw_baselines(panel, self._metric)}
+        styles |= self._draw_baselines(panel, self._metric)
         figure_style.make_logarithmic(panel, "x")
         if len(ticks := {float(f"{budget:.2g}") for budget in budgets}) <= 10:
             panel.set_xticks(sorted(ticks))
-        panel.set(xlabel="epsilon", ylabel=shorten(self._metric, 34))
+        panel.set(xlabel="epsilon", ylabel=self._axis_name(self._metric))
         figure_style.add_legend(figure, styles | troubled)
-        caption = "The last test figure against the epsilon that was spent, with one standard deviation over seeds. "
-        caption += "Each run spends a budget of its own, and so does choosing among them."
+        caption = f"{_SPREAD} An epsilon is that of one run, and does not cover the choice among runs."
         falls = shared_direction(self._study.groups, self._metric) == "min"
         name = "Error" if falls else printable(self._metric).capitalize()
         yield as_picture(figure, "privacy", f"{name} against epsilon", caption)
+
+
+def _samples(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(row.tested_on for row in rows))
 
 
 def _sets_noise(key: str) -> bool:
@@ -211,7 +256,7 @@ def _partitions(study: Study) -> Iterator[Picture]:
         # A centralized run has pooled its clients.
         run = min(outlined, key=lambda run: (-run.outline["clients"], run.seed))
         figure = overview.plot(run.outline)
-        figure.set_size_inches(min(10.5, figure.get_figwidth()), 4.4 if len(run.outline["classes"]) > 12 else 3.2)
+        figure.set_figheight(4 if len(run.outline["classes"]) > 12 else 2.4)
         title = f"Partition: {label}" if label else "Partition"
         yield as_picture(figure, _numbered("partition", place), title, f"The clients' data at seed {run.seed}.")
         if run.outline.get("tasks"):
@@ -236,8 +281,10 @@ def _affinities(study: Study) -> Iterator[Picture]:
             for source in tasks
         }
         meaning = _MEASURES.get(summaries[0].get("measure", ""), "How much a step on the source task helps the target")
-        caption = f"{meaning}, as a mean over the seeds that measured it. A grey pair is unknown."
-        yield as_picture(pictures.heat_map(means, ""), _numbered("affinity", place), f"Affinity: {label}", caption)
+        caption = f"{meaning}, as a mean over seeds."
+        yield as_picture(
+            pictures.heat_map(means, ""), _numbered("affinity", place), f"Affinity: {study.display(label)}", caption
+        )
 
 
 def _known_mean(tables: list[Tree], source: str, target: str) -> float:

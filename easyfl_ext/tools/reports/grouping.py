@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from easyfl_ext.config.comparison import (
 from easyfl_ext.config.schema import OPTIONAL_SECTIONS
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.planning.own_code import code_versions
+from easyfl_ext.tools.reports.names import Names
 from easyfl_ext.tools.reports.stored_runs import StoredRun, Unstarted
 from easyfl_ext.tools.reports.versions import Versions, code_columns, data_versions
 
@@ -104,6 +105,7 @@ class Study:
     tuned: list[str] | None = None
     #: The columns of versions that the user has asked to average over.
     pooled: Sequence[str] = ()
+    display: Names = field(default_factory=Names)
 
     def key_named(self, name: str) -> str:
         """A varied key, by its whole name or its column's."""
@@ -114,6 +116,11 @@ class Study:
 
     def conditions(self, values: Flat) -> Flat:
         return {key: value for key, value in values.items() if is_condition(key) and key not in (self.tuned or ())}
+
+    def same_conditions(self, one: Flat, other: Flat, ignored: Collection[str] = ()) -> bool:
+        """`test_mode` is left out, as `Row.tested_on` says what it comes to."""
+        keys = self.conditions(one | other).keys() - {"test_mode", *ignored}
+        return all(one.get(key) == other.get(key) for key in keys)
 
     def label(self, values: Flat) -> str:
         return " ".join(

@@ -26,10 +26,11 @@ class Difference(NamedTuple):
     high: float
 
 
-def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> list[Difference]:
+def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> tuple[list[Difference], list[str]]:
     """`against` is an algorithm's name, `key=value` words, or both. The differences also join the rows' scores.
 
     With several tasks, Δm comes last. It goes by a task's figures among `metrics`, or else by its most telling one.
+    Beside the differences it gives a sentence for each row that has none.
     """
     wanted = {}
     for word in against.split():
@@ -38,10 +39,11 @@ def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> 
     named = [row for row in rows if all(_is(row.values.get(key), value) for key, value in wanted.items())]
     if not wanted or not named:
         raise ConfigError(f"No row is '{against}' to compare against. {suggest(against, {row.label for row in rows})}")
-    differences = []
-    for row in rows:
-        baseline = None if row in named else _counterpart(study, row, named, set(wanted), against)
-        if baseline is None:
+    differences, unpaired = [], []
+    for row in (row for row in rows if row not in named):
+        baseline, lead = _counterpart(study, row, named, set(wanted), against), f"{row.label} ({row.scope})"
+        if isinstance(baseline, str):
+            unpaired.append(f"{lead} is not compared with '{against}': {baseline}.")
             continue
         paired = {
             metric: _paired(row, baseline, metric)
@@ -50,12 +52,16 @@ def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> 
         }
         if len(by_task := task_metrics(study, baseline, metrics)) > 1 and task_metrics(study, row, metrics):
             paired[DELTA_M] = _gains(study, row, baseline, by_task)
+        if lacking := [metric for metric in metrics if metric not in paired and metric in row.scores | baseline.scores]:
+            unpaired.append(f"{lead} is not compared with '{against}' on {', '.join(lacking)}: only one has a figure.")
+        elif not paired:
+            unpaired.append(f"{lead} is not compared with '{against}': neither has a figure.")
         for metric, values in paired.items():
             differences.append(found := _difference(row, baseline, metric, values))
             name = f"{metric} vs {against}"
             row.scores[name] = found.score
             row.scores |= {f"{name} low": Estimate(found.low, None), f"{name} high": Estimate(found.high, None)}
-    return differences
+    return differences, unpaired
 
 
 def _is(value: object, typed: str) -> bool:
@@ -65,22 +71,21 @@ def _is(value: object, typed: str) -> bool:
         return False
 
 
-def _counterpart(study: Study, row: Row, named: list[Row], given: set[str], against: str) -> Row | None:
-    """The baseline under the row's own conditions, and of several the one that shares most of its settings."""
-    fitting = [
-        other
-        for other in named
-        if all(
-            row.values.get(key) == other.values.get(key)
-            for key in study.conditions(row.values | other.values).keys() - given
-        )
-    ]
-    # A global model that the clients test meets the same samples as their personal ones.
-    fitting = [other for other in fitting if other.scope == row.scope] or [
-        other for other in fitting if _is_by_clients(row) and _is_by_clients(other)
-    ]
+def _counterpart(study: Study, row: Row, named: list[Row], given: set[str], against: str) -> Row | str:
+    """The baseline under the row's own conditions, and of several the one that shares most of its settings.
+
+    Where there is none, it gives the reason.
+    """
     # A setting that has yet to finish a run is no baseline.
-    fitting = [other for other in fitting if other.seeds]
+    if not (finished := [other for other in named if other.seeds]):
+        return "no run of it has finished"
+    if not (fitting := [other for other in finished if study.same_conditions(row.values, other.values, given)]):
+        values = row.values | finished[0].values
+        keys = [key for key in study.conditions(values) if row.values.get(key) != finished[0].values.get(key)]
+        return f"it ran with another {', '.join(key for key in keys if key not in given)}"
+    if not (alike := [other for other in fitting if other.tested_on == row.tested_on]):
+        return f"it was tested on {fitting[0].tested_on}, and this on {row.tested_on}"
+    fitting = [other for other in alike if other.scope == row.scope] or alike
     likeness = {other: sum(row.values.get(key) == value for key, value in other.values.items()) for other in fitting}
     nearest = [other for other in fitting if likeness[other] == max(likeness.values())]
     if len(nearest) > 1:
@@ -88,12 +93,7 @@ def _counterpart(study: Study, row: Row, named: list[Row], given: set[str], agai
             f"'{against}' has {len(nearest)} settings that '{row.label}' could be compared against. "
             f"Name one, as in --against '{nearest[0].label}', or let --tune choose."
         )
-    return nearest[0] if nearest else None
-
-
-def _is_by_clients(row: Row) -> bool:
-    is_tested_there = row.group is not None and row.group.settings.get("test_mode") == "test_in_client"
-    return row.scope == "personal" or (row.scope == "global" and is_tested_there)
+    return nearest[0]
 
 
 def _paired(row: Row, baseline: Row, metric: str) -> list[float | None]:

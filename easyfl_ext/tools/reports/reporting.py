@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +11,11 @@ from easyfl_ext.config.comparison import essential
 from easyfl_ext.errors import ConfigError, import_extra
 from easyfl_ext.storage.files import write_atomically, writing
 from easyfl_ext.storage.secrets import HIDDEN
-from easyfl_ext.tools.reports.document import Document, printable
-from easyfl_ext.tools.reports.formats import as_latex, as_markdown, as_text
+from easyfl_ext.tools.reports.document import Document, Picture, ReportTable, printable
+from easyfl_ext.tools.reports.formats import as_latex, as_markdown, as_preview, as_text
 from easyfl_ext.tools.reports.grouping import Study, group_runs
 from easyfl_ext.tools.reports.html_page import as_html
+from easyfl_ext.tools.reports.names import Names
 from easyfl_ext.tools.reports.results import Results, work_out
 from easyfl_ext.tools.reports.spreadsheet import as_csv, as_records
 from easyfl_ext.tools.reports.stored_runs import read_runs
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Place = str | os.PathLike[str]
-_OWN_FIGURE = re.compile(r"(curves|tasks|clients|privacy|partition|holdings|affinity)(-\d+)?\.pdf")
+#: The names of the figures that a report writes, and so replaces.
+_FIGURES = (*("comparison", "curves", "costs", "tasks", "clients", "privacy", "partition", "holdings", "affinity"),)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def report(
     target: float | None = None,
     against: Sequence[str] = (),
     pool: Sequence[str] = (),
+    names: Mapping[str, str] | None = None,
+    columns: int = 2,
 ) -> Report:
     """Compare the runs under a folder, or under several, over their seeds.
 
@@ -79,6 +83,8 @@ def report(
         target: adds the cost to reach this value of the first metric.
         against: baselines for paired intervals and Δm, such as `"fedavg"` or `"fedavg lr=0.1"`.
         pool: columns of versions that you know to make no difference, such as `"client code"` or `"data version"`.
+        names: what the files show for an algorithm, a metric, a task or a column, as in `{"mine": "Ours"}`.
+        columns: how many of a paper's two columns a figure may span.
     """
     folders = [Path(path).expanduser() for path in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if (by or per or over) and not tune:
@@ -87,22 +93,38 @@ def report(
         raise ConfigError(
             f"tune is True or False, not {tune!r}. The figure to choose by goes in by=, and keys in over=."
         )
+    if columns not in (1, 2):
+        raise ConfigError(f"A figure spans 1 or 2 of a paper's columns, not {columns!r}.")
     found, left_out, unstarted = read_runs(folders)
     if not any(run.is_finished for run in found):
         reasons = "".join(f"\n  {printable(name)}: {printable(reason)}" for name, reason in left_out[:10])
         raise ConfigError(f"There is no finished run under {', '.join(map(str, folders))}.{reasons}")
     study = group_runs(found, left_out, unstarted, _as_list(pool))
+    study.display = Names(names or {}, sorted({run.algorithm for run in found}))
     keys = tuned_keys(study, _as_list(per), _as_list(over)) if tune else None
     results = work_out(study, _as_list(metrics), keys, by, target, _as_list(against))
     title = ", ".join(folder.resolve().name for folder in folders)
-    document = Document(f"Report: {title}", _summary(study, results), build_tables(results), [])
-    if figures:
-        from easyfl_ext.tools.reports.figures import draw_figures
-
-        document.pictures = draw_figures(results.study, results.metrics)
+    pictures = _pictures(results, columns) if figures else []
+    document = Document(f"Report: {title}", _summary(study, results), _tables(results), pictures)
     folder = (folders[0] / "report" if out is None else Path(out).expanduser()).absolute()
-    files = _write(folder, document, results)
+    files = _write(folder, document.renamed(study.display), results)
     return Report(folder, files, as_text(document), as_records(results), _chosen(results.study))
+
+
+def _tables(results: Results) -> list[ReportTable]:
+    return [
+        *build_tables(results),
+    ]
+
+
+def _pictures(results: Results, columns: int) -> list[Picture]:
+    # Importing these loads matplotlib.
+    from easyfl_ext.tools.reports import figure_style, figures
+
+    with figure_style.drawing(columns):
+        return [
+            *figures.draw_figures(results),
+        ]
 
 
 def _as_list(names: Sequence[str]) -> list[str]:
@@ -138,11 +160,12 @@ def _summary(study: Study, results: Results) -> str:
 def _write(folder: Path, document: Document, results: Results) -> list[Path]:
     texts = {"html": as_html(document), "md": as_markdown(document), "csv": as_csv(results), "tex": as_latex(document)}
     contents = {folder / f"report.{suffix}": text.encode() for suffix, text in texts.items()}
+    contents[folder / "preview.tex"] = as_preview(document).encode()
     contents |= {folder / picture.file: picture.pdf for picture in document.pictures}
     with writing(folder):
         # A figure of an earlier report would pass for one of these runs.
         for old in list(folder.glob("figures/*.pdf")):
-            if _OWN_FIGURE.fullmatch(old.name):
+            if re.sub(r"-\d+$", "", old.stem) in _FIGURES:
                 old.unlink()
         for file, content in contents.items():
             file.parent.mkdir(parents=True, exist_ok=True)

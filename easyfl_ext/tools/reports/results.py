@@ -8,7 +8,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.tools.reports import pairing, targets, tuning
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.scores import Row, choose_metrics, method_rows, shared_direction
-from easyfl_ext.tools.reports.stored_runs import COSTS, SCOPES
+from easyfl_ext.tools.reports.stored_runs import COSTS
 from easyfl_ext.tools.reports.targets import Target
 
 
@@ -21,6 +21,8 @@ class Results:
     rows: dict[str, list[Row]]
     target: Target | None
     differences: list[pairing.Difference]
+    #: A sentence for each row that could not be compared with a baseline.
+    unpaired: list[str]
 
 
 def work_out(
@@ -43,18 +45,23 @@ def work_out(
     if target:
         targets.add_costs(main, target)
         compared = [*compared, *map(targets.to_target, COSTS)]
-    differences = [found for name in against for found in pairing.compare(study, main, name, compared)]
-    return Results(study, metrics, rows, target, differences)
+    results = Results(study, metrics, rows, target, [], [])
+    for name in against:
+        differences, unpaired = pairing.compare(study, main, name, compared)
+        results.differences += differences
+        results.unpaired += unpaired
+    return results
 
 
 def _rank(rows: list[Row], study: Study, metric: str) -> None:
-    """The best first, among the models of one kind under the same conditions."""
+    """The best first, among the models that were tested on the same samples under the same conditions."""
+    samples = list(dict.fromkeys(row.tested_on for row in rows))
     conditions = list(dict.fromkeys(repr(study.conditions(row.values)) for row in rows))
     sign = {"min": 1, "max": -1, None: 0}[shared_direction(study.groups, metric)]
 
     def place(row: Row) -> tuple[int, int, float]:
         mean = row.scores[metric].mean if metric in row.scores else math.nan
-        part = list(SCOPES).index(row.scope), conditions.index(repr(study.conditions(row.values)))
+        part = samples.index(row.tested_on), conditions.index(repr(study.conditions(row.values)))
         return *part, sign * mean if math.isfinite(mean) else math.inf
 
     rows.sort(key=place)

@@ -20,6 +20,7 @@ _SPENT = (CLOCK, "privacy/epsilon")
 TRIED, LOST, ROUND = "settings tried", "settings failed", "chosen round"
 #: How many clients a personal figure leaves out, as they have no trained model.
 UNTRAINED = "untrained_clients"
+TEST_SET = "the test set"
 WITHHELD_HINT = "A private run shows what its guarantee does not cover only if it had privacy.log_raw_figures=true."
 
 
@@ -55,6 +56,19 @@ class Row:
         """A seed that failed has no value, and so leaves the row without a mean."""
         by_seed = by_seed | dict.fromkeys(self.group.failed if self.group else ())
         self.by_seed[metric], self.scores[metric] = by_seed, Estimate.of(by_seed.values())
+
+    @property
+    def tested_on(self) -> str:
+        """The samples behind its test figures, in words. Global and personal models compare where these are equal."""
+        if self.group is None or self.scope.endswith("subset"):
+            return "some clients' test sets" if self.group else TEST_SET
+        settings, runs = self.group.settings, self.group.runs
+        if self.scope == "global" and settings.get("test_mode") != "test_in_client":
+            return TEST_SET
+        if UNTRAINED in self.scores and self.scores[UNTRAINED].mean:
+            return "trained clients' test sets"
+        is_pooled = settings.get("test_method") != "average" and all(run.outline.get("shares_test") for run in runs)
+        return TEST_SET if is_pooled else "clients' test sets"
 
     def unbeaten(self, metric: str) -> list[str]:
         """The baselines that are at least as good as this row, on its own seeds."""
@@ -158,7 +172,8 @@ def choose_metrics(study: Study, patterns: Sequence[str]) -> list[str]:
     for metric in known:
         by_task.setdefault(metric.partition("/")[2], []).append(metric)
     overall = [metric for metric in by_task.pop("", []) if not metric.endswith((*_SPREAD_SUFFIXES, UNTRAINED))]
-    return [*sorted(overall, key=_rank), *(min(metrics, key=_rank) for metrics in by_task.values())]
+    chosen = [*sorted(overall, key=_rank), *(min(metrics, key=_rank) for metrics in by_task.values())]
+    return [*chosen[:1], *(name for first in chosen[:1] if (name := f"unseen/{first}") in others), *chosen[1:]]
 
 
 def task_metrics(study: Study, row: Row, named: Sequence[str]) -> dict[str, list[str]]:

@@ -28,6 +28,9 @@ _VALIDATION = {"global": "val/", "personal": "val/personal/"}
 # A figure over some of the clients has a row of its own.
 SCOPES |= {f"{scope} subset": f"{prefix}subset/" for scope, prefix in SCOPES.items()}
 _VALIDATION |= {f"{scope} subset": f"{prefix}subset/" for scope, prefix in _VALIDATION.items()}
+#: By the prefix that its name keeps, where each kind of model's figures on other samples are.
+_OTHER_SPLITS = {"val/": _VALIDATION, "unseen/": {scope: f"unseen/{tag[4:]}" for scope, tag in _VALIDATION.items()}}
+_PREFIXES = ("", *SCOPES.values(), *(prefix for split in _OTHER_SPLITS.values() for prefix in split.values()))
 _LOSSES = {f"{prefix}loss" for prefix in ("train/", *SCOPES.values(), *_VALIDATION.values())}
 CLOCK = "clock/seconds"
 #: What a run spends on its way to a target. The seconds are simulated ones.
@@ -36,7 +39,7 @@ COSTS = ("rounds", "bytes", "seconds")
 
 def plain_name(tag: str) -> str:
     """A column serves global and personal models alike, so its name says neither."""
-    return ("val/" if tag.startswith("val/") else "") + tag.removeprefix(_prefix_of(tag))
+    return next(filter(tag.startswith, _OTHER_SPLITS), "") + tag.removeprefix(_prefix_of(tag))
 
 
 def bytes_sent(row: Tree) -> float:
@@ -45,7 +48,7 @@ def bytes_sent(row: Tree) -> float:
 
 @functools.cache
 def _prefix_of(tag: str) -> str:
-    return max((start for start in ("", *SCOPES.values(), *_VALIDATION.values()) if tag.startswith(start)), key=len)
+    return max(filter(tag.startswith, _PREFIXES), key=len)
 
 
 @dataclass(eq=False)
@@ -129,20 +132,20 @@ class StoredRun:
         return {plain_name(tag): value for tag, value in metrics.items() if _prefix_of(tag) == SCOPES[scope]}
 
     def other_figures(self, scope: str, moment: str | int) -> dict[str, float | None]:
-        """Those models' validation figures as `val/...`, and the latest value by then of all else that was tracked."""
+        """Those models' `val/...` and `unseen/...` figures, and the latest value by then of all that was tracked."""
         ends = {"last": self.summary["rounds"], "best": (self.summary.get("best") or {}).get("round", -1)}
         rows = [row for row in self.history if row["round"] <= (ends[moment] if isinstance(moment, str) else moment)]
         latest = {tag: value for row in (*rows, self._evaluation(moment)) for tag, value in row.items()}
         figures = {}
         for tag, value in latest.items():
-            if tag != "round" and _prefix_of(tag) in ("", _VALIDATION[scope]):
+            if tag != "round" and _prefix_of(tag) in ("", *(split[scope] for split in _OTHER_SPLITS.values())):
                 figures[plain_name(tag)] = value
         return figures
 
     def tag_of(self, scope: str, metric: str) -> str:
         """Where the history has what `figures` or `other_figures` call `metric`."""
-        if metric.startswith("val/"):
-            return _VALIDATION[scope] + metric.removeprefix("val/")
+        if split := next(filter(metric.startswith, _OTHER_SPLITS), ""):
+            return _OTHER_SPLITS[split][scope] + metric.removeprefix(split)
         return metric if metric in self.tags and SCOPES[scope] + metric not in self.tags else SCOPES[scope] + metric
 
     def _evaluation(self, moment: str | int) -> Tree:

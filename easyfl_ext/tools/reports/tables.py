@@ -11,6 +11,7 @@ from easyfl_ext.tools.reports.results import Results
 from easyfl_ext.tools.reports.scores import (
     LOST,
     ROUND,
+    TEST_SET,
     TRIED,
     UNTRAINED,
     Estimate,
@@ -51,7 +52,7 @@ def build_tables(results: Results) -> list[ReportTable]:
         _other_differences(study),
         _shared_settings(study),
     ]
-    return [table for table in tables if table.rows]
+    return [table for table in tables if table.rows or table.findings]
 
 
 def best_chosen_by(group: RunGroup) -> str:
@@ -95,27 +96,28 @@ def _results(results: Results, moment: str) -> ReportTable:
     ]
     title = "at each method's best setting and round" if moment == "tuned" else f"at the {moment} round"
     counts = [name for name in (TRIED, LOST, ROUND, UNTRAINED) if any(name in row.scores for row in methods)]
-    table = ReportTable(f"Test figures {title}", [*_key_titles(study), "models", *counts, "seeds", *arrows], [])
-    columns = [_column([row.scores.get(metric) for row in rows]) for metric in metrics]
+    table = ReportTable(f"Test figures {title}", [*key_titles(study), "models", *counts, "seeds", *arrows], [])
+    columns = [number_column([row.scores.get(metric) for row in rows]) for metric in metrics]
     for place, row in enumerate(rows):
         numbers = [
-            cell._replace(flagged=bool(row.unbeaten(metric))) if isinstance(cell := column[place], Number) else cell
+            cell._replace(flagged=bool(row.unbeaten(metric)), is_best=_is_best(study, row, methods, metric))
+            if isinstance(cell := column[place], Number)
+            else cell
             for metric, column in zip(metrics, columns, strict=True)
         ]
         if row.group and row.group.is_withheld:
             numbers = [cell or WITHHELD for cell in numbers]
         counted = [_count(name, row.scores[name].mean) if name in row.scores else "" for name in counts]
-        cells = [*_key_cells(study, row.values, row.group), row.scope, *counted, Number(str(row.seeds)), *numbers]
+        cells = [*key_cells(study, row.values, row.group), row.scope, *counted, Number(str(row.seeds)), *numbers]
         table.rows.append(cells)
     table.breaks, table.findings = _breaks(study, rows), _verdicts(methods, metrics)
     if moment != "best":
         table.notes.append("Mean ± standard deviation over seeds.")
-        if any(row.scope == "personal" for row in rows):
-            table.notes.append("A global row tests the server's model, and a personal row each client's own.")
     else:
         table.notes.append(_how_best_was_chosen(study))
-    if any(row.scope.endswith("subset") for row in rows):
-        table.notes.append("A subset row is over some of the clients only.")
+    if {row.tested_on for row in methods} - {TEST_SET}:
+        kinds = dict.fromkeys((row.scope, row.tested_on) for row in methods)
+        table.notes.append(f"Tested: {'; '.join(f'{scope} models on {samples}' for scope, samples in kinds)}.")
     if table.findings:
         table.notes.append("† No better than a baseline, by the means over the same seeds.")
     if any(math.isnan(row.scores[metric].mean) for row in rows for metric in metrics if metric in row.scores):
@@ -124,6 +126,19 @@ def _results(results: Results, moment: str) -> ReportTable:
         _explain_tuning(table, study)
     table.notes += _by_label("", {row.label: [privacy_notice(row.group)] for row in methods})
     return _with_troubles(table, [troubles_of(row.group) for row in rows])
+
+
+def _is_best(study: Study, row: Row, rows: list[Row], metric: str) -> bool:
+    """Among two or more that were tested on the same samples, under the same conditions."""
+    way = shared_direction(study.groups, metric)
+    means = {
+        other: other.scores[metric].mean
+        for other in rows
+        if metric in other.scores and math.isfinite(other.scores[metric].mean)
+        if other.tested_on == row.tested_on and study.same_conditions(row.values, other.values)
+    }
+    is_contest = way is not None and row in means and len(set(means.values())) > 1
+    return is_contest and means[row] == (max if way == "max" else min)(means.values())
 
 
 def _count(name: str, mean: float) -> Number:
@@ -158,7 +173,7 @@ def _by_label(subject: str, sentences: dict[str, list[str]]) -> list[str]:
 
 
 def _breaks(study: Study, rows: list[Row]) -> list[int]:
-    parts = [(row.scope, study.tuned is not None and study.conditions(row.values)) for row in rows]
+    parts = [(row.group and row.tested_on, study.tuned is not None and study.conditions(row.values)) for row in rows]
     return [place for place in range(1, len(rows)) if parts[place] != parts[place - 1]]
 
 
@@ -185,8 +200,10 @@ def _costs_to_target(results: Results) -> Iterator[ReportTable]:
     if target is None:
         return
     names = [name for name in _COST_COLUMNS if any(to_target(name) in row.scores for row in rows)]
-    columns = [_column([_least_cost(row, name) for row in rows], digits=3, hides_zero_spread=True) for name in names]
-    header = [*_key_titles(study), "models", "seeds that reach it", *(_COST_COLUMNS[name][0] for name in names)]
+    columns = [
+        number_column([_least_cost(row, name) for row in rows], digits=3, hides_zero_spread=True) for name in names
+    ]
+    header = [*key_titles(study), "models", "seeds that reach it", *(_COST_COLUMNS[name][0] for name in names)]
     table = ReportTable(f"Cost to reach {target.metric} {target.value:g}", header, [], breaks=_breaks(study, rows))
     for place, row in enumerate(rows):
         reached, cells = round(row.scores[REACHED].mean * row.seeds), [column[place] for column in columns]
@@ -195,7 +212,7 @@ def _costs_to_target(results: Results) -> Iterator[ReportTable]:
         if row.group and row.group.is_withheld:
             cells = [cell or WITHHELD for cell in cells]
         count = Number(f"{reached} of {row.seeds}")
-        table.rows.append([*_key_cells(study, row.values, row.group), row.scope, count, *cells])
+        table.rows.append([*key_cells(study, row.values, row.group), row.scope, count, *cells])
     table.notes.append("Up to the first evaluation that is at least as good, so server.test_every sets the precision.")
     if any(row.scores[REACHED].mean < 1 for row in rows):
         table.notes.append("> marks a lower bound: a seed that never got there counts with all that it spent.")
@@ -214,13 +231,13 @@ def _least_cost(row: Row, name: str) -> Estimate | None:
 
 def _differences(results: Results) -> ReportTable:
     study, interval = results.study, f"{CONFIDENCE:.0%} interval"
-    header = [*_key_titles(study), "models", "against", "metric", "seeds", "difference", interval]
-    table = ReportTable("Paired differences", header, [])
+    header = [*key_titles(study), "models", "against", "metric", "seeds", "difference", interval]
+    table = ReportTable("Paired differences", header, [], findings=results.unpaired)
     for row, baseline, metric, seeds, score, low, high in results.differences:
         name = baseline.label + ("" if baseline.scope == row.scope else f" ({baseline.scope})")
         span = Number(f"{low:+.3g} to {high:+.3g}") if math.isfinite(low) else ""
         numbers = Number(str(seeds)), Number(f"{score.mean:+.3g}" if math.isfinite(score.mean) else "nan"), span
-        table.rows.append([*_key_cells(study, row.values, row.group), row.scope, name, metric, *numbers])
+        table.rows.append([*key_cells(study, row.values, row.group), row.scope, name, metric, *numbers])
     moment = "last round" if study.tuned is None else "chosen round"
     table.notes.append(
         f"A row less its baseline at the {moment}, seed by seed, with Student's t interval for the mean. One that "
@@ -262,7 +279,7 @@ def _attacks_against_defences(results: Results) -> Iterator[ReportTable]:
     for title, grid in grids.items():
         rules, attacks = (list(dict.fromkeys(pair[side] for pair in grid)) for side in (0, 1))
         attacks.sort(key=lambda name: name != "none")
-        cells = iter(_column([grid.get((rule, name)) for rule in rules for name in attacks], digits=3))
+        cells = iter(number_column([grid.get((rule, name)) for rule in rules for name in attacks], digits=3))
         rows: list[list[Cell]] = [[rule, *(next(cells) for _ in attacks)] for rule in rules]
         yield ReportTable(f"Attacks against defences: {title}", ["defence", *attacks], rows, troubles.get(title, []))
 
@@ -326,10 +343,12 @@ def _costs(study: Study) -> ReportTable:
     groups = [group for group in study.groups if group.runs]
     costs = [cost_scores(group) for group in groups]
     names = list(dict.fromkeys(name for scores in costs for name in scores))
-    columns = [_column([scores.get(name) for scores in costs], digits=3, hides_zero_spread=True) for name in names]
+    columns = [
+        number_column([scores.get(name) for scores in costs], digits=3, hides_zero_spread=True) for name in names
+    ]
     rows = [
         [
-            *_key_cells(study, group.values, group),
+            *key_cells(study, group.values, group),
             *(column[place] or (WITHHELD if group.is_withheld else "") for column in columns),
         ]
         for place, group in enumerate(groups)
@@ -337,7 +356,7 @@ def _costs(study: Study) -> ReportTable:
     note = "Training seconds are wall time without evaluation, so they depend on what else the machine was doing."
     terms = _by_label("Epsilon", {group.label: [run.guarantee for run in group.runs] for group in groups})
     notes = [note] * ("training seconds" in names) + [f"{sentence}." for sentence in terms]
-    table = ReportTable("Cost of a run", [*_key_titles(study), *names], rows, notes)
+    table = ReportTable("Cost of a run", [*key_titles(study), *names], rows, notes)
     return _with_troubles(table, [troubles_of(group) for group in groups])
 
 
@@ -376,19 +395,19 @@ def _values_by_key(study: Study) -> dict[str, dict[str, list[str]]]:
     return values
 
 
-def _key_titles(study: Study) -> list[str]:
+def key_titles(study: Study) -> list[str]:
     """The tuned keys share one column, since each method has its own."""
     titles = [title for key, title in study.keys.items() if key not in (study.tuned or ())]
     return [*titles, "setting"] if study.tuned else titles
 
 
-def _key_cells(study: Study, values: Flat, group: RunGroup | None) -> list[Cell]:
+def key_cells(study: Study, values: Flat, group: RunGroup | None) -> list[Cell]:
     keys = [key for key in study.keys if key not in (study.tuned or ())]
     cells: list[Cell] = [as_typed(values[key]) if key in values else "" for key in keys]
     return [*cells, group.setting if group else ""] if study.tuned else cells
 
 
-def _column(scores: Sequence[Estimate | None], digits: int = 4, hides_zero_spread: bool = False) -> list[Cell]:
+def number_column(scores: Sequence[Estimate | None], digits: int = 4, hides_zero_spread: bool = False) -> list[Cell]:
     """The same decimals throughout, enough to give the smallest mean `digits` digits."""
     sizes = [abs(score.mean) for score in scores if score and 1e-4 <= abs(score.mean) < 1e6]
     decimals = min(5, max(0, digits - 1 - math.floor(math.log10(min(sizes, default=1)))))
