@@ -16,6 +16,7 @@ from easyfl_ext.types import Tree
 
 _FILE = ("root", "decimal", "encoding", "columns", "missing_values", "real_values")
 _TABLE = (*_FILE, "client_column", "targets", "features")
+_SPLITS = ("group_column", "time_column", "date_format", "folds", "fold")
 _IMAGES = ("root", "image_size", "augment")
 #: The keys of `data` that each built-in data set reads, beside those that all do.
 READERS: dict[str, tuple[str, ...]] = {
@@ -26,14 +27,14 @@ READERS: dict[str, tuple[str, ...]] = {
     "image_folder": (*_IMAGES, "image_bits"),
     "taskonomy": (*_IMAGES, "samples_per_client", *(f"taskonomy.{key}" for key in schema_of(TaskonomyConfig))),
     **dict.fromkeys(("leaf", "femnist", "shakespeare"), ("root",)),
-    "table": (*_TABLE, "positive", "categories", "event_column"),
+    "table": (*_TABLE, *_SPLITS, "positive", "categories", "event_column"),
     "molecules": (*_FILE, "client_column", "targets", "smiles_column"),
     "tox21": (*_TABLE, "smiles_column"),
     "text": (*_TABLE, "text_column", "tokenizer", "max_length", "min_texts", "special_tokens", "skip_blank_texts"),
     "ratings": (*_FILE, "user_column", "item_column", "rating_column"),
 }
 #: A deployed server reads these without naming any data.
-_AT_A_SERVER = ("encoding", "real_values")
+_AT_A_SERVER = ("encoding", "real_values", "folds", "fold")
 _FIXED = "data that is registered as it is"
 _RULES_WITHOUT_COUNT = ("FedAvg", "equal", "median", "centered_clipping")
 
@@ -141,6 +142,26 @@ EFFECTS = (
     ),
     Effect(
         ("data.alpha", "data.class_per_client", "data.min_size"),
+        ("data.partition_file",),
+        "a run without data.partition_file",
+        lambda run: not run.conf.data.partition_file or run.data is None,
+    ),
+    Effect(("data.fold",), ("data.folds",), "data.folds", lambda run: run.conf.data.folds or run.data is None),
+    Effect(
+        ("data.train_test_split",),
+        ("data.folds",),
+        "a run without data.folds",
+        lambda run: not run.conf.data.folds or run.data is None,
+        harmless=(1,),
+    ),
+    Effect(
+        ("data.date_format",),
+        ("data.time_column",),
+        "data.time_column",
+        lambda run: run.conf.data.time_column or run.data is None,
+    ),
+    Effect(
+        ("data.folds", "data.fold"),
         ("data.partition_file",),
         "a run without data.partition_file",
         lambda run: not run.conf.data.partition_file or run.data is None,

@@ -93,6 +93,11 @@ class DataConfig:
     item_column: str = ""
     rating_column: str = ""
     client_column: str = ""
+    group_column: str = ""
+    time_column: str = ""
+    date_format: str = ""
+    folds: int | None = option(None, at_least=2)
+    fold: int = option(0, at_least=0)
     smiles_column: str = "smiles"
     targets: list[str] = field(default_factory=list)
     event_column: str = ""

@@ -13,9 +13,16 @@ from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
-from easyfl_ext.datasets.holdout import deal, hold_out, kept_count
+from easyfl_ext.datasets.holdout import RowKeys, deal, kept_count
 from easyfl_ext.datasets.memory import check_rows
-from easyfl_ext.datasets.partition import DEFAULT_NUM_OF_CLIENTS, SPLIT_TYPES, Split, client_id, partition
+from easyfl_ext.datasets.partition import (
+    DEFAULT_NUM_OF_CLIENTS,
+    SPLIT_TYPES,
+    Split,
+    client_id,
+    group_positions,
+    partition,
+)
 from easyfl_ext.datasets.partition_file import Partition, Rows
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.seeding import numpy_generator, seeded
@@ -97,11 +104,11 @@ def _joined(rows: Rows) -> np.ndarray:
 
 
 def _draw(train: _Pool, bundle: DataBundle, conf: DictConfig) -> Partition:
-    data, seed = conf.data, conf.seed
+    data, seed, keys = conf.data, conf.seed, bundle.row_keys
     if data.split_type not in (None, "niid", *SPLIT_TYPES, getattr(train.data, "own_split_type", None)):
         raise ConfigError(f"This data has no data.split_type={data.split_type}. Use one of {', '.join(SPLIT_TYPES)}.")
     simulated = not train.own or data.split_type in SPLIT_TYPES
-    rows = _simulate(train, data, seed) if simulated else dict(train.own)
+    rows = _simulate(train, keys, data, seed) if simulated else dict(train.own)
     if simulated and train.own:
         logger.warning(
             "data.split_type=%s pools the data's own %d clients and deals their samples to %d new ones. "
@@ -118,14 +125,17 @@ def _draw(train: _Pool, bundle: DataBundle, conf: DictConfig) -> Partition:
             order = numpy_generator(seed, cid, "data_amount").permutation(len(held))
             rows[cid] = held[np.sort(order[: kept_count(len(held), data.data_amount)])]
     plan = Partition(rows, seed, simulated, train.size, train.digest)
-    if data.train_test_split is not None and (bundle.client_test is None or simulated):
-        plan.train, plan.client_test = _hold_out(plan.train, 1 - data.train_test_split, train, seed, "train_test_split")
+    if keys.folds:
+        plan.train, plan.client_test = _hold_out(plan.train, None, train, keys, seed, "folds")
+    elif data.train_test_split is not None and (bundle.client_test is None or simulated):
+        share = 1 - data.train_test_split
+        plan.train, plan.client_test = _hold_out(plan.train, share, train, keys, seed, "train_test_split")
     if data.validation_split > 0 and bundle.val is None:
-        plan.train, plan.val = _hold_out(plan.train, data.validation_split, train, seed, "validation_split")
+        plan.train, plan.val = _hold_out(plan.train, data.validation_split, train, keys, seed, "validation_split")
     return plan
 
 
-def _simulate(train: _Pool, data: DictConfig, seed: int) -> Rows:
+def _simulate(train: _Pool, keys: RowKeys, data: DictConfig, seed: int) -> Rows:
     if data.split_type == "niid":
         raise ConfigError(
             "data.split_type=niid keeps the data's own clients, and this data has none. "
@@ -133,17 +143,24 @@ def _simulate(train: _Pool, data: DictConfig, seed: int) -> Rows:
         )
     clients = data.num_of_clients or getattr(train.data, "default_num_of_clients", DEFAULT_NUM_OF_CLIENTS)
     split = Split(data.split_type or "iid", clients, data.alpha, data.class_per_client, data.min_size)
-    labels = train.labels[train.rows] if split.needs_labels and train.labels is not None else None
-    shares = partition(split, len(train.rows), labels, seed)
+    units, labels = keys.units(train.rows, train.labels if split.needs_labels else None)
+    shares = partition(split, int(units.max()) + 1, labels, seed)
+    if keys.groups is not None:
+        members = group_positions(units, int(units.max()) + 1)
+        shares = [np.sort(np.concatenate([share[:0], *(members[unit] for unit in share)])) for share in shares]
     return {client_id(index): train.rows[share] for index, share in enumerate(shares)}
 
 
-def _hold_out(rows: Rows, share: float, train: _Pool, seed: int, key: str) -> tuple[Rows, Rows]:
+def _hold_out(rows: Rows, share: float | None, train: _Pool, keys: RowKeys, seed: int, key: str) -> tuple[Rows, Rows]:
     kept, held = {}, {}
     for cid in rows:
-        kept[cid], held[cid] = hold_out(rows[cid], share, train.labels, numpy_generator(seed, cid, key))
+        kept[cid], held[cid] = keys.hold_out(rows[cid], share, train.labels, numpy_generator(seed, cid, key))
     if not len(_joined(held)):
-        raise DataError(f"No client has two samples, so data.{key} can hold none out. Unset it, or use fewer clients.")
+        units = "different times" if keys.times is not None else "samples" if keys.groups is None else "groups"
+        raise DataError(
+            f"No client has {'two' if share else 'enough'} {units}, so data.{key} can hold none out. "
+            "Unset it, or use fewer clients."
+        )
     return kept, held
 
 

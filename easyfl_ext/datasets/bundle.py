@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easyfl_ext.datasets.federated import FederatedDataset
+from easyfl_ext.datasets.holdout import RowKeys
 from easyfl_ext.tasks.task import Task
 from easyfl_ext.types import Tree
 
@@ -46,6 +47,8 @@ class DataBundle:
     is_fitted: bool = False
     #: Each sample's place among the rows of a table's files, if its reader has left some out.
     source_rows: NDArray[np.intp] | None = None
+    #: What a table says of how its rows are to be held out.
+    row_keys: RowKeys = field(default_factory=RowKeys)
 
 
 @dataclass(frozen=True)

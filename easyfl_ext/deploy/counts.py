@@ -3,12 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 
@@ -21,6 +23,12 @@ class RowCounts:
     #: Both by split. `labelled` counts the rows that have the task which fewest have, of those that any has.
     sizes: dict[str, int]
     labelled: dict[str, int]
+    #: Under `data.group_column`, how many people the rows of each split are from.
+    groups: dict[str, int] = field(default_factory=dict)
+
+    def sources(self, split: str) -> int:
+        """The rows, or else the people, on which a figure of this split rests."""
+        return min(self.labelled[split], self.groups.get(split, self.sizes[split]))
 
     @classmethod
     def of(cls, data: DataBundle, cid: str, objective: Objective | None = None) -> "RowCounts":
@@ -33,6 +41,9 @@ class RowCounts:
             for name, labels in _labels(data, cid, split, {n: t.ignored for n, t in tasks.items()}) if size else ():
                 held[name] += int(((labels != IGNORED) & (labels == labels)).any(1).sum())
             labelled[split] = min(filter(None, held.values()), default=size)
+        if (groups := data.row_keys.groups) is not None:
+            rows = {name: cast(IndexedDataset, splits[name]).rows[cid].numpy() for name in sizes if sizes[name]}
+            return cls(sizes, labelled, {name: len(set(groups[own].tolist())) for name, own in rows.items()})
         return cls(sizes, labelled)
 
 

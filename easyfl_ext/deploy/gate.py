@@ -50,12 +50,12 @@ class SiteGate:
     # What may be asked.
 
     def check_data(self, counts: RowCounts, is_table: bool) -> None:
-        if counts.labelled["train"] < self.least:
+        if counts.sources("train") < self.least:
             raise self._refusal(
-                "too few of the site's rows, or of those with one of its tasks, are left to train on",
+                "too few of the site's rows, or of its groups or the rows with one of its tasks, are left to train on",
                 "Hold out fewer by data.train_test_split and data.validation_split",
             )
-        if is_table and 0 < counts.sizes["val"] < self.least:
+        if is_table and 0 < counts.groups.get("val", counts.sizes["val"]) < self.least:
             raise self._refusal(
                 "the table's means would differ from those of a run without validation by too few rows",
                 "Raise data.validation_split, or set it to 0",
@@ -98,7 +98,7 @@ class SiteGate:
     def sizes(self, counts: RowCounts) -> dict[str, int]:
         """A held-out set is told as empty if it is too small, or if the site tells no figures in such a run."""
         return {
-            split: size if split == "train" or (self._tells_figures and counts.labelled[split] >= self.least) else 0
+            split: size if split == "train" or (self._tells_figures and counts.sources(split) >= self.least) else 0
             for split, size in counts.sizes.items()
         }
 

@@ -8,7 +8,7 @@ from easyfl_ext.types import Tree
 
 #: With `client`, these are all of the core's keys that a server sets. The sections of algorithms come on top.
 TRAINING_KEYS = (
-    *("algorithm", "seed", "data.train_test_split", "data.validation_split"),
+    *("algorithm", "seed", "data.train_test_split", "data.validation_split", "data.folds", "data.fold"),
     *("server.rounds", "server.clients_per_round", "server.aggregation_content", "server.aggregation_strategy"),
     *("compression.upload", "compression.ratio", "compression.error_feedback", "execution.mixed_precision"),
 )

@@ -24,6 +24,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.messages import parsed
 from easyfl_ext.planning.choices import is_built_in_data
 from easyfl_ext.types import Tree
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 #: The keys of run.json by which the folder of a deployed server, and that of a site, differ from a simulation's.
@@ -85,10 +86,14 @@ class SitePart:
         if len(data.users) == 1 and data.has_client(self.client) and getattr(data, "has_own_clients", True):
             return data
         samples = data.samples()
+        rows = torch.arange(len(samples))
+        if isinstance(data, IndexedDataset) and data.rows and not predates(3):
+            # A reader's `after_division` knows a row by its place in the pool.
+            samples, rows = data.pool, torch.cat(list(data.rows.values()))
         # A copy, so that a subclass keeps its methods.
         whole = copy.copy(data) if isinstance(data, IndexedDataset) else IndexedDataset(samples)
         vars(whole).pop("_all_rows", None)
-        IndexedDataset.__init__(whole, samples, {self.client: torch.arange(len(samples))}, data.augment)
+        IndexedDataset.__init__(whole, samples, {self.client: rows}, data.augment)
         return whole
 
 

@@ -159,3 +159,29 @@ def test_patients_names_stay_at_a_site_where_each_has_several_rows(caplog):
         serve({**BASE, **SMALL, "server.rounds": 1}, link)
     assert not any(b"Doe " in answer for _, answer in link.wire)
     assert "would all leave this site" in caplog.text
+
+
+def with_visits(name, columns):
+    size = HOSPITALS[name]
+    columns |= {"patient": np.arange(size) % 12, "day": [f"2020-03-{1 + row * 7 % 28:02}" for row in range(size)]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own", [{}, {"data.time_column": "day"}])
+def test_sites_hold_out_a_simulations_patients_in_the_fold_that_the_server_names(own):
+    write_tables(with_visits)
+    own = {**own, "data.group_column": "patient", "data.features": ["age", "pressure"]}
+    own |= {"data.missing_values": {"age": [0]}, "data.positive": {"stage": [2]}}
+    fold = {"data.folds": 2, "data.fold": 1, **SHORT}
+    result = serve({**BASE, **SMALL, **fold}, hospitals(["stage", "days"], **own))
+    simulated = pooled(["stage", "days"], **fold, **own, **SUMS)
+    assert_same_preprocessing(result, simulated)
+    assert_close(result, simulated)
+    easyfl_ext.predict(result.run_dir, "tables/east.csv")
+
+
+def test_a_site_counts_patients_against_its_minimum():
+    write_tables(with_visits)
+    own = {"data.group_column": "patient", "data.features": ["age"], "site.min_count": 11}
+    with pytest.raises(ConfigError, match=r"of its groups.*site\.min_count=11"):
+        serve({**BASE, **SMALL, **SHORT}, hospitals(["days"], **own))

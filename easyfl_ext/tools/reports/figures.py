@@ -25,7 +25,7 @@ _MOST_TASKS = 16
 _MOST_OF_A_KIND = 6
 #: An axis whose values differ by more than this factor is logarithmic.
 _WIDE_RANGE = 30
-_SPREAD = "Mean ± standard deviation over seeds."
+_SPREAD = "Mean ± standard deviation over {.repeats}."
 _MEASURES = {
     "cosine": "The cosine between two tasks' gradients",
     "updates": "The cosine between two tasks' updates over a round",
@@ -88,7 +88,7 @@ class _Results:
                 panel.axhline(place - 0.5, color="black", linewidth=0.8)
         figure_style.add_legend(figure, styles if len(styles) > 1 else {})
         lines = " A line parts models that were tested on different samples." * (len(_samples(rows)) > 1)
-        yield as_picture(figure, "comparison", "Comparison", _SPREAD + lines + self._cut_note)
+        yield as_picture(figure, "comparison", "Comparison", _SPREAD.format(self._study) + lines + self._cut_note)
 
     def _curves(self, metrics: list[str], spent: list[str], name: str, title: str) -> Iterator[Picture]:
         """Global and personal models share a panel where they were tested on the same samples."""
@@ -113,7 +113,7 @@ class _Results:
             ]
             _give_one_scale(alike, shared_direction(self._study.groups, metric) == "min")
         figure_style.add_legend(figure, styles)
-        yield as_picture(figure, name, title, _SPREAD + self._cut_note)
+        yield as_picture(figure, name, title, _SPREAD.format(self._study) + self._cut_note)
 
     def _axis_name(self, metric: str) -> str:
         return shorten(self._display(metric), 30)
@@ -206,7 +206,9 @@ class _Results:
             panel.set_xticks(sorted(ticks))
         panel.set(xlabel="epsilon", ylabel=self._axis_name(self._metric))
         figure_style.add_legend(figure, styles | troubled)
-        caption = f"{_SPREAD} An epsilon is that of one run, and does not cover the choice among runs."
+        caption = (
+            f"{_SPREAD.format(self._study)} An epsilon is that of one run, and does not cover the choice among runs."
+        )
         falls = shared_direction(self._study.groups, self._metric) == "min"
         name = "Error" if falls else printable(self._metric).capitalize()
         yield as_picture(figure, "privacy", f"{name} against epsilon", caption)

@@ -20,7 +20,7 @@ from easyfl_ext.config.schema import OPTIONAL_SECTIONS
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.planning.own_code import code_versions
 from easyfl_ext.tools.reports.names import Names
-from easyfl_ext.tools.reports.stored_runs import StoredRun, Unstarted
+from easyfl_ext.tools.reports.stored_runs import Fold, StoredRun, Unstarted, repeat_of
 from easyfl_ext.tools.reports.versions import Versions, code_columns, data_versions
 
 #: Keys that change rounding alone. A run chooses them by the machine.
@@ -107,6 +107,12 @@ class Study:
     pooled: Sequence[str] = ()
     display: Names = field(default_factory=Names)
 
+    @property
+    def repeats(self) -> str:
+        """What a setting's mean is taken over."""
+        kinds = {"folds" if run.folds else "seeds" for group in self.groups for run in group.runs}
+        return " or ".join(sorted(kinds)) or "seeds"
+
     def key_named(self, name: str) -> str:
         """A varied key, by its whole name or its column's."""
         for key, short in self.keys.items():
@@ -168,16 +174,29 @@ def group_runs(
             study.left_out.append((run.name, f"it repeats the setting and the seed of {twin.name}"))
     for group in groups.values():
         group.runs.sort(key=lambda run: run.seed)
-        seeds = {note.settings["seed"] for note in unstarted if any(_is_seed_of(note, run) for run in group.runs)}
-        group.lacking |= dict.fromkeys(seeds - {run.seed for run in group.runs}, FAILED)
+        done = {run.seed for run in group.runs}
+        seeds = {
+            repeat_of(note.settings["seed"], run.folds, note.settings.get("data.fold", 0))
+            for note in unstarted
+            for run in group.runs
+            if _is_seed_of(note, run)
+        }
+        due = {
+            repeat_of(one.seed, one.folds, fold) for one in done if isinstance(one, Fold) for fold in range(one.folds)
+        }
+        group.lacking = dict.fromkeys(due - done, UNFINISHED) | group.lacking | dict.fromkeys(seeds - done, FAILED)
     study.groups = sorted(groups.values(), key=lambda group: [_order(group.values.get(key)) for key in study.keys])
     return study
+
+
+def _repeat_keys(run: StoredRun) -> tuple[str, ...]:
+    return ("seed", "data.fold") if run.folds else ("seed",)
 
 
 def _is_seed_of(note: Unstarted, run: StoredRun) -> bool:
     has_its_code = note.code.items() <= (code_versions(run.manifest) or [{}])[-1].items()
     return has_its_code and all(
-        key == "seed" or run.asked.get(key, value) == value for key, value in note.settings.items()
+        key in _repeat_keys(run) or run.asked.get(key, value) == value for key, value in note.settings.items()
     )
 
 
@@ -193,7 +212,7 @@ def _settings(run: StoredRun, defaults: dict[str, Flat], stored_keys: set[str]) 
     listed = {key for name in OWN_KEY_LISTS for key in run.used.get(name) or ()}
     if own := sorted(listed & OPTIONAL_SECTIONS.keys() & {key.partition(".")[0] for key in run.used}):
         settings["sections not applied"] = own
-    return {key: value for key, value in settings.items() if key not in ("seed", *_BY_MACHINE)}
+    return {key: value for key, value in settings.items() if key not in (*_repeat_keys(run), *_BY_MACHINE)}
 
 
 def _varied_keys(settings: dict[StoredRun, Flat], defaults: dict[str, Flat]) -> list[str]:

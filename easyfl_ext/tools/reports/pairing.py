@@ -129,5 +129,7 @@ def _difference(row: Row, baseline: Row, metric: str, values: list[float | None]
     failed = [None for side in (row, baseline) if side.group and side.group.failed]
     score, seeds = Estimate.of([*values, *failed]), len(values)
     quantile = float(stdtrit(seeds - 1, (1 + CONFIDENCE) / 2))
-    reach = math.nan if score.std is None else quantile * score.std / math.sqrt(seeds)
+    # Folds are not independent (Nadeau and Bengio, 2003): the variance grows by the ratio of test to training rows.
+    overlap = max((1 / (run.folds - 1) for run in row.group.runs if run.folds), default=0) if row.group else 0
+    reach = math.nan if score.std is None else quantile * score.std * math.sqrt(1 + seeds * overlap) / math.sqrt(seeds)
     return Difference(row, baseline, metric, seeds, score, score.mean - reach, score.mean + reach)

@@ -136,14 +136,14 @@ def _chosen(study: Study) -> list[Tree]:
     winners = [essential(group.runs[0].asked) for group in study.groups if group.chosen]
     # A key with a secret is left to the sweep's own config.
     return [
-        {key: [value] for key, value in asked.items() if key != "seed" and HIDDEN not in str(value)}
+        {key: [value] for key, value in asked.items() if key not in ("seed", "data.fold") and HIDDEN not in str(value)}
         for asked in winners
     ]
 
 
 def _summary(study: Study, results: Results) -> str:
     runs = [run for group in study.groups for run in group.runs]
-    seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
+    seeds = ", ".join(map(str, sorted({run.used["seed"] for run in runs})))
     parts = [f"Finished runs: {len(runs)}. Settings: {len(study.groups)}, by {', '.join(study.keys)}. Seeds: {seeds}."]
     if "model class" not in study.keys and (models := {run.own_classes.get("model") for run in runs} - {None}):
         parts.append(f"Model: {', '.join(sorted(map(str, models)))}.")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from easyfl_ext.config.comparison import Flat
 from easyfl_ext.config.settings import flatten
 from easyfl_ext.errors import ConfigError, EasyFLError
+from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.privacy.guarantee import stored_verdict
 from easyfl_ext.storage.run_folder import RunFolder
@@ -51,6 +52,25 @@ def _prefix_of(tag: str) -> str:
     return max(filter(tag.startswith, _PREFIXES), key=len)
 
 
+class Fold(int):
+    """Takes the place of a run's seed, so that a report pools the folds of a setting as it does its seeds."""
+
+    seed: int
+    fold: int
+    folds: int
+
+    def __str__(self) -> str:
+        return f"{self.seed} (fold {self.fold})"
+
+
+def repeat_of(seed: int, folds: int | None, fold: int) -> int:
+    if not folds:
+        return seed
+    repeat = Fold(seed * folds + fold)
+    repeat.seed, repeat.fold, repeat.folds = seed, fold, folds
+    return repeat
+
+
 @dataclass(eq=False)
 class StoredRun:
     """`used` is the config as the run resolved it, and `asked` as it was before that.
@@ -76,7 +96,13 @@ class StoredRun:
 
     @property
     def seed(self) -> int:
-        return int(self.used["seed"])
+        return repeat_of(int(self.used["seed"]), self.folds, self.used.get("data.fold", 0))
+
+    @property
+    def folds(self) -> int | None:
+        """A data set of the user's own may have a key of this name too."""
+        is_built_in = self.used.get("data.dataset") == "table" or SERVER_KEY in self.manifest
+        return self.used.get("data.folds") if is_built_in else None
 
     @property
     def is_finished(self) -> bool:

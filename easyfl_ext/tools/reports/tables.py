@@ -96,7 +96,7 @@ def _results(results: Results, moment: str) -> ReportTable:
     ]
     title = "at each method's best setting and round" if moment == "tuned" else f"at the {moment} round"
     counts = [name for name in (TRIED, LOST, ROUND, UNTRAINED) if any(name in row.scores for row in methods)]
-    table = ReportTable(f"Test figures {title}", [*key_titles(study), "models", *counts, "seeds", *arrows], [])
+    table = ReportTable(f"Test figures {title}", [*key_titles(study), "models", *counts, study.repeats, *arrows], [])
     columns = [number_column([row.scores.get(metric) for row in rows]) for metric in metrics]
     for place, row in enumerate(rows):
         numbers = [
@@ -112,7 +112,7 @@ def _results(results: Results, moment: str) -> ReportTable:
         table.rows.append(cells)
     table.breaks, table.findings = _breaks(study, rows), _verdicts(methods, metrics)
     if moment != "best":
-        table.notes.append("Mean ± standard deviation over seeds.")
+        table.notes.append(f"Mean ± standard deviation over {study.repeats}.")
     else:
         table.notes.append(_how_best_was_chosen(study))
     if {row.tested_on for row in methods} - {TEST_SET}:
@@ -231,7 +231,7 @@ def _least_cost(row: Row, name: str) -> Estimate | None:
 
 def _differences(results: Results) -> ReportTable:
     study, interval = results.study, f"{CONFIDENCE:.0%} interval"
-    header = [*key_titles(study), "models", "against", "metric", "seeds", "difference", interval]
+    header = [*key_titles(study), "models", "against", "metric", study.repeats, "difference", interval]
     table = ReportTable("Paired differences", header, [], findings=results.unpaired)
     for row, baseline, metric, seeds, score, low, high in results.differences:
         name = baseline.label + ("" if baseline.scope == row.scope else f" ({baseline.scope})")
@@ -242,6 +242,8 @@ def _differences(results: Results) -> ReportTable:
     table.notes.append(
         f"A row less its baseline at the {moment}, seed by seed, with Student's t interval for the mean. One that "
         "spans 0 shows no difference. It needs two seeds, and is not widened for the number of comparisons."
+        + " Folds share training rows, so over them it is widened by Nadeau and Bengio's rule."
+        * ("folds" in study.repeats)
     )
     if any(found.metric == DELTA_M for found in results.differences):
         table.notes.append(f"{DELTA_M} is the mean over tasks of the relative gain, in percent. Above 0 is better.")

@@ -92,7 +92,7 @@ def _choose(
     if not shared:
         raise ConfigError(
             f"The settings that '{groups[0].label}' is tuned against have no seed in common, so the easiest seed would "
-            f"win. Run them all with one seed, such as seed={groups[0].runs[0].seed}."
+            f"win. Run them all with one seed, such as seed={groups[0].runs[0].used['seed']}."
         )
 
     def shortfall(group: RunGroup) -> tuple[float, ...]:

@@ -5,14 +5,16 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 from omegaconf import DictConfig
 
+from easyfl_ext.datasets.holdout import RowKeys
 from easyfl_ext.datasets.readers.table.events import read_events
+from easyfl_ext.datasets.readers.table.row_keys import group_column, read_row_keys
 from easyfl_ext.datasets.readers.table.source import TableSource, recoded, texts_by_column
 from easyfl_ext.datasets.readers.table.suspect_values import (
     is_likely_id,
@@ -38,6 +40,7 @@ MOST_TARGETS = MOST_CATEGORIES = 1000
 MOST_NUMBERED_CLASSES = 10
 #: Up to this many texts are categories even where few of them repeat.
 FEW_CATEGORIES = 20
+_MAY_BE_FEATURES = ("data.client_column", "data.time_column")
 _NUMBER_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\d\s.,]\D{0,7}")
 
 
@@ -54,6 +57,7 @@ class Columns:
     source_rows: NDArray[np.intp] | None = None
     #: Where the target is a time: 1 if it ended in the event, and 0 if it is censored.
     events: NDArray[np.float64] | None = None
+    keys: RowKeys = field(default_factory=RowKeys)
 
     def select(self, rows: NDArray[np.bool_]) -> "Columns":
         def cut(column: Column) -> Column:
@@ -66,6 +70,7 @@ class Columns:
             self.code_page,
             np.flatnonzero(rows) if self.source_rows is None else self.source_rows[rows],
             events=None if self.events is None else self.events[rows],
+            keys=self.keys.select(rows),
         )
 
     def __len__(self) -> int:
@@ -83,6 +88,8 @@ class Columns:
             else:
                 digest.update(np.nan_to_num(column, nan=np.inf).astype("<f8").tobytes())
         digest.update(b"" if self.events is None else (self.events == 1).tobytes())
+        for key in (self.keys.groups, self.keys.times):
+            digest.update(b"" if key is None else key.astype("<f8").tobytes())
         return digest.hexdigest()
 
 
@@ -96,7 +103,8 @@ def open_table(data: DictConfig, may_lack_targets: bool = False) -> tuple[TableS
         raise ConfigError("data.dataset=table needs data.root: a table file, or a folder with a file for each client.")
     if len(data.targets) > MOST_TARGETS:
         raise ConfigError(f"data.targets is past the limit of {MOST_TARGETS:,} columns. Name fewer.")
-    source = TableSource(data.root, [*filter(None, [data.client_column]), *data.targets, *data.features], data)
+    keys = filter(None, [data.client_column, group_column(data), data.time_column])
+    source = TableSource(data.root, [*keys, *data.targets, *data.features], data)
     if not data.targets:
         choices = listed(source.columns, 40)
         raise ConfigError(f"Name the columns to predict, as in data.targets=[A,B]. {source.path} has {choices}.")
@@ -125,6 +133,7 @@ def read_columns(data: DictConfig) -> Columns:
         read_clients(source, data.client_column),
         source.code_page,
     )
+    columns.keys = read_row_keys(source, data, columns.clients, columns.features)
     refuse_suspects(source, columns, data)
     if with_events(columns, source, data).events is not None:
         _check_events(source, columns, data.event_column)
@@ -201,12 +210,14 @@ def _feature_names(source: TableSource, data: DictConfig, targets: list[str]) ->
         ("data.targets", targets),
         ("data.event_column", [data.event_column] if data.event_column else []),
         ("data.client_column", clients),
+        ("data.group_column", [group_column(data)] if group_column(data) else []),
+        ("data.time_column", [data.time_column] if data.time_column else []),
         ("data.features", data.features),
     ):
         for name in names:
             column = source.find(name)
-            # The client may be a feature too: that is how a global model learns who a row is from.
-            if column in roles and (roles[column], key) != ("data.client_column", "data.features"):
+            # The client may be a feature too: that is how a global model learns who a row is from. So may a year.
+            if column in roles and not (key == "data.features" and roles[column] in _MAY_BE_FEATURES):
                 place = f"twice in {key}" if roles[column] == key else f"in both {roles[column]} and {key}"
                 raise ConfigError(f"The column {shown(column)} is named {place}. Name it once.")
             roles[column] = key

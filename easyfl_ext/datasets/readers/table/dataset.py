@@ -40,7 +40,7 @@ def table(conf: DictConfig) -> DataBundle:
 
 def undivided(columns: Columns, conf: DictConfig, after_division: Callable[[DataBundle], DataBundle]) -> DataBundle:
     release_memory()
-    if conf.data.train_test_split is None:
+    if conf.data.train_test_split is None and not conf.data.folds:
         conf.data.train_test_split = TRAINING_SHARE
     # Dividing needs only the classes, by which held-out rows are stratified and simulated clients skewed.
     classes = {
@@ -49,7 +49,13 @@ def undivided(columns: Columns, conf: DictConfig, after_division: Callable[[Data
     if columns.events is not None:
         classes = {SINGLE: torch.from_numpy(columns.events).long()}
     rows = IndexedDataset(TensorSamples(torch.empty(len(columns), 0), classes), rows_by_client(columns.clients))
-    return DataBundle(rows, digest=columns.digest(), after_division=after_division, source_rows=columns.source_rows)
+    return DataBundle(
+        rows,
+        digest=columns.digest(),
+        after_division=after_division,
+        source_rows=columns.source_rows,
+        row_keys=columns.keys,
+    )
 
 
 def rows_by_client(clients: TextColumn | None) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ from easyfl_ext.datasets.readers.table.preprocessing import (
     Scale,
     refuse_constant,
 )
+from easyfl_ext.datasets.readers.table.row_keys import read_row_keys
 from easyfl_ext.datasets.readers.table.source import TableSource
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import name_key, shown
@@ -203,6 +204,7 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
         name: source.numbers(name) if classes is None else _classes_in(source, name, types.get(name_key(name), ""))
         for name, classes in schema.targets.items()
     }
+    keys = read_row_keys(source, data, None, features)
     reading.refuse_suspects(source, Columns(features, found, None), data)
     targets = {
         name: rare_values.as_classes(name, own, schema.targets[name] or [], least)
@@ -210,7 +212,8 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
         else own
         for name, own in found.items()
     }
-    return reading.with_targets(reading.with_events(Columns(features, targets, None, source.code_page), source, data))
+    columns = Columns(features, targets, None, source.code_page, keys=keys)
+    return reading.with_targets(reading.with_events(columns, source, data))
 
 
 def _classes_in(source: TableSource, name: str, stated: str) -> TextColumn:

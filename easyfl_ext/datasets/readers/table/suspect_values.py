@@ -17,6 +17,10 @@ _USUAL_CODE = re.compile(r"-?(9+|9+[678]|77+|88+|99+\.9+)|-(9\.9+|200|10{2,}|327
 _ID_WORD = re.compile(r"(?i:(^|[\W_])(u?id|idx)($|[\W_]))|[a-z]I[dD]$|^Unnamed: \d+$")
 _COUNTED = "patient|pat|subject|person|participant|case|record|row|sample|serial|customer|user|account|accession|mrn"
 _NUMBERING = re.compile(rf"({_COUNTED})?(id|no|nr|num|number|index|key|code|#)?\.?")
+_PERSON = re.compile(
+    r"(patient|pat|pt|u?subj(ect)?|person|participant|individual|customer|user|member|student|donor)"
+    r"(u?id|no|nr|nbr|num|number|key|code|name|#)?\.?|mrn|[pe]id|(case|record|nhs)(id|no|nr|num|number)"
+)
 #: A series has a row for each of these, which then rise as a row's number does.
 _SERIES_WORD = re.compile(r"year|month|week|day|date|hour|minute|second|time|(^|[\W_])age($|[\W_])", re.IGNORECASE)
 _FEWEST_IDS, _FEWEST_UNNAMED_IDS = 10, 20
@@ -98,6 +102,20 @@ def is_likely_id(name: str, values: NDArray[np.float64]) -> bool:
         return False
     span = distinct[-1] - distinct[0]
     return bool(span < 1.1 * len(values) or (span < distinct[0] / 10 and (np.diff(values) > 0).all()))
+
+
+def names_a_person(name: str) -> bool:
+    return _PERSON.fullmatch(name_key(name)) is not None
+
+
+def names_an_id(name: str) -> bool:
+    return _ID_WORD.search(name) is not None
+
+
+def are_serial_texts(values: Sequence[str]) -> bool:
+    """Whether many texts are one prefix and a number, as P001 is, or hashes."""
+    shapes = {re.sub(r"^[\da-f-]{12,}$|(?<=\D)\d+$", "#", value.lower()) for value in values}
+    return len(values) >= _FEWEST_UNNAMED_IDS and len(shapes) == 1
 
 
 def spelling_key(value: str) -> str:
