@@ -45,6 +45,7 @@ class Setting(Enum):
     SPECIAL_OPTIMIZER = "client.optimizer.type=LBFGS or SparseAdam"
     LOCAL_PARTS = "a client's local_keys"
     FITTED_DATA = "preprocessing that takes statistics from the clients' rows"
+    UNSEEN_CLIENTS = "data.unseen_clients"
     BATCH_NORM = "a model with BatchNorm"
 
 
@@ -212,6 +213,12 @@ CONFLICTS = (
         _SITES,
         "it needs the simulator, as a client's state stays at its site",
         "Let clients send values in extras or track them, and send them values in broadcast",
+    ),
+    Conflict(
+        (Setting.UNSEEN_CLIENTS,),
+        (*_SITES, Setting.MASKS),
+        "a site that takes no part is no member of the run",
+        "Leave that site out, and let it run `easyfl-ext evaluate RUN_DIR --table FILE` on its own rows",
     ),
     # Secure aggregation.
     Conflict(

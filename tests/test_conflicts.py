@@ -25,6 +25,7 @@ KEYS = {
     **dict.fromkeys((Setting.PRIVATE_TESTS, Setting.PRIVATE_HELD_OUT), CLIENT),
     **{Setting.SITES: {}, Setting.BATCH_NORM: {}},
     Setting.PRIVATE_GAPS: CLIENT | {"data.tasks_per_client": 2},
+    Setting.UNSEEN_CLIENTS: {"data.unseen_clients": ["a"]},
     Setting.SAMPLE_PRIVACY: SAMPLE,
     Setting.ADAPTIVE_CLIPPING: {"privacy.clip_quantile": 0.5},
     Setting.LATE_SITES: {"server.turn_timeout": 5},

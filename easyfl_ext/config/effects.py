@@ -166,6 +166,12 @@ EFFECTS = (
         "a run without data.partition_file",
         lambda run: not run.conf.data.partition_file or run.data is None,
     ),
+    Effect(
+        ("data.unseen_turns",),
+        ("data.unseen_clients",),
+        "data.unseen_clients",
+        lambda run: run.conf.data.unseen_clients,
+    ),
     *map(_reader_effect, dict.fromkeys(key for keys in READERS.values() for key in keys)),
     Effect(
         ("init_except", "init_tasks"), ("init_from",), "init_from", lambda run: run.conf.init_from not in ("", None)

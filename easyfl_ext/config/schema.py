@@ -85,6 +85,8 @@ class DataConfig:
     train_test_split: float | None = option(None, above=0, below=1)
     validation_split: float = option(0.0, at_least=0, below=1)
     partition_file: str = ""
+    unseen_clients: Any = option(None, holds_names=True)
+    unseen_turns: int = option(5, at_least=1)
     tasks_per_client: int | None = option(None, at_least=1)
     image_size: int | None = option(None, at_least=4)
     image_bits: int | None = option(None, at_least=1, at_most=32)

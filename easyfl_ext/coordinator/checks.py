@@ -8,6 +8,7 @@ from easyfl_ext.clock.feature import SimulatedTime
 from easyfl_ext.conflicts import Combination, Trait, noting, problems_in, refuse
 from easyfl_ext.coordinator import placement
 from easyfl_ext.coordinator.scoreboard import check_budgets, check_direction
+from easyfl_ext.coordinator.unseen import UnseenClients
 from easyfl_ext.planning import choices, traits
 from easyfl_ext.planning.building import announce, build_plan
 from easyfl_ext.planning.choices import class_in_use
@@ -23,7 +24,14 @@ from easyfl_ext.training.numerics import repeatable
 from easyfl_ext.transforms.codecs import make_codec
 
 #: In the order in which their hooks run.
-FEATURES: tuple[type[Feature], ...] = (HostileClients, ClientPrivacy, SamplePrivacy, SimulatedTime, SecureAggregation)
+FEATURES: tuple[type[Feature], ...] = (
+    HostileClients,
+    ClientPrivacy,
+    SamplePrivacy,
+    SimulatedTime,
+    SecureAggregation,
+    UnseenClients,
+)
 
 
 def prepare(

@@ -13,7 +13,7 @@ from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
-EVALUATION_PREFIXES = ("test/", "val/", "personal/")
+EVALUATION_PREFIXES = ("test/", "val/", "personal/", "unseen/")
 DECIDING_METRICS = ("accuracy", "rmse", "loss")
 #: The best round is chosen by the first of these that a run has. A choice on test data would flatter the test figures.
 DECIDING_TAGS = tuple(

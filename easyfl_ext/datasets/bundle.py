@@ -49,6 +49,14 @@ class DataBundle:
     source_rows: NDArray[np.intp] | None = None
     #: What a table says of how its rows are to be held out.
     row_keys: RowKeys = field(default_factory=RowKeys)
+    #: The samples of `data.unseen_clients`: those that are tested, and any on which they first fit personal models.
+    unseen_test: FederatedDataset | None = None
+    unseen_train: FederatedDataset | None = None
+
+    def distinct_splits(self) -> list[FederatedDataset]:
+        """Every split that it has, once."""
+        splits = (self.train, self.test, self.val, self.client_test, self.unseen_test, self.unseen_train)
+        return list({id(split): split for split in splits if split is not None}.values())
 
 
 @dataclass(frozen=True)

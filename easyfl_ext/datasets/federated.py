@@ -14,7 +14,8 @@ from torch import Tensor
 from easyfl_ext.datasets.loader import Loader
 from easyfl_ext.datasets.memory import check_rows
 from easyfl_ext.datasets.samples import Batch, Samples, SubsetSamples
-from easyfl_ext.errors import DataError
+from easyfl_ext.errors import ConfigError, DataError
+from easyfl_ext.inspection import overrides
 
 _TRAINING_WORDS = {"train", "training"}
 _HELD_OUT_WORDS = {"test", "testing", "val", "valid", "validation", "dev", "eval"}
@@ -98,6 +99,7 @@ class IndexedDataset(FederatedDataset):
         self.pool, self.rows, self.augment = pool, dict(rows or {}), augment
         self.has_own_clients = bool(self.rows)
         self._users = list(self.rows)
+        vars(self).pop("_all_rows", None)  # A copy may be given other rows.
 
     @property
     def users(self) -> list[str]:
@@ -127,6 +129,15 @@ class IndexedDataset(FederatedDataset):
         moved = copy.copy(self)
         moved.pool = pool
         return moved
+
+
+def as_indexed(data: FederatedDataset, key: str) -> IndexedDataset:
+    """A copy in which no row of the pool is two clients'. `key` is the config's reason for it."""
+    if isinstance(data, IndexedDataset) and len(torch.cat(list(data.rows.values())).unique()) == data.size():
+        return copy.copy(data)
+    if overrides(type(data), FederatedDataset, "loader"):
+        raise ConfigError(f"This data makes its own batches, so {key} cannot apply. Unset it.")
+    return IndexedDataset(data.samples(), consecutive_rows({cid: data.size(cid) for cid in data.users}), data.augment)
 
 
 def check_client_ids(ids: Sequence[str], fix: str) -> None:

@@ -1,6 +1,5 @@
 """Clients that lack tasks: how much of each they have, and `data.tasks_per_client`."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -12,10 +11,9 @@ import torch
 from torch import Tensor
 
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, consecutive_rows
+from easyfl_ext.datasets.federated import FederatedDataset, as_indexed
 from easyfl_ext.datasets.samples import Samples
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.inspection import overrides
 from easyfl_ext.seeding import numpy_generator, seeded
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.labels import without_rows
@@ -45,7 +43,7 @@ def deal_tasks(data: DataBundle, tasks: Sequence[str], each: int, seed: int) -> 
     def dealt(split: FederatedDataset | None) -> FederatedDataset | None:
         if split is None or not any(cid in numbers for cid in split.users):
             return split
-        indexed = _with_own_rows(split)
+        indexed = as_indexed(split, "data.tasks_per_client")
         owners = torch.full((len(indexed.pool),), len(clients))
         sizes = torch.tensor([len(rows) for rows in indexed.rows.values()])
         places = torch.tensor([numbers.get(cid, len(clients)) for cid in indexed.rows])
@@ -65,15 +63,6 @@ def _draw(clients: int, tasks: int, each: int, seed: int) -> Tensor:
     chosen = torch.from_numpy(orders[:, np.arange(a_run * each) % tasks].reshape(-1, each)[:clients])
     held = torch.zeros(clients, tasks, dtype=torch.bool).scatter_(1, chosen, True)
     return torch.cat([held, held.new_ones(1, tasks)])
-
-
-def _with_own_rows(data: FederatedDataset) -> IndexedDataset:
-    """A copy in which no row of the pool is two clients'."""
-    if isinstance(data, IndexedDataset) and len(torch.cat(list(data.rows.values())).unique()) == data.size():
-        return copy.copy(data)
-    if overrides(type(data), FederatedDataset, "loader"):
-        raise ConfigError("This data makes its own batches, so data.tasks_per_client cannot deal its tasks. Unset it.")
-    return IndexedDataset(data.samples(), consecutive_rows({cid: data.size(cid) for cid in data.users}), data.augment)
 
 
 class _DealtSamples(Samples):

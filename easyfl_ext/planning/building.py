@@ -14,6 +14,7 @@ from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.conflicts import noting, refuse
+from easyfl_ext.datasets import unseen
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
@@ -48,7 +49,7 @@ def load_data(
     conf: DictConfig, needs_client_test: bool = False, share: SitePart | None = None
 ) -> tuple[DataBundle, Partition | None]:
     """The config's data, divided among its clients."""
-    return _divide(_build_data(conf, share)[0], conf, needs_client_test, None)
+    return _divide(_build_data(conf, share)[0], conf, needs_client_test, None, False)
 
 
 def build_plan(conf: DictConfig, partition_file: Path | None = None, share: SitePart | None = None) -> RunPlan:
@@ -57,12 +58,13 @@ def build_plan(conf: DictConfig, partition_file: Path | None = None, share: Site
     if conf.model and registry.models.unnamed is None:
         registry.models[conf.model]  # A misspelt name should not wait for the data to load.
     names = targets.listed_tasks(conf)
-    is_personal = bool(overrides(client_class, BaseClient, "local_keys")) or personalizes(client_class, server_class)
+    adapts = bool(overrides(client_class, BaseClient, "local_keys", "personalize"))
+    is_personal = adapts or personalizes(client_class, server_class)
     needs_client_test = is_personal or conf.test_mode == "test_in_client" or conf.client.local_test
     data, follows_seed = _build_data(conf, share)
     is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)
     source = fingerprint.of_source(data, follows_seed, is_generated)
-    data, partition = _divide(data, conf, needs_client_test, partition_file)
+    data, partition = _divide(data, conf, needs_client_test, partition_file, adapts)
     data, dealt = gaps.with_dealt_tasks(data, names, conf, partition.seed if partition else conf.seed)
     resolve_client_share(conf, len(data.train.users))
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
@@ -141,14 +143,16 @@ def _build_data(conf: DictConfig, share: SitePart | None) -> tuple[DataBundle, b
 
 
 def _divide(
-    data: DataBundle, conf: DictConfig, needs_client_test: bool, partition_file: Path | None
+    data: DataBundle, conf: DictConfig, needs_client_test: bool, partition_file: Path | None, adapts: bool
 ) -> tuple[DataBundle, Partition | None]:
     with seeded(conf.seed, "partition"):
-        divided, partition = arrange(data, conf, needs_client_test, partition_file)
-        if data.after_division is not None:
-            divided = data.after_division(replace(divided, after_division=None))
-            if not is_built_in(getattr(data.after_division, "func", data.after_division)):
-                divided = replace(divided, is_fitted=True)
+        has_unseen = unseen.is_asked_for(conf)
+        divided, partition = arrange(data, conf, needs_client_test or has_unseen, partition_file)
+        if has_unseen:
+            divided = unseen.set_aside(divided, partition, conf, adapts)
+        divided = unseen.finish_division(divided)
+        if data.after_division and not is_built_in(getattr(data.after_division, "func", data.after_division)):
+            divided = replace(divided, is_fitted=True)
     return divided, partition
 
 

@@ -12,7 +12,6 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from easyfl_ext.datasets.bundle import DataBundle
-from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.missing_tasks import deal_tasks
 from easyfl_ext.datasets.samples import TensorSamples, surveyed_rows
@@ -74,8 +73,7 @@ def allow_gaps(objective: Objective, data: DataBundle, dealt: list[str], conf: D
 
 def _targets(data: DataBundle, tasks: Collection[str]) -> Iterator[tuple[str, Tensor]]:
     """Batches of these tasks' targets, from every split."""
-    splits = {id(split): split for name in SPLITS if (split := getattr(data, name)) is not None}
-    for y in itertools.chain.from_iterable(map(_surveyed, splits.values())):
+    for y in itertools.chain.from_iterable(map(_surveyed, data.distinct_splits())):
         yield from ((name, own) for name in tasks if isinstance(own := entry(y, name), Tensor) and own.numel())
 
 

@@ -39,7 +39,13 @@ MUCH_MEMORY = 2**30
 _BATCH_SIZE = 64
 #: So many samples, from all over a split that is read lazily, show whether they make a batch.
 _SPREAD_SAMPLES = 16
-_SPLIT_NAMES = {"train": "training", "test": "test", "client_test": "test", "val": "validation"}
+_SPLIT_NAMES = {
+    "train": "training",
+    "test": "test",
+    "client_test": "test",
+    "val": "validation",
+    "unseen_test": "unseen",
+}
 
 
 def _shapes(value: object) -> str:
@@ -149,6 +155,7 @@ def _check_samples(trial: nn.Module, data: DataBundle, objective: Objective, key
     """Refuse what would run, and give wrong figures. `keys` names the splits on which the tasks' losses are taken."""
     # Personal models are tested at the clients, wherever the global one is.
     keys = [*keys, "client_test"] if "test" in keys and data.client_test is not data.test else keys
+    keys = [*keys, "unseen_test"] if {"test", "client_test"} & set(keys) else keys
     splits = {key: split for key in keys if (split := getattr(data, key)) is not None and split.size(None)}
     if "train" in splits:
         check_target_is_clear(data.train)

@@ -206,7 +206,7 @@ def _add_metrics(objective: Objective, targets: Mapping[str, Tensor], tags: list
 def label_range(data: DataBundle, name: str, reads_all: bool, ignored: Sequence[int] = ()) -> tuple[int, int] | None:
     """The least and greatest label that counts, over all splits. Without `reads_all`, None where that would be slow."""
     extremes: list[int] = []
-    for split in {id(split): split for split in (data.train, data.test, data.val, data.client_test) if split}.values():
+    for split in data.distinct_splits():
         samples = split.samples()
         if not (reads_all or samples.labels_are_cheap()):
             return None

@@ -74,6 +74,6 @@ class ServerDriver:
             self._latest_test = ClientFigures()
             self.run(stage)
 
-    def download(self, cids: Sequence[str] = ()) -> ReceivedModel:
+    def download(self, cids: Sequence[str] = (), **details: object) -> ReceivedModel:
         """The global model, with what the server has for these clients in its place."""
-        return self._download(cids=cids)
+        return self._download(cids=cids, **details)

@@ -81,7 +81,10 @@ def encode(
     preprocessing.check_size(count)
     if columns.events is not None:
         preprocessing = preprocessing.with_follow_up(conf.data.hazard_intervals)
-    _announce(preprocessing, columns)
+    # Unseen clients' rows come in a second call, which needs no log and no baselines.
+    is_first = divided.unseen_test is None or divided.unseen_test is not divided.client_test
+    if is_first:
+        _announce(preprocessing, columns)
     y, encodings, tasks = {}, {}, {}
     for name, task in preprocessing.tasks.items():
         column, encodings[task] = columns.targets[name], preprocessing.targets[name]

@@ -1,0 +1,100 @@
+"""Whole clients that a run leaves out."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+from easyfl_ext import ConfigError
+from tests.support import (
+    CLASSIFICATION_ALGORITHMS,
+    SIZES,
+    assert_identical,
+    client_data,
+    register_problem,
+    run,
+    seeded_model,
+)
+
+WITHOUT_D = {cid: size for cid, size in SIZES.items() if cid != "d"}
+
+
+def loss_on(model, data):
+    return functional.cross_entropy(model(data["x"]), data["y"]).item()
+
+
+def test_the_run_is_the_one_without_them_and_their_figures_are_the_models_on_their_test_rows():
+    register_problem(sizes=WITHOUT_D)
+    expected = run()
+    register_problem()
+
+    result = run({"data.unseen_clients": ["d"]})
+
+    assert_identical(result.model, expected.model)
+    assert result.metrics["test/loss"] == expected.metrics["test/loss"]
+    tested = client_data(dict.fromkeys(SIZES, 5), seed=1)["d"]
+    assert result.metrics["unseen/loss"] == pytest.approx(loss_on(result.model, tested))
+
+
+def test_a_personal_model_is_fitted_from_the_global_one_before_its_test():
+    start, train = register_problem()
+    model = copy.deepcopy(start)
+    for _ in range(2):
+        model.zero_grad()
+        functional.cross_entropy(model(train["d"]["x"]), train["d"]["y"]).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    steps = {"batch_size": 64, "optimizer": {"momentum": 0, "weight_decay": 0}}
+
+    result = run({"algorithm": "local", "client": steps, "data": {"unseen_clients": "d", "unseen_turns": 2}})
+
+    tested = client_data(dict.fromkeys(SIZES, 5), seed=1)["d"]
+    assert result.metrics["unseen/personal/loss"] == pytest.approx(loss_on(model, tested))
+    assert "unseen/loss" not in result.metrics
+
+
+def test_all_of_a_hospitals_rows_are_tested_and_none_enters_a_scale():
+    rows = [("abc"[n % 3], n % 9 / 4 + (n % 3 == 2), n % 7 + 0.5) for n in range(60)]
+    for name, kept in (("all.csv", rows), ("seen.csv", [row for row in rows if row[0] != "c"])):
+        Path(name).write_text("site,x,y\n" + "".join(f"{site},{x},{y}\n" for site, x, y in kept))
+    data = {"dataset": "table", "targets": "y", "client_column": "site"}
+
+    result = run({"data": {**data, "root": "all.csv", "unseen_clients": ["c"]}})
+
+    expected = run({"data": {**data, "root": "seen.csv"}})
+    assert_identical(result.model, expected.model)
+    assert result.summary["baselines"] == expected.summary["baselines"]
+    assert result.data.unseen_test.size() == 20 and result.metrics["unseen/rmse"] > 0
+
+
+def test_a_share_leaves_out_the_same_clients_under_any_algorithm():
+    conf = {"data": {"num_of_clients": 10, "samples_per_client": 8, "image_size": 8, "unseen_clients": 0.3}}
+
+    first, second = (run({**conf, "server.rounds": 1, "algorithm": name}).data for name in ("fedavg", "fedper"))
+
+    assert len(first.unseen_test.users) == 3 and first.unseen_test.users == second.unseen_test.users
+    assert set(first.train.users).isdisjoint(first.unseen_test.users) and len(first.train.users) == 7
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [(["dd"], "no client 'dd'"), (list(SIZES), "no client to train"), (1.5, "a share between")]
+)
+def test_a_choice_that_cannot_be_is_refused(given, message):
+    register_problem()
+    with pytest.raises(ConfigError, match=message):
+        run({"data.unseen_clients": given})
+
+
+@pytest.mark.parametrize("algorithm", sorted(CLASSIFICATION_ALGORITHMS, key=lambda name: name != "fedrep"))
+@pytest.mark.wide
+def test_under_any_algorithm_they_get_figures_and_change_nothing_of_the_run(algorithm):
+    conf = {"algorithm": algorithm, "server.rounds": 2}
+    register_problem(seeded_model(norm=algorithm == "fedbn"), WITHOUT_D)
+    expected = run(conf)
+    register_problem(seeded_model(norm=algorithm == "fedbn"))
+
+    result = run({**conf, "data.unseen_clients": ["d"]})
+
+    assert {tag: result.metrics[tag] for tag in expected.metrics} == expected.metrics
+    assert {"unseen/loss", "unseen/personal/loss"} & result.metrics.keys()
