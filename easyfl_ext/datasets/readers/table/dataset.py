@@ -111,7 +111,7 @@ def encode(
         is_fitted=True,
         extra={EXTRA_KEY: facts, "classes": classes},
         baselines=baselines(train, test, {task: (y[task], encodings[task]) for task in in_use}, weights)
-        if test and columns.events is None
+        if test and is_first and columns.events is None
         else {},
     )
 
