@@ -85,6 +85,7 @@ def _predict(options: argparse.Namespace) -> None:
             options.out,
             client=options.client,
             overrides=options.config,
+            extrapolate=options.extrapolate,
             trust=options.trust,
         )
     print(f"Written to {out}")

@@ -77,6 +77,7 @@ def _add_commands(add: AddCommand) -> None:
     command.add_argument("config", nargs="*", help="key=value overrides, such as data.decimal=,")
     command.add_argument("--out", help="the CSV file to write (default: <name of file>_predictions.csv)")
     command.add_argument("--client", default="", metavar="ID", help="whose personal model serves every row")
+    command.add_argument("--extrapolate", action="store_true", help="go on with values far outside the training range")
     _add_trust(command)
     command = add("evaluate", "measure a finished run's figures again, from its saved model")
     command.add_argument("run_dir")

@@ -98,6 +98,8 @@ def _complete(given: Tree) -> _Typed:
     layered = merge(
         _defaults_without_names(algorithm), easyfl_keys.implied(given), given, {"algorithm": algorithm.name}
     )
+    if isinstance(layered["data"], dict) and layered["data"]["dataset"] == "table" and leaves_rounds_open(given):
+        layered = merge({"server": {"rounds": None}}, layered)
     classes = [cls for entries in (registry.clients, registry.servers) for cls in _classes(entries, algorithm, layered)]
     schema, unknown = without_keys(full_schema(), passed_on), list[str]()
     defaults = defaults_of(without_keys(_sections_in_use(layered, classes), passed_on))
@@ -109,6 +111,12 @@ def _complete(given: Tree) -> _Typed:
             "Write server.client_share=1.0 for all clients, or server.clients_per_round=1 for one."
         )
     return _Typed(tree, schema, unknown, algorithm, classes)
+
+
+def leaves_rounds_open(given: Tree) -> bool:
+    """Whether neither the user's keys nor the algorithm's set the rounds. A table's then follow from its size."""
+    algorithm = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm))
+    return "server.rounds" not in flatten(merge(read_source(algorithm.defaults), given)) and not predates(3)
 
 
 def _sections_in_use(layered: Tree, classes: list[type]) -> Schema:

@@ -12,6 +12,8 @@ from easyfl_ext.types import Tree
 
 OPTIMIZERS = tuple(name for name, cls in vars(optim).items() if optim.Optimizer in getattr(cls, "__mro__", ())[1:])
 
+USUAL_ROUNDS = 10
+
 
 def option(
     default: object,
@@ -129,7 +131,7 @@ class DataConfig:
 class ServerConfig:
     name: str = ""
     mixins: list[str] = field(default_factory=list)
-    rounds: int = option(10, at_least=1)
+    rounds: int | None = option(USUAL_ROUNDS, at_least=1)
     clients_per_round: int = option(10, at_least=1)
     client_share: float | None = option(None, above=0, at_most=1)
     random_selection: bool = True

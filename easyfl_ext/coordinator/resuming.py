@@ -115,7 +115,7 @@ def checkpoint_to_resume(folder: RunFolder, conf: DictConfig) -> Checkpoint | No
                 f"a copy, or start a new run: easyfl-ext run {folder.config} server.rounds={conf.server.rounds}"
             )
         done = max(done, summary["rounds"])
-    if conf.server.rounds < done:
+    if conf.server.rounds is None or conf.server.rounds < done:
         raise ConfigError(f"The run has done {done} rounds, so server.rounds cannot be {conf.server.rounds}.")
     return checkpoint
 

@@ -14,6 +14,7 @@ import torch
 from omegaconf import DictConfig
 
 from easyfl_ext.config.resolve import as_tree, built_in_section, privacy_unit
+from easyfl_ext.config.schema import USUAL_ROUNDS
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.readers.table import shared
 from easyfl_ext.datasets.readers.table.dataset import EXTRA_KEY
@@ -39,6 +40,7 @@ from easyfl_ext.deploy.server_keys import split
 from easyfl_ext.deploy.transport import Agreement, Member
 from easyfl_ext.errors import ClientError, ConfigError
 from easyfl_ext.messages import MessageError, parsed
+from easyfl_ext.planning.rounds import choose_rounds
 from easyfl_ext.privacy.by_sample import plan_turns
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.sums.holders import Holders
@@ -65,6 +67,8 @@ class Start:
 
     def __init__(self, link: Link, conf: DictConfig, name: str, against_masks: Sequence[str]) -> None:
         self._link, self._conf, self._present = link, conf, list(link.sites)
+        # The sites are asked with the usual number, until they have told whether they hold small tables.
+        self._chooses_rounds, conf.server.rounds = conf.server.rounds is None, conf.server.rounds or USUAL_ROUNDS
         self._least, self._faults = conf.server.min_sites or len(link.sites), list[str]()
         self._terms = Terms(secrets.token_hex(6), re.sub(r"^\W|[^\w.,=+-]", "_", name)[:150], settings_of(conf))
         self._terms.sites, self._terms.is_masked = list(link.sites), conf.server.secure_aggregation is True
@@ -80,6 +84,9 @@ class Start:
         if surveys := {site: own.table for site, own in greetings.items() if own.table}:
             self._share_table(surveys)
         members, unlike_forms = self._count(greetings), self._adopt_forms(greetings)
+        if self._chooses_rounds and any(own.form for own in greetings.values()):
+            choose_rounds(conf, [own.sizes["train"] for own in members.values()])
+            terms.settings = settings_of(conf)
         if privacy_unit(conf) == "sample":
             plan_turns(conf, server_class, len(members), sum(own.sizes["train"] for own in members.values()))
             terms.settings = settings_of(conf)

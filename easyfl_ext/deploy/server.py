@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from easyfl_ext.config.resolve import as_tree, built_in_section, resolve
+from easyfl_ext.config.resolve import as_tree, built_in_section, leaves_rounds_open, read_layers, resolve
 from easyfl_ext.config.settings import escaped, flatten
 from easyfl_ext.config.sources import Source
 from easyfl_ext.conflicts import refuse
@@ -53,6 +53,8 @@ def serve(conf: Source, link: Link, folder: Path | None = None, *, trust: bool =
     resolved, warnings = resolve(conf)
     checks.refuse_at_sites(resolved)
     asked = _asked(resolved)
+    if leaves_rounds_open(read_layers(conf)):
+        resolved.server.rounds = None
     if folder is not None:
         place = Path(folder).expanduser().absolute()
         resolved.tracking.log_dir, resolved.task_id = escaped(str(place.parent)), escaped(place.name)

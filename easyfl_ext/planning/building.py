@@ -30,6 +30,7 @@ from easyfl_ext.planning.choices import choose_classes, choose_named, is_built_i
 from easyfl_ext.planning.inputs import find_call
 from easyfl_ext.planning.own_losses import settle_losses
 from easyfl_ext.planning.plan import RunPlan
+from easyfl_ext.planning.rounds import choose_rounds
 from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer, personalizes
@@ -67,6 +68,8 @@ def build_plan(conf: DictConfig, partition_file: Path | None = None, share: Site
     data, partition = _divide(data, conf, needs_client_test, partition_file, adapts)
     data, dealt = gaps.with_dealt_tasks(data, names, conf, partition.seed if partition else conf.seed)
     resolve_client_share(conf, len(data.train.users))
+    if conf.server.rounds is None:
+        choose_rounds(conf, list(map(data.train.size, data.train.users)) if conf.data.dataset == "table" else [])
     _check_cohorts(len(data.train.users), conf, evaluates_clients=is_personal or conf.test_mode == "test_in_client")
     _check_stop_metric(len(data.train.users), conf)
     with seeded(conf.seed, "setup"):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from easyfl_ext.datasets.readers.table.columns import Column
-from easyfl_ext.datasets.readers.table.preprocessing import FollowUp, Preprocessing, Scale
+from easyfl_ext.datasets.readers.table.preprocessing import Encoding, FollowUp, Preprocessing, Scale
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tools.predicted_survival import survival_columns
@@ -20,10 +20,9 @@ class Answers:
         self._objective = objective
         self._encodings = preprocessing.targets
         self._tasks = {name: task for name, task in preprocessing.tasks.items() if not task or task in tasks}
-        # A regression's standardised value, or the likeliest class's probability.
-        self._values = {name: np.full(count, np.nan) for name in self._tasks}
+        # A regression's standardised value, or a row of probabilities.
+        self._values = {name: np.full((count, *_shape(self._encodings[name])), np.nan) for name in self._tasks}
         self._count, self._survival = count, dict[str, NDArray[np.float64]]()
-        self._classes = {name: np.full(count, -1, dtype=np.int32) for name in self._tasks}
 
     def add(self, rows: NDArray[np.int64], outputs: object) -> None:
         for name, task in self._tasks.items():
@@ -35,8 +34,7 @@ class Answers:
                 self._values[name][rows] = output.reshape(-1).numpy()
             else:
                 # A user's own model may be wider than there are classes.
-                best = output.softmax(1)[:, : self._encodings[name].width].max(1)
-                self._values[name][rows], self._classes[name][rows] = best.values.numpy(), best.indices.numpy()
+                self._values[name][rows] = output.softmax(1)[:, : self._encodings[name].width].numpy()
 
     def columns(self) -> dict[str, Column]:
         columns: dict[str, Column] = {}
@@ -49,9 +47,15 @@ class Answers:
                 digits = 7 - int(np.floor(np.log10(encoding.unit)))
                 columns[f"predicted_{name}"] = _rounded(values * encoding.unit + encoding.mean, digits)
             else:
-                columns[f"predicted_{name}"] = TextColumn(self._classes[name], encoding.values)
-                columns[f"probability_{name}"] = values.round(6)
+                likeliest = np.where(np.isnan(values[:, 0]), -1, values.argmax(1)).astype(np.int32)
+                columns[f"predicted_{name}"] = TextColumn(likeliest, encoding.values)
+                for value, chances in zip(encoding.values, values.T, strict=True):
+                    columns[f"probability_{name}_{value}"] = chances.round(6)
         return columns
+
+
+def _shape(encoding: Encoding) -> tuple[int, ...]:
+    return () if isinstance(encoding, Scale) else (encoding.width,)
 
 
 def _rounded(values: NDArray[np.float64], digits: int) -> NDArray[np.float64]:

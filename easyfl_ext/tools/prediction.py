@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -43,6 +44,8 @@ SERVED_BY = ("none", GLOBAL, PERSONAL)
 BATCH_VALUES, LARGEST_BATCH = 2**22, 8192
 #: How many deviations from the training mean make a code of a value that stands apart in its file, and of any other.
 FAR, VERY_FAR = 3, 6
+#: From this many values on, a file says something about a column's distribution.
+SEVERAL = 5
 
 
 def predict(
@@ -52,6 +55,7 @@ def predict(
     *,
     client: str = "",
     overrides: Source = None,
+    extrapolate: bool = False,
     trust: bool = False,
 ) -> Path:
     """Write the rows of `file`, with a finished table run's predictions for them, to a CSV file. Returns its path.
@@ -63,6 +67,7 @@ def predict(
         client: whose personal model serves every row, in place of the client column.
         overrides: `data.decimal`, `columns`, `encoding`, `missing_values` or `real_values` for this file, or what
             `resume` takes.
+        extrapolate: go on although a column's values lie far outside the training range.
         trust: let the folder's saved objects call functions that your program does not name.
     """
     folder = finished_run(run_dir, trust)
@@ -96,8 +101,11 @@ def predict(
     source = TableSource(file, expected, resolve(stored, {"data": {"encoding": "", **form}})[0].data, code_page)
     clients = _find_clients(source, models, str(client) or models.own_client(), client_column, saved["has_own_clients"])
     answers = Answers(preprocessing, list(conf.client.tasks), len(source), models.objective)
+    features = _read_features(source, preprocessing)
+    if not extrapolate:
+        _refuse_other_units(source, preprocessing, features)
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
-        served_by = _answer(models, preprocessing, _read_features(source, preprocessing), clients, answers)
+        served_by = _answer(models, preprocessing, features, clients, answers)
     columns = _copied_columns(source)
     added = {"file": source.file_stems()} if source.is_folder else {}
     for name, column in {**added, **answers.columns(), "model": served_by}.items():
@@ -174,6 +182,35 @@ def _new_codes(values: NDArray[np.float64], scale: Scale) -> list[float]:
     distance, apart = np.abs(scale.standardised(values)), np.isin(values, likely_codes(values))
     lone = filter(is_plain_code, np.unique(values[distance > VERY_FAR]).tolist())
     return sorted({*values[apart & (distance > FAR)].tolist(), *lone})
+
+
+def _refuse_other_units(source: TableSource, preprocessing: Preprocessing, features: dict[str, Column]) -> None:
+    """File by file, as one hospital of several may have changed its units."""
+    ends = np.cumsum([len(table) for table in source.tables])[:-1]
+    for name, scale in preprocessing.features.items():
+        if not isinstance(scale, Scale):
+            continue
+        for table, cells in zip(source.tables, np.split(cast(np.ndarray, features[name]), ends), strict=True):
+            if _lie_outside(values := cells[~np.isnan(cells)], scale):
+                raise DataError(
+                    f"{table.path}: {shown(name)} runs from {values.min():.4g} to {values.max():.4g}, far outside the "
+                    f"training range: {scale.mean:.4g} on average, with a deviation of {scale.deviation:.4g}. Give "
+                    "it in the units of training. If the values are right, add --extrapolate, or extrapolate=True."
+                )
+
+
+def _lie_outside(values: NDArray[np.float64], scale: Scale) -> bool:
+    """A run keeps no least or greatest value, as each is one person's. So the range goes by mean and deviation."""
+    is_flag = np.isin(values, (0, 1)).all() and 0 < scale.mean < 1
+    if not len(values) or not scale.deviation or is_flag:
+        return False
+    distance, is_several = np.abs(scale.standardised(values)), len(values) >= SEVERAL
+    # By Chebyshev's inequality, at most 1/64 of the training rows lie beyond 8 deviations, and 1/16 beyond 4.
+    if (distance > 8).mean() > 0.1 or (is_several and (distance > 4).mean() > 0.5):
+        return True
+    # A larger unit crowds an amount near 0, which need not be many deviations from its mean.
+    is_amount = scale.mean > (1.5 if is_several else 2.5) * scale.deviation
+    return bool(is_amount and np.median(values) > 0 and np.quantile(values, 0.9) < scale.mean / 5)
 
 
 def _check_unseen(source: TableSource, name: str, values: list[str], encoding: Categories) -> None:

@@ -368,7 +368,7 @@ def test_sites_pool_the_classes_of_their_texts_and_tell_of_no_single_text(gpt2):
 def test_the_servers_model_reads_a_file_as_the_sites_do_or_asks_how():
     def chances(run_dir, **overrides):
         with open(easyfl_ext.predict(run_dir, "a.csv", "out.csv", overrides=overrides)) as file:
-            return [row["probability_ill"] for row in csv.DictReader(file)]
+            return [row["probability_ill_yes"] for row in csv.DictReader(file)]
 
     tables = {"a": patients(dose=column([-9, 1.5, 2.5, 3.5])), "b": patients(seed=1, dose=column([1.5, 2.5, 3.5]))}
     coded = {"data.missing_values": [-9]}

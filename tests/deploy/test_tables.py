@@ -185,3 +185,13 @@ def test_a_site_counts_patients_against_its_minimum():
     own = {"data.group_column": "patient", "data.features": ["age"], "site.min_count": 11}
     with pytest.raises(ConfigError, match=r"of its groups.*site\.min_count=11"):
         serve({**BASE, **SMALL, **SHORT}, hospitals(["days"], **own))
+
+
+@pytest.mark.slow
+def test_a_server_without_data_gives_small_tables_a_simulations_rounds(monkeypatch):
+    monkeypatch.setattr("easyfl_ext.planning.rounds.MOST_ROUNDS", 12)
+    write_tables()
+    unstated = {key: value for key, value in BASE.items() if key != "server.rounds"}
+    for _ in range(2):  # The second finds the run finished.
+        result = serve({**unstated, **SMALL}, hospitals(["stage", "days"]), Path("server"))
+        assert result.summary["rounds"] == 12

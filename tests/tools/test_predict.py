@@ -38,12 +38,8 @@ def test_predictions_for_the_test_rows_give_the_logged_figures(algorithm, prefix
     written = read(predict(shutil.move(result.run_dir, "moved"), "new.csv"))
     pairs = list(zip(written, held_out, strict=True))
     rmse = math.sqrt(statistics.fmean((float(out["predicted_weight"]) - row["weight"]) ** 2 for out, row in pairs))
-    chances = [
-        float(out["probability_outcome"])
-        if out["predicted_outcome"] == row["outcome"]
-        else 1 - float(out["probability_outcome"])
-        for out, row in pairs
-    ]
+    chances = [float(out[f"probability_outcome_{row['outcome']}"]) for out, row in pairs]
+    assert all(float(out[f"probability_outcome_{out['predicted_outcome']}"]) >= 0.5 for out in written)
     assert rmse == pytest.approx(result.metrics[f"{prefix}/rmse/weight"], rel=1e-5)
     assert -statistics.fmean(map(math.log, chances)) == pytest.approx(
         result.metrics[f"{prefix}/loss/outcome"], abs=1e-4
@@ -231,3 +227,18 @@ def test_other_runs_are_refused():
     (run_dir / "summary.json").write_text('{"format": 1, "status": "interrupted"}')
     with pytest.raises(StorageError, match="easyfl-ext resume"):
         predict(run_dir, "new.csv")
+
+
+def test_a_column_in_other_units_is_refused_unless_told_to_go_on(capsys):
+    rows = [row | {"fat": 160 + 3 * at, "rare": int(at % 22 == 0)} for at, row in enumerate(visits())]
+    write(rows)
+    run_dir = train().run_dir
+    for usual in (rows, rows[:1], rows[-1:], [rows[0] | {"fat": 400}], [rows[0]] * 9, [rows[0] | {"fat": ""}]):
+        write(usual, "new.csv")
+        predict(run_dir, "new.csv")
+    for column, factor, count in (("age", 12, 45), ("fat", 1 / 38.67, 45), ("fat", 1 / 38.67, 1), ("fat", 2.2, 45)):
+        write(rows * 20, "new/a.csv")
+        write([row | {column: round(row[column] * factor, 2)} for row in rows[:count]], "new/b.csv")
+        with pytest.raises(DataError, match=f"b.csv: '{column}' runs from .* far outside the training range"):
+            predict(run_dir, "new")
+    assert main(["predict", str(run_dir), "new", "--extrapolate"]) == 0

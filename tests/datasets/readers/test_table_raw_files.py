@@ -8,8 +8,9 @@ import torch
 
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError
+from easyfl_ext.planning.building import build_plan
 from easyfl_ext.version import begun_in
-from tests.datasets.readers.table_support import everything, load, read, train, visits, write
+from tests.datasets.readers.table_support import SETTINGS, everything, load, read, train, visits, write
 
 pytest.importorskip("pyarrow")
 
@@ -95,3 +96,19 @@ def test_categories_of_a_file_of_floats_are_those_of_the_other_files():
     settings = {"data.root": "sites", "data.client_column": "", "data.features": named, "data.categories": named}
     features = load(settings)[0].extra["table"]["features"]
     assert (features["pain"]["values"], features["code"]["values"]) == (["0", "1", "2"], ["250", "250.0"])
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "rounds"),
+    [
+        (250, {}, 50),
+        (20, {}, 100),
+        (1300, {}, 10),
+        (250, {"server.rounds": 10}, 10),
+        (250, {"privacy": {"epsilon": 4, "clip_norm": 1, "public_statistics": True}}, 10),
+    ],
+)
+def test_a_small_table_gets_more_rounds_unless_they_are_stated(size, settings, rounds):
+    write(visits((("north", size), ("south", size))))
+    given = {key: value for key, value in SETTINGS.items() if key.startswith("data.")}
+    assert build_plan(easyfl_ext.load_config(given | settings)).conf.server.rounds == rounds
