@@ -54,6 +54,8 @@ class TurnEnvironment:
     keeps_train_record: bool = False
     #: Whether a turn that passes over `client.task_weighting` ends the run.
     requires_weighting: bool = False
+    #: Whether a stack may add up its clients' updates itself, which rounds differently.
+    sums_stacks: bool = False
     #: True in a worker that can reach `state_folder`. It writes large states there, and does not send them back.
     writes_states: bool = False
     #: What lanes are made of, where the device has them, how many there are, and whether they replay their steps.

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from easyfl_ext.client.base import STEP_HOOKS, BaseClient
+from easyfl_ext.client.base import STEP_HOOKS, BaseClient, source_of
+from easyfl_ext.client.environment import TurnEnvironment
 from easyfl_ext.client.penalty import Penalty
+from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.turn import Turn
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.errors import first_line
-from easyfl_ext.inspection import overrides
+from easyfl_ext.inspection import lacks_consent, overrides
 from easyfl_ext.seeding import RandomState, preserved_streams
 from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Batch
@@ -20,9 +22,10 @@ from easyfl_ext.training import rates
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.fast.lanes import Lane
 from easyfl_ext.training.fast.reused_models import Blueprint
-from easyfl_ext.training.fast.stacked_sgd import StepRule
-from easyfl_ext.training.fast.stacked_trainer import ParameterStack, StackedTrainer, stack_parameters
+from easyfl_ext.training.fast.stacked_factors import StepRule
+from easyfl_ext.training.fast.stacked_trainer import ParameterStack, StackedTrainer, StackedUpdates, stack_parameters
 from easyfl_ext.training.loop import run_steps
+from easyfl_ext.version import predates
 from easyfl_ext.weights.named import ModelCopier, floating_type, has_batch_norm
 
 #: Whoever overrides one of these may train in a way that the stack would not follow.
@@ -31,6 +34,8 @@ TRAINING_METHODS = (
     *("load_loss_fn", "load_optimizer", "load_loader", "scheduled_rate", *STEP_HOOKS),
     *("simulate_straggler", "_sleep_time", "shape_local_parts"),
 )
+#: Whoever overrides one of these may look at the trained model.
+LATER_METHODS = ("post_train", "compression", "encryption", "post_upload")
 #: Beyond these, a lone client already keeps a core busy, and stacking only costs memory.
 LARGEST_MODEL, LARGEST_BATCH, SMALLEST_COHORT = 1_000_000, 64, 8
 TRIAL_STEPS, TRIAL_RATE = 2, 0.01
@@ -104,9 +109,13 @@ def _trial_obstacle(copier: ModelCopier, objective: Objective, batch: Batch, dev
         return "the model draws random numbers, as dropout does"
     if _traces(alone) != traces_before:
         return "the model's forward changes its own buffers or attributes"
-    trainer = StackedTrainer(copier.copy(device), stacked, objective, StepRule(TRIAL_RATE))
+    # With starts, the most weights stay factors, and so the most ways of looking at them show.
+    starts = None if predates(3) or device != "cpu" else {name: values[0].clone() for name, values in stacked.items()}
+    trainer = StackedTrainer(copier.copy(device), stacked, objective, StepRule(TRIAL_RATE), starts=starts)
     for _ in range(TRIAL_STEPS):
         trainer.take(slice(0, 2), [[(x, y)]] * 2)
+    for stack in trainer.updates.stacks.values() if trainer.updates else ():
+        stack.settle()
     trainer.close()
     for name, expected in alone.named_parameters():
         if name in stacked and not torch.allclose(stacked[name][1], expected, rtol=1e-4, atol=1e-5):
@@ -128,7 +137,23 @@ class NotStackableError(Exception):
     """A client's `__init__` or saved state has changed how it trains."""
 
 
-def _fits_stack(turn: Turn) -> bool:
+def needs_no_models(runtime: TurnEnvironment, download: ReceivedModel) -> bool:
+    """Whether all clients start from one model, and nothing on their side looks at it once it is trained."""
+    instruction, client_class = download.instruction, runtime.client_class
+    return runtime.sums_stacks and not (
+        runtime.transforms
+        or instruction.wants_weights
+        or instruction.group
+        or instruction.conf["local_test"]
+        or download.by_client
+        or download.unsent
+        or download.layout.local
+        or overrides(client_class, BaseClient, *LATER_METHODS)
+        or lacks_consent(client_class, "self_contained", ["penalty"])
+    )
+
+
+def _fits_stack(turn: Turn, is_summed: bool) -> bool:
     client = turn.client
     return (
         client.conf == turn.download.instruction.conf
@@ -136,34 +161,55 @@ def _fits_stack(turn: Turn) -> bool:
         and client.train_loader is None
         and client.loss_fn is None
         and not any(name in vars(client) for name in TRAINING_METHODS)
+        and not (is_summed and (source_of(client) is not turn.download or vars(client).keys() & LATER_METHODS))
     )
 
 
-def train_together(turns: Sequence[Turn], lane: Lane) -> None:
-    """Take turns, which share a ledger, to the end of their `train` stage. Their models are rows of one stack."""
+def in_stack_order(turns: Sequence[Turn]) -> list[Turn]:
+    """In order of size, clients with equal batches are neighbours at every step."""
+    return sorted(turns, key=lambda turn: -turn.runtime.data.train.size(turn.cid))
+
+
+def train_together(turns: Sequence[Turn], lane: Lane, is_summed: bool) -> StackedUpdates | None:
+    """Take turns, which are `in_stack_order` and share a ledger, to the end of their `train` stage.
+
+    Their models are rows of one stack. If `is_summed`, they share one that stays as it is, and their updates are
+    returned instead.
+    """
     runtime, download = turns[0].runtime, turns[0].download
-    # In order of size, clients with equal batches are neighbours at every step.
-    turns = sorted(turns, key=lambda turn: -runtime.data.train.size(turn.cid))
-    bench, penalties = ParameterStack.of(lane, cast(Blueprint, download.blueprint), len(turns)), []
-    for place, turn in enumerate(turns):
+    rows = [0] * len(turns) if is_summed else list(range(len(turns)))
+    bench, penalties = ParameterStack.of(lane, cast(Blueprint, download.blueprint), rows[-1] + 1), []
+    for row, turn in zip(rows, turns, strict=True):
         with turn.active():
-            turn.begin(bench.models[place], bench.kept[place] if bench.kept else None)
-            if not (bench.kept and all(bench.kept[place].flags()[0])):
+            turn.begin(bench.models[row], bench.kept[row] if bench.kept else None)
+            if not (bench.kept and all(bench.kept[row].flags()[0])):
                 turn.client.model.train()
             penalties.append(turn.client.penalty() or Penalty())
     conf, proximal = turns[0].client.conf, penalties[0].proximal
     if obstacle := config_obstacle(conf):
         raise NotStackableError(obstacle)
-    if not all(map(_fits_stack, turns)) or any(other.proximal != proximal for other in penalties):
+    if not all(_fits_stack(turn, is_summed) for turn in turns) or any(own.proximal != proximal for own in penalties):
         raise NotStackableError("a client has its own config, loader, loss or proximal term")
     rate, optimizer = turns[0].client.scheduled_rate(conf), conf.optimizer
-    stacked = {name: values[: len(turns)] for name, values in bench.values.items()}
-    offsets = [
-        {name: penalty.offset(name, turn.download.weights[name]) for name in stacked}
-        for turn, penalty in zip(turns, penalties, strict=True)
-    ]
-    rule = StepRule(rate, optimizer.momentum, optimizer.weight_decay + proximal)
-    trainer = StackedTrainer(bench.template, stacked, runtime.objective, rule, offsets, download.layout.local, lane)
+    rule = StepRule(rate, optimizer.momentum, optimizer.weight_decay + proximal, proximal if is_summed else 0.0)
+    offsets: list[dict[str, Tensor | None]]
+    if is_summed:
+        starts = {name: values[0] for name, values in bench.values.items()}
+        stacked = {name: start.new_empty(len(turns), *start.shape) for name, start in starts.items()}
+        offsets = [
+            {name: term.to(starts[name]) for name, term in own.linear.items() if name in starts} for own in penalties
+        ]
+    else:
+        starts, stacked = None, {name: values[: len(turns)] for name, values in bench.values.items()}
+        offsets = [
+            {name: penalty.offset(name, turn.download.weights[name]) for name in stacked}
+            for turn, penalty in zip(turns, penalties, strict=True)
+        ]
+    # A server may send each client weights of its own.
+    differing = stacked if any(turn.download is not download for turn in turns) else download.layout.local
+    trainer = StackedTrainer(bench.template, stacked, runtime.objective, rule, offsets, differing, lane, starts)
     del offsets
     trainer.replay_on(bench, turns[0].scope)
+    updates = trainer.updates
     run_steps(trainer, [turn.join_stack(rate) for turn in turns], conf, conf.local_epoch)
+    return updates

@@ -184,11 +184,12 @@ class Turn:
         learner.active, client.train_loss = self.active, learner.means
         return learner
 
-    def finish(self, checks_upload: bool) -> Outcome:
+    def finish(self, checks_upload: bool, has_update: bool = True) -> Outcome:
         """The stages after `train`.
 
         The outcome is complete once the ledger has been read, and counts only if that found everything finite.
-        Without `checks_upload`, the caller checks the sum that the upload goes into.
+        Without `checks_upload`, the caller checks the sum that the upload goes into. Without `has_update`, the
+        client's stack holds its update.
         """
         client = self.client
         if not self._defers_losses() and type(losses := vars(client).get("train_loss")) is list:
@@ -216,7 +217,7 @@ class Turn:
         reply = Reply(self.cid, buffer_weight=self._base_weight, size=self._size, batches=self.scope.batches)
         reply.loaded = self.scope.loaded
         reply.tracked, reply.warnings = self.scope.metrics, self.scope.warnings
-        whole = capture_upload(client, reply, self.runtime, source_of(client), self._beside, self._kept)
+        whole = capture_upload(client, reply, self.runtime, source_of(client), self._beside, self._kept, has_update)
         for release in self.scope.after_upload:
             release()
         self._call("post_upload")

@@ -25,6 +25,7 @@ def capture_upload(
     download: ReceivedModel,
     memory: Tree,
     own: KeptModel | None,
+    has_update: bool,
 ) -> nn.Module | None:
     """Fill in `reply`, and apply the transforms. Returns the whole model, for a server that wants the weights.
 
@@ -36,7 +37,7 @@ def capture_upload(
     layout, sends_model = download.layout, download.instruction.wants_weights
     reply.group = download.instruction.group
     reply.extras, reply.weight = _as_tensors(client.extras), float(client.aggregation_weight)
-    if runtime.transforms or not sends_model:
+    if has_update and (runtime.transforms or not sends_model):
         is_intact = own is not None and own.model is model and own.is_intact()
         reply.update = download.update_of(own) if own and is_intact else layout.update(model, download.weights)
     if not math.isfinite(reply.weight):

@@ -114,6 +114,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         streams=cuda.stream_class(conf.device),
         lanes=conf.execution.lanes or LANES,
         graphs=_replay_obstacle(conf) is None,
+        sums_stacks=conf.device == "cpu" and cuda.stream_class(conf.device) is None and not predates(3),
         requires_weighting=not (is_weighting_listed or predates(3)),
     )
 

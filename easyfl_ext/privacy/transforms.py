@@ -11,6 +11,7 @@ from easyfl_ext.messages import Instruction, Reply
 from easyfl_ext.needs import Need
 from easyfl_ext.torch_internals import foreach_mul_, foreach_norm
 from easyfl_ext.transforms.base import Transform
+from easyfl_ext.transforms.clipping import Scaling
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
 
@@ -19,7 +20,7 @@ UNCLIPPED = "train/unclipped"
 
 
 @dataclass(frozen=True)
-class PrivateClipping(Transform):
+class PrivateClipping(Scaling):
     """Whatever a client sends, it adds at most `limit` to the sum, and weighs as any other does."""
 
     limit: float
@@ -27,12 +28,20 @@ class PrivateClipping(Transform):
     combination: Combination = field(default_factory=Combination)
 
     def on_arrival(self, reply: Reply, layout: Layout) -> None:
+        self._equalise(reply)
+        if changes := [reply.update[name] for name in layout.parameters]:
+            reply.tracked.add(UNCLIPPED, self._clip(changes))
+
+    def scale(self, reply: Reply, norm: float) -> float:
+        self._equalise(reply)
+        reply.tracked.add(UNCLIPPED, float(norm <= self.limit))
+        return 1.0 if norm <= self.limit else self.limit / norm
+
+    def _equalise(self, reply: Reply) -> None:
         if reply.weight != 1:
             self.combination.require(Need.OWN_WEIGHT, "The client")
         reply.weight, reply.buffer_weight, reply.shares = 1.0, 1.0, {}
         reply.tracked.discard(UNCLIPPED)
-        if changes := [reply.update[name] for name in layout.parameters]:
-            reply.tracked.add(UNCLIPPED, self._clip(changes))
 
     def _clip(self, changes: list[Tensor]) -> float | Tensor:
         """Returns 1 if that changed nothing, and else 0."""

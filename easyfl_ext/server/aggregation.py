@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from omegaconf import DictConfig
@@ -17,8 +18,9 @@ from easyfl_ext.messages import Reply
 from easyfl_ext.server import rules
 from easyfl_ext.server.rules import MEANS
 from easyfl_ext.torch_internals import foreach_add_, foreach_mul
+from easyfl_ext.training.fast.stacked_trainer import StackedUpdates
 from easyfl_ext.transforms import Attack, Transform
-from easyfl_ext.transforms.clipping import Clipping
+from easyfl_ext.transforms.clipping import Clipping, Scaling
 from easyfl_ext.types import Tree
 from easyfl_ext.version import predates
 from easyfl_ext.weights import Layout, Weights, from_vector, to_vector
@@ -99,6 +101,26 @@ class Aggregate:
         _add_extras(self.extras, reply.extras, self.device)
         if reply.update:
             (self._group(reply.group, reply.update) if reply.group else self)._add_update(reply)
+
+    @property
+    def takes_stacks(self) -> bool:
+        """Whether the rule needs no more of an update than its norm."""
+        return not self.rule.holds_updates and all(isinstance(own, Scaling) for own in self.rule.transforms)
+
+    def add_stack(self, replies: Sequence[Reply], updates: StackedUpdates, buffers: Sequence[Tensor]) -> None:
+        """Take in the `updates` that these replies came without. None has changed the global model's `buffers`."""
+        scales, done = [], [reply for reply in replies if reply.status == "done"]
+        for reply, norm in zip(replies, updates.norms() if self.rule.transforms else [0] * len(replies), strict=True):
+            scale = float(reply.status == "done")
+            for transform in self.rule.transforms if scale else ():
+                scale *= cast(Scaling, transform).scale(reply, norm * scale)
+            scales.append(scale * reply.weight)
+        total, weight = updates.weighted_sum(scales), sum(reply.weight for reply in done)
+        self._weight, self._clients = self._weight + weight, self._clients + len(done)
+        self._accumulate(self.layout.parameters, [total[name] for name in self.layout.parameters], 1.0, weight)
+        if buffers:
+            zeros = list(map(torch.zeros_like, buffers))
+            self._accumulate(self.layout.buffers, zeros, 1.0, sum(reply.buffer_weight for reply in done))
 
     def _group(self, name: str, sent: Collection[str]) -> "Aggregate":
         if name not in self.groups:

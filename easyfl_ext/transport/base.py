@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NoReturn, Protocol, TypeVar, cast
+from typing import Generic, NoReturn, Protocol, TypeVar, cast, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, Reply, decode
+from easyfl_ext.training.fast.stacked_trainer import StackedUpdates
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
 
@@ -23,6 +24,16 @@ class PartialSum(Protocol):
     def add(self, reply: Reply) -> None: ...
 
     def tensors(self) -> list[Tensor]: ...
+
+
+@runtime_checkable
+class StackSum(Protocol):
+    """A `PartialSum` that, if it `takes_stacks`, needs no client's update by itself."""
+
+    @property
+    def takes_stacks(self) -> bool: ...
+
+    def add_stack(self, replies: Sequence[Reply], updates: StackedUpdates, buffers: Sequence[Tensor]) -> None: ...
 
 
 Sum = TypeVar("Sum", bound=PartialSum, covariant=True)

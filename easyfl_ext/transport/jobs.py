@@ -11,7 +11,7 @@ import torch
 
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
-from easyfl_ext.client.stacking import train_together
+from easyfl_ext.client.stacking import in_stack_order, needs_no_models, train_together
 from easyfl_ext.client.turn import Outcome, Turn
 from easyfl_ext.errors import TrainingError, blame, first_line
 from easyfl_ext.figures.ledger import Ledger, read_together
@@ -23,7 +23,7 @@ from easyfl_ext.storage.values import Held
 from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.fast.lanes import Lane
-from easyfl_ext.transport.base import Sum, Summing, add_to_sum
+from easyfl_ext.transport.base import StackSum, Sum, Summing, add_to_sum
 from easyfl_ext.weights import load_weights
 
 Result = TypeVar("Result")
@@ -132,12 +132,12 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
         careful = is_checked_on_cpu or download.instruction.wants_weights or runtime.turn_timeout is not None
         clients, turns = list(self.states.items()), itertools.count()
         parts = [dict(clients[start : start + self.chunk]) for start in range(0, len(clients), self.chunk)]
-        chunks = [self._queue(states, runtime, download, careful, turns) for states in parts]
+        chunks = [self._queue(states, runtime, download, careful, turns, True) for states in parts]
         _read(chunks, runtime)
         for place, chunk in enumerate(chunks):
             if not chunk.careful and not all(ledger.is_finite for ledger in chunk.ledgers):
                 # The sum is spoilt. Turns are functions, so they can run again, each with its own check.
-                chunks[place] = self._queue(chunk.states, runtime, download, True, turns)
+                chunks[place] = self._queue(chunk.states, runtime, download, True, turns, False)
                 _read([chunks[place]], runtime)
         writes = runtime.writes_states and self.files_states
         for outcome in [outcome for chunk in chunks for outcome in chunk.outcomes]:
@@ -147,12 +147,22 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
         return [(chunk.total, chunk.outcomes) for chunk in chunks]
 
     def _queue(
-        self, states: States, runtime: ClientRuntime, download: ReceivedModel, careful: bool, turns: Iterator[int]
+        self,
+        states: States,
+        runtime: ClientRuntime,
+        download: ReceivedModel,
+        careful: bool,
+        turns: Iterator[int],
+        may_sum_stack: bool,
     ) -> _Chunk[Sum]:
         reason = ""
         if self.batched and len(states) > 1:
+            total = self.summing.start(download.layout)
+            takes_stack = may_sum_stack and isinstance(total, StackSum) and total.takes_stacks
+            is_summed = takes_stack and needs_no_models(runtime, download)
             try:
-                return _queue_together(_Chunk(download, states, self.summing.start(download.layout), careful), runtime)
+                # Where no client's update is formed, only the sum can be checked.
+                return _queue_together(_Chunk(download, states, total, careful and not is_summed), runtime, is_summed)
             except Exception as error:
                 if runtime.engine.could_avoid(error):
                     raise
@@ -187,19 +197,23 @@ def _queue_turn(chunk: _Chunk[Sum], turn: Turn, lane: Lane) -> None:
     chunk.take(turn.run(chunk.careful), turn.scope.ledger, lane)
 
 
-def _queue_together(chunk: _Chunk[Sum], runtime: ClientRuntime) -> _Chunk[Sum]:
+def _queue_together(chunk: _Chunk[Sum], runtime: ClientRuntime, is_summed: bool) -> _Chunk[Sum]:
     turns = [Turn(runtime, chunk.download, cid, state) for cid, state in chunk.states.items()]
     shared = Ledger()
     for turn in turns:
         turn.scope.ledger = shared
     with runtime.engine.lane(0).occupied() as lane:
-        train_together(turns, lane)
+        updates = train_together(stacked := in_stack_order(turns), lane, is_summed)
         for turn in turns:
             # Each client is judged by itself, once the stack's losses are in.
             turn.scope.ledger = Ledger(after=shared)
             with turn.active():
-                outcome = turn.finish(chunk.careful)
+                outcome = turn.finish(chunk.careful, has_update=not updates)
             chunk.take(outcome, turn.scope.ledger, lane)
+    if updates:
+        replies = {outcome.reply.cid: outcome.reply for outcome in chunk.outcomes}
+        _, buffers = chunk.download.starts
+        cast(StackSum, chunk.total).add_stack([replies[turn.cid] for turn in stacked], updates, buffers)
     return chunk
 
 

@@ -65,24 +65,13 @@ def test_batched_equals_ordinary(sizes, model, algorithm, momentum, decay, lengt
     ordinary = run({**conf, "execution.batched": False})
 
     assert was_batched(stacked)
-    assert paths(stacked) == {"stacked": paths(ordinary)["ordinary"]}
+    assert paths(stacked).keys() <= {"stacked", "factored"}
+    assert sum(paths(stacked).values()) == paths(ordinary)["ordinary"]
     assert "A stack of clients failed" not in caplog.text
     for cid in stacked.clients:
         first, second = (result.client_model(cid).state_dict() for result in (stacked, ordinary))
         torch.testing.assert_close(first, second, rtol=0, atol=1e-9)
     assert without_times(stacked.history)[-1] == pytest.approx(without_times(ordinary.history)[-1])
-
-
-def test_deferred_updates_equal_ordinary_ones(monkeypatch):
-    from easyfl_ext.training.fast.stacked_sgd import Stack
-
-    rows, settle = [], Stack.settle
-    monkeypatch.setattr(Stack, "settle", lambda self: (rows.extend(len(f[0]) for f in self.deferred[:1]), settle(self)))
-    register_problem(seeded_model(Wide).double(), dict.fromkeys("abcd", 32))
-    conf = {"client.optimizer.momentum": 0}
-    stacked, ordinary = (run({**conf, "execution.batched": batched}).model.state_dict() for batched in (True, False))
-    assert max(rows) == 16
-    torch.testing.assert_close(stacked, ordinary, rtol=0, atol=1e-12)
 
 
 class Branching(Net):

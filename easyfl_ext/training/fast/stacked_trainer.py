@@ -5,7 +5,9 @@ backward pass gives each layer's output gradient, and one in-place `baddbmm_` ap
 """
 
 import functools
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -19,7 +21,8 @@ from easyfl_ext.training.batches import move_batch, sample_count
 from easyfl_ext.training.fast.lanes import Lane
 from easyfl_ext.training.fast.replay import Program, Replay, not_replayed
 from easyfl_ext.training.fast.reused_models import Blueprint, KeptModel
-from easyfl_ext.training.fast.stacked_sgd import Stack, StepRule
+from easyfl_ext.training.fast.stacked_factors import Factors, StepRule
+from easyfl_ext.training.fast.stacked_sgd import Stack
 from easyfl_ext.training.step import LOSS, NOT_KEPT, Figures, Tape, losses_code
 from easyfl_ext.types import Tree
 from easyfl_ext.weights.named import Weights, floating_type
@@ -68,11 +71,27 @@ class ParameterStack:
         return bench
 
 
+@dataclass
+class StackedUpdates:
+    """Some clients' changes of the parameters, of which no client's need ever be formed."""
+
+    stacks: dict[str, Stack]
+
+    def norms(self) -> list[float]:
+        """Of each client's update, or a little more."""
+        return torch.stack([stack.norms() for stack in self.stacks.values()]).square().sum(0).sqrt().tolist()
+
+    def weighted_sum(self, weights: Sequence[float]) -> Weights:
+        column = torch.tensor(weights, dtype=torch.float64)
+        return {name: stack.weighted_sum(column) for name, stack in self.stacks.items()}
+
+
 class StackedTrainer:
     """Trains `stacked`, from `stack_parameters`, in place.
 
     `template` is a spare copy of the model. `offsets` holds, for each client, the constant part of each gradient.
     `local` names the parameters in which the clients differ from the start.
+    With the `starts` of all clients, `stacked` is only room to work in, and the result is `updates`.
     """
 
     def __init__(
@@ -84,6 +103,7 @@ class StackedTrainer:
         offsets: Sequence[Mapping[str, Tensor | None]] = (),
         local: Collection[str] = (),
         lane: Lane | None = None,
+        starts: Weights | None = None,
     ) -> None:
         self._template, self._objective = template.train(), objective
         self._dtype, self._device = floating_type(template), next(template.parameters()).device
@@ -91,14 +111,23 @@ class StackedTrainer:
         rate = torch.full((), rule.rate, dtype=self._dtype, device=self._device) if lane and lane.stream else None
         self._stacks = {
             name: Stack(
-                values, _stack_offsets([own.get(name) for own in offsets], values), rule, name not in local, rate
+                values,
+                _stack_offsets([own.get(name) for own in offsets], values),
+                rule,
+                name not in local,
+                rate,
+                starts[name] if starts else None,
             )
             for name, values in stacked.items()
         }
+        self.updates = StackedUpdates(self._stacks) if starts else None
         # Adding it makes a layer's output part of the graph, even where nothing before that needs a gradient.
         self._zero = torch.zeros((), dtype=self._dtype, device=self._device, requires_grad=True)
         self._called: list[Stack] = []
         self._seen: list[Tensor] = []
+        #: In a step, the weights that are not formed, and the tensors of their factors.
+        self._deferred: dict[Stack, Factors] = {}
+        self._parts: dict[Stack, tuple[Tensor, ...]] = {}
         self._slots: list[tuple[Tree, str, str]] = []
         names = {id(parameter): name for name, parameter in template.named_parameters() if name in stacked}
         for module in template.modules():
@@ -151,25 +180,24 @@ class StackedTrainer:
     def take(self, who: slice, groups: Sequence[Sequence[Batch]]) -> Figures:
         """One step of some clients, each on its group's one batch."""
         batch = move_batch(stack_batches([group[0][:2] for group in groups]), self._device, self._dtype)
-        if self._lane:
-            self._lane.counts["stacked"] += len(groups)
         if self._replay:
             losses = self._replay.run(lambda static: self._step(who, *static), batch, (who.start, who.stop))
         else:
             losses = self._step(who, *batch)
+        if self._lane:
+            noted = [stack.factors.filled[who.start] for stack in self._stacks.values() if stack.factors]
+            self._lane.counts["factored" if self.updates and any(noted) else "stacked"] += len(groups)
         tape, count = Tape(), self._objective.single_count
         sizes = torch.stack([count(y) for y in batch[1]]) if count else sample_count(groups[0][0])
         tape.add_each([LOSS] * len(groups), losses, sizes)
         return tape.figures()
 
     def _step(self, clients: slice, x: Inputs, y: Target) -> Tensor:
-        for stack in self._stacks.values():
-            if clients.stop - clients.start < len(stack.values):
-                stack.settle()
-        leaves = [_leaf(stack, clients) for stack in self._stacks.values()]
-        factors = [factor for stack in self._stacks.values() for factor in stack.deferred]
+        self._deferred = {stack: own for stack in self._stacks.values() if (own := stack.factors_for(clients))}
+        self._parts = {stack: factors.of(clients) for stack, factors in self._deferred.items()}
+        leaves = [self._leaf(stack, clients) for stack in self._stacks.values()]
         self._called, self._seen = [], []
-        losses, *seen = self._losses(x, y, *leaves, *factors)
+        losses, *seen = self._losses(x, y, *leaves, *itertools.chain(*self._parts.values()))
         inputs, outputs = seen[::2], seen[1::2]
         gradients = torch.autograd.grad(losses.sum(), [*leaves, *outputs], allow_unused=True)
         with torch.no_grad():
@@ -182,7 +210,7 @@ class StackedTrainer:
 
     def close(self) -> None:
         """Finish the weights. Breaking the reference cycles frees the stack at once, not by the collector."""
-        for stack in self._stacks.values():
+        for stack in () if self.updates else self._stacks.values():
             stack.settle()
         for module in self._template.modules():
             vars(module).pop("forward", None)
@@ -192,16 +220,16 @@ class StackedTrainer:
 
     def _client_loss(self, x: Inputs, y: Target, *tensors: Tensor) -> tuple[Tensor, ...]:
         by_name, factors = dict(zip(self._stacks, tensors, strict=False)), iter(tensors[len(self._stacks) :])
-        self._factors = {stack: (next(factors), next(factors)) for stack in self._stacks.values() if stack.deferred}
+        self._parts = {stack: tuple(next(factors) for _ in parts) for stack, parts in self._parts.items()}
         for slots, key, name in self._slots:
             slots[key] = by_name[name]
         return self._objective(self._objective.call(self._template, x, y), y), *self._seen
 
     def _linear(self, layer: nn.Linear, stack: Stack, x: Tensor) -> Tensor:
-        output = x @ (stack.values[0] if stack.defers else layer.weight.detach()).mT
-        if stack.deferred:
-            steps, inputs = self._factors[stack]
-            output = output + x @ inputs.mT @ steps
+        output = x @ (self._deferred[stack].start if stack in self._deferred else layer.weight.detach()).mT
+        if parts := self._parts.get(stack):
+            steps, inputs, *drift = parts
+            output = (output * (1 + drift[0].view(())) if drift else output) + x @ inputs.mT @ steps
         if not torch.is_grad_enabled():
             return output if layer.bias is None else output + layer.bias
         output = output + self._zero
@@ -210,11 +238,13 @@ class StackedTrainer:
         # The model gets a new tensor, which it may change in place.
         return output.clone() if layer.bias is None else output + layer.bias
 
-
-def _leaf(stack: Stack, clients: slice) -> Tensor:
-    """What the model sees as the parameter. One that is out of date reads NaN, so a trial shows any use of it."""
-    values = stack.values.new_full((), torch.nan).expand_as(stack.values) if stack.deferred else stack.values[clients]
-    return values.requires_grad_()
+    def _leaf(self, stack: Stack, clients: slice) -> Tensor:
+        """What the model sees as the parameter. One that is out of date reads NaN, so a trial shows any use of it."""
+        values = stack.values[clients]
+        if stack in self._deferred:
+            seen = values.new_full((), torch.nan) if self._parts[stack] else self._deferred[stack].start
+            values = seen.expand_as(values)
+        return values.requires_grad_()
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
