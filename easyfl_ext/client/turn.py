@@ -162,6 +162,7 @@ class Turn:
         self._kept = kept
         self._download(self.wake(model=model))
         self._size = self.runtime.data.train.size(self.cid)
+        self.scope.tasks = tuple(tasks) if (tasks := self.runtime.tasks_of(self.cid)) else None
         self._base_weight = 1.0 if self.runtime.weighs_equally else float(self._size)
         self.client.aggregation_weight = self._base_weight
         self._call("pre_train")

@@ -77,6 +77,8 @@ class Run:
 
     def reads(self, key: str) -> bool:
         has_no_data = not (self.conf.data.dataset or registry.datasets.unnamed)
+        if self.data == _FIXED and key == "real_values":  # It says that -100 is no gap.
+            return True
         return self.data is None or key in READERS.get(self.data, ()) or (has_no_data and key in _AT_A_SERVER)
 
     @property

@@ -104,7 +104,9 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         transforms=tuple(transforms),
         frozen=plan.frozen,
         weighs_equally=conf.server.aggregation_strategy == "equal",
-        hides_tasks=bool(privacy_unit(conf)) or has_chained_decoders(plan.model, plan.batch, plan.objective),
+        hides_tasks=bool(
+            privacy_unit(conf) or predates(3) or has_chained_decoders(plan.model, plan.batch, plan.objective)
+        ),
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
         channels_last_classes=own_classes(plan.model) if uses_channels_last(plan) else None,

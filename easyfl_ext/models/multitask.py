@@ -1,7 +1,7 @@
 """Built-in multi-task models: one `encoder`, and `decoders` by task."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.models.layers import WithChannels, dense_layers, image_shape, norm_layer
 from easyfl_ext.registry import register_model
+from easyfl_ext.tasks.scope import turn_scope
 
 RESNET_WIDTHS = {"resnet18": 512, "resnet34": 512, "resnet50": 2048, "resnet101": 2048}
 
@@ -28,6 +29,12 @@ class _ScaleGradient(torch.autograd.Function):
         return gradient * context.scale, None
 
 
+def _trained(tasks: Iterable[str]) -> int:
+    """A task that the client lacks adds nothing to the gradient, and so must not shrink it."""
+    held = turn_scope().tasks
+    return sum(held is None or task in held for task in tasks)
+
+
 class Decoders(nn.ModuleDict):
     """A `ModuleDict` that takes any task name, such as a table's column `dose.mg` or `type`."""
 
@@ -36,7 +43,7 @@ class Decoders(nn.ModuleDict):
 
 
 class MultiTaskModel(nn.Module):
-    """Answers with a dict, task -> output. The gradient that enters the encoder is scaled by 1 / sqrt(decoders).
+    """Answers with a dict, task -> output. The gradient that enters the encoder is scaled by 1 / sqrt(tasks).
 
     Args:
         encoder: gives the features that all tasks share.
@@ -50,8 +57,8 @@ class MultiTaskModel(nn.Module):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         features = self.encoder(x)
-        if features.requires_grad and len(self.decoders) > 1:
-            features = _ScaleGradient.apply(features, len(self.decoders) ** -0.5)
+        if features.requires_grad and (trained := _trained(self.decoders)) > 1:
+            features = _ScaleGradient.apply(features, trained**-0.5)
         return {task: decoder(features) for task, decoder in self.decoders.items()}
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -30,7 +30,7 @@ from easyfl_ext.version import predates
 from easyfl_ext.weights.named import ModelCopier, floating_type, named_tensors
 
 logger = logging.getLogger(__name__)
-#: Where a task has other amounts below this, -100 is an amount too, and marks no gap.
+#: Where a task has other amounts below this, the user must say whether -100 is an amount or a gap.
 _NEAR_IGNORED = -50
 
 
@@ -50,10 +50,11 @@ def allow_gaps(objective: Objective, data: DataBundle, dealt: list[str], conf: D
     """Let the tasks that some sample lacks pass over it."""
     if dealt and set(dealt) != objective.tasks.keys():
         raise ConfigError("The model lacks some of the tasks that data.tasks_per_client deals. Set client.tasks.")
-    tasks, by_nan, by_label, reaching = objective.tasks, set(dealt), set[str](), set[str]()
+    tasks, by_nan, by_label, real = objective.tasks, set(dealt), set[str](), set[str]()
     # A built-in data set says itself which of its tasks are optional.
     if objective.is_multi_task and not (is_built_in_data(conf) or predates(3)):
-        label = conf.data.ignored_label
+        # By task with amounts, whether any lies near the ignored label.
+        label, amounts = conf.data.ignored_label, defaultdict[str, bool](bool)
         # Beside classes, the label is theirs alone: as an amount, 0 or -1 may mean what it says.
         if label is not None and not any(label in task.ignored for task in tasks.values()):
             tasks.update({name: replace(task, ignored=(*task.ignored, label)) for name, task in tasks.items()})
@@ -61,14 +62,20 @@ def allow_gaps(objective: Objective, data: DataBundle, dealt: list[str], conf: D
             for name, target in _targets(data, [name for name, task in tasks.items() if not task.optional]):
                 if not is_filled(target).all():
                     by_nan.add(name)
-                if not is_present(target, tasks[name].ignored).all():
+                if (is_filled(target) & ~is_present(target, tasks[name].ignored)).any():
                     by_label.add(name)
-                is_amount = target.is_floating_point() and not tasks[name].ignored
-                if is_amount and ((target < _NEAR_IGNORED) & (target != IGNORED)).any():
-                    reaching.add(name)
-        if lacking := (by_nan | by_label - reaching) - set(dealt):
+                if target.is_floating_point() and not tasks[name].ignored:
+                    amounts[name] |= bool(((target < _NEAR_IGNORED) & (target != IGNORED)).any())
+        if str(IGNORED) in conf.data.real_values:
+            real = set(amounts)
+        elif label != IGNORED and (unclear := sorted(name for name in by_label if amounts.get(name))):
+            raise ConfigError(
+                f"The task '{unclear[0]}' holds -100, and other amounts near it. If that marks a gap, set "
+                "data.ignored_label=-100. If it is an amount, set data.real_values=[-100]."
+            )
+        if lacking := (by_nan | by_label - real) - set(dealt):
             logger.info("Some samples lack %s, and count only in their other tasks.", ", ".join(sorted(lacking)))
-    tasks.update({name: with_gaps(tasks[name], name in reaching) for name in by_nan | by_label - reaching})
+    tasks.update({name: with_gaps(tasks[name], name in real) for name in by_nan | by_label - real})
 
 
 def _targets(data: DataBundle, tasks: Collection[str]) -> Iterator[tuple[str, Tensor]]:

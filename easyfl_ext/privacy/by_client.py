@@ -35,7 +35,8 @@ class ClientPrivacy(Privacy):
         return super().traits() | in_use({Setting.CLIENT_PRIVACY: True, Setting.EQUAL_NOISE: weighs})
 
     def traits_of_plan(self, plan: RunPlan) -> dict[Trait, str]:
-        has_gaps = plan.objective.tasks_with_gaps or self.conf.data.get("tasks_per_client")
+        # A server cannot see the gaps in real sites' data.
+        has_gaps = plan.objective.tasks_with_gaps or self.conf.data.get("tasks_per_client") or plan.sites is not None
         return super().traits_of_plan(plan) | in_use({Setting.PRIVATE_GAPS: has_gaps})
 
     def prepare(self, plan: RunPlan, is_new: bool) -> None:

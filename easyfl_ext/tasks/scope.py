@@ -17,6 +17,8 @@ class TurnScope:
 
     address: tuple[object, ...]
     objective: Objective | None = None
+    #: The tasks that the client trains, where it lacks some and that is no secret.
+    tasks: tuple[str, ...] | None = None
     #: The hook that is running.
     stage: str = ""
     avoid_lone_samples: bool = False

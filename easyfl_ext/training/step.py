@@ -203,7 +203,8 @@ class Stepper:
         penalty_key = ("penalty", *map(id, self._penalised))
         if self._offsets:
             self._offsets = lane.staged(penalty_key, self._offsets)
-        key = (described.key, models_key(step.model, lane), optimizer_key, step.clip, step.proximal, penalty_key)
+        models = models_key(step.model, lane), scope.tasks
+        key = (described.key, models, optimizer_key, step.clip, step.proximal, penalty_key)
         state = [*described.state, *(kept.model for kept in lane.lent), step.optimizer.param_groups]
         code = [*described.code, *models_code(lane.lent)]
         return lane.replayer.start(replace(described, key=key, state=state, code=code), scope.warn)

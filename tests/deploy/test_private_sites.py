@@ -154,3 +154,14 @@ def test_the_status_does_not_show_a_secret_cohort():
     activities, link = {}, sites(carry)
     serve({**PRIVATE, "privacy.unit": "client", "server.clients_per_round": 2}, link)
     assert activities["train"] == {""} and "round 1 of 3: testing" in activities["test"]
+
+
+def test_private_lookahead_is_refused_as_the_server_cannot_see_the_sites_gaps():
+    easyfl_ext.reset()
+    x = torch.randn(12, 4)
+    clients = {name: {"x": x, "y": {"first": x[:, :1], "second": x[:, 1:2]}} for name in SIZES}
+    easyfl_ext.register_dataset(clients, clients)
+    settings = {**PRIVATE, "privacy.unit": "client", "algorithm": "mas", "model": "multitask", **UNMASKED}
+
+    with pytest.raises(ConfigError, match=r"mas\.measure=updates"):
+        serve(settings, sites())

@@ -11,6 +11,7 @@ from torch.nn import functional
 import easyfl_ext
 from easyfl_ext import ConfigError, DataError
 from easyfl_ext.datasets.user_data import as_bundle
+from easyfl_ext.models.multitask import MultiTaskModel
 from easyfl_ext.tasks.gaps import with_gaps
 from easyfl_ext.tasks.taskonomy import CHANNELS, taskonomy_tasks
 from tests.support import assert_identical, run
@@ -134,17 +135,37 @@ def test_an_image_loss_with_gaps_is_that_of_the_other_samples(name):
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, output)) for loss in (got, expected)))
 
 
-@pytest.mark.parametrize("has_gap", [False, True])
-def test_minus_100_is_a_real_amount_where_other_amounts_come_near_it(has_gap):
+@pytest.mark.parametrize("last", [-70.0, math.nan])
+def test_the_user_says_what_minus_100_is_among_amounts_near_it(last):
     x, y = rows(4)
-    y["size"] = torch.tensor([[-100.0], [-92.0], [-60.0], [math.nan if has_gap else -70.0]])
+    y["size"] = torch.tensor([[-100.0], [-92.0], [-60.0], [last]])
     easyfl_ext.register_dataset({"a": {"x": x, "y": y}}, {"x": x, "y": y})
     easyfl_ext.register_model(Heads)
+    with pytest.raises(ConfigError, match="'size' holds -100"):
+        run()
 
-    result = run({**STEP, "client.optimizer": {"lr": 1e-4}})
+    for key, value, first in (("data.real_values", [-100], 0), ("data.ignored_label", -100, 1)):
+        result = run({**STEP, "client.optimizer": {"lr": 1e-4}, key: value})
 
-    squares = (result.model(x)["size"] - y["size"]).square()
-    assert result.metrics["test/loss/size"] == pytest.approx(squares.nanmean().item())
+        squares = (result.model(x)["size"] - y["size"]).square()
+        assert result.metrics["test/loss/size"] == pytest.approx(squares[first:].nanmean().item())
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "mas"])
+def test_a_task_that_a_client_lacks_does_not_slow_its_encoder(algorithm):
+    x, y = rows(8)
+    torch.manual_seed(0)
+    start = MultiTaskModel(nn.Linear(4, 4), {"kind": nn.Linear(4, 2), "size": nn.Linear(4, 1), "more": nn.Linear(4, 1)})
+    easyfl_ext.register_dataset({"a": {"x": x, "y": {**y, "more": torch.full((8, 1), math.nan)}}}, None)
+    easyfl_ext.register_model(copy.deepcopy(start))
+    whole = {"mas.splits": 1, "client.lookahead": "n"} if algorithm == "mas" else {}
+
+    result = run({**STEP, "algorithm": algorithm, **whole})
+
+    del start.decoders["more"]
+    sum(loss_of(start, task, 8) for task in y).backward()
+    torch.optim.SGD(start.parameters(), 0.1, weight_decay=0.01).step()
+    torch.testing.assert_close(result.model.encoder.state_dict(), start.encoder.state_dict())
 
 
 def test_any_sample_of_a_dataset_may_leave_a_key_out():
