@@ -126,6 +126,13 @@ def test_dates_in_any_usual_form_give_the_same_split(form):
     assert load(DATED)[1] == expected
 
 
+def test_a_month_and_its_year_are_no_fraction():
+    write(clinic(5, spell=lambda day: day.replace(day=1)))
+    expected = load(DATED)[1]
+    write(clinic(5, spell=lambda day: day.strftime("%m.%Y")))
+    assert load(DATED)[1] == expected
+
+
 def test_an_ambiguous_date_needs_its_format():
     write(clinic(5, spell=lambda day: day.replace(day=1 + day.day % 12)))
     expected = load(DATED)[1]

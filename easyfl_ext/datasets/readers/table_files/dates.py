@@ -11,9 +11,10 @@ from easyfl_ext.datasets.readers.table_files.table import Table
 from easyfl_ext.errors import ConfigError, DataError, import_extra
 
 #: With a space for any mark. A year of two digits could stand anywhere, so it needs `data.date_format`.
-_DAYS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
+_DAYS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%m %Y", "%b %Y")
 _HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _COMPACT = r"\d{7,8}"
+_MONTH = r"\d\d?\.(19|20)\d\d"
 _WITHOUT_MARKS = ("%Y%m%d", "%d%m%Y", "%m%d%Y")
 #: In seconds, the years 1900 and 2100, between which eight digits pass for a date.
 _EARLIEST, _LATEST = -2.21e9, 4.11e9
@@ -25,9 +26,9 @@ def read_times(table: Table, column: str, date_format: str, missing_values: Code
     codes, texts = table.text(column)
     gaps = {*MISSING, *map(code_key, codes_of(missing_values, column))}
     codes = np.where(np.array([*(code_key(text) in gaps for text in texts), True])[codes], -1, codes)
-    # 2019 and 3.5 are numbers, while the order of 31012019 shows only as a date.
+    # 2019 and 3.5 are numbers, while the order of 31012019 or 3.2019 shows only as a date.
     is_numeric = not date_format and table.is_numeric(column)
-    if is_numeric and not all(re.fullmatch(_COMPACT, text) or code_key(text) in gaps for text in texts):
+    if is_numeric and not all(re.fullmatch(f"{_COMPACT}|{_MONTH}", text) or code_key(text) in gaps for text in texts):
         return table.numbers(column)
     readings = _readings(texts, date_format)
     unread = {form: np.isnan(seconds)[codes] & (codes >= 0) for form, seconds in readings.items()}
