@@ -40,6 +40,7 @@ class Setting(Enum):
     STOP_SECONDS = "stop.seconds"
     STOP_ON_CLIENTS = "stop.target or stop.patience on a figure of the clients' data"
     TASK_WEIGHTING = "client.task_weighting"
+    BALANCED_CLASSES = "client.class_weights=balanced"
     ACCUMULATION = "client.virtual_batch_multiplier"
     CUSTOM_RATE = "client.optimizer.lr_type=custom"
     SPECIAL_OPTIMIZER = "client.optimizer.type=LBFGS or SparseAdam"
@@ -113,6 +114,12 @@ CONFLICTS = (
         (Setting.PRIVATE_STATISTICS,),
         "those statistics have no noise",
         "If they are public anyway, set privacy.public_statistics=true. Else register data that you have encoded",
+    ),
+    Conflict(
+        (Setting.BALANCED_CLASSES,),
+        (*_PRIVATE, *_SITES),
+        "it counts the classes among all clients' rows",
+        "List the weights, as in client.class_weights=[1,4]",
     ),
     # With the client as the unit.
     Conflict(

@@ -43,6 +43,7 @@ KEYS = {
     Setting.UPDATE_ATTACK: {"attack.type": "sign_flip", "attack.share": 0.5},
     Setting.ORDERED_SELECTION: {"server.random_selection": False},
     Setting.SKIPPED_TIMEOUTS: {"server.turn_timeout": 5, "server.on_client_error": "skip"},
+    Setting.BALANCED_CLASSES: {"client.class_weights": "balanced"},
     Setting.STOP_SECONDS: {"stop.seconds": 5},
     Setting.STOP_ON_CLIENTS: {"stop.target": 50, "stop.metric": "test/accuracy"},
     Setting.TASK_WEIGHTING: {"client.task_weighting": "uncertainty"},

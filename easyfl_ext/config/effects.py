@@ -240,6 +240,12 @@ EFFECTS = (
         harmless=(0,),
     ),
     Effect(
+        ("client.class_weights",),
+        _CLASSES,
+        "a client that trains on the tasks' losses, and this one has a loss of its own",
+        lambda run: "compute_loss" not in run.unused_hooks,
+    ),
+    Effect(
         ("client.task_weighting_lr",),
         ("client.task_weighting",),
         "client.task_weighting=gradnorm or uncertainty",

@@ -189,6 +189,7 @@ class ClientConfig:
     # Checked when the run is assembled, as the tasks have a say.
     task_weighting: Any = "fixed"
     task_weighting_lr: float = option(0.025, at_least=0)
+    class_weights: Any = None
     output_item: Any = None
     model_inputs: str = option("auto", choices=("auto", "whole", "keywords", "positions"))
     model_loss: bool | None = None

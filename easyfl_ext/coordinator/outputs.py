@@ -114,6 +114,7 @@ class Outputs:
             "stopped_by": board.stopped_by or None,
             "metrics": board.last,
             "best": board.best,
+            **self._driver.test_details,
             "seconds": board.seconds,
             "versions": {**versions, "python": platform.python_version()},
             **({"baselines": baselines} if (baselines := self._session.plan.data.baselines) else {}),

@@ -136,6 +136,8 @@ class Session:
         }
         if memory := self.transport.remember(self.scoreboard.rounds):
             facts["transport"] = memory
+        if self.driver.test_details:
+            facts["test_details"] = self.driver.test_details
         if self.federation.shifts.shifts:
             facts["shifts"] = asdict(self.federation.shifts)
         if self.federation.clients.is_changed:
@@ -184,6 +186,7 @@ class Session:
             OmegaConf.update(server.conf, key, value)
         self.driver.current_round, self.driver.client_figures = checkpoint.rounds - 1, facts["client_figures"]
         server.selected_clients = [ClientHandle(self.federation, cid) for cid in facts["selected"]]
+        self.driver.test_details = facts.get("test_details", {})
         self.federation.schedule_state = facts.get("schedule", {})
         self.transport.recall(facts.get("transport", {}))
         if "listed_clients" in facts:

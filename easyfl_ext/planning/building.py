@@ -27,6 +27,7 @@ from easyfl_ext.needs import Need
 from easyfl_ext.planning import fingerprint, gaps, preflight, targets
 from easyfl_ext.planning.answers import locate_answers
 from easyfl_ext.planning.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
+from easyfl_ext.planning.class_weights import set_class_weights
 from easyfl_ext.planning.inputs import find_call
 from easyfl_ext.planning.own_losses import settle_losses
 from easyfl_ext.planning.plan import RunPlan
@@ -245,6 +246,7 @@ def _check(plan: RunPlan, target_key: Key | None) -> None:
     conf, server_class = plan.conf, plan.server_class
     check_classes(plan)
     _adapt_objective(plan, target_key)
+    set_class_weights(plan)
     splits = _splits_to_check(plan)
     if "train" in splits:
         model, spec, batch, objective = plan.model, plan.spec, plan.batch, plan.objective

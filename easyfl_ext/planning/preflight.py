@@ -20,9 +20,9 @@ from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.planning.targets import PROBE_SAMPLES, first_batch, kind_setting, label_extremes, label_range
 from easyfl_ext.server.aggregation import Rule
 from easyfl_ext.storage.values import is_storable
-from easyfl_ext.tasks import BINARY, SINGLE, Objective, Task
+from easyfl_ext.tasks import BINARY, SINGLE, SURVIVAL, Objective, Task
 from easyfl_ext.tasks.calling import Call, has_entries, parameters_of
-from easyfl_ext.tasks.labels import class_axis
+from easyfl_ext.tasks.labels import class_axis, target_of
 from easyfl_ext.tasks.measuring import RAISES, is_own, needs_outputs
 from easyfl_ext.tasks.nested import Batch, Inputs, Target, entries, held_tensors, list_tensors
 from easyfl_ext.tasks.scores import Score
@@ -140,6 +140,7 @@ def check_fit(model: nn.Module, data: DataBundle, objective: Objective, splits: 
         if takes_loss:
             if not has_checked_labels:
                 _check_labels(output, y, labels_to_check, objective)
+                _check_times(split, objective)
                 has_checked_labels = True
             _check_loss(output, y, objective)
         if key != "train":
@@ -214,6 +215,24 @@ def _check_labels(output: object, y: Target, data: DataBundle, objective: Object
             f"The labels{f' of {name!r}' if name else ''} run from {low} to {high}, but {limit}."
             + f" If {stray} marks what has no label, set data.ignored_label={stray}." * (classes > 1)
         )
+
+
+def _check_times(data: FederatedDataset, objective: Objective) -> None:
+    """Swapped columns, or times in days, would train without an error."""
+    for name, task in objective.tasks.items():
+        if task.kind != "survival":
+            continue
+        samples = data.samples()
+        target = target_of(samples.fetch(torch.linspace(0, len(samples) - 1, _BATCH_SIZE).long())[1], name)
+        pairs = target[~target.isnan().any(1)] if target.shape[1:] == (2,) else None
+        if pairs is None or (pairs < 0).any() or ((pairs[:, 1] != 0) & (pairs[:, 1] != 1)).any():
+            raise DataError("A survival target is (time, event): a time from 0 on, then 1, or 0 if it is censored.")
+        mean = float(pairs[:, 0].double().mean())
+        if task.loss is SURVIVAL.loss and (mean > 10 or mean < 0.1):
+            raise DataError(
+                f"The survival times are about {mean:.3g}, where the loss expects about 1. Divide them by their mean, "
+                "or give your DataBundle the task easyfl_ext.tasks.survival_task(mean_time)."
+            )
 
 
 def _check_values(trial: nn.Module, data: FederatedDataset, split: str, objective: Objective) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import Tensor
@@ -22,6 +23,7 @@ from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.nested import Batch, Target, held_tensors, is_movable, list_tensors
 from easyfl_ext.tasks.objective import read_weights
+from easyfl_ext.tasks.scores import Score
 from easyfl_ext.tasks.survival import INTERVALS
 from easyfl_ext.tasks.task import KINDS
 from easyfl_ext.tasks.taskonomy import task_names, taskonomy_tasks
@@ -150,6 +152,8 @@ def complete_objective(objective: Objective, data: DataBundle, spec: DataSpec, y
     targets = {name: target_of(y, name) for name in objective.tasks}
     for name in inferred_tasks(objective, data, conf):
         _announce_inferred(name, targets[name], spec)
+    if (groups := data.row_keys.groups) is not None and len(np.unique(groups)) < len(groups):
+        objective.tasks = {name: replace(task, repeats_patients=True) for name, task in objective.tasks.items()}
     label = conf.data.ignored_label
     if label not in (None, IGNORED) and not any(label in task.ignored for task in objective.tasks.values()):
         raise ConfigError(f"data.ignored_label is {label}, but no task of this run has class labels of your own.")
@@ -158,7 +162,12 @@ def complete_objective(objective: Objective, data: DataBundle, spec: DataSpec, y
     except ConfigError:
         if "metrics" not in conf.get(PASSED_ON, ()):
             raise
-    tags = [tag_of(metric, name) for name, task in objective.tasks.items() for metric in task.metrics]
+    tags = [
+        tag_of(metric, name)
+        for name, task in objective.tasks.items()
+        for metric, function in task.metrics.items()
+        if not isinstance(function, Score)
+    ]
     if unknown := [tag for tag in tags if direction(tag, objective.directions) is None]:
         logger.info(
             "No direction is declared for %s, so there is no worst10, only lowest10 and highest10. "

@@ -51,6 +51,7 @@ def of_steps(client: Mapping[str, Any] | DictConfig) -> dict[Trait, str]:
     return in_use(
         {
             Setting.TASK_WEIGHTING: str(client["task_weighting"]) in task_weighting.METHODS,
+            Setting.BALANCED_CLASSES: client.get("class_weights") == "balanced",
             Setting.ACCUMULATION: client["virtual_batch_multiplier"] > 1,
             Setting.CUSTOM_RATE: optimizer["lr_type"] == "custom",
             Setting.SPECIAL_OPTIMIZER: optimizer["type"] in ("LBFGS", "SparseAdam"),

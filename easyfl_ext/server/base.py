@@ -37,6 +37,7 @@ from easyfl_ext.server.aggregation import Aggregate, Group, Rule, mean_of_holder
 from easyfl_ext.server.cohort import Cohort, RoundHooks
 from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
+from easyfl_ext.tasks.details import details_of
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.evaluation import evaluate
@@ -146,6 +147,8 @@ class BaseServer(EasyFLServer):
         self._client_figures: dict[str, dict[str, dict[str, float]]] = {}
         #: The latest evaluation, if it was by clients.
         self._by_clients = evaluation.ClientFigures()
+        #: The `intervals` and `curves` of the latest test, for the summary.
+        self._test_details: Tree = {}
         self._heat_maps: dict[str, Table] = {}
         self._wants_model_saved = False
 
@@ -566,6 +569,7 @@ class BaseServer(EasyFLServer):
         if split not in federation.own_splits:
             return {}
         metrics = federation.evaluate(self._download(split=split), self.conf.server.batch_size, self._tests_left())
+        self._by_clients.pooled = metrics
         return evaluation.whole_figures(metrics, federation.objective)
 
     def _tests_left(self) -> float:
@@ -581,6 +585,10 @@ class BaseServer(EasyFLServer):
         under = f"{prefix}/subset" if self._by_clients.is_subset else prefix
         if self._by_clients.untrained:
             self.track(f"{under}/untrained_clients", self._by_clients.untrained)
+        if figures and self._by_clients.pooled and not prefix.startswith("val"):
+            for part, found in details_of(self._by_clients.pooled, self._run_context.objective, figures, under).items():
+                self._test_details |= {part: self._test_details.get(part, {}) | found} if found else {}
+        self._by_clients.pooled = None
         for name, value in (figures or {}).items():
             # An EasyFL server's test_in_server answers with test_loss and test_accuracy.
             self.track(f"{under}/{name.removeprefix('test_').removeprefix(f'{prefix}/')}", value)

@@ -43,6 +43,7 @@ class ServerDriver:
     features = _Attribute[Sequence[RoundHooks]]("_round_hooks")
     cohort = _Attribute[Cohort | None]("_cohort")
     client_figures = _Attribute[dict[str, dict[str, dict[str, float]]]]("_client_figures")
+    test_details = _Attribute[dict[str, Any]]("_test_details")
     heat_maps = _Attribute[dict[str, Table]]("_heat_maps")
     wants_model_saved = _Attribute[bool]("_wants_model_saved")
     _latest_test = _Attribute[ClientFigures]("_by_clients")
@@ -70,6 +71,7 @@ class ServerDriver:
             self.federation.require(Need.OWN_MEAN, f"{type(self.server).__name__}.aggregation")
 
     def evaluate(self) -> None:
+        self.test_details = {}
         for stage in ("pre_test", "test", "post_test"):
             self._latest_test = ClientFigures()
             self.run(stage)

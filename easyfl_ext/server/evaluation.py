@@ -30,6 +30,8 @@ class ClientFigures:
     is_subset: bool = False
     #: How many clients the figures cover, the untrained among them.
     clients: int = 0
+    #: What the overall figures were computed from.
+    pooled: Metrics | None = None
 
 
 def combine(replies: Iterable[Reply], objective: Objective, method: str) -> ClientFigures:
@@ -63,7 +65,8 @@ def combine(replies: Iterable[Reply], objective: Objective, method: str) -> Clie
             overall[tag] = statistics.fmean(values or [math.nan])
         if "/" not in tag and values and all(map(math.isfinite, values)):
             overall.update(_spread(tag, values, direction(tag, objective.directions)))
-    return ClientFigures(overall, by_client, tracked.means(), untrained, clients=len(by_client) + summed + untrained)
+    clients = len(by_client) + summed + untrained
+    return ClientFigures(overall, by_client, tracked.means(), untrained, clients=clients, pooled=pooled)
 
 
 def whole_figures(metrics: Metrics, objective: Objective) -> dict[str, float]:

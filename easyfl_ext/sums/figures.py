@@ -9,7 +9,7 @@ from torch import Tensor
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks import Objective
-from easyfl_ext.tasks.measuring import STRAYS, UNTRAINED, tag_of
+from easyfl_ext.tasks.measuring import FLAGS, UNTRAINED, tag_of
 from easyfl_ext.tasks.scores import WITHIN_SITES, Score, in_bins, joined_moments
 from easyfl_ext.tasks.survival import concordance
 
@@ -22,7 +22,7 @@ MOST_BINNED = 2 * 10**7
 def told_figures(measured: Metrics, objective: Objective, spec: DataSpec, rows: int, least: int) -> Metrics:
     """What may leave of an evaluation of `rows` rows: means over them all, and evidence that rests on `least`."""
     figures, told = objective.figures(measured), Metrics.of_plain({"sums": measured.sums(), "tallies": {}, "kept": {}})
-    for flag in measured.tallies.keys() & {UNTRAINED, *(tag_of(STRAYS, name) for name in objective.tasks)}:
+    for flag in measured.tallies.keys() & {UNTRAINED, *flags_of(objective)}:
         told.tally(flag, measured.tallies[flag].clamp(max=1))
     # The sum of only some tasks' losses would pass for the whole loss.
     has_whole_loss = any(tag_of("loss", name) in measured.computed for name in objective.tasks)
@@ -65,7 +65,7 @@ def _evidence(
 ) -> tuple[Tensor | tuple[Tensor, ...] | None, Tensor]:
     """A score's evidence in the form that may leave, if it has one, and the numbers of rows on which its parts rest."""
     parts = [torch.cat(part) for part in zip(*measured.kept.get(key, ()), strict=True)]
-    if kind in ("hits", "surprise") or kind.startswith("top"):
+    if kind in ("hits", "surprise", "squares") or kind.startswith("top"):
         return measured.tallies[key], measured.tallies[key][1]
     if kind == "moments":
         return joined_moments(*parts), parts[0].sum(0)
@@ -131,6 +131,10 @@ def settle_evidence(measured: Metrics, withheld: Collection[str], objective: Obj
         measured.tallies.pop(tag_of(score.evidence, name), None)
         measured.kept.pop(tag_of(score.evidence, name), None)
     measured.computed, measured.undefined = {}, {}
+
+
+def flags_of(objective: Objective) -> list[str]:
+    return [tag_of(flag, name) for name in objective.tasks for flag in FLAGS]
 
 
 def tags_by_class(objective: Objective) -> list[str]:

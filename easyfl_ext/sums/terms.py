@@ -87,7 +87,7 @@ def of_test(reply: Reply, rows: int, objective: Objective, spec: DataSpec) -> Te
     if UNTRAINED in measured.tallies:
         return _flag(UNTRAINED)
     terms = _flag("evaluated") | _of_figures("tracked", reply.tracked)
-    for key in (tag_of(STRAYS, task) for task in objective.tasks):
+    for key in figures.flags_of(objective):
         terms |= _flag(STRAYS, key) if measured.tallies.pop(key, 0) else {}
     for kind in sorted(figures.withheld_evidence([measured], objective)):
         terms |= _flag("withheld", kind)

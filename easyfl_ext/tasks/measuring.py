@@ -21,6 +21,10 @@ from easyfl_ext.torch_internals import tree_flatten, tree_unflatten
 OUTPUTS = "outputs"
 #: The key under which labels outside the model's classes are counted.
 STRAYS = "strays"
+#: The key that marks labels which are not independent: several of a sample, or of a patient.
+DEPENDENT = "dependent"
+#: The tallies of a task that only say yes.
+FLAGS = (STRAYS, DEPENDENT)
 #: The key under which a client says that parts of its personal model have never been trained.
 UNTRAINED = "untrained"
 #: How the reason begins where a metric has refused a set.
@@ -91,6 +95,8 @@ def add_batch(
         elif not needs_outputs(task, metric):
             mean = _call(function, output, target) if is_own(function) else function(output, labels)
             _add_mean(into, tag_of(metric, name), _number(mean), count)
+    if "rows" in scores and (task.repeats_patients or target.numel() != samples):
+        into.tally(tag_of(DEPENDENT, name), torch.ones((), dtype=torch.long))
     if scores:
         rows = Rows.of(task.kind, _as_logits(task, cast(Tensor, output), loss_fn), labels, ignored)
         for key, score in scores.items():

@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar, cast
 
 import torch
@@ -13,6 +14,7 @@ from easyfl_ext.errors import ConfigError, suggest
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks import measuring
 from easyfl_ext.tasks.calling import Call, loss_in, widened
+from easyfl_ext.tasks.class_weights import weighted_loss
 from easyfl_ext.tasks.labels import target_of
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.nested import Key, Target, entry, rows_of
@@ -44,11 +46,13 @@ class Objective:
     predicts_next: bool = False
     #: By task, the tensors that it alone uses, where the model has no `decoders` to tell them.
     decoders: dict[str, list[str]] = field(default_factory=dict)
+    #: By task, the weight of each class in training. A test's loss has none, so that runs with and without compare.
+    class_weights: dict[str, tuple[float, ...]] = field(default_factory=dict)
     _told: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks the newer fields.
-        vars(self).update({"items": {}, "call": Call(), "decoders": {}, "_told": set(), **state})
+        vars(self).update({"items": {}, "call": Call(), "decoders": {}, "class_weights": {}, "_told": set(), **state})
 
     @property
     def is_multi_task(self) -> bool:
@@ -64,7 +68,7 @@ class Objective:
     def directions(self) -> dict[str, str]:
         """What the tasks declare for their metrics, by tag."""
         ways = {tag_of(key, name): way for name, task in self.tasks.items() for key, way in task.directions.items()}
-        return ways | {key: score.direction for key, score in self.common_scores.items()}
+        return ways | {key: score.direction for key, score in self.common_scores.items() if score.direction}
 
     @property
     def common_scores(self) -> dict[str, Score]:
@@ -85,7 +89,11 @@ class Objective:
         if self.takes_model_loss and (loss := loss_in(output)) is not None:
             # A model's mean over no labels is NaN.
             return torch.where(count(target) > 0, loss, 0) if (count := self.single_count) else loss
-        return self.tasks[SINGLE].loss(*self.compared(output, target))
+        return self._loss_of(SINGLE)(*self.compared(output, target))
+
+    def _loss_of(self, name: str) -> Callable[..., Tensor]:
+        task = self.tasks[name]
+        return partial(weighted_loss, task, self.class_weights[name]) if name in self.class_weights else task.loss
 
     def answer(self, output: object, name: str = SINGLE) -> object:
         """The whole output, or a task's, without its extra items."""
@@ -110,7 +118,9 @@ class Objective:
         """The unweighted loss of each task that the model answered for."""
         answers = cast(Mapping[str, object], self.answer(outputs))
         return {
-            name: task.loss(*self.compared(outputs, targets, name), *([entry(targets, MASK)] if task.masked else []))
+            name: self._loss_of(name)(
+                *self.compared(outputs, targets, name), *([entry(targets, MASK)] if task.masked else [])
+            )
             for name, task in self.tasks.items()
             if name in answers
         }
@@ -146,6 +156,9 @@ class Objective:
         self, output: object, target: Target, samples: int, into: Metrics, loss_fn: Callable[..., Tensor] | None = None
     ) -> None:
         """Add a batch's losses, and what its metrics need. `loss_fn` replaces the loss of a single task."""
+        if self.class_weights:
+            replace(self, class_weights={}).measure(output, target, samples, into, None if loss_fn is self else loss_fn)
+            return
         if not self.is_multi_task:
             task = self.tasks[SINGLE]
             is_own = loss_fn is not None and not isinstance(loss_fn, Objective)

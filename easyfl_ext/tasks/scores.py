@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from easyfl_ext.tasks.calibration import calibration_slope
 from easyfl_ext.tasks.labels import IGNORED
 from easyfl_ext.tasks.survival import c_index, risk_score
 
@@ -116,6 +117,14 @@ def _balanced_accuracy(outcomes: Tensor) -> Tensor:
     return _by_class("MultilabelRecall", outcomes)[outcomes[0] + outcomes[2] > 0].mean() * 100
 
 
+def _rate(is_of_positives: bool, outcomes: Tensor) -> Tensor:
+    """Sensitivity or specificity: of two classes the second's, and of more the mean over those that occur."""
+    hits, alarms, misses = outcomes.double()
+    positives = hits + misses
+    rates = hits / positives if is_of_positives else 1 - alarms / (positives.sum() - positives)
+    return rates[1] if len(rates) == 2 else rates[positives > 0].mean()
+
+
 def _sum_and_count(values: Tensor, rows: Rows) -> Tensor:
     is_labelled = rows.truth != IGNORED
     return torch.stack([torch.where(is_labelled, values.double(), 0).sum(), is_labelled.sum(dtype=torch.float64)])
@@ -145,6 +154,19 @@ def _surprise(rows: Rows) -> Tensor:
 
 def _perplexity(tally: Tensor) -> Tensor:
     return (tally[0] / tally[1]).exp()
+
+
+def _squared_misses(rows: Rows) -> Tensor:
+    """Summed over the classes, of which two count once, as one's probability tells the other's."""
+    if rows.truth.ndim > 1:
+        return _sum_and_count((rows.values.double().sigmoid() - rows.truth).square(), rows)
+    classes = torch.arange(rows.values.shape[1], device=rows.values.device)
+    misses = (rows.values.double().softmax(1) - (classes == rows.truth.unsqueeze(1)).double()).square().sum(1)
+    return _sum_and_count(misses / 2 if len(classes) == 2 else misses, rows)
+
+
+def _mean(tally: Tensor) -> Tensor:
+    return tally[0] / tally[1]
 
 
 def _all_rows(rows: Rows) -> tuple[Tensor, ...]:
@@ -217,6 +239,24 @@ def bins_of_histogram(column: int, side: int, counts: Tensor) -> Tensor:
     return torch.stack([column * ones, side * ones, counts[places].double(), middles, 0 * ones], dim=1)
 
 
+def _odds_by_class(*evidence: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The log odds and the rows of each class, from all rows' outputs and labels, or from real sites' bins."""
+    if len(evidence) > 1:
+        return (side[1:] for side in _sides(*evidence))
+    return ((scores.sinh(), is_positive) for _, scores, is_positive in _sides_of_bins(*evidence))
+
+
+def two_classes(*evidence: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The second class's log odds and its rows, if there are no more classes."""
+    has_two = evidence[0].shape[1] == 2 if len(evidence) > 1 else evidence[0][:, 0].unique().tolist() == [1]
+    return next(_odds_by_class(*evidence)) if has_two else None
+
+
+def _mean_slope(*evidence: Tensor) -> float:
+    slopes = [calibration_slope(*side) for side in _odds_by_class(*evidence) if side[1].any()]
+    return math.fsum(slopes) / len(slopes) if slopes else math.nan
+
+
 def _ranking(function_name: str, needs_negatives: bool, *evidence: Tensor) -> float:
     """The mean over the classes that have a value, from all rows' outputs and labels, or from real sites' bins."""
     from torchmetrics.functional import classification
@@ -266,6 +306,7 @@ def _mae(counts: Tensor, means: Tensor, spreads: Tensor, squared: Tensor, absolu
 
 _MANY_CLASSES = ("classification", "tokens")
 _ONE_ANSWER = (*_MANY_CLASSES, "binary")
+_DIAGNOSES = ("classification", "binary")
 _LABELS = (*_ONE_ANSWER, "multilabel")
 SCORES = {
     "accuracy": Score("hits", _hits, _percentage, _LABELS),
@@ -274,6 +315,11 @@ SCORES = {
     "f1": Score("outcomes", _outcomes, partial(_macro, "MultilabelF1Score"), _LABELS),
     "miou": Score("outcomes", _outcomes, partial(_macro, "MultilabelJaccardIndex"), _LABELS),
     "balanced_accuracy": Score("outcomes", _outcomes, _balanced_accuracy, _ONE_ANSWER),
+    "sensitivity": Score("outcomes", _outcomes, partial(_rate, True), _DIAGNOSES, needs="a positive sample"),
+    "specificity": Score("outcomes", _outcomes, partial(_rate, False), _DIAGNOSES, needs="a negative sample"),
+    "brier": Score("squares", _squared_misses, _mean, _LABELS, "min", "finite outputs"),
+    # It is best at 1, and so has no direction.
+    "calibration_slope": Score("rows", _all_rows, _mean_slope, _LABELS, "", "two classes whose scores overlap"),
     "auc": Score(
         "rows", _all_rows, partial(_ranking, "binary_auroc", True), _LABELS, needs="two classes, and finite outputs"
     ),

@@ -18,13 +18,8 @@ INTERVALS = 4
 _TINY = -20.0
 
 
-def interval_starts(count: int) -> list[float]:
-    """In mean times. They part exponentially distributed times evenly, so sites need share nothing but that mean."""
-    return [-math.log1p(-place / count) for place in range(count)]
-
-
 def _starts_for(output: Tensor) -> Tensor:
-    """`interval_starts`, made on the device, as a captured step cannot copy a list there."""
+    """Where each interval starts, in mean times. They part exponential times evenly, so sites share only the mean."""
     count = output.shape[1]
     return -torch.log1p(-torch.arange(count, device=output.device, dtype=output.dtype) / count)
 

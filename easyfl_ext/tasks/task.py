@@ -54,6 +54,8 @@ class Task:
     loss_is_sum: bool = False
     #: For an optional task: from a batch's target to whether each sample has it. Metrics then see only those that do.
     present: Callable[[Tensor], Tensor] | None = None
+    #: Whether a patient may have several samples. An interval over samples would then be too narrow, and is withheld.
+    repeats_patients: bool = False
 
     def __setstate__(self, state: Tree) -> None:
         # One that a client kept in an older run lacks this field, and the class has no default for it.

@@ -42,7 +42,7 @@ def passing_over(task: Task, stated: tuple[int, ...]) -> Task:
     is_torch_loss = _is_among(task.loss, _CLASS_LOSSES) and task.kind == "classification"
     mark = getattr(task.loss, "ignore_index", IGNORED) if is_torch_loss else IGNORED
     ignored = tuple(dict.fromkeys(label for label in (*task.ignored, *stated, mark) if label != IGNORED))
-    if not is_torch_loss and not any(task.loss is built_in.loss for built_in in KINDS.values()):
+    if task.kind == "survival" or not (is_torch_loss or any(task.loss is known.loss for known in KINDS.values())):
         return replace(task, ignored=ignored)
     loss = PassingOver(task.loss, ignored if mark == IGNORED else (*ignored, IGNORED), mark)
     return replace(task, loss=loss, ignored=ignored, count=partial(count_labelled, ignored=ignored))
@@ -102,6 +102,6 @@ def with_metrics(tasks: Mapping[str, Task], tags: list[str]) -> dict[str, Task]:
             continue
         for name in fitting:
             task = fitted[name]
-            directions = {**task.directions, metric: score.direction}
+            directions = {**task.directions, **({metric: score.direction} if score.direction else {})}
             fitted[name] = replace(task, metrics={**task.metrics, metric: score}, directions=directions)
     return fitted

@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import expit, logit
 from sklearn import metrics as sk
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.nn import functional
 
@@ -64,8 +66,16 @@ def by_counts(true, said, **arguments):
     return {name: score(true, said, average="macro", zero_division=0, **arguments) for name, score in functions.items()}
 
 
+def slope(true, odds):
+    if true.all() or odds[true].min() >= odds[~true].max() or odds[true].max() <= odds[~true].min():
+        return math.nan
+    return LogisticRegression(C=np.inf, solver="newton-cg", tol=1e-12).fit(odds[:, None], true).coef_[0, 0]
+
+
 def by_ranks(columns):
+    """Each is a class's rows and their log odds."""
     return {
+        "calibration_slope": mean([slope(true, odds.astype(float)) for true, odds in columns if true.any()]),
         "auc": mean([sk.roc_auc_score(true, score) for true, score in columns if true.any() and not true.all()]),
         "average_precision": mean([sk.average_precision_score(true, score) for true, score in columns if true.any()]),
     }
@@ -73,13 +83,17 @@ def by_ranks(columns):
 
 def class_figures(scores, true):
     chances, classes = torch.as_tensor(scores).double().softmax(1).numpy(), range(scores.shape[1])
-    said = scores.argmax(1)
+    said, table = scores.argmax(1), sk.multilabel_confusion_matrix(true, scores.argmax(1), labels=classes)
+    counted = [1] if len(classes) == 2 else np.unique(true)
+    rates = [[table[at, side, side] / (table[at, side].sum() or math.nan) for at in counted] for side in (0, 1)]
     return {
         "loss": sk.log_loss(true, chances, labels=classes),
         **dict.fromkeys(("accuracy", "ACCURACY"), 100 * sk.accuracy_score(true, said)),
         "balanced_accuracy": 100 * sk.balanced_accuracy_score(true, said),
+        "brier": sk.brier_score_loss(true, chances, labels=classes),
+        **{"specificity": np.mean(rates[0]), "sensitivity": np.mean(rates[1])},
         **by_counts(true, said),
-        **by_ranks([(true == label, chances[:, label]) for label in (classes if len(classes) > 2 else [1])]),
+        **by_ranks([(true == label, logit(chances[:, label])) for label in (classes if len(classes) > 2 else [1])]),
     }
 
 
@@ -101,6 +115,8 @@ def test_metrics_of_classes(layout, seed, classes, count, mark):
     if classes > 5:
         expected["top5"] *= sk.top_k_accuracy_score(target[counts], scores[counts], k=5, labels=range(classes))
     objective = with_every_metric("tokens" if layout == "tokens" else "classification", (mark,))
+    if layout == "tokens":
+        del expected["sensitivity"], expected["specificity"]
     output = scores if layout == "tokens" else np.moveaxis(scores, -1, 1)
     target = target.astype(np.uint8) if mark == 255 else target
     assert_figures(figures_when_cut(objective, output, target, rng), expected, objective)
@@ -125,6 +141,7 @@ def test_multilabel_metrics(seed, count, labels):
     expected = {
         "loss": sk.log_loss(true[counts], 1 / (1 + np.exp(-scores[counts].astype(float))), labels=[False, True]),
         **dict.fromkeys(("accuracy", "ACCURACY"), 100 * (1 - sk.hamming_loss(true[counts], said[counts]))),
+        "brier": sk.brier_score_loss(true[counts], expit(scores[counts].astype(float)), pos_label=True),
         **(by_counts(true, said, labels=seen) if len(seen) else dict.fromkeys(by_counts(true, said), math.nan)),
         **by_ranks([(true[counts[:, at], at], scores[counts[:, at], at]) for at in range(labels)]),
     }
@@ -208,6 +225,7 @@ def test_measuring_a_batch_reads_no_tensor(kind):
     is_index = kind in ("classification", "tokens")
     output = torch.empty(4, 8, device="meta")
     target = torch.empty(4, dtype=torch.long, device="meta") if is_index else output
+    target = target[:, :2] if kind == "survival" else target
     measured = Metrics()
     with_every_metric(kind).measure(output, target, 4, measured)
     assert measured._sums["loss"][0].is_meta

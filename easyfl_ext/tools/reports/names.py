@@ -15,6 +15,7 @@ _METRICS = {
     **{name: name.capitalize() for name in ("accuracy", "loss", "perplexity", "sensitivity", "specificity")},
     **{name: name.upper() for name in ("rmse", "mae", "auc", "f1")},
     **{"brier": "Brier score", "calibration_slope": "Calibration slope", "c_index": "C-index"},
+    "c_index_within_sites": "C-index within sites",
 }
 _METRIC = re.compile(r"(?:(train|val|unseen)/)?(\w+)(?:/(.+))?")
 

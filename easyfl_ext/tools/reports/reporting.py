@@ -13,8 +13,10 @@ from easyfl_ext.storage.files import write_atomically, writing
 from easyfl_ext.storage.secrets import HIDDEN
 from easyfl_ext.tools.reports.document import Document, Picture, ReportTable, printable
 from easyfl_ext.tools.reports.formats import as_latex, as_markdown, as_preview, as_text
+from easyfl_ext.tools.reports.gains import gain_tables
 from easyfl_ext.tools.reports.grouping import Study, group_runs
 from easyfl_ext.tools.reports.html_page import as_html
+from easyfl_ext.tools.reports.intervals import interval_tables
 from easyfl_ext.tools.reports.names import Names
 from easyfl_ext.tools.reports.results import Results, work_out
 from easyfl_ext.tools.reports.spreadsheet import as_csv, as_records
@@ -28,7 +30,10 @@ if TYPE_CHECKING:
 
 Place = str | os.PathLike[str]
 #: The names of the figures that a report writes, and so replaces.
-_FIGURES = (*("comparison", "curves", "costs", "tasks", "clients", "privacy", "partition", "holdings", "affinity"),)
+_FIGURES = (
+    *("comparison", "curves", "costs", "tasks", "clients", "privacy", "partition", "holdings", "affinity"),
+    *("roc", "calibration"),
+)
 
 
 @dataclass(frozen=True)
@@ -114,16 +119,19 @@ def report(
 def _tables(results: Results) -> list[ReportTable]:
     return [
         *build_tables(results),
+        *interval_tables(results.study),
+        *gain_tables(results),
     ]
 
 
 def _pictures(results: Results, columns: int) -> list[Picture]:
     # Importing these loads matplotlib.
-    from easyfl_ext.tools.reports import figure_style, figures
+    from easyfl_ext.tools.reports import figure_style, figures, risk_curves
 
     with figure_style.drawing(columns):
         return [
             *figures.draw_figures(results),
+            *risk_curves.risk_pictures(results.study),
         ]
 
 

@@ -14,7 +14,7 @@ from easyfl_ext.tools.reports.grouping import RunGroup, Study
 from easyfl_ext.tools.reports.stored_runs import CLOCK, SCOPES, StoredRun, plain_name
 
 _SPREAD_SUFFIXES = ("_mean", "_std", "_worst10", "_lowest10", "_highest10")
-_PREFERRED = ("accuracy", "rmse")
+_PREFERRED = ("accuracy", "rmse", "c_index", "c_index_within_sites")
 #: A run stops when these have grown enough, but more of them is not better.
 _SPENT = (CLOCK, "privacy/epsilon")
 TRIED, LOST, ROUND = "settings tried", "settings failed", "chosen round"
