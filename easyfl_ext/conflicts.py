@@ -262,7 +262,8 @@ CONFLICTS = (
     ),
     Conflict((Need.PLAIN_MEAN,), _RULE, "it works through its weights, which such a rule ignores", "Unset the rule"),
     Conflict((Need.UNCLIPPED_UPLOADS,), (*_RULE, *_CLIPPING), "that would undo the defence", "Unset the defence"),
-    Conflict((Need.SINGLE_ARRIVALS,), _RULE, "the rule compares updates, and a step has one", "Use fedbuff"),
+    Conflict((Need.SINGLE_ARRIVALS,), _RULE, "the rule compares updates, and a step has one", "Use fedbuff or fedavg"),
+    Conflict((Need.PEERS,), (Setting.CODEC,), "a neighbour lacks the model that an update starts from", "Unset it"),
     Conflict((Need.MODEL_PER_CLIENT,), _RULE, "the rule compares updates of one model", "Use server.clip_norm"),
     Conflict((Need.NARROW_MODELS,), _RULE, "the rule compares updates of one shape", "Use server.clip_norm"),
     Conflict(
@@ -271,6 +272,7 @@ CONFLICTS = (
         "it would have no effect on what is sent",
         "Unset it",
     ),
+    Conflict((Need.HONEST_UPDATES,), (Need.SINGLE_ARRIVALS,), "a step has no other update", _ALONE),
     Conflict((Need.HONEST_UPDATES,), (Need.GROUPS,), "the attack needs whole models of one kind", _ALONE),
     # Algorithms and mixins.
     Conflict((Need.SINGLE_UPLOADS,), (Need.GROUPS,), "a group's uploads are summed as they arrive", _OTHER),

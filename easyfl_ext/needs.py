@@ -22,6 +22,7 @@ class Need(Enum):
     UNCLIPPED_UPLOADS = "uses the uploads as they came"
     GROUPS = "combines uploads group by group"
     MODEL_PER_CLIENT = "sends each client a model of its own"
+    PEERS = "has clients send their models to each other"
     SEVERAL_MODELS = "keeps several global models"
     ONE_GLOBAL_MODEL = "steps one global model"
     SAME_VERSION = "counts on all clients having one version of the model"

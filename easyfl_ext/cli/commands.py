@@ -131,7 +131,7 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 def _sweep(options: argparse.Namespace) -> int:
     files, grid = split_config(options.config)
-    result = sweep(read_layers(*files), grid, options.jobs, trust=options.trust)
+    result = sweep(read_layers(*files), grid, options.jobs, trust=options.trust, shard=options.shard)
     if len(result.failed) < len(result.runs):
         print(f"To compare the runs:\n  easyfl-ext report {shlex.quote(from_here(result.folder))}")
     if result.failed:

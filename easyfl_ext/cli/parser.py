@@ -97,6 +97,9 @@ def _add_commands(add: AddCommand) -> None:
         help="a YAML file, then key=a,b,c for each key to vary or set, or ALGORITHM:key=a,b for one",
     )
     sweeping.add_argument("--jobs", type=int, help="how many runs go on at once (default: one for each core)")
+    sweeping.add_argument(
+        "--shard", type=_shard, default=(0, 1), metavar="I/N", help="run the I-th of N parts of the grid, from 0"
+    )
     _add_trust(sweeping)
     reporting = add("report", "compare runs over their seeds, in tables and figures")
     reporting.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds runs, at any depth")
@@ -171,6 +174,13 @@ def _add_deploy_commands(add: AddCommand) -> None:
     job.add_argument("--sites", required=True, metavar="A,B,C", help="the names of FLARE's clients that take part")
     job.add_argument("--out", default="job", help="the job's folder (default: %(default)s)")
     _add_trust(server, site, local)
+
+
+def _shard(word: str) -> tuple[int, int]:
+    index, _, count = word.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"write I/N with I from 0 to N - 1, as in 0/4, not '{word}'")
+    return int(index), int(count)
 
 
 def _display_name(word: str) -> tuple[str, str]:

@@ -252,6 +252,12 @@ EFFECTS = (
         lambda run: run.conf.client.task_weighting not in ("fixed", "pcgrad"),
     ),
     Effect(
+        ("gossip.degree",),
+        ("gossip.graph",),
+        "gossip.graph=random",
+        lambda run: run.conf.algorithm != "gossip" or run.conf.gossip.graph == "random",
+    ),
+    Effect(
         ("mas.min_gain",),
         ("mas.measure", "mas.splits"),
         "mas.measure=updates with mas.splits=auto",

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
 from torch import nn
@@ -13,7 +14,7 @@ from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.config.settings import as_settings
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
-from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.errors import ConfigError, import_extra, suggest
 from easyfl_ext.inspection import is_built_in
 from easyfl_ext.models.factory import build_model
 from easyfl_ext.planning.choices import class_in_use, stored_server
@@ -29,6 +30,9 @@ from easyfl_ext.tracking.console import table
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout, ModelCopier, load_exactly
 from easyfl_ext.weights.frozen import FrozenWeights
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 ModelSource = nn.Module | Callable[..., nn.Module]
 
@@ -73,6 +77,10 @@ class RunResult:
         if not session.plan.data.train.has_client(str(cid)):
             raise ConfigError(f"The run has no client {cid!r}. {suggest(cid, self.clients[:1000])}")
         return session.client_model(str(cid))
+
+    def to_frame(self) -> "DataFrame":
+        """`history` as a pandas DataFrame: a row a round and a column a tag, with NaN where a round has no figure."""
+        return import_extra("pandas", "tables").DataFrame(self.history)
 
     def describe(self) -> str:
         """The result as the command line prints it."""

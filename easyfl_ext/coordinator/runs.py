@@ -262,7 +262,8 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: OpenLog, is
 def _note_stop(outputs: Outputs, session: Session, error: BaseException) -> None:
     folder, has_failed = session.folder, isinstance(error, Exception)
     with suppress(StorageError):
-        outputs.write_summary("failed" if has_failed else "interrupted", str(error) if has_failed else "")
+        reason = str(error) or type(error).__name__
+        outputs.write_summary("failed" if has_failed else "interrupted", reason if has_failed else "")
     # The folder that is there now may be another run's.
     require_held(folder.path)
     # All that the folder holds has been written or vetted by this process.

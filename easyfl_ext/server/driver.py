@@ -1,12 +1,13 @@
 """The framework's side of a server: it runs the stages, and is the one way to the protected attributes."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Generic
 
 from torch import nn
 
 from easyfl_ext.client.received import ReceivedModel
-from easyfl_ext.errors import EasyFLError, TrainingError, blame
+from easyfl_ext.errors import TrainingError, blame
 from easyfl_ext.needs import Need
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.server.base import BaseServer, Table, Value
@@ -29,6 +30,11 @@ class _Attribute(Generic[Value]):
 
     def __set__(self, driver: "ServerDriver", value: Value) -> None:
         setattr(driver.server, self._name, value)
+
+
+def _is_fault(error: Exception) -> bool:
+    """Whether Python or a library under the framework defines it. Any other kind is the caller's to catch."""
+    return type(error).__module__.partition(".")[0] in {*sys.stdlib_module_names, "torch", "numpy", "omegaconf"}
 
 
 class ServerDriver:
@@ -60,7 +66,7 @@ class ServerDriver:
             with TurnScope(address).entered():
                 return getattr(self.server, stage)(*arguments)
         except Exception as error:
-            if not isinstance(error, EasyFLError):
+            if _is_fault(error):
                 raise blame(error, "The server", self.current_round, stage, TrainingError) from error
             raise
 

@@ -29,7 +29,7 @@ from tests.support import (
 )
 
 ONLY_PERSONAL = {"fedbn", "fedper", "fedrep", "local", "lgfedavg", "fedproto", "matfl"}
-PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg", "ifca", "fedhca2"}
+PERSONAL = ONLY_PERSONAL | {"ditto", "fedbabu", "apfl", "pfedme", "perfedavg", "ifca", "fedhca2", "gossip"}
 #: One of each kind that takes the batched path: plain, with a penalty, with a state, and with a part kept.
 STACKED = ("fedavg", "fedprox", "scaffold", "fedper")
 ONE_CORE = {"device": "cpu", "execution.backend": "inline", "execution.threads": 1}
@@ -130,7 +130,7 @@ class NormFirst(Net):
 
 
 #: These have no cohort to average over, keep the encoder's statistics at each client, or weigh all clients alike.
-NOT_AVERAGING = {"centralized", "fedasync", "fedbn", "fedproto", "lgfedavg", "local", "matfl"}
+NOT_AVERAGING = {"centralized", "cyclic", "fedasync", "fedbn", "fedproto", "gossip", "lgfedavg", "local", "matfl"}
 
 
 @pytest.mark.parametrize(

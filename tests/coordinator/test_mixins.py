@@ -78,11 +78,11 @@ def add_ons():
 @pytest.mark.wide
 def test_one_mixin_equals_a_subclass_of_each_algorithm(algorithm):
     register_tasks() if algorithm == "mas" else register_problem(seeded_model(norm=True))
-    # An asynchronous server has no cohort to select, and Power-of-Choice is a selection itself.
+    # An asynchronous server has no cohort to select, and these two are selections themselves.
     settings = {
         "algorithm": algorithm,
         "server.rounds": 2,
-        "server.mixins": ["rotating"] * (algorithm not in (*ASYNCHRONOUS, "powerofchoice")),
+        "server.mixins": ["rotating"] * (algorithm not in (*ASYNCHRONOUS, "powerofchoice", "cyclic")),
     }
     plain, mixed = run(settings), run(MIXED | settings)
     easyfl_ext.register_client(by_hand(registry.algorithms[algorithm].client or BaseClient))

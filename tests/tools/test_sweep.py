@@ -274,3 +274,89 @@ def test_a_stopped_sweep_leaves_no_process_and_goes_on(stop):
     result = sweep({**BASE, "checkpoint.every": 1}, {"seed": range(2)}, jobs=1)
     assert statuses(result) == ["resumed"] * 2
     assert_identical(easyfl_ext.load_model(result.runs[1].run_dir), run(seed=1))
+
+
+def test_shards_make_up_the_grid_and_one_may_be_empty(capsys):
+    register_problem()
+    conf = {**CONF, "server.rounds": 1}
+    words = ["sweep", *(f"{key}={value}" for key, value in conf.items()), "seed=0,1,2", "--jobs=1", "--shard"]
+    assert main([*words, "1/2"]) == main([*words, "3/4"]) == 0
+    first = sweep(conf, {"seed": range(3)}, jobs=1, shard=(0, 2))
+    assert [(run.values["seed"], run.status) for run in first.runs] == [(0, "finished"), (2, "finished")]
+    assert statuses(sweep(conf, {"seed": range(3)}, jobs=1)) == ["skipped"] * 3
+    with pytest.raises(SystemExit):
+        main([*words, "2/2"])
+    assert "from 0 to N - 1" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="from 0 to N - 1"):
+        sweep(conf, {}, shard="0/2")
+
+
+OVERLAPPING = """
+import os, sys, time
+sys.path.insert(0, {tests!r})
+import easyfl_ext
+from tests.support import BASE, register_problem
+
+class Mine(easyfl_ext.BaseServer):
+    code_version = 1
+
+    def pre_train(self):
+        if self._current_round == 1:
+            open("held", "w").close()
+            while not os.path.exists("go"):
+                time.sleep(0.05)
+            {ending}
+
+register_problem()
+easyfl_ext.register_server(Mine)
+easyfl_ext.sweep({{**BASE, "checkpoint.every": 1}}, {{"seed": 0}}, jobs=1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "status"), [("pass", "skipped"), ("os._exit(9)", "resumed")])
+def test_a_run_that_another_sweep_begins_meanwhile_is_waited_for_and_has_one_folder(ending, status):
+    others = []
+
+    class Mine(BaseServer):
+        code_version = 1
+
+        def pre_run(self):
+            if self.conf.client.batch_size == 5:
+                others.append(subprocess.Popen([sys.executable, "other.py"]))
+                wait_until(Path("held").exists, 240)
+            else:
+                Path("go").touch()
+
+    Path("other.py").write_text(OVERLAPPING.format(tests=str(Path(__file__).parents[2]), ending=ending))
+    register_problem()
+    easyfl_ext.register_server(Mine)
+    try:
+        result = sweep({**BASE, "checkpoint.every": 1}, {"client.batch_size": [5, 4, 6]}, jobs=1)
+    finally:
+        Path("go").touch()
+        others[0].wait(timeout=60)
+
+    assert statuses(result) == ["finished", status, "finished"]
+    assert sorted(Path("runs").absolute().iterdir()) == sorted(run.run_dir for run in result.runs)
+    assert_identical(easyfl_ext.load_model(result.runs[1].run_dir), run())
+
+
+def test_a_hooks_own_exception_reaches_the_caller_and_the_run_can_go_on():
+    class EnoughError(RuntimeError):
+        pass
+
+    class Stopping(BaseServer):
+        def post_test(self):
+            if self._current_round == 1 and not os.path.exists("mended"):
+                raise EnoughError
+
+    register_problem()
+    easyfl_ext.register_server(Stopping)
+    with pytest.raises(EnoughError):
+        run(task_id="stopped")
+    assert easyfl_ext.open_run("runs/stopped").summary["error"] == "EnoughError"
+    Path("mended").touch()
+    result = easyfl_ext.resume("runs/stopped")
+    frame = result.to_frame()
+    assert frame["round"].tolist() == [0, 1, 2] and frame["test/loss"].iloc[-1] == result.metrics["test/loss"]

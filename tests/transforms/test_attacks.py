@@ -143,7 +143,8 @@ def test_the_seed_decides_who_is_hostile():
 
 REFUSED = {
     **{(name, "ipm"): "no round waits for them" for name in ASYNCHRONOUS},
-    **{(name, "ipm"): "group by group" for name in ("heterofl", "ifca", "fedhca2", "matfl")},
+    **{(name, "ipm"): "group by group" for name in ("heterofl", "ifca", "fedhca2", "matfl", "gossip")},
+    ("cyclic", "ipm"): "no other update",
     **{("fedproto", attack): "no weights" for attack in ("sign_flip", "ipm")},
 }
 
@@ -156,6 +157,8 @@ REFUSED = {
 def test_an_attack_works_under_every_algorithm_and_through_a_resume(algorithm, attack):
     register_problem(seeded_model(norm=True))
     keys = {"algorithm": algorithm, "attack": {"type": attack, "share": 0.25}, "checkpoint.every": 2}
+    lap = {"server.rounds": len(SIZES)} if algorithm == "cyclic" else {}
+    keys |= lap
     if refusal := REFUSED.get((algorithm, attack)):
         with pytest.raises(ConfigError, match=refusal):
             run(keys)
@@ -163,7 +166,7 @@ def test_an_attack_works_under_every_algorithm_and_through_a_resume(algorithm, a
     interrupted(lambda: run(keys, task_id="x"), 3)
     whole = run(keys)
     assert_same_run(easyfl_ext.resume("runs/x"), whole)
-    honest = run(algorithm=algorithm)
+    honest = run(lap, algorithm=algorithm)
     if algorithm == "fedproto":
         # It has no global model. The prototypes reach every client, the honest ones too.
         assert all(differ(whole.client_model(cid), honest.client_model(cid)) for cid in whole.clients)

@@ -96,8 +96,8 @@ def test_a_server_that_lists_uploads_gets_them_decoded():
 @pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
 def test_codecs_work_with_every_algorithm(algorithm):
     register_problem(seeded_model(norm=True))
-    if algorithm == "fedproto":
-        with pytest.raises(easyfl_ext.ConfigError, match="no weights"):
+    if refusal := {"fedproto": "no weights", "gossip": "neighbour"}.get(algorithm):
+        with pytest.raises(easyfl_ext.ConfigError, match=refusal):
             run({"compression.upload": "int8"}, algorithm=algorithm)
         return
     exact, rounded, sparse = (

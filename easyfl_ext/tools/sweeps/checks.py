@@ -12,7 +12,6 @@ from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.planning.own_code import code_record, code_versions, watching_code
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools.sweeps.plan import PlannedRun, blaming, masked
-from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.types import Tree
 from easyfl_ext.version import FORMAT
 
@@ -24,7 +23,6 @@ def check_runs(planned: list[PlannedRun]) -> None:
 
     Loading data is the costly part, so further seeds are prepared only to compare stored data not yet compared.
     """
-    make_trackers(planned[0].tree["tracking"])
     checked_settings, checked_data = set(), set()
     for run in sorted(planned, key=lambda run: not run.is_started):
         with blaming(run.varied):
@@ -36,11 +34,20 @@ def check_runs(planned: list[PlannedRun]) -> None:
                 # What an earlier release was allowed says nothing of a new seed.
                 setting += "" if manifest["format"] == FORMAT else " as begun"
             else:
-                run.folder.refuse_if_used()
+                _refuse_if_used(run)
             if setting not in checked_settings or (data and data not in checked_data):
                 _prepare(run, manifest)
                 checked_settings.add(setting)
                 checked_data.add(data)
+
+
+def _refuse_if_used(run: PlannedRun) -> None:
+    try:
+        run.folder.refuse_if_used()
+    except ConfigError:
+        # Another sweep may have begun it this very moment.
+        if not run.is_started:
+            raise
 
 
 def _as_key(value: object) -> str:

@@ -22,7 +22,7 @@ def shown_summary(folder: RunFolder) -> Tree:
 
 def note_outcome(run: PlannedRun, error: str, was_killed: bool) -> None:
     folder = run.folder
-    note = Path(folder.path.parent, PATTERN.replace("*", folder.path.name.rpartition("-")[2]))
+    note = Path(folder.path.parent, PATTERN.replace("*", run.digest))
     gate = Gate.of(run.tree)
     failure = gate.summary({"status": "failed", "error": error.strip().rpartition("\n")[2]})
     # The sweep's result has the failure in any case.

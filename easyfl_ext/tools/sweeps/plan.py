@@ -46,6 +46,15 @@ class PlannedRun:
     def is_finished(self) -> bool:
         return self.is_started and self.folder.read_summary()["status"] == "finished"
 
+    @property
+    def digest(self) -> str:
+        return self.folder.path.name.rpartition("-")[2]
+
+    def find_folder(self) -> None:
+        """Take up the folder that another sweep may have made for it meanwhile, under a name of its own grid's."""
+        for path in sorted(filter(Path.is_dir, self.folder.path.parent.glob(f"*-{self.digest}"))):
+            self.folder, self.tree["task_id"] = RunFolder(path), path.name
+
 
 def plan_runs(base: Tree, points: list[Point]) -> list[PlannedRun]:
     """One run for each distinct config, in `<tracking.log_dir>/<task_id>`."""

@@ -1,8 +1,10 @@
 """Plans, checks and carries out a sweep, and tells how it goes."""
 
 import sys
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,13 +14,14 @@ from easyfl_ext.coordinator.resuming import mend_finished
 from easyfl_ext.errors import ConfigError, import_extra
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.secrets import without_credentials
-from easyfl_ext.tools.sweeps.attempt import attempt, collected_warnings
+from easyfl_ext.tools.sweeps.attempt import BUSY, Attempt, attempt, collected_warnings
 from easyfl_ext.tools.sweeps.checks import check_runs
 from easyfl_ext.tools.sweeps.grid import Grid, points_of
 from easyfl_ext.tools.sweeps.outcomes import note_outcome, shown_summary
 from easyfl_ext.tools.sweeps.plan import PlannedRun, describe_point, plan_runs
 from easyfl_ext.tools.sweeps.workers import attempt_in_workers
 from easyfl_ext.tracking.console import HEADLINE_TAGS
+from easyfl_ext.tracking.trackers import make_trackers
 from easyfl_ext.training.numerics import allowed_cores, resolve_device
 from easyfl_ext.types import Tree
 
@@ -58,7 +61,9 @@ class SweepResult:
         return pandas.DataFrame(rows)
 
 
-def sweep(conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = False) -> SweepResult:
+def sweep(
+    conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = False, shard: tuple[int, int] = (0, 1)
+) -> SweepResult:
     """Run `conf` at each point of `grid`, such as `{"algorithm": ["fedavg", "moon"], "seed": range(3)}`.
 
     A mistake in any config raises before the first run starts. Finished runs are skipped and broken ones resumed.
@@ -69,11 +74,16 @@ def sweep(conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = Fa
         grid: values by key, or a list of such dicts. A key such as `"moon:client.optimizer.lr"` is for one algorithm.
         jobs: how many runs go on at once; by default one for each core. A single job runs in this process.
         trust: passed on to `resume`.
+        shard: `(I, N)` takes every N-th run from the I-th on, counted from 0, as a task of a job array does.
     """
     if jobs is not None and (not isinstance(jobs, int) or jobs < 1):
         raise ConfigError(f"jobs must be a whole number of at least 1, not {jobs!r}.")
-    planned = plan_runs(read_layers(conf), points_of(grid))
-    console = _Console(planned[0].tree["tracking"]["log_level"])
+    if not (isinstance(shard, tuple | list) and list(map(type, shard)) == [int, int] and 0 <= shard[0] < shard[1]):
+        raise ConfigError(f"A shard is two whole numbers I and N, with I from 0 to N - 1, not {shard!r}.")
+    whole = plan_runs(read_layers(conf), points_of(grid))
+    planned, folder = whole[shard[0] :: shard[1]], whole[0].folder.path.parent
+    console = _Console(whole[0].tree["tracking"]["log_level"])
+    make_trackers(whole[0].tree["tracking"])
     console.inform(f"Checking {len(planned)} {'run' if len(planned) == 1 else 'runs'}.")
     with collected_warnings() as warnings:
         check_runs(planned)
@@ -83,22 +93,21 @@ def sweep(conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = Fa
     console.warn([*(warning for run in planned for warning in run.warnings), *warnings])
 
     pending = [run for run in planned if not run.is_finished]
-    broken = {run.folder.path for run in pending if run.is_started}
-    jobs = min(jobs or _default_jobs(planned), len(pending))
+    broken = sum(run.is_started for run in pending)
+    jobs = min(jobs or _default_jobs(whole), len(pending))
     console.inform(
-        f"{len(pending) - len(broken)} to start, {len(broken)} to resume and {len(planned) - len(pending)} finished"
+        f"{len(pending) - broken} to start, {broken} to resume and {len(planned) - len(pending)} finished"
         + (f"; {jobs} at a time." if pending else ".")
     )
-    ended = {run.folder.path: SweepRun(run.folder.path, run.varied, "skipped") for run in planned}
-    outcomes = attempt_in_workers(pending, jobs, trust) if jobs > 1 else ((run, attempt(run, trust)) for run in pending)
+    ended = {run.digest: SweepRun(run.folder.path, run.varied, "skipped") for run in planned}
     try:
-        with closing(outcomes):
+        with closing(_outcomes(pending, jobs, trust, console)) as outcomes:
             for done, (run, outcome) in enumerate(outcomes, 1):
-                status = "failed" if outcome.error else "resumed" if run.folder.path in broken else "finished"
-                ended[run.folder.path] = SweepRun(run.folder.path, run.varied, status, outcome.error)
+                run.find_folder()
+                ended[run.digest] = SweepRun(run.folder.path, run.varied, outcome.status, outcome.error)
                 note_outcome(run, outcome.error, outcome.was_killed)
                 console.warn(outcome.warnings)
-                line = f"[{done}/{len(pending)}] {describe_point(run.varied) or run.folder.path.name} {status}"
+                line = f"[{done}/{len(pending)}] {describe_point(run.varied) or run.folder.path.name} {outcome.status}"
                 if outcome.error:
                     console.say(f"{line}: {outcome.error}")
                 else:
@@ -106,7 +115,25 @@ def sweep(conf: Source, grid: Grid, jobs: int | None = None, *, trust: bool = Fa
     except KeyboardInterrupt:
         console.say("The sweep was stopped. Start it again to go on from the runs' last checkpoints.")
         raise
-    return SweepResult(planned[0].folder.path.parent, list(ended.values()))
+    return SweepResult(folder, list(ended.values()))
+
+
+def _outcomes(
+    pending: list[PlannedRun], jobs: int, trust: bool, console: "_Console"
+) -> Generator[tuple[PlannedRun, Attempt], None, None]:
+    """Runs that another sweep holds come last. They are waited for, and taken over if it leaves them unfinished."""
+    for waits in (False, True):
+        work, busy = partial(attempt, trust=trust, waits=waits), []
+        outcomes = attempt_in_workers(pending, jobs, work) if jobs > 1 else ((run, work(run)) for run in pending)
+        with closing(outcomes):
+            for run, outcome in outcomes:
+                if outcome.status == BUSY:
+                    busy.append(run)
+                else:
+                    yield run, outcome
+        if not (pending := busy):
+            return
+        console.inform(f"Waiting for another sweep, which has {len(busy)} of these runs under way.")
 
 
 def _default_jobs(planned: list[PlannedRun]) -> int:
@@ -138,7 +165,7 @@ class _Console:
         if self._level in ("DEBUG", "INFO"):
             self.say(line)
 
-    def warn(self, warnings: list[str]) -> None:
+    def warn(self, warnings: Sequence[str]) -> None:
         for warning in warnings:
             if warning not in self._warned and self._level not in ("ERROR", "CRITICAL"):
                 self._warned.add(warning)

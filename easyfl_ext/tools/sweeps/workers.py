@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import TextIO
@@ -13,7 +13,7 @@ import loky
 from easyfl_ext import registry
 from easyfl_ext.config.plugins import load_plugins
 from easyfl_ext.errors import ConfigError
-from easyfl_ext.tools.sweeps.attempt import Attempt, attempt, collected_warnings
+from easyfl_ext.tools.sweeps.attempt import Attempt, collected_warnings
 from easyfl_ext.tools.sweeps.plan import PlannedRun
 from easyfl_ext.training.numerics import Numerics
 from easyfl_ext.transport.pickled import Pickled, SharedFile
@@ -25,7 +25,7 @@ _start_error = ""
 
 
 def attempt_in_workers(
-    pending: list[PlannedRun], jobs: int, trust: bool
+    pending: list[PlannedRun], jobs: int, attempt: Callable[[PlannedRun], Attempt]
 ) -> Generator[tuple[PlannedRun, Attempt], None, None]:
     """Each run with its outcome, as it ends. Closing the iterator ends the workers."""
     try:
@@ -45,7 +45,7 @@ def attempt_in_workers(
                 if len(taken) == len(pools):
                     pools.append(_new_pool(briefing.path, threads))
                 pool, run = next(pool for pool in pools if pool not in taken), waiting.popleft()
-                busy[_submit(pool, run, trust)] = pool, run
+                busy[_submit(pool, run, attempt)] = pool, run
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 pool, run = busy.pop(future)
                 failure = future.exception()
@@ -53,7 +53,7 @@ def attempt_in_workers(
                     pool.shutdown(kill_workers=True)
                     pools.remove(pool)
                     reason = _WORKER_LOST if isinstance(failure, BrokenProcessPool) else f"It ended with {failure!r}."
-                yield run, future.result() if failure is None else Attempt(reason, [], was_killed=True)
+                yield run, future.result() if failure is None else Attempt("failed", reason, was_killed=True)
     finally:
         for pool in pools:
             pool.shutdown(kill_workers=True)
@@ -69,9 +69,11 @@ def _new_pool(briefing_path: str, threads: int) -> loky.ProcessPoolExecutor:
     )
 
 
-def _submit(pool: loky.ProcessPoolExecutor, run: PlannedRun, trust: bool) -> Future[Attempt]:
+def _submit(
+    pool: loky.ProcessPoolExecutor, run: PlannedRun, attempt: Callable[[PlannedRun], Attempt]
+) -> Future[Attempt]:
     try:
-        return pool.submit(_attempt_here, run, trust)
+        return pool.submit(_attempt_here, run, attempt)
     except BrokenProcessPool as error:
         future: Future[Attempt] = Future()
         future.set_exception(error)
@@ -108,5 +110,5 @@ def _start_worker(briefing_path: str, parent: int) -> None:
         entries.named, entries.unnamed = named, unnamed
 
 
-def _attempt_here(run: PlannedRun, trust: bool) -> Attempt:
-    return Attempt(_start_error, []) if _start_error else attempt(run, trust)
+def _attempt_here(run: PlannedRun, attempt: Callable[[PlannedRun], Attempt]) -> Attempt:
+    return Attempt("failed", _start_error) if _start_error else attempt(run)
