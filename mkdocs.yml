@@ -69,6 +69,7 @@ nav:
       - reference/hooks.md
       - reference/conflicts.md
       - reference/privacy.md
+      - reference/statistics.md
       - reference/sgdmf.md
       - reference/sweeps.md
       - reference/metrics.md

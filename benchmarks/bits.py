@@ -28,6 +28,9 @@ from easyfl_ext.algorithms.sgdmf.dataset import divide_ratings, generate_ratings
 
 Settings = dict[str, Any]
 
+#: These fit a table and train nothing, so the problems here are not for them.
+STATISTICS = ("describe", "glm", "cox")
+ALGORITHMS = [name for name in registry.algorithms if name not in STATISTICS]
 SIZES = {"a": 8, "b": 12, "c": 6, "d": 10, "e": 8}
 COMMON: Settings = {
     "device": "cpu",
@@ -155,7 +158,7 @@ def settings_of(algorithm: str, problem: str = "") -> Settings:
 
 
 def cases() -> Iterator[tuple[str, Settings]]:
-    for algorithm in registry.algorithms:
+    for algorithm in ALGORITHMS:
         features = FEATURES | (FURTHER_FEATURES if algorithm in ("fedavg", "fedbuff", "scaffold", "mas") else {})
         for name, feature in features.items():
             yield f"{algorithm}/{name}", settings_of(algorithm) | feature

@@ -25,6 +25,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import easyfl_ext
+from benchmarks.bits import ALGORITHMS
 from easyfl_ext import registry
 from easyfl_ext.config.resolve import read_layers
 from easyfl_ext.coordinator.result import stored_model
@@ -97,9 +98,9 @@ def lora_mlp(spec: easyfl_ext.DataSpec, **arguments: object) -> nn.Module:
 
 
 def cases() -> list[str]:
-    """Every built-in algorithm, and a user's client."""
+    """Every built-in algorithm that trains, and a user's client."""
     easyfl_ext.register_client(StatefulClient, name="stateful")
-    return [*registry.algorithms, "stateful"]
+    return [*ALGORITHMS, "stateful"]
 
 
 def config(case: str, folder: Path, *settings: dict[str, Any]) -> dict[str, Any]:

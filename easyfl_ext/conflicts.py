@@ -35,9 +35,11 @@ class Setting(Enum):
     CLIPPING = "server.clip_norm"
     CODEC = "compression.upload"
     UPDATE_ATTACK = "an attack.type that changes updates"
+    ATTACK = "attack.type"
     ORDERED_SELECTION = "server.random_selection=false"
     SKIPPED_TIMEOUTS = "server.turn_timeout with server.on_client_error=skip"
     STOP_SECONDS = "stop.seconds"
+    STOP_ON_FIGURE = "stop.target or stop.patience"
     STOP_ON_CLIENTS = "stop.target or stop.patience on a figure of the clients' data"
     TASK_WEIGHTING = "client.task_weighting"
     BALANCED_CLASSES = "client.class_weights=balanced"
@@ -274,6 +276,26 @@ CONFLICTS = (
     ),
     Conflict((Need.HONEST_UPDATES,), (Need.SINGLE_ARRIVALS,), "a step has no other update", _ALONE),
     Conflict((Need.HONEST_UPDATES,), (Need.GROUPS,), "the attack needs whole models of one kind", _ALONE),
+    # Statistics from sums.
+    Conflict(
+        (
+            *(Setting.SOME_CLIENTS, Setting.LATE_SITES, Setting.CLOCK, Setting.ATTACK),
+            *(Need.OWN_SELECTION, Need.OWN_DISTRIBUTION, Need.ASYNCHRONY),
+        ),
+        (Need.EXACT_SUMS,),
+        "the result would not be that of the pooled rows",
+        "Leave it out",
+    ),
+    Conflict((Setting.STOP_SECONDS, Setting.STOP_ON_FIGURE), (Need.EXACT_SUMS,), "it stops by itself", "Unset it"),
+    Conflict(
+        (
+            *(Need.ONE_GLOBAL_MODEL, Need.SEVERAL_MODELS, Need.GROUPS, Need.SINGLE_UPLOADS, Need.POOLED_CLIENTS),
+            *(Need.PERSONAL_MODELS, Setting.LOCAL_PARTS),
+        ),
+        (Need.EXACT_SUMS,),
+        "its one model follows from the clients' sums alone",
+        _OTHER,
+    ),
     # Algorithms and mixins.
     Conflict((Need.SINGLE_UPLOADS,), (Need.GROUPS,), "a group's uploads are summed as they arrive", _OTHER),
     Conflict(

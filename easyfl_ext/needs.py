@@ -37,6 +37,7 @@ class Need(Enum):
     WHOLE_MODELS = "needs clients that keep no part of the model"
     PERSONAL_MODELS = "makes personal models"
     NO_UPDATES = "uploads no weights"
+    EXACT_SUMS = "adds up statistics over all rows of all clients"
     EXTRAS = "sends extras"
     OWN_WEIGHT = "sets its own aggregation_weight"
     QUESTIONS = "goes by what clients answer about their data"

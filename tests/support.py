@@ -17,7 +17,9 @@ from easyfl_ext.storage.run_folder import RunFolder
 REPOSITORY = Path(__file__).parents[1]
 SIZES = {"a": 7, "b": 12, "c": 20, "d": 9}
 CLASSIFICATION_ALGORITHMS = [
-    name for name in registry.algorithms if name not in ("mas", "sgdmf", "ffalora", "fedexlora")
+    name
+    for name in registry.algorithms
+    if name not in ("describe", "glm", "cox", "mas", "sgdmf", "ffalora", "fedexlora")
 ]
 ASYNCHRONOUS = ("fedbuff", "fedasync")
 #: Those that the quick tests take through the matrices over all algorithms.

@@ -41,6 +41,8 @@ KEYS = {
     Setting.CLIPPING: {"server.clip_norm": 1},
     Setting.CODEC: {"compression.upload": "topk"},
     Setting.UPDATE_ATTACK: {"attack.type": "sign_flip", "attack.share": 0.5},
+    Setting.ATTACK: {"attack.type": "label_flip", "attack.share": 0.5},
+    Setting.STOP_ON_FIGURE: {"stop.target": 50, "stop.metric": "test/accuracy"},
     Setting.ORDERED_SELECTION: {"server.random_selection": False},
     Setting.SKIPPED_TIMEOUTS: {"server.turn_timeout": 5, "server.on_client_error": "skip"},
     Setting.BALANCED_CLASSES: {"client.class_weights": "balanced"},

@@ -43,6 +43,7 @@ class TurnEnvironment:
     weighs_equally: bool = False
     #: Whether every client counts as having all tasks: its own are a secret, or it needs the others' decoders too.
     hides_tasks: bool = False
+    is_masked: bool = False
     skips_errors: bool = False
     turn_timeout: float | None = None
     #: Where batches may be channels-last: the module classes that have been tried on such.

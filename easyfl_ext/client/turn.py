@@ -92,6 +92,7 @@ class Turn:
             objective=runtime.objective,
             avoid_lone_samples=(purpose == "train" or bool(instruction.question)) and download.has_batch_norm,
             min_count=site["min_count"] if (site := built_in_section(instruction.conf, "site")) else 1,
+            is_masked=runtime.is_masked,
             channels_last=runtime.uses_channels_last(download),
             mixed_precision=runtime.mixed_precision,
             lane=lane,

@@ -221,6 +221,12 @@ EFFECTS = (
         harmless=(0,),
     ),
     Effect(
+        ("client.optimizer", "client.local_epoch", "client.local_steps", "client.drop_last", "client.clip_grad"),
+        _CLASSES,
+        "a client that trains by steps, and this one only adds up statistics",
+        lambda run: not {"run_epochs", "scheduled_rate"} <= run.unused_hooks,
+    ),
+    Effect(
         ("client.optimizer.lr_gamma",),
         _SCHEDULE,
         "client.optimizer.lr_type=step or exponential",

@@ -84,7 +84,7 @@ class DataConfig:
     min_size: int = option(10, at_least=0)
     data_amount: float = option(1.0, above=0, at_most=1)
     samples_per_client: int | None = option(None, at_least=1)
-    train_test_split: float | None = option(None, above=0, below=1)
+    train_test_split: float | None = option(None, above=0, at_most=1)
     validation_split: float = option(0.0, at_least=0, below=1)
     partition_file: str = ""
     unseen_clients: Any = option(None, holds_names=True)

@@ -107,6 +107,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         hides_tasks=bool(
             privacy_unit(conf) or predates(3) or has_chained_decoders(plan.model, plan.batch, plan.objective)
         ),
+        is_masked=conf.server.secure_aggregation is True,
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
         channels_last_classes=own_classes(plan.model) if uses_channels_last(plan) else None,

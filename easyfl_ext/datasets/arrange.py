@@ -127,7 +127,7 @@ def _draw(train: _Pool, bundle: DataBundle, conf: DictConfig) -> Partition:
     plan = Partition(rows, seed, simulated, train.size, train.digest)
     if keys.folds:
         plan.train, plan.client_test = _hold_out(plan.train, None, train, keys, seed, "folds")
-    elif data.train_test_split is not None and (bundle.client_test is None or simulated):
+    elif data.train_test_split not in (None, 1) and (bundle.client_test is None or simulated):
         share = 1 - data.train_test_split
         plan.train, plan.client_test = _hold_out(plan.train, share, train, keys, seed, "train_test_split")
     if data.validation_split > 0 and bundle.val is None:
@@ -243,7 +243,9 @@ def _misfit(file: str | Path, reason: str) -> DataError:
 def _warn_of_overruled_keys(plan: Partition, bundle: DataBundle, data: DictConfig) -> None:
     overruled = {
         "num_of_clients": plan.simulated and data.num_of_clients not in (None, len(plan.train)),
-        "train_test_split": data.train_test_split and plan.client_test is None and bundle.client_test is None,
+        "train_test_split": (data.train_test_split or 1) < 1
+        and plan.client_test is None
+        and bundle.client_test is None,
         "validation_split": data.validation_split and plan.val is None and bundle.val is None,
     }
     for key in filter(overruled.get, overruled):

@@ -13,7 +13,7 @@ import filelock
 import torch
 from omegaconf import DictConfig
 
-from easyfl_ext import messages
+from easyfl_ext import messages, registry
 from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.config.sources import Source
 from easyfl_ext.conflicts import Conflicts
@@ -49,8 +49,10 @@ from easyfl_ext.deploy.studies import Studies
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.messages import Instruction, MessageError, parsed
+from easyfl_ext.needs import Need, needs_of
 from easyfl_ext.planning import targets
 from easyfl_ext.planning.building import load_data
+from easyfl_ext.planning.choices import class_in_use
 from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import preserved_streams, seeded
 from easyfl_ext.storage.files import to_json, writing
@@ -233,7 +235,8 @@ class Site:
 
     def _share(self, terms: Terms, conf: DictConfig) -> SitePart:
         client = self._config.options.client
-        share = SitePart(client or self.name, not client, terms.table, terms.outputs)
+        is_exact = Need.EXACT_SUMS in needs_of(class_in_use(registry.clients, conf), "client", conf)
+        share = SitePart(client or self.name, not client, terms.table, terms.outputs, terms.is_masked and is_exact)
         if terms.table and not share.needs_table(conf):
             raise MessageError("the other sites each read a table of their own, and this one does not")
         is_table = share.needs_table(conf) and conf.data.dataset == "table"

@@ -97,7 +97,9 @@ class SiteRun:
         self._offsets = StagedStates(folder.checkpoints / "offsets")
         runtime = build_runtime(plan, StateStore(folder.states, _ANY_SIZE))
         transforms = (replace(one, keeps_code=True) if isinstance(one, Coding) else one for one in runtime.transforms)
-        self._runtime = replace(runtime, transforms=tuple(transforms), keeps_train_record=False)
+        self._runtime = replace(
+            runtime, transforms=tuple(transforms), keeps_train_record=False, is_masked=terms.is_masked
+        )
         privacy = next((feature for feature in plan.features if isinstance(feature, SamplePrivacy)), None)
         self._is_private, self._account = privacy is not None, None
         if privacy is not None:

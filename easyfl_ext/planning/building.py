@@ -102,7 +102,7 @@ def announce(plan: RunPlan) -> None:
             "server.clients_per_round is %d, but there are only %d clients. All are taken.",
             *(conf.server.clients_per_round, len(train.users)),
         )
-    if plan.data.test is None and plan.data.client_test is None:
+    if plan.data.test is None and plan.data.client_test is None and conf.data.train_test_split != 1:
         logger.warning("There is no test data, so nothing is evaluated. data.train_test_split would hold some out.")
 
 

@@ -39,10 +39,12 @@ class SitePart:
     table: shared.SharedTable | None = None
     #: The shapes that the model must give. One site may lack some of the classes.
     outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    #: Whether rows keep a category that is rare here, if another site has named it. Exact masked sums count it whole.
+    keeps_categories: bool = False
 
     @classmethod
     def stored_in(cls, manifest: Tree) -> "SitePart | None":
-        return parsed(cls, manifest[SITE_KEY]["share"]) if SITE_KEY in manifest else None
+        return parsed(cls, {"keeps_categories": False} | manifest[SITE_KEY]["share"]) if SITE_KEY in manifest else None
 
     def needs_table(self, conf: DictConfig) -> bool:
         """Whether the sites must agree on how to read a table, or on the classes of their texts."""
@@ -61,7 +63,7 @@ class SitePart:
         if self.table and kind == "text":
             return partial(text, read_classes=partial(shared.agreed_classes, self.table.schema, least))
         if self.table:
-            return partial(shared.shared_table, self.table, least)
+            return partial(shared.shared_table, self.table, least, self.keeps_categories)
         if not kind or least == 1:
             return None
         if kind == "text":

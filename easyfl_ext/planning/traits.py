@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from easyfl_ext import registry
+from easyfl_ext.config.resolve import built_in_section
 from easyfl_ext.conflicts import Setting, Trait, in_use
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.inspection import overrides
@@ -32,6 +33,10 @@ def of_config(conf: DictConfig, client_class: type, server_class: type, is_at_si
         Setting.SKIPPED_TIMEOUTS: has_timeout and server.on_client_error == "skip",
         Setting.ORDERED_SELECTION: not server.random_selection,
         Setting.STOP_SECONDS: conf.stop.seconds is not None,
+        Setting.STOP_ON_FIGURE: conf.stop.target is not None or conf.stop.patience is not None,
+        Setting.ATTACK: (attack := built_in_section(conf, "attack")) is not None and attack.type != "none",
+        Setting.SOME_CLIENTS: (server.dropout_rate and "server.dropout_rate")
+        or (server.on_client_error == "skip" and "server.on_client_error=skip"),
         **{_ON_UPDATES[kind]: key for key, kind in settings_on_updates(conf).items()},
     }
     traits = in_use(settings) | of_steps(conf.client)
@@ -59,6 +64,12 @@ def of_steps(client: Mapping[str, Any] | DictConfig) -> dict[Trait, str]:
     )
 
 
+def of_cohort(conf: DictConfig, clients: int) -> dict[Trait, str]:
+    """Whether a round may go by fewer than so many clients."""
+    keys = [key for key in ("clients_per_round", "min_sites") if (conf.server[key] or clients) < clients]
+    return in_use({Setting.SOME_CLIENTS: keys and f"server.{keys[0]}={conf.server[keys[0]]}, of {clients} clients,"})
+
+
 def of_plan(plan: RunPlan) -> dict[Trait, str]:
     """Those that take the data or the model to tell."""
     client, data = plan.client_class, type(plan.data.train)
@@ -71,4 +82,4 @@ def of_plan(plan: RunPlan) -> dict[Trait, str]:
     )
     if plan.sites is None and overrides(data, FederatedDataset, "loader"):
         traits[Need.OWN_BATCHES] = f"{data.__name__}.loader"
-    return traits
+    return traits | of_cohort(plan.conf, len(plan.data.train.users))

@@ -11,6 +11,7 @@ from easyfl_ext.conflicts import Setting, Trait, in_use
 from easyfl_ext.inspection import overrides
 from easyfl_ext.planning.choices import class_in_use
 from easyfl_ext.planning.plan import Feature, RunPlan
+from easyfl_ext.planning.traits import of_cohort
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.sums.holders import FEWEST
 from easyfl_ext.sums.transport import SummedSimulation
@@ -27,8 +28,6 @@ class SecureAggregation(Feature):
     def traits(self) -> dict[Trait, str]:
         conf, server_class = self.conf, class_in_use(registry.servers, self.conf)
         leaving_out = {
-            "server.dropout_rate": conf.server.dropout_rate,
-            "server.on_client_error=skip": conf.server.on_client_error == "skip",
             f"{server_class.__name__}.get_test_clients": overrides(server_class, BaseServer, "get_test_clients"),
         }
         by_client = {
@@ -40,11 +39,8 @@ class SecureAggregation(Feature):
         return in_use({Setting.MASKS: True, **found})
 
     def traits_of_roster(self, clients: int) -> dict[Trait, str]:
-        server = self.conf.server
-        keys = [key for key in ("clients_per_round", "min_sites") if (server[key] or clients) < clients]
-        leaves_out = keys and f"server.{keys[0]}={server[keys[0]]}, of {clients} clients,"
         few = clients < FEWEST and f"A run of {clients} client{'s' * (clients > 1)}"
-        return in_use({Setting.FEW_CLIENTS: few, Setting.SOME_CLIENTS: leaves_out})
+        return in_use({Setting.FEW_CLIENTS: few}) | of_cohort(self.conf, clients)
 
     def traits_of_plan(self, plan: RunPlan) -> dict[Trait, str]:
         data, client = plan.data.train, plan.conf.client

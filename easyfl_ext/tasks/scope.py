@@ -24,6 +24,8 @@ class TurnScope:
     avoid_lone_samples: bool = False
     #: `site.min_count`, in a run that has it: no batch, and no mean of one class, may rest on fewer rows.
     min_count: int = 1
+    #: Whether the server gets what this turn sends only within a sum over all clients.
+    is_masked: bool = False
     #: Whether the personal model has parts of the client's own that never trained. `personalize` may say so too.
     is_untrained: bool = False
     #: The batches that shuffled loaders have given out, for whatever loop.

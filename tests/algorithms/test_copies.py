@@ -105,7 +105,7 @@ def behaviour(algorithm, prefix=""):
     return json.loads(json.dumps(seen).replace(PREFIX, ""))
 
 
-@pytest.mark.parametrize("algorithm", mostly_slow(registry.algorithms, quick=("scaffold",)))
+@pytest.mark.parametrize("algorithm", mostly_slow(bits.ALGORITHMS, quick=("scaffold",)))
 def test_a_copy_behaves_as_the_original(algorithm, load_copy):
     bits.register_problems()
     easyfl_ext.register_model(Watched, name="watched")

@@ -25,7 +25,7 @@ COUNT, QUICK = int(os.environ.get("MIXES", 60)), range(11, 13)
 SHARD, SHARDS = map(int, os.environ.get("MIXES_SHARD", "0/1").split("/"))
 #: An export to ONNX costs more than the rest of a mix, so one in so many makes it.
 ONNX_EVERY = 40
-ALGORITHMS = {name: registry.algorithms[name] for name in registry.algorithms}
+ALGORITHMS = {name: registry.algorithms[name] for name in bits.ALGORITHMS}
 
 
 def features(*names):

@@ -27,7 +27,7 @@ from tests.support import (
 )
 from tests.text_support import SPEAKERS, WORDS, speeches, write_csv
 
-NOT_HERE = ("mas", "ffalora", "fedexlora")
+NOT_HERE = ("describe", "glm", "cox", "mas", "ffalora", "fedexlora")
 
 
 def can_be_deployed(algorithm):

@@ -12,7 +12,7 @@ import torch
 import easyfl_ext
 from benchmarks import kills
 from benchmarks.processes import on_loopback
-from easyfl_ext import BaseClient, BaseServer, registry
+from easyfl_ext import BaseClient, BaseServer
 from easyfl_ext.transport import auto
 from easyfl_ext.transport.pickled import Pickled, SharedFile
 from tests.support import REPOSITORY, assert_identical, assert_same_run, register_problem, run, seeded_model
@@ -74,7 +74,7 @@ def test_auto_moves_to_workers_in_mid_run_with_the_same_result(monkeypatch):
 
 @slow
 @pytest.mark.parametrize("workers", [1, 2, 3])
-@pytest.mark.parametrize("case", [*registry.algorithms, "stateful"])
+@pytest.mark.parametrize("case", [*kills.ALGORITHMS, "stateful"])
 def test_every_algorithm_gives_the_same_bits_on_workers(case, workers, tmp_path):
     kills.cases()
     easyfl_ext.run(kills.config(case, tmp_path / "inline"))
@@ -148,7 +148,7 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUD
 
 
 @cuda
-@pytest.mark.parametrize("case", [name for name in registry.algorithms if name != "sgdmf"])
+@pytest.mark.parametrize("case", [name for name in kills.ALGORITHMS if name != "sgdmf"])
 def test_cuda_repeats_itself_and_is_near_the_cpu(case, tmp_path):
     results = [
         easyfl_ext.run(kills.config(case, tmp_path / str(number), {"device": device, "server.rounds": 3}))

@@ -21,6 +21,7 @@ from easyfl_ext.tools.reports.names import Names
 from easyfl_ext.tools.reports.results import Results, work_out
 from easyfl_ext.tools.reports.spreadsheet import as_csv, as_records
 from easyfl_ext.tools.reports.stored_runs import read_runs
+from easyfl_ext.tools.reports.study_tables import study_tables
 from easyfl_ext.tools.reports.tables import WITHHELD, build_tables
 from easyfl_ext.tools.reports.tuning import tuned_keys
 from easyfl_ext.types import Tree
@@ -32,7 +33,7 @@ Place = str | os.PathLike[str]
 #: The names of the figures that a report writes, and so replaces.
 _FIGURES = (
     *("comparison", "curves", "costs", "tasks", "clients", "privacy", "partition", "holdings", "affinity"),
-    *("roc", "calibration"),
+    *("roc", "calibration", "forest", "survival"),
 )
 
 
@@ -118,6 +119,7 @@ def report(
 
 def _tables(results: Results) -> list[ReportTable]:
     return [
+        *study_tables(results.study),
         *build_tables(results),
         *interval_tables(results.study),
         *gain_tables(results),
@@ -126,10 +128,11 @@ def _tables(results: Results) -> list[ReportTable]:
 
 def _pictures(results: Results, columns: int) -> list[Picture]:
     # Importing these loads matplotlib.
-    from easyfl_ext.tools.reports import figure_style, figures, risk_curves
+    from easyfl_ext.tools.reports import figure_style, figures, risk_curves, study_figures
 
     with figure_style.drawing(columns):
         return [
+            *study_figures.study_pictures(results.study),
             *figures.draw_figures(results),
             *risk_curves.risk_pictures(results.study),
         ]

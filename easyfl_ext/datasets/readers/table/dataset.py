@@ -121,4 +121,4 @@ def _announce(preprocessing: Preprocessing, columns: Columns) -> None:
         if names := [name for name, encoding in preprocessing.features.items() if isinstance(encoding, kind)]:
             logger.info("Features read as %s: %s", words, listed(names, 40))
     if gaps := [name for name, column in columns.features.items() if not is_filled(column).all()]:
-        logger.info("Gaps in %s are filled: a number by the training mean, a category by none.", listed(gaps))
+        logger.info("There are gaps in %s. A model reads a number there as the training mean.", listed(gaps))

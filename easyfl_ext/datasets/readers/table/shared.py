@@ -141,7 +141,7 @@ def _may_be_classes(numbered: TextColumn) -> bool:
     return len(values) <= reading.MOST_NUMBERED_CLASSES and all(float(value).is_integer() for value in values)
 
 
-def shared_table(shared: SharedTable, least: int, conf: DictConfig) -> DataBundle:
+def shared_table(shared: SharedTable, least: int, keeps_categories: bool, conf: DictConfig) -> DataBundle:
     """A site's rows, read as agreed. Before there is a preprocessing, dividing them gives their `Statistics`."""
     whole = _read(conf.data, shared.schema, least)
 
@@ -150,6 +150,8 @@ def shared_table(shared: SharedTable, least: int, conf: DictConfig) -> DataBundl
         if shared.preprocessing is None:
             divided.extra = {STATISTICS: _statistics(columns, training_rows(divided))}
             return divided
+        if keeps_categories:
+            columns.features |= {name: own for name, own in whole.features.items() if isinstance(own, TextColumn)}
         return encode(columns, Preprocessing.from_plain(shared.preprocessing), shared.gaps, conf, divided)
 
     return undivided(whole, conf, after_division)

@@ -1,0 +1,80 @@
+"""What these algorithms share: a client that sends sums over all its rows, and a server that needs every client's."""
+
+from typing import cast
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+
+from easyfl_ext.algorithms.statistics.model import LinearModel
+from easyfl_ext.client import BaseClient
+from easyfl_ext.config import Settings
+from easyfl_ext.errors import ConfigError, TrainingError
+from easyfl_ext.needs import Need
+from easyfl_ext.server import BaseServer
+from easyfl_ext.types import CPU, Device, Tree
+from easyfl_ext.weights import Weights
+
+
+class SumsClient(BaseClient):
+    needs = (Need.EXTRAS, Need.NO_UPDATES, Need.EXACT_SUMS)
+    unused_hooks = (
+        *("pretrain_setup", "load_loader", "load_optimizer", "scheduled_rate", "run_epochs"),
+        *("compute_loss", "penalty", "pre_step", "post_step"),
+    )
+    self_contained = True
+
+    def train(self, conf: Settings, device: Device = CPU) -> None:
+        samples, model = self.train_data.samples(self.cid), cast(LinearModel, self.model)
+        x, y = cast(tuple[Tensor, Tensor], samples.fetch(torch.arange(len(samples))))
+        self.extras.update(self.sums(model, x.cpu(), model.read_target(y.cpu())), clients=1)
+
+    def sums(self, model: LinearModel, x: Tensor, y: Tensor) -> Tree:
+        """This round's answer to `received`."""
+        raise NotImplementedError
+
+
+class SumsServer(BaseServer):
+    needs = (Need.EXACT_SUMS,)
+    self_contained = True
+
+    @classmethod
+    def check_setup(cls, model: nn.Module, conf: DictConfig) -> None:
+        super().check_setup(model, conf)
+        if not isinstance(model, LinearModel):
+            raise ConfigError(f"{conf.algorithm} has a model of its own. Set model=glm.")
+
+    @property
+    def model(self) -> LinearModel:
+        return cast(LinearModel, self._model)
+
+    def apply_update(self, mean: Weights, extras: Tree) -> None:
+        transport = self._federation.transport
+        if extras.get("clients") != sum(transport.size(cid, "train") > 0 for cid in transport.clients("train")):
+            raise TrainingError(f"A client's sums are missing, and {self.conf.algorithm} needs all. See the log.")
+        if self.advance(extras):
+            self.stop()
+        elif self._current_round + 1 >= self.conf.server.rounds:
+            rounds = self.conf.server.rounds
+            raise TrainingError(f"{self.conf.algorithm} has no result after {rounds} rounds. Raise server.rounds.")
+
+    def holds_out(self) -> bool:
+        """Whether the run keeps rows out of training, and so out of the sums."""
+        data = self.conf.data
+        is_split = self.val_data is not None or len(self._federation.transport.clients("client_test")) > 0
+        return is_split or self.test_data is not None or data.data_amount < 1 or bool(data.get("unseen_clients"))
+
+    def advance(self, sums: Tree) -> bool:
+        """Take in a round's sums, and put the next question into `broadcast`. Returns whether the result is there."""
+        raise NotImplementedError
+
+
+def unusual_rows(values: Tensor) -> int:
+    """On how many rows a sum of these values rests: where most are equal, only on the others."""
+    most = int(values.unique(return_counts=True)[1].max()) if len(values) else 0
+    return len(values) - most if 2 * most > len(values) else len(values)
+
+
+def are_few(counts: Tensor, least: int) -> bool:
+    """Whether any of them is above zero and below `least`."""
+    return bool(((counts > 0) & (counts < least)).any())
