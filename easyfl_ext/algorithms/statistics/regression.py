@@ -149,11 +149,6 @@ class GLMServer(SumsServer):
         cls.family(model, conf)
         if model.head.in_features > MOST_INPUTS:
             raise ConfigError(f"{cls.section} takes up to {MOST_INPUTS:,} inputs. Name fewer data.features.")
-        if conf.data.get("group_column"):
-            raise ConfigError(
-                f"The intervals of {cls.section} hold for independent rows, and data.group_column says that these "
-                "are not. Give it a table with one row for each patient."
-            )
         categories = [column.name for column in model.features if column.levels is not None]
         for name in (name for name in conf[cls.section].reference if name not in categories):
             raise ConfigError(

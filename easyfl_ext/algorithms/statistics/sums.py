@@ -43,6 +43,11 @@ class SumsServer(BaseServer):
         super().check_setup(model, conf)
         if not isinstance(model, LinearModel):
             raise ConfigError(f"{conf.algorithm} has a model of its own. Set model=glm.")
+        if conf.data.group_column.lower() not in ("", "none"):
+            raise ConfigError(
+                f"The counts and intervals of {conf.algorithm} take each row for a patient, and data.group_column says "
+                "that one has several. Give it a table with one row for each patient."
+            )
 
     @property
     def model(self) -> LinearModel:
@@ -62,7 +67,7 @@ class SumsServer(BaseServer):
         """Whether the run keeps rows out of training, and so out of the sums."""
         data = self.conf.data
         is_split = self.val_data is not None or len(self._federation.transport.clients("client_test")) > 0
-        return is_split or self.test_data is not None or data.data_amount < 1 or bool(data.get("unseen_clients"))
+        return is_split or self.test_data is not None or data.data_amount < 1 or bool(data.unseen_clients)
 
     def advance(self, sums: Tree) -> bool:
         """Take in a round's sums, and put the next question into `broadcast`. Returns whether the result is there."""
