@@ -81,6 +81,7 @@ class DescribeClient(SumsClient):
             }
             return {"moments": moments, "sizes": {name: own for name, own in sizes.items() if name != BY}}
         answer = {"histograms": dict(self._histograms(entries)), "far_off": self._far_off(columns, values)}
+        answer["moved_rows"] = scope.min_count - 1
         if model.is_survival:
             intervals = histograms.intervals(model.target.mean, model.target.unit, self.conf.describe.interval)
             answer["survival"] = {
@@ -226,6 +227,7 @@ class DescribeServer(SumsServer):
                 for place, count in found.items()
                 if count
             ],
+            "moved_rows": int(sums["moved_rows"]),
             "holds_out": self.holds_out(),
         }
         if counts := sums.get("survival"):

@@ -37,7 +37,7 @@ def tables_of(summary: Mapping[str, Any]) -> Iterator[TextTable]:
         if len(found["sites"]) > 1:
             yield _table_one(found, found["sites"])
         if "kaplan_meier" in summary:
-            yield _survival(summary["kaplan_meier"], found["rows"])
+            yield _survival(summary["kaplan_meier"], found)
 
 
 def as_text(summary: Mapping[str, Any]) -> str:
@@ -92,6 +92,7 @@ def _table_one(found: Tree, groups: list[str]) -> TextTable:
     notes = [f"The figures are of {'the training' if found['holds_out'] else 'all'} rows, without each column's gaps."]
     if precisions:
         notes.append(f"Quartiles are to within: {', '.join(f'{name} {own:g}' for name, own in precisions.items())}.")
+        notes += _moved(found, "a quartile")
     if any(WITHHELD in row[1:] for row in rows):
         notes.append("A column is withheld where a cell would rest on fewer than site.min_count rows.")
     if groups == found["sites"]:
@@ -124,8 +125,15 @@ def _far_off(finding: Tree, found: Tree) -> str:
     return f"'{column}' lies far from the others' at {site}{means}. {advice}"
 
 
-def _survival(found: Tree, sizes: Mapping[str, int]) -> TextTable:
-    curves = found["curves"]
+def _moved(table_one: Tree, what: str) -> list[str]:
+    rows = table_one["moved_rows"]
+    return [f"Under site.min_count, sites join neighbouring rows, which moves {what} by up to {rows:,} rows."] * (
+        rows > 0
+    )
+
+
+def _survival(found: Tree, table_one: Tree) -> TextTable:
+    curves, sizes = found["curves"], table_one["rows"]
     times = max((curve["times"] for curve in curves.values()), key=len, default=[])
     stride = max(1, math.ceil(len(times) / _TIMES / 5) * 5 if len(times) > 2 * _TIMES else 1)
     rows = [
@@ -139,7 +147,7 @@ def _survival(found: Tree, sizes: Mapping[str, int]) -> TextTable:
         for group, curve in curves.items()
         for place in range(stride - 1, len(curve["times"]), stride)
     ]
-    notes = [f"Times are rounded up to multiples of {found['interval']:g}."]
+    notes = [f"Times are rounded up to multiples of {found['interval']:g}.", *_moved(table_one, "a count of events")]
     covered = {group: curves[group]["at_risk"][0] if group in curves else 0 for group in ("all", *curves)}
     findings = [
         f"The curve of '{group}' stands on {count:,} of {sizes[group]:,} rows: some site has fewer than "

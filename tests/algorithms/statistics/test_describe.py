@@ -126,6 +126,7 @@ def test_masked_sites_give_the_pooled_table_and_only_the_far_one_knows_itself(ca
 
     assert result.summary["table_one"]["sites"] == []
     assert_as_pandas(result, frame, FEATURES, by(frame, "ill"), moved=3 * 4 + 1)
+    assert "moves a quartile by up to 12 rows" in result.describe()
     assert result.summary["table_one"]["far_off"] == [{"column": "marker", "site": None, "sites": 1}]
     assert "At 's1', 'marker' lies far" in caplog.text
     assert not any(b"lies far" in answer for _, answer in link.wire)
