@@ -50,6 +50,10 @@ class StateError(TrainingError):
     """An attribute of a client or a server cannot be saved or restored."""
 
 
+class CardError(ConfigError):
+    """A GPU cannot go on under `execution.graphs` and `execution.lanes`. The text tells of no client's data."""
+
+
 class TurnTimeout(BaseException):
     """Not an `Exception`, so that a hook's own `except Exception` cannot swallow it."""
 

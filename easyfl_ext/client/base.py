@@ -403,7 +403,8 @@ class BaseClient(EasyFLClient):
         is_plain = not (has_own_loss or any(self._step_hooks()) or self.loss_fn is not objective)
         if is_plain or not lacks_consent(self, "standard_steps", _BEFORE_STEPS):
             settings = {key: value for key, value in self.conf.items() if key not in ("round_id", "optimizer")}
-            return Program((self._loss_tag, (has_own_loss or any(self._step_hooks())) and repr(settings)), [], losses)
+            key = self._loss_tag, (has_own_loss or any(self._step_hooks())) and repr(settings)
+            return Program(key, [], losses, owner=self)
         data = [self.train_data, self.test_data, self.train_loader, self.test_loader]
         return Program(self._loss_tag, [self, losses], [], [*data, self._global_source, objective], is_open=True)
 

@@ -1,11 +1,13 @@
 """What all turns in a process have in common: the client's class, the data, the device and the run's rules."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from easyfl_ext.client.base import BaseClient
 from easyfl_ext.client.received import ReceivedModel
@@ -13,7 +15,8 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.missing_tasks import task_shares
 from easyfl_ext.inspection import lacks_consent, overrides
 from easyfl_ext.tasks import Objective
-from easyfl_ext.training.fast.cuda import Stream
+from easyfl_ext.tasks.devices import modules_with_tensors
+from easyfl_ext.training.fast.cuda import Stream, give_back_memory
 from easyfl_ext.training.fast.lanes import Engine
 from easyfl_ext.transforms import Transform
 from easyfl_ext.weights.frozen import FrozenWeights
@@ -84,6 +87,11 @@ class TurnEnvironment:
         device = torch.device(self.device)
         return replace(self.data, **{name: data.move_to(device) for name, data in splits.items() if data})
 
+    @cached_property
+    def loss_homes(self) -> dict[nn.Module, torch.device]:
+        """Losses whose tensors are on the card while turns run, so that graphs can hold them, and where they were."""
+        return modules_with_tensors(task.loss for task in self.objective.tasks.values() if self.device != "cpu")
+
     def task_shares(self, cid: str) -> dict[str, float]:
         """For each optional task of several, the share of a client's training samples that have it."""
         if not (self.objective.is_multi_task and self.objective.tasks_with_gaps):
@@ -106,4 +114,18 @@ class TurnEnvironment:
     def place(self, download: ReceivedModel) -> ReceivedModel:
         """Bring the model and the data to the device, before any lane starts."""
         _ = self.device_data
+        for loss in self.loss_homes:
+            loss.to(self.device)
         return download.placed(self.device, self.frozen, self.engine)
+
+    def leave_device(self) -> None:
+        """Give back what `place` and the turns took on the device, for another process to use."""
+        if engine := vars(self).pop("engine", None):
+            engine.close()
+        del engine
+        vars(self).pop("device_data", None)
+        # A card that has failed has an error of its own to show.
+        with suppress(RuntimeError):
+            for loss, home in vars(self).pop("loss_homes", {}).items():
+                loss.to(home)
+        give_back_memory(self.device)

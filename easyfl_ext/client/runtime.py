@@ -1,10 +1,12 @@
 """The clients' side of a run. A runtime owns clients' data and saved states, and answers instructions for them."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import nn
 
+from easyfl_ext.client import proof
 from easyfl_ext.client.environment import TurnEnvironment
 from easyfl_ext.client.received import ReceivedModel, unsent_decoders
 from easyfl_ext.client.turn import Outcome, Turn
@@ -17,6 +19,8 @@ from easyfl_ext.weights.named import (
     load_exactly,
     named_tensors,
 )
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -38,11 +42,23 @@ class ClientRuntime(TurnEnvironment):
         """
         model = self.build_model(instruction.summary) if model is None else model
         self.fill(model, instruction)
-        download = self.place(ReceivedModel(instruction, model))
-        with preserved_streams(), self.engine.lane(0).occupied() as lane:
-            turn = Turn(self, download, cid, self.states.get(cid), lane)
-            outcome = turn.run().judged(turn.scope.ledger)
-        self.engine.rejoin()
+        download, engine = ReceivedModel(instruction, model), self.engine
+
+        def take_turn() -> Outcome:
+            placed = self.place(download)
+            with preserved_streams(), engine.lane(0).occupied() as lane:
+                turn = Turn(self, placed, cid, self.states.get(cid), lane)
+                outcome = turn.run().judged(turn.scope.ledger)
+            engine.rejoin()
+            return outcome
+
+        if instruction.action == "train" and proof.is_due(engine, clients=1):
+            self.place(download)
+            proof.prove(engine, lambda: ([take_turn()], []), clients=1)
+        outcome = engine.attempt(take_turn)
+        # Not in the reply: they tell of this machine, and an error's text may tell of its data.
+        for warning in engine.take_notes()[1]:
+            logger.warning(warning)
         if instruction.action == "train":
             self.stage(outcome)
         if outcome.model is not None:
@@ -73,9 +89,8 @@ class ClientRuntime(TurnEnvironment):
     def release(self) -> None:
         """Give back the memory that only training needs."""
         self._staged.clear()
-        if engine := vars(self).pop("engine", None):
-            engine.close()
+        self.leave_device()
 
     def __getstate__(self) -> Tree:
-        left_behind = ("device_data", "engine", "states", "build_model", "_staged")
+        left_behind = ("device_data", "engine", "loss_homes", "states", "build_model", "_staged")
         return {name: value for name, value in vars(self).items() if name not in left_behind}

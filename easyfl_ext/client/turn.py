@@ -114,7 +114,7 @@ class Turn:
                 self.train()
                 return self.finish(checks_upload)
         except (ClientError, DataError) as error:
-            if not self.runtime.skips_errors or self.runtime.engine.could_avoid(error):
+            if not self.runtime.skips_errors or self.runtime.engine.must_handle(error):
                 raise
             return Outcome(Reply(self.cid, "failed", str(error)))
 

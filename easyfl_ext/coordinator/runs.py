@@ -261,7 +261,8 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: OpenLog, is
 
 def _note_stop(outputs: Outputs, session: Session, error: BaseException) -> None:
     folder, has_failed = session.folder, isinstance(error, Exception)
-    with suppress(StorageError):
+    # The summary looks at the model, which may be on a card that has failed.
+    with suppress(StorageError, RuntimeError):
         reason = str(error) or type(error).__name__
         outputs.write_summary("failed" if has_failed else "interrupted", reason if has_failed else "")
     # The folder that is there now may be another run's.

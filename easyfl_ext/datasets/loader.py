@@ -1,5 +1,6 @@
 """Batches of one client's samples, in an order that follows from the turn's address."""
 
+import itertools
 import logging
 import pickle
 import shutil
@@ -19,11 +20,11 @@ from easyfl_ext.datasets.samples import Batch, Samples, list_tensors
 from easyfl_ext.easyfl.arrays import with_other_transform
 from easyfl_ext.errors import DataError
 from easyfl_ext.seeding import seeded, torch_generator
-from easyfl_ext.tasks.scope import TurnScope, current_turn
+from easyfl_ext.tasks.scope import TurnScope, current_turn, in_proof
 
 logger = logging.getLogger(__name__)
 
-BLOCK_SAMPLES = 128
+BLOCK_SAMPLES, PROOF_BATCHES = 128, 16
 PIPE_WARNING = (
     "The workers of client.num_workers cannot put batches in shared memory, so they send them through a pipe, which is "
     "slower. Enlarge /dev/shm (Docker's --shm-size), or raise the limit on open files (ulimit -n)."
@@ -123,7 +124,8 @@ class Loader:
 
 
 def _counted(batches: Iterator[Batch], turn: TurnScope) -> Iterator[Batch]:
-    for batch in batches:
+    # The step loop cuts a proof shorter still. This is for a loop of the user's own.
+    for batch in itertools.islice(batches, PROOF_BATCHES if in_proof.get() else None):
         turn.loaded += 1
         yield batch
 

@@ -12,7 +12,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.planning.inputs import TARGET_NAMES
 from easyfl_ext.planning.targets import kind_setting
 from easyfl_ext.tasks import SINGLE, Objective, Task
-from easyfl_ext.tasks.calling import loss_in, parameters_of
+from easyfl_ext.tasks.calling import Call, loss_in, parameters_of
 from easyfl_ext.tasks.labels import class_axis, target_of
 from easyfl_ext.tasks.measuring import is_own
 from easyfl_ext.tasks.nested import Batch, Key, Target, entries, entry
@@ -80,9 +80,11 @@ def _has_loss(objective: Objective, output: object, y: Target) -> bool:
         return False
 
 
-def _fits(task: Task, output: object, target: Target) -> bool:
+def _fits(task: Task, output: object, target: Target, call: Call) -> bool:
     readings = (task, with_classes_last(task)) if task.kind == "classification" else (task,)
-    return any(_has_loss(Objective({SINGLE: replace(one, masked=False)}), output, target) for one in readings)
+    return any(
+        _has_loss(Objective({SINGLE: replace(one, masked=False)}, call=call), output, target) for one in readings
+    )
 
 
 def _fits_both_ways(output: object, target: object) -> bool:
@@ -99,13 +101,15 @@ def _is_like(output: object, answer: object) -> bool:
 
 def _locate_in_evaluation(name: str, output: object, target: Target, objective: Objective) -> None:
     """A loss that takes the whole output gets it."""
-    task = objective.tasks[name]
-    if isinstance(output, Tensor) or task.masked or _fits(task, output, target):
+    task, call = objective.tasks[name], objective.call
+    if isinstance(output, Tensor) or task.masked or _fits(task, output, target, call):
         return
     if entry(output, LOGITS) is not None:
         _take_item(name, LOGITS, output, "The model returns", "by its name", objective)
         return
-    fitting = (key for key, part in entries(output).items() if isinstance(part, Tensor) and _fits(task, part, target))
+    fitting = (
+        key for key, part in entries(output).items() if isinstance(part, Tensor) and _fits(task, part, target, call)
+    )
     if (item := next(fitting, None)) is not None:
         _take_item(name, item, output, "The model returns", "the first that fits the targets", objective)
 

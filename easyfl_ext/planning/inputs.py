@@ -20,7 +20,7 @@ TARGET_NAMES = ("labels", "label", "targets", "target", "y")
 @torch.no_grad()
 def find_call(model: nn.Module, batch: Batch, target_key: Key | None, conf: DictConfig, is_quiet: bool = False) -> Call:
     """The first call that `model` accepts, or else the likeliest. `target_key` is the target's name in the data."""
-    calls = list(_possible_calls(model, batch[0], target_key, conf))
+    calls = [replace(call, for_gpu=conf.device != "cpu") for call in _possible_calls(model, batch[0], target_key, conf)]
     for call in calls:
         try:
             call(model.eval(), *move_batch(batch, "cpu", floating_type(model))[:2])

@@ -328,7 +328,7 @@ def _try_metric(
     task = replace(objective.tasks[name], loss=_no_loss, metrics={metric: function}, masked=False)
     if isinstance(function, Score) and task.kind == "classification" and class_axis(scores, labels) != 1:
         raise ValueError("it needs a score for each class. One logit is a task of the kind binary or multilabel")
-    alone, measured = Objective({SINGLE: task}), Metrics()
+    alone, measured = Objective({SINGLE: task}, call=objective.call), Metrics()
     alone.measure(scores, labels, PROBE_SAMPLES, measured)
     if isinstance(function, Score):
         return

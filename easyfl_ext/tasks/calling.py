@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from easyfl_ext.tasks.devices import OnOneSide, side_of
 from easyfl_ext.tasks.nested import Inputs, Key, Target, Value, entries, entry, map_tensors
 from easyfl_ext.torch_internals import original_module
 
@@ -27,9 +28,14 @@ class Call:
     #: The keyword under which the model also gets the target, or its key in the dict with `target_within`.
     target_name: str | None = None
     target_within: bool = False
+    #: Whether the run is on a GPU, which its model and its losses may then name, even while they are tried on the CPU.
+    for_gpu: bool = False
 
     def __call__(self, model: nn.Module, inputs: Inputs, target: Target | None = None) -> object:
         """The model's whole output, in at least float32."""
+        if self.for_gpu and side_of(inputs) == "cpu":
+            with OnOneSide("cpu"):
+                return replace(self, for_gpu=False)(model, inputs, target)
         if self.target_name is None and isinstance(inputs, Tensor):
             return widened(model(inputs))
         arguments, keywords = self.arguments(model, inputs, target)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar, cast
@@ -15,6 +16,7 @@ from easyfl_ext.figures.metrics import Metrics
 from easyfl_ext.tasks import measuring
 from easyfl_ext.tasks.calling import Call, loss_in, widened
 from easyfl_ext.tasks.class_weights import weighted_loss
+from easyfl_ext.tasks.devices import OnOneSide, side_of
 from easyfl_ext.tasks.labels import target_of
 from easyfl_ext.tasks.measuring import tag_of
 from easyfl_ext.tasks.nested import Key, Target, entry, rows_of
@@ -89,7 +91,17 @@ class Objective:
         if self.takes_model_loss and (loss := loss_in(output)) is not None:
             # A model's mean over no labels is NaN.
             return torch.where(count(target) > 0, loss, 0) if (count := self.single_count) else loss
-        return self._loss_of(SINGLE)(*self.compared(output, target))
+        with self._beside(target):
+            return self._loss_of(SINGLE)(*self.compared(output, target))
+
+    def _beside(self, target: Target) -> AbstractContextManager[object]:
+        """On a GPU, a user's losses and metrics may hold tensors on either side. Those follow the batch's `target`."""
+        if not self.call.for_gpu:
+            return nullcontext()
+        functions = (function for task in self.tasks.values() for function in (task.loss, *task.metrics.values()))
+        if not any(measuring.is_own(getattr(function, "loss", function)) for function in functions):
+            return nullcontext()
+        return OnOneSide(side_of(target))
 
     def _loss_of(self, name: str) -> Callable[..., Tensor]:
         task = self.tasks[name]
@@ -117,13 +129,13 @@ class Objective:
     def task_losses(self, outputs: object, targets: Target) -> dict[str, Tensor]:
         """The unweighted loss of each task that the model answered for."""
         answers = cast(Mapping[str, object], self.answer(outputs))
-        return {
-            name: self._loss_of(name)(
-                *self.compared(outputs, targets, name), *([entry(targets, MASK)] if task.masked else [])
-            )
-            for name, task in self.tasks.items()
-            if name in answers
-        }
+        mask = entry(targets, MASK)
+        with self._beside(targets):
+            return {
+                name: self._loss_of(name)(*self.compared(outputs, targets, name), *([mask] if task.masked else []))
+                for name, task in self.tasks.items()
+                if name in answers
+            }
 
     def total(self, losses: Mapping[str, Loss]) -> Loss:
         weighted = (loss * self.weights[name] if name in self.weights else loss for name, loss in losses.items())
@@ -164,14 +176,16 @@ class Objective:
             is_own = loss_fn is not None and not isinstance(loss_fn, Objective)
             loss = (loss_fn or self)(output, target)
             answer, labels = self.compared(output, target)
-            measuring.add_batch(SINGLE, task, answer, labels, samples, loss, loss_fn if is_own else task.loss, into)
+            with self._beside(target):
+                measuring.add_batch(SINGLE, task, answer, labels, samples, loss, loss_fn if is_own else task.loss, into)
             return
         for name, loss in self.task_losses(output, target).items():
             task, compared, count = self.tasks[name], self.compared(output, target, name), samples
             if task.present and not (rows := task.present(compared[1])).all():
                 compared, count = rows_of(compared, rows), int(rows.sum())
             if count:
-                measuring.add_batch(name, task, *compared, count, loss, task.loss, into)
+                with self._beside(target):
+                    measuring.add_batch(name, task, *compared, count, loss, task.loss, into)
 
     def figures(self, metrics: Metrics) -> dict[str, float]:
         """The figures of an evaluation, with `loss` as the weighted sum where there are several tasks.
@@ -181,7 +195,9 @@ class Objective:
         figures = metrics.means()
         if not metrics.computed:
             for name, task in self.tasks.items():
-                measuring.compute(name, task, metrics)
+                # What they are computed from has been brought to the CPU.
+                with self._beside({}):
+                    measuring.compute(name, task, metrics)
         # A mean under the same tag is what a client's own `test` has set.
         figures |= {tag: value for tag, value in metrics.computed.items() if math.isnan(figures.get(tag, math.nan))}
         for key in self.common_scores:

@@ -62,6 +62,8 @@ class TurnScope:
 
 
 current_turn: ContextVar[TurnScope | None] = ContextVar("current_turn", default=None)
+#: True while turns run only to check a GPU's fast path. They are cut short, and nothing of them is kept.
+in_proof: ContextVar[bool] = ContextVar("in_proof", default=False)
 
 
 def turn_scope() -> TurnScope:

@@ -32,6 +32,7 @@ from easyfl_ext.storage.checkpoints import CheckpointShelf
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.storage.state_store import Location, StateStore
 from easyfl_ext.tasks import Objective
+from easyfl_ext.tasks.calling import Call
 from easyfl_ext.types import Tree
 from easyfl_ext.weights import Layout
 
@@ -71,7 +72,7 @@ class SavedModels:
         manifest = folder.read_json(folder.manifest)
         resuming.check_registrations(conf, manifest, needs_data=False)
         #: It has no tasks, and only finds the answers in a model's output.
-        self.objective = Objective({}, items=manifest.get("answer_items", {}))
+        self.objective = Objective({}, items=manifest.get("answer_items", {}), call=Call(for_gpu=conf.device != "cpu"))
         client_class, server_class = choose_classes(conf)
         self._client_class = client_class
         self._is_from_server = bool(overrides(server_class, BaseServer, "weights_for_client"))

@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 from easyfl_ext.config.settings import Settings
 from easyfl_ext.figures.ledger import Later
 from easyfl_ext.tasks.nested import Batch
-from easyfl_ext.tasks.scope import TurnScope
+from easyfl_ext.tasks.scope import TurnScope, in_proof
 from easyfl_ext.training import rates
 from easyfl_ext.training.batches import local_epochs, sample_count
 from easyfl_ext.training.step import LOSS, Figures, Step, Stepper
 
 __all__ = ["Epoch", "Learner", "follow_plateau", "train"]
+#: In the proof of the fast path: a step that is watched, one that is captured, and two replays.
+PROOF_STEPS = 4
 
 
 class StepTaker(Protocol):
@@ -91,6 +93,8 @@ def run_steps(steps: StepTaker, learners: Sequence[Learner], conf: Settings, epo
     """Learners that train together share one ledger."""
     accumulated, limit = getattr(conf, "virtual_batch_multiplier", 1), getattr(conf, "local_steps", None)
     schedules = [local_epochs(learner.loader, epochs, limit and limit * accumulated) for learner in learners]
+    if in_proof.get():
+        schedules = [_cut_short(schedule, accumulated, 1 if limit else epochs) for schedule in schedules]
     while True:
         passes = list(map(_next_pass, learners, schedules))
         if all(batches is None for batches in passes):
@@ -112,6 +116,12 @@ def run_steps(steps: StepTaker, learners: Sequence[Learner], conf: Settings, epo
             if record.steps:
                 _end_epoch(learner, record)
     steps.close()
+
+
+def _cut_short(schedule: Iterator[Iterator[Batch]], accumulated: int, epochs: int) -> Iterator[Iterator[Batch]]:
+    """Later epochs keep one step, as a client's hooks may count on a loss for each."""
+    for epoch, batches in enumerate(itertools.islice(schedule, epochs)):
+        yield itertools.islice(batches, accumulated * (1 if epoch else PROOF_STEPS))
 
 
 def _next_pass(learner: Learner, epochs: Iterator[Iterator[Batch]]) -> Iterator[Batch] | None:

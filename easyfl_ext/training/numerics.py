@@ -12,6 +12,7 @@ from easyfl_ext.errors import ConfigError
 
 #: Repeatable matrix products, and a queue of the card for each lane: lanes that share one cannot overlap.
 CUDA_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Numerics:
     cudnn_benchmark: bool
     #: Torch's deterministic mode would also fill each new tensor with NaN, at a kernel apiece.
     fills_empty: bool
+    #: Which of attention's kernels may be used: flash, memory-efficient, cuDNN's, and plain mathematics.
+    attention: tuple[bool, ...]
 
     @classmethod
     def current(cls) -> "Numerics":
@@ -35,6 +38,7 @@ class Numerics:
             torch.backends.cudnn.deterministic,
             torch.backends.cudnn.benchmark,
             torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
+            tuple(getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")() for kernel in _ATTENTION_KERNELS),
         )
 
     def apply(self) -> None:
@@ -46,6 +50,8 @@ class Numerics:
         torch.backends.cudnn.deterministic = self.cudnn_deterministic
         torch.backends.cudnn.benchmark = self.cudnn_benchmark
         torch.utils.deterministic.fill_uninitialized_memory = self.fills_empty  # type: ignore[attr-defined]
+        for kernel, is_enabled in zip(_ATTENTION_KERNELS, self.attention, strict=True):
+            getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(is_enabled)
 
 
 @contextmanager
@@ -55,6 +61,9 @@ def repeatable(threads: int, device: str) -> Iterator[None]:
     wanted = replace(before, threads=threads, cudnn_deterministic=True, cudnn_benchmark=False)
     if device.startswith("cuda") and not before.deterministic:
         wanted = replace(wanted, deterministic=True, warns_only=True, fills_empty=False)
+    if device.startswith("cuda") and wanted.warns_only:
+        # The fused kernels have a backward pass that repeats only in the strict mode, which refuses other layers.
+        wanted = replace(wanted, attention=(False, False, False, True))
     wanted.apply()
     try:
         with torch.enable_grad(), using_device(local_device(device)):

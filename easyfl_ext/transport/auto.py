@@ -34,7 +34,7 @@ class AutoBackend(Backend):
         self._runtime, self.workers = runtime, workers
         self._inline = InlineBackend(runtime)
         self._pool: ProcessBackend | None = None
-        self._may_start = workers > 1
+        self._may_start, self._has_run_inline = workers > 1, False
         self._spent: dict[type, tuple[float, float]] = {}
 
     def map(
@@ -46,10 +46,14 @@ class AutoBackend(Backend):
             self._pool, self._is_forked, self._may_start = None, False, True
         total_cost = sum(job.cost for job in jobs)
         for place, job in enumerate(jobs):
-            if len(jobs) > 1 and (pool := self._ready_pool()):
+            # On a GPU a lone job goes to the workers too: this process shares its card with the first of them.
+            if (len(jobs) > 1 or self._runtime.device != "cpu") and (pool := self._ready_pool()):
+                if self._has_run_inline and self._runtime.device != "cpu":
+                    self._runtime.leave_device()
+                self._has_run_inline = False
                 yield from pool.map(shared, jobs[place:], window, repeats)
                 return
-            started = time.perf_counter()
+            started, self._has_run_inline = time.perf_counter(), True
             (result,) = self._inline.map(shared, [job], window, repeats)
             seconds_a_pass = self._pace(job, time.perf_counter() - started) * total_cost
             if self._may_start and len(jobs) > 1 and seconds_a_pass > SHORTEST_PASS_SECONDS:

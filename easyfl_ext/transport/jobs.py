@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
+from torch import Tensor
 
+from easyfl_ext.client import proof
 from easyfl_ext.client.received import ReceivedModel
 from easyfl_ext.client.runtime import ClientRuntime
 from easyfl_ext.client.stacking import in_stack_order, needs_no_models, train_together
@@ -20,7 +22,7 @@ from easyfl_ext.messages import Instruction, Reply, decode
 from easyfl_ext.seeding import seed_globals
 from easyfl_ext.storage.state_store import LARGE_STATE, Location, SavedState, write_states
 from easyfl_ext.storage.values import Held
-from easyfl_ext.tasks.scope import TurnScope
+from easyfl_ext.tasks.scope import TurnScope, in_proof
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.fast.lanes import Lane
 from easyfl_ext.transport.base import StackSum, Sum, Summing, add_to_sum
@@ -47,22 +49,8 @@ class Job(ABC, Generic[Result]):
 
     def run(self, runtime: ClientRuntime, download: ReceivedModel) -> JobReport[Result]:
         engine = runtime.engine
-        while True:
-            engine.counts.clear()
-            try:
-                result = self.work(runtime, runtime.place(download))
-                is_short = False
-            except Exception as error:
-                if not (is_short := engine.could_avoid(error)):
-                    raise
-            finally:
-                engine.rejoin()
-            if is_short:
-                engine.shrink()
-            elif not engine.must_repeat():
-                break
-        warnings, engine.warnings = engine.warnings, []
-        return JobReport(result, engine.counts.copy(), warnings)
+        result = engine.attempt(lambda: self.work(runtime, runtime.place(download)))
+        return JobReport(result, *engine.take_notes())
 
     def without_files(self, runtime: ClientRuntime) -> "Job[Result]":
         """The same job for a machine that cannot read this one's files."""
@@ -126,6 +114,17 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
     #: Whether a worker may put large states into files. The next checkpoint deletes those that are not committed.
     files_states: ClassVar[bool] = True
 
+    def run(self, runtime: ClientRuntime, download: ReceivedModel) -> JobReport[list[tuple[Sum, list[Outcome]]]]:
+        def first_turns() -> tuple[list[Outcome], list[Tensor]]:
+            states = dict(itertools.islice(self.states.items(), self.chunk if self.batched else proof.CLIENTS))
+            totals, outcomes = zip(*replace(self, states=states).work(runtime, runtime.place(download)), strict=True)
+            return list(itertools.chain(*outcomes)), [tensor for total in totals for tensor in total.tensors()]
+
+        if proof.is_due(runtime.engine, len(self.states)):
+            runtime.place(download)
+            proof.prove(runtime.engine, first_turns, len(self.states))
+        return super().run(runtime, download)
+
     def work(self, runtime: ClientRuntime, download: ReceivedModel) -> list[tuple[Sum, list[Outcome]]]:
         # Where reading costs nothing, a user's hooks need not run twice for the sake of one bad client.
         is_checked_on_cpu = runtime.engine.checks_models and runtime.streams is None
@@ -139,7 +138,7 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
                 # The sum is spoilt. Turns are functions, so they can run again, each with its own check.
                 chunks[place] = self._queue(chunk.states, runtime, download, True, turns, False)
                 _read([chunks[place]], runtime)
-        writes = runtime.writes_states and self.files_states
+        writes = runtime.writes_states and self.files_states and not in_proof.get()
         for outcome in [outcome for chunk in chunks for outcome in chunk.outcomes]:
             outcome.reply.tracked.settled()
             if writes and isinstance(outcome.state, Held) and len(outcome.state) >= LARGE_STATE:
@@ -164,7 +163,7 @@ class TrainJob(ClientsJob[list[tuple[Sum, list[Outcome]]]]):
                 # Where no client's update is formed, only the sum can be checked.
                 return _queue_together(_Chunk(download, states, total, careful and not is_summed), runtime, is_summed)
             except Exception as error:
-                if runtime.engine.could_avoid(error):
+                if runtime.engine.must_handle(error):
                     raise
                 reason, runtime.engine.lane(0).bench = first_line(error), None
         chunk = _Chunk(download, states, self.summing.start(download.layout), careful)

@@ -1,12 +1,23 @@
 """Every call that lanes and replay make to CUDA. The tests put a counterpart for the CPU in `Stream`'s place."""
 
+import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+
+from easyfl_ext.seeding import preserved_streams
+
+#: How CUDA and its libraries report a lack of memory that torch's allocator has not seen itself.
+_SHORTAGES = (
+    *("CUDA error: out of memory", "CUDA driver error: out of memory", "CUDA ran out of memory"),
+    *("_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED"),
+    # Torch has then tried each of cuDNN's algorithms, and passed over their errors.
+    *("unable to find an engine to execute", "Unable to find a valid cuDNN algorithm"),
+)
 
 
 class Stream:
@@ -99,3 +110,51 @@ class Graph:
 def stream_class(device: str) -> type[Stream] | None:
     """What lanes on `device` are made of, or None where work is done as it is asked for."""
     return Stream if device.startswith("cuda") else None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that led to it. A failure within a capture is followed by that of the capture's end."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def lacks_memory(error: BaseException) -> bool:
+    return any(
+        isinstance(cause, torch.cuda.OutOfMemoryError) or any(text in str(cause) for text in _SHORTAGES)
+        for cause in causes(error)
+    )
+
+
+def refused_allocations(device: str) -> int:
+    """How often this process has been refused memory, also where the error was caught."""
+    return torch.cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) if device.startswith("cuda") else 0
+
+
+def held_memory(device: str) -> int:
+    return torch.cuda.memory_reserved(device) if device.startswith("cuda") else 0
+
+
+def free_memory(device: str) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def is_usable(device: str) -> bool:
+    """Some errors leave a process unable to use the card again, or to draw random numbers on it."""
+    try:
+        with preserved_streams():
+            torch.rand(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
+def give_back_memory(device: str) -> None:
+    """Of what is no longer used. On a card that has failed there is nothing to gain, and its first error tells more."""
+    if device.startswith("cuda"):
+        # A full collection takes long with many libraries loaded, and few turns leave cycles.
+        gc.collect(1)
+        with suppress(RuntimeError):
+            torch.cuda.empty_cache()

@@ -6,21 +6,26 @@ clients at once. Nothing is read back until all of a job's turns are queued.
 
 import contextlib
 import gc
+import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from easyfl_ext.errors import CardError
 from easyfl_ext.torch_internals import CAN_REUSE, foreach_copy_
+from easyfl_ext.training.fast import cuda
 from easyfl_ext.training.fast.cuda import Stream
 from easyfl_ext.training.fast.replay import Replayer
 from easyfl_ext.training.fast.reused_models import Blueprint, KeptModel
 from easyfl_ext.training.optimizers import Buffers, KeptUpdater, Updater
 from easyfl_ext.weights import ModelCopier
 
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 #: A turn that asks for more models or optimisers than this gets new ones.
 MOST_LENT = 4
 #: A server may send out several architectures to train, as HeteroFL's five widths, and another to test.
@@ -129,9 +134,11 @@ class Engine:
     ) -> None:
         self.device, self.streams = device, streams
         self.width, self.graphs, self.checks_models = lanes if streams else 1, graphs, checks_models
-        #: How many steps took each path, and what to tell the user, since the last job ended.
+        #: How many steps took each path, and what to tell the user.
         self.counts: Counter[str] = Counter()
         self.warnings: list[str] = []
+        #: On how many lanes the fast path has been checked against ordinary steps.
+        self.proven_lanes = 0
         self._shares_frozen = True
         self._lanes: list[Lane] = []
         self._blueprints: dict[Hashable, Blueprint] = {}
@@ -163,14 +170,57 @@ class Engine:
             if lane.stream:
                 lane.stream.rejoin()
 
-    def must_repeat(self) -> bool:
-        """Whether the job wrote to a shared weight on a lane. Torch then copies it on another stream: a race."""
-        if not any(lane.has_written_frozen for lane in self._lanes):
-            return False
-        self.close()
-        self._shares_frozen = False
-        self._blueprints.clear()
-        return True
+    def rotate(self) -> None:
+        """Give each lane the turns that its neighbour had."""
+        self._lanes = [*self._lanes[1:], *self._lanes[:1]]
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether it uses graphs or several lanes, and so has a plainer way to the same result."""
+        return self.graphs or len(self._lanes) > 1
+
+    def attempt(self, work: Callable[[], Result]) -> Result:
+        """Do `work`, which runs turns, and again in a plainer way where memory or a shared weight calls for it."""
+        counts = self.counts.copy()
+        while True:
+            refused, is_short = cuda.refused_allocations(self.device), False
+            try:
+                try:
+                    result = work()
+                finally:
+                    self.rejoin()
+            except Exception as error:
+                if self._has_lost_card():
+                    logger.error("The GPU has failed: %s", error)
+                    raise _card_error("The GPU failed while lanes or graphs were in use", 1, False) from error
+                if not (is_short := self._could_avoid(error)):
+                    raise
+                refused += any(isinstance(cause, torch.cuda.OutOfMemoryError) for cause in cuda.causes(error))
+            if cuda.refused_allocations(self.device) > refused:
+                self._note_other_algorithm()
+            if is_short:
+                # The failed turn's frames may hold its tensors in a cycle.
+                gc.collect()
+                self.shrink_to(*self._less())
+            elif any(lane.has_written_frozen for lane in self._lanes):
+                # Torch copies a shared weight that is written to on another stream than the lane's: a race.
+                self.close()
+                self._shares_frozen = False
+                self._blueprints.clear()
+            else:
+                return result
+            self.counts.clear()
+            self.counts.update(counts)
+
+    def take_notes(self) -> tuple[Counter[str], list[str]]:
+        """The counts and the warnings since the last call."""
+        counts, warnings, self.warnings = self.counts.copy(), self.warnings, []
+        self.counts.clear()
+        return counts, warnings
+
+    def must_handle(self, error: BaseException) -> bool:
+        """Whether an error is for `attempt` to deal with, and no fault of a client's or of a stack's."""
+        return self._could_avoid(error) or self._has_lost_card()
 
     def close(self) -> None:
         """End the graphs now. One that a later collection ended could take a newer lane's workspace with it."""
@@ -178,16 +228,36 @@ class Engine:
             lane.forget()
         self._lanes.clear()
 
-    def could_avoid(self, error: BaseException) -> bool:
-        """Whether memory ran out, and `shrink` has a way to use less."""
-        is_short = any(isinstance(cause, torch.cuda.OutOfMemoryError) for cause in (error, error.__cause__))
-        return is_short and self.streams is not None and (self.width > 1 or self.graphs)
-
-    def shrink(self) -> None:
-        """Go on with less memory: half the lanes, or on the last lane no graphs."""
-        self.rejoin()
-        self.width, self.graphs = max(1, min(self.width, len(self._lanes)) // 2), self.graphs and self.width > 1
+    def restart(self, width: int, graphs: bool) -> None:
+        """Go on with new lanes."""
         self.close()
-        gc.collect()
-        how = f"{self.width} lane{'s' * (self.width > 1)}{'' if self.graphs else ' and ordinary steps'}"
+        self.width, self.graphs = width, graphs
+        cuda.give_back_memory(self.device)
+
+    def shrink_to(self, width: int, graphs: bool) -> None:
+        self.restart(width, graphs)
+        how = f"{width} lane{'s' * (width > 1)}{'' if graphs else ' and ordinary steps'}"
         self.warnings.append(f"Memory ran short, so the run goes on with {how}. The result is the same.")
+
+    def _less(self) -> tuple[int, bool]:
+        """The next way to use less memory: half the lanes, or on the last lane no graphs."""
+        return max(1, min(self.width, len(self._lanes)) // 2), self.graphs and self.width > 1
+
+    def _could_avoid(self, error: BaseException) -> bool:
+        return self.streams is not None and (self.width > 1 or self.graphs) and cuda.lacks_memory(error)
+
+    def _has_lost_card(self) -> bool:
+        return self.is_fast and not cuda.is_usable(self.device)
+
+    def _note_other_algorithm(self) -> None:
+        """Where cuDNN is refused memory, torch takes another algorithm without a word, until the process ends."""
+        cause = "Memory ran short on the GPU, and cuDNN may have turned to an algorithm that rounds differently"
+        if self.is_fast:
+            width, graphs = self._less()
+            raise _card_error(cause, width, graphs and len(self._lanes) > 1)
+        self.warnings.append(f"{cause}. With more free memory, the result may differ in its last bits.")
+
+
+def _card_error(cause: str, width: int, graphs: bool) -> CardError:
+    keys = f"{'' if graphs else 'execution.graphs=false '}execution.lanes={width}"
+    return CardError(f"{cause}. Resume the run in a new process with {keys}, which changes no result.")

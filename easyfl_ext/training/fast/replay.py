@@ -16,7 +16,7 @@ from torch import Tensor
 from easyfl_ext.datasets.samples import list_tensors, map_tensors
 from easyfl_ext.errors import first_line
 from easyfl_ext.seeding import RandomState
-from easyfl_ext.training.fast.cuda import Graph, Stream
+from easyfl_ext.training.fast.cuda import Graph, Stream, lacks_memory
 from easyfl_ext.training.fast.state_watcher import StateWatcher
 from easyfl_ext.training.fast.tracing import NotReplayableError, Trace, rewinding_by
 
@@ -47,6 +47,8 @@ class Program:
     is_open: bool = False
     #: What precedes "replayed" and "ordinary" in the lane's counts.
     counted_as: str = ""
+    #: The object whose hooks the step runs. They may set its attributes for a time, as APFL swaps its model.
+    owner: object = None
 
 
 @dataclass
@@ -136,8 +138,7 @@ class Replay:
 
     def _rehearse(self, kind: _Kind, function: StepFunction, inputs: object) -> Any:
         """Take the step. Only if it left Python's state alone can it run again, as a dry run, without harm."""
-        program, stream = self._program, self._replayer.stream
-        watch, streams = StateWatcher([*program.state, *program.code], True, program.unwatched), RandomState()
+        stream, watch, streams = self._replayer.stream, self._watch_state(), RandomState()
         results = function(own_copy(inputs))
         if watch.has_changed():
             kind.obstacle = "the step changes Python's state, as counting its calls does"
@@ -146,7 +147,7 @@ class Replay:
         elif watch.blind_spot:
             kind.obstacle = f"the step can reach a {watch.blind_spot}, whose state cannot be checked"
         else:
-            with self._giving_up(kind):
+            with self._giving_up(kind, watch):
                 operations = self._trace(kind, function, inputs)[0].operations
                 if operations != kind.operations:
                     kind.operations, kind.graph, kind.results = operations, None, None
@@ -155,7 +156,7 @@ class Replay:
 
     def _capture(self, kind: _Kind, function: StepFunction, inputs: object) -> Any:
         replayer, stream, replayed = self._replayer, self._replayer.stream, None
-        with self._giving_up(kind):
+        with self._giving_up(kind, self._watch_state()):
             if (replayer.captures - MOST_GRAPHS) * CAPTURE_COST > replayer.replays:
                 raise NotReplayableError("the step changes so often that its graphs do not repay their capture")
             trace, static = self._trace(kind, function, inputs)
@@ -204,18 +205,26 @@ class Replay:
         return trace, static
 
     @contextlib.contextmanager
-    def _giving_up(self, kind: _Kind) -> Iterator[None]:
+    def _giving_up(self, kind: _Kind, watch: StateWatcher) -> Iterator[None]:
         """Whatever goes wrong with a graph costs only speed. A lack of memory is the engine's to mend."""
+        attributes = getattr(self._program.owner, "__dict__", {})
+        before = dict(attributes)
         try:
             yield
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except NotReplayableError as error:
-            kind.obstacle = str(error)
         except Exception as error:
-            kind.obstacle = f"the capture failed ({first_line(error)[:200]})"
-        if kind.obstacle:
+            if lacks_memory(error):
+                raise
+            is_known = isinstance(error, NotReplayableError)
+            kind.obstacle = str(error) if is_known else f"the capture failed ({first_line(error)[:200]})"
             kind.reset()
+            # A step that stops halfway has not put back what it changed for a time.
+            watch.restore()
+            attributes.clear()
+            attributes.update(before)
+
+    def _watch_state(self) -> StateWatcher:
+        program = self._program
+        return StateWatcher([*program.state, *program.code], True, program.unwatched)
 
 
 def not_replayed(obstacle: str) -> str:

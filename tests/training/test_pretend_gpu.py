@@ -1,0 +1,38 @@
+"""Every algorithm and feature on a pretend card, which refuses to mix devices and finds races between lanes.
+
+Its numbers are the CPU's, so each run must have the bits of ordinary steps on a CPU.
+"""
+
+import pytest
+
+import easyfl_ext
+from benchmarks import bits
+from easyfl_ext import registry
+from tests.training import cpu_graphs
+from tests.training.pretend_gpu import pretend_gpu
+
+pytestmark = pytest.mark.slow
+FEATURES = bits.FEATURES | bits.FURTHER_FEATURES
+
+
+def assert_as_on_a_cpu(settings, caplog):
+    bits.register_problems()
+    settings = settings | {"tracking.log_level": "INFO"}
+    with pytest.MonkeyPatch.context() as patch:
+        # For the fused optimisers and the larger stacks of a GPU.
+        cpu_graphs.use_streams(patch)
+        expected = bits.bits_of(easyfl_ext.run(settings | {"execution.graphs": False, "execution.lanes": 1}))
+    with pretend_gpu():
+        found = bits.bits_of(easyfl_ext.run(settings | {"device": "cuda", "execution.lanes": 2}))
+    assert found == expected
+    assert "In the check at the start" not in caplog.text
+
+
+@pytest.mark.parametrize("algorithm", list(registry.algorithms))
+def test_every_algorithm(algorithm, caplog):
+    assert_as_on_a_cpu(bits.settings_of(algorithm), caplog)
+
+
+@pytest.mark.parametrize("feature", [name for name in FEATURES if name != "plain"])
+def test_every_feature(feature, caplog):
+    assert_as_on_a_cpu(bits.settings_of("fedavg") | FEATURES[feature], caplog)
