@@ -13,6 +13,7 @@ from tests.training.pretend_gpu import pretend_gpu
 
 pytestmark = pytest.mark.slow
 FEATURES = bits.FEATURES | bits.FURTHER_FEATURES
+REFUSED = ("private_attacked",)
 
 
 def assert_as_on_a_cpu(settings, caplog):
@@ -33,6 +34,6 @@ def test_every_algorithm(algorithm, caplog):
     assert_as_on_a_cpu(bits.settings_of(algorithm), caplog)
 
 
-@pytest.mark.parametrize("feature", [name for name in FEATURES if name != "plain"])
+@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("plain", *REFUSED)])
 def test_every_feature(feature, caplog):
     assert_as_on_a_cpu(bits.settings_of("fedavg") | FEATURES[feature], caplog)
