@@ -5,6 +5,7 @@ model's. As on a GPU, numbers are frozen into it, and it keeps alive none of the
 """
 
 import re
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
@@ -147,4 +148,5 @@ def use_streams(monkeypatch, stream=Stream):
 def paths(result):
     """How many steps took each path, from the run's log."""
     line = re.findall(r"Steps by path: (.*)\.", (result.run_dir / "run.log").read_text())[-1]
-    return {path: int(count.replace(",", "")) for count, path in (part.split(" ", 1) for part in line.split(", "))}
+    parts = (part.split(" ", 1) for part in line.split(", "))
+    return Counter({path: int(count.replace(",", "")) for count, path in parts})

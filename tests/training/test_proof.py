@@ -79,7 +79,7 @@ def test_the_proof_leaves_no_trace_in_states_figures_or_random_streams(caplog):
         assert torch.equal(torch.get_rng_state(), before)
         assert_same_run(found, expected)
     assert caplog.text.count(PASSED) == 1
-    assert paths(found)["replayed"] + paths(found).get("ordinary", 0) == paths(expected)["ordinary"]
+    assert paths(found)["replayed"] + paths(found)["ordinary"] == paths(expected)["ordinary"]
 
 
 @pytest.mark.parametrize("unit", ["client", "sample"])
