@@ -106,7 +106,12 @@ def _export(options: argparse.Namespace) -> None:
 
 def _evaluate(options: argparse.Namespace) -> None:
     with run_logging("WARNING"):
-        figures = evaluate(options.run_dir, options.config, trust=options.trust)
+        figures = evaluate(
+            options.run_dir, options.config, table=options.table, extrapolate=options.extrapolate, trust=options.trust
+        )
+    if options.table:
+        print(table(["", options.table], list(map(list, figures.items()))))
+        return
     folder = RunFolder.existing(options.run_dir, options.trust)
     summary = folder.read_summary()
     # An earlier release logged a private run's raw figures.

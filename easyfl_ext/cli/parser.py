@@ -82,6 +82,10 @@ def _add_commands(add: AddCommand) -> None:
     command = add("evaluate", "measure a finished run's figures again, from its saved model")
     command.add_argument("run_dir")
     command.add_argument("config", nargs="*", help="key=value overrides, such as data.root=NEW_PLACE")
+    command.add_argument(
+        "--table", default="", metavar="FILE", help="new rows with their targets, to test the model on"
+    )
+    command.add_argument("--extrapolate", action="store_true", help="go on although a column lies far from training's")
     _add_trust(command)
     command = add("export", "write a finished run's model as other tools load it")
     command.add_argument("run_dir")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import easyfl_ext
 from easyfl_ext import ConfigError
 from tests.support import (
     CLASSIFICATION_ALGORITHMS,
@@ -98,3 +99,27 @@ def test_under_any_algorithm_they_get_figures_and_change_nothing_of_the_run(algo
 
     assert {tag: result.metrics[tag] for tag in expected.metrics} == expected.metrics
     assert {"unseen/loss", "unseen/personal/loss"} & result.metrics.keys()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"targets": "grade", "positive": {"grade": [1, 2]}},
+        {"targets": ["grade", "days"]},
+        {"targets": "days", "event_column": "died"},
+    ],
+)
+@pytest.mark.wide
+def test_a_hospital_that_took_no_part_measures_what_the_simulation_does_for_it(target):
+    rows = [f"{'abc'[n % 3]},{n % 9 / 4},{n * n % 7 % 3},{n % 11 + 0.5},{n % 4 % 3 % 2}\n" for n in range(90)]
+    for name, kept in (("all.csv", rows), ("c.csv", rows[2::3])):
+        Path(name).write_text("site,x,grade,days,died\n" + "".join(kept))
+    data = {"dataset": "table", "root": "all.csv", "client_column": "site", "features": ["x"], **target}
+    result = run({"data": {**data, "unseen_clients": "c"}, "metrics": ["auc"] * ("positive" in target)})
+
+    figures = easyfl_ext.evaluate(result.run_dir, table="c.csv")
+
+    plain = {tag: value for tag, value in figures.items() if not tag.endswith(("rows", "_lower", "_upper"))}
+    assert len(plain) > 1 and plain == pytest.approx({tag: result.metrics[tag] for tag in plain})
+    if "positive" in target:
+        assert figures["unseen/auc_lower"] < figures["unseen/auc"] < figures["unseen/auc_upper"]
