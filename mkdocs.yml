@@ -40,6 +40,7 @@ nav:
       - guides/own-model.md
       - guides/tables.md
       - guides/text.md
+      - guides/vision.md
       - guides/writing-an-algorithm.md
       - guides/mixins.md
       - guides/easyfl.md

@@ -89,7 +89,7 @@ fixed_data: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 #: EasyFL's own names. There a registration wins over them, and its MAS application counts on that.
 _EASYFL_LABELS = ("xception", "rnn", "simple_cnn", "femnist", "shakespeare")
 #: In a run of format 1 or 2, these names too only labelled what was registered without a name.
-_STORED_LABELS = ("hf", "text", "tox21")
+_STORED_LABELS = ("hf", "text", "timm", "tox21")
 
 
 def _register(registry: Registry[Any], entry: Any, name: str | None) -> Any:

@@ -17,6 +17,7 @@ from easyfl_ext.types import Tree
 _FILE = ("root", "decimal", "encoding", "columns", "missing_values", "real_values")
 _TABLE = (*_FILE, "client_column", "targets", "features")
 _SPLITS = ("group_column", "time_column", "date_format", "folds", "fold")
+_TEXT_COLUMNS = ("text_column", "messages_column", "prompt_column", "answer_column")
 _IMAGES = ("root", "image_size", "augment")
 #: The keys of `data` that each built-in data set reads, beside those that all do.
 READERS: dict[str, tuple[str, ...]] = {
@@ -30,7 +31,7 @@ READERS: dict[str, tuple[str, ...]] = {
     "table": (*_TABLE, *_SPLITS, "positive", "categories", "event_column"),
     "molecules": (*_FILE, "client_column", "targets", "smiles_column"),
     "tox21": (*_TABLE, "smiles_column"),
-    "text": (*_TABLE, "text_column", "tokenizer", "max_length", "min_texts", "special_tokens", "skip_blank_texts"),
+    "text": (*_TABLE, *_TEXT_COLUMNS, "tokenizer", "max_length", "min_texts", "special_tokens", "skip_blank_texts"),
     "ratings": (*_FILE, "user_column", "item_column", "rating_column"),
 }
 #: A deployed server reads these without naming any data.

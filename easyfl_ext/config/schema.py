@@ -119,6 +119,9 @@ class DataConfig:
     positive: Any = option({}, holds_names=True)
     # Checked where text is read.
     text_column: Any = option("text", holds_names=True)
+    messages_column: Any = option("", holds_names=True)
+    prompt_column: Any = option("", holds_names=True)
+    answer_column: Any = option("", holds_names=True)
     tokenizer: Any = option("", holds_names=True)
     max_length: Any = 128
     min_texts: Any = 1

@@ -19,6 +19,7 @@ from easyfl_ext.config.unknown_keys import declared_keys, is_declared
 from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.inspection import lacks_consent
 from easyfl_ext.planning.building import uses_channels_last
+from easyfl_ext.planning.encoded import compute_features, with_features
 from easyfl_ext.planning.gaps import has_chained_decoders
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.server.base import BaseServer
@@ -95,7 +96,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
     is_weighting_listed = is_declared("client.task_weighting", declared_keys([plan.client_class]))
     return ClientRuntime(
         client_class=plan.client_class,
-        data=replace(plan.data, train=train),
+        data=with_features(replace(plan.data, train=train), plan),
         objective=plan.objective,
         seed=conf.seed,
         device=local_device(conf.device),
@@ -144,6 +145,7 @@ def server_device(server_class: type, device: str) -> str:
 
 def build_backend(plan: RunPlan, runtime: ClientRuntime) -> Backend:
     execution = plan.conf.execution
+    compute_features(runtime.data)
     if execution.backend == "inline":
         return InlineBackend(runtime)
     if execution.backend == "ray":

@@ -21,6 +21,7 @@ from easyfl_ext.coordinator.loop import RoundLoop, budgets
 from easyfl_ext.coordinator.origin import origin_record
 from easyfl_ext.coordinator.outputs import Outputs
 from easyfl_ext.coordinator.result import RunResult
+from easyfl_ext.coordinator.sample_answers import record_answers
 from easyfl_ext.coordinator.session import Session
 from easyfl_ext.easyfl import initial
 from easyfl_ext.errors import ConfigError, DataError, StorageError
@@ -245,8 +246,11 @@ def _carry_out(session: Session, checkpoint: Checkpoint | None, log: OpenLog, is
             if is_resumed:
                 folder.write_config(session.plan.conf)
             shelf.discard_after(session.scoreboard.rounds, session.states)
+            if checkpoint is None:
+                record_answers(session, "before")
             with session.running():
                 RoundLoop(session, session.start_features(), shelf, outputs).run()
+            record_answers(session, "after")
             outputs.finish()
             shelf.release(session.states)
         except BaseException as error:

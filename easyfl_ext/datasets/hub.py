@@ -5,15 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omegaconf import DictConfig
+
+from easyfl_ext import registry
 from easyfl_ext.config.environment import set_variables
+from easyfl_ext.config.settings import escaped
 from easyfl_ext.errors import ConfigError, first_line, import_extra
+from easyfl_ext.inspection import is_built_in
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 #: Kernels from the hub are code too. Some layers fetch theirs as they are built, and others as they run.
 NO_KERNELS = {"USE_HUB_KERNELS": "NO"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def names_pretrained(conf: DictConfig) -> bool:
+    """Whether the run's model is `hf` or `timm`, and not a user's own under that name."""
+    name, models = conf.model, registry.models
+    return name in ("hf", "timm") and not registry.means_unnamed(models, name) and is_built_in(models[name])
 
 
 @dataclass(frozen=True)
@@ -26,12 +37,17 @@ class Pretrained:
 
     @classmethod
     def find(
-        cls, name: object, revision: object = None, key: str = "model_args.name", file: str = "config.json"
+        cls,
+        name: object,
+        revision: object = None,
+        key: str = "model_args.name",
+        file: str = "config.json",
+        example: str = "distilbert/distilgpt2",
     ) -> "Pretrained":
         """What `name` stands for now. It must have `file`."""
         transformers = import_extra("transformers", "text")
         if not name:
-            raise ConfigError(f"Set {key} to a hub name, such as distilbert/distilgpt2, or to a model's folder.")
+            raise ConfigError(f"Set {key} to a hub name, such as {example}, or to a model's folder.")
         folder = Path(str(name)).expanduser()
         if (folder / file).is_file():
             return cls(str(folder.absolute()), None, key)
@@ -70,6 +86,15 @@ class Pretrained:
             ) from None
         finally:
             transformers.logging.set_verbosity(verbosity)
+
+    def model(self, auto_class: str, config: "PretrainedConfig", **options: object) -> Any:
+        """`load`, but never with an attention from the hub, which a config may name."""
+        attention = {} if config._attn_implementation in (None, "eager", "sdpa") else {"attn_implementation": None}
+        return self.load(auto_class, config=config, **options, **attention)
+
+    def pin(self, arguments: DictConfig) -> None:
+        """Keep in `model_args` the folder or the commit that was found, so that a resume loads the same."""
+        arguments.update({"name": escaped(self.name)} | ({"revision": self.revision} if self.revision else {}))
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         """It pads on the right, and with its end-of-text token where it has none for padding."""

@@ -22,6 +22,10 @@ class Normalize:
         return x.float().mul_(scale).add_(black), y
 
 
+#: For a pretrained backbone, which normalises images in its own way.
+ZERO_TO_ONE = Normalize((0.0,), (1.0,))
+
+
 @dataclass(eq=False)
 class CropAndFlip:
     """Pads each image with `fill`, a value a channel, and crops it back at a random place. `flip` mirrors half."""

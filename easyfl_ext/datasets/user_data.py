@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
+from easyfl_ext.datasets import hugging_face
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.collation import CollateFunction, Collation
 from easyfl_ext.datasets.conversion import Process, join_samples, to_samples
@@ -159,6 +160,7 @@ def as_bundle(value: object) -> DataBundle:
     collation = Collation()
     if isinstance(value, WithCollation):
         collation, value = Collation(value.collate_fn, value.target), value.data
+    value = (value,) if hugging_face.holds_splits(value) else value
     if not isinstance(value, DataBundle):
         if not isinstance(value, tuple | list) or not 1 <= len(value) <= 3:
             raise DataError(
@@ -168,6 +170,8 @@ def as_bundle(value: object) -> DataBundle:
         value = DataBundle(*value)
     if value.train is None:
         raise DataError("The data set has no training data. Give it first: (train, test).")
+    if not predates(3):
+        value, collation = hugging_face.unpacked(value, collation)
     given = {name: getattr(value, name) for name in ("train", "test", "val", "client_test")}
     splits: Tree = {name: _as_federated(data, name, collation) for name, data in given.items() if data is not None}
     for data in () if predates(3) else splits.values():

@@ -113,7 +113,8 @@ def problem_of(description: Description) -> Tree:
 
 def model_difference(own: ModelFacts, other: ModelFacts) -> str:
     def named(facts: ModelFacts) -> Tree:
-        return flatten({"model": facts.name if own.name and other.name else "", "model_args": facts.arguments})
+        arguments = {key: value for key, value in facts.arguments.items() if key != "revision"}
+        return flatten({"model": facts.name if own.name and other.name else "", "model_args": arguments})
 
     if difference := first_difference(named(own), named(other)) or first_difference(own.tensors, other.tensors):
         return f"{printable(difference)}. Give the server and every site the same model and model_args."

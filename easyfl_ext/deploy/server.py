@@ -24,6 +24,7 @@ from easyfl_ext.deploy.transport import Agreement, Sites
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.planning.building import announce, resolve_client_share
 from easyfl_ext.planning.choices import choose_classes, problems
+from easyfl_ext.planning.encoded import keeps_features
 from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.planning.site_part import SERVER_KEY
 from easyfl_ext.seeding import preserved_streams
@@ -119,6 +120,11 @@ def _prepare(link: Link, name: str, asked: Tree, conf: DictConfig) -> RunPlan:
     # The checks may have changed how clients weigh.
     agreement.terms.settings["server"] = settings_of(conf)["server"]
     if not set(plan.frozen.initial.values()) <= set(agreement.description.frozen):
+        if keeps_features(plan):
+            raise ConfigError(
+                "Some site has built another frozen encoder than the server, and would keep its features. Give every "
+                "party the same model and init_from, or set model_args.cache_features=false."
+            )
         logger.warning("Some site has built other frozen weights than the server, so every request carries them.")
     return plan
 

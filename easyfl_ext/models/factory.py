@@ -8,6 +8,7 @@ from torch import nn
 
 from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.errors import ConfigError, EasyFLError, suggest
+from easyfl_ext.models.peft_base import with_named_base
 from easyfl_ext.weights import ModelCopier
 from easyfl_ext.weights.copy_on_write import shared_copy
 
@@ -15,7 +16,7 @@ from easyfl_ext.weights.copy_on_write import shared_copy
 def build_model(source: Any, spec: DataSpec, arguments: Mapping[str, Any]) -> nn.Module:
     """A fresh module from an instance, which is copied, or from a class or factory."""
     if isinstance(source, nn.Module):
-        return ModelCopier(source).copy(copy_frozen=shared_copy)
+        return with_named_base(ModelCopier(source).copy(copy_frozen=shared_copy))
     signature = inspect.signature(source)
     accepted = [name for name in signature.parameters if name != "spec"]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
@@ -35,7 +36,7 @@ def build_model(source: Any, spec: DataSpec, arguments: Mapping[str, Any]) -> nn
         raise ConfigError(f"The model cannot be built with model_args {dict(arguments)}: {error}") from error
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The registered model factory must return an nn.Module, not {type(model).__name__}.")
-    return model
+    return with_named_base(model)
 
 
 def default_model_name(spec: DataSpec) -> str:

@@ -1,11 +1,11 @@
-"""`model: hf`: a pretrained Hugging Face transformer that classifies texts or continues them, whole or with LoRA."""
+"""`model: hf`: a pretrained Hugging Face transformer that classifies texts or images, or continues texts."""
 
 import copy
 import logging
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,9 @@ from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.datasets.hub import NO_KERNELS, Pretrained
 from easyfl_ext.datasets.readers.text import EXTRA_KEY
 from easyfl_ext.errors import ConfigError, import_extra, suggest
+from easyfl_ext.models.backbones import TransformersBackbone
 from easyfl_ext.models.comparison import disagreement
+from easyfl_ext.models.factory import build_model
 from easyfl_ext.models.lora import dense_layers, factors_since, lora_config, merged_copy, with_lora
 from easyfl_ext.registry import register_model
 from easyfl_ext.version import predates
@@ -30,6 +32,13 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 @register_model(name="hf")
+def hf(spec: DataSpec, **arguments: Any) -> nn.Module:
+    """The data says which kind of model it is."""
+    if len(spec.input_shape) > 1 and EXTRA_KEY not in spec.extra:
+        return build_model(TransformersBackbone, spec, arguments)
+    return build_model(OwnTokensModel if len(spec.outputs.get("", ())) == 2 else HuggingFaceModel, spec, arguments)
+
+
 class HuggingFaceModel(nn.Module):
     """Takes a tokenizer's output as keywords, and returns the logits. `network` is transformers' model, or PEFT's.
 
@@ -41,7 +50,7 @@ class HuggingFaceModel(nn.Module):
         dtype: float32 or bfloat16, for the frozen weights and the arithmetic. Weights that train are float32.
     """
 
-    _is_mixed = False
+    _is_mixed = takes_own_tokens = False
 
     def __init__(
         self, spec: DataSpec, name: str = "", lora: object = None, revision: str | None = None, dtype: str = "float32"
@@ -51,9 +60,10 @@ class HuggingFaceModel(nn.Module):
             raise ConfigError(f"model_args.dtype cannot be '{dtype}'. {suggest(dtype, DTYPES)}")
         text = spec.extra.get(EXTRA_KEY)
         self._spec, self._text, self._dtype = spec, text if isinstance(text, dict) else {}, DTYPES[dtype]
-        if spec.is_multi_task or len(spec.outputs[""]) != 1:
-            raise ConfigError("model=hf gives one class a text or, under data.dataset=text, next tokens. Use that.")
-        self._is_language, self._source = bool(self._text.get("is_language")), Pretrained.find(name, revision)
+        if spec.is_multi_task or len(spec.outputs[""]) != 1 + self.takes_own_tokens:
+            raise ConfigError("model=hf gives one class a text, or next tokens. For other tasks, register a model.")
+        self._is_language = bool(self._text.get("is_language")) or self.takes_own_tokens
+        self._source = Pretrained.find(name, revision)
         #: A run stores this in place of the frozen weights.
         self.pretrained = {"name": self._source.name, "revision": self._source.revision}
         self.has_lora = lora is not None and lora is not False
@@ -66,13 +76,28 @@ class HuggingFaceModel(nn.Module):
         #: What FedPer and FedRep keep at each client.
         self.head_names = [] if self._is_language else self._paths_of(heads)
 
-    @set_variables(NO_KERNELS)
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Tensor) -> Tensor:
+        return self._output(input_ids, attention_mask=attention_mask, **inputs).logits
+
+    @set_variables(NO_KERNELS)
+    def _output(self, input_ids: Tensor, **inputs: Tensor | None) -> Any:
         no_cache = {"use_cache": False} if getattr(self.network.config, "use_cache", False) else {}
-        with (
-            torch.autocast(input_ids.device.type, self._dtype, cache_enabled=False) if self._is_mixed else nullcontext()
-        ):
-            return self.network(input_ids=input_ids, attention_mask=attention_mask, **no_cache, **inputs).logits
+        with self._casting(input_ids):
+            return self.network(input_ids=input_ids, **no_cache, **inputs)
+
+    @set_variables(NO_KERNELS)
+    def generate(self, input_ids: Tensor, **options: Any) -> Tensor:
+        """transformers' `generate`.
+
+        Args:
+            input_ids: the prompts' tokens.
+            **options: such as `attention_mask` and `max_new_tokens`.
+        """
+        with self._casting(input_ids):
+            return cast(Any, self.network).generate(input_ids=input_ids, **options)
+
+    def _casting(self, inputs: Tensor) -> AbstractContextManager[object]:
+        return torch.autocast(inputs.device.type, self._dtype, cache_enabled=False) if self._is_mixed else nullcontext()
 
     def export_to(self, folder: Path, merged: bool) -> None:
         """Write a PEFT adapter or, if `merged` or without LoRA, a whole model. The tokenizer goes with either."""
@@ -86,9 +111,10 @@ class HuggingFaceModel(nn.Module):
             whole = merged_copy(cast("PeftModel", self.network)) if self.has_lora else self.network
             whole.save_pretrained(str(folder))
         self._check_written(folder, is_adapter)
-        if self._text:
-            # A deployed server is not told the sites' folders, and takes its own model's tokenizer.
-            name, revision = self._text["tokenizer"], self._text["revision"]
+        # A deployed server is not told the sites' folders, and takes its own model's tokenizer. So do own batches,
+        # whose model may have none.
+        name, revision = self._text.get("tokenizer"), self._text.get("revision")
+        with nullcontext() if self._text else suppress(ConfigError):
             (Pretrained(name, revision) if name else self._source).tokenizer().save_pretrained(folder)
 
     @torch.no_grad()
@@ -133,15 +159,12 @@ class HuggingFaceModel(nn.Module):
         config = self._source.load("AutoConfig")
         labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
         self._fit(config)
-        # A config may name a kernel on the hub as its attention.
-        attention = {} if config._attn_implementation in (None, "eager", "sdpa") else {"attn_implementation": None}
-        network, report = self._source.load(
+        network, report = self._source.model(
             self._auto_class,
-            config=config,
+            config,
             dtype=self._dtype,
             ignore_mismatched_sizes=not self._is_language,
             output_loading_info=True,
-            **attention,
         )
         lacking = [*report["missing_keys"], *(key if type(key) is str else key[0] for key in report["mismatched_keys"])]
         if lacking:
@@ -170,8 +193,8 @@ class HuggingFaceModel(nn.Module):
         name, transformers = self._source.name, import_extra("transformers", "text")
         if not self._is_language and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise ConfigError(
-                f"model=hf is for texts, and transformers cannot classify those with '{name}', a {config.model_type} "
-                "model. For images or sound, wrap it in a module of your own, and use register_model."
+                f"The data has no images, and transformers cannot classify texts with '{name}', a {config.model_type} "
+                "model. For other data, wrap it in a module of your own, and use register_model."
             )
         if 0 < (known := getattr(config, "vocab_size", None) or 0) <= self._text.get("highest_id", 0):
             raise ConfigError(
@@ -222,6 +245,18 @@ class HuggingFaceModel(nn.Module):
             layer.b.detach().zero_()[:, : len(a)] = b
             layer.a.detach().zero_()[: len(a)] = a
         return wide
+
+
+class OwnTokensModel(HuggingFaceModel):
+    """A language model on a user's own batches. It shifts their `labels` as transformers does, and gives the loss."""
+
+    takes_own_tokens = True
+
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **inputs: Tensor
+    ) -> Tensor | dict[str, Tensor]:
+        output = self._output(input_ids, attention_mask=attention_mask, labels=labels, **inputs)
+        return output.logits if labels is None else {"loss": output.loss, "logits": output.logits}
 
 
 def _widen_trainable(network: nn.Module) -> bool:

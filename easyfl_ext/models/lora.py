@@ -65,7 +65,7 @@ def dense_layers(model: nn.Module, user: str) -> list[LoraLayer]:
     return layers
 
 
-def lora_config(network: nn.Module, options: object, task_type: str, new_parts: Sequence[str]) -> "LoraConfig":
+def lora_config(network: nn.Module, options: object, task_type: str | None, new_parts: Sequence[str]) -> "LoraConfig":
     """From `model_args.lora`. The `new_parts` have no pretrained weights, so they train whole."""
     peft = import_extra("peft", "text")
     if options is not True and not isinstance(options, Mapping):
@@ -78,7 +78,10 @@ def lora_config(network: nn.Module, options: object, task_type: str, new_parts: 
         raise ConfigError(f"model_args.lora.{key} is no option of peft.LoraConfig. {suggest(key, COMMON_OPTIONS)}")
     if type(given.get("r", 1)) is not int or given.get("r", 1) < 1:
         raise ConfigError(f"model_args.lora.r must be a whole number of at least 1, not {given['r']!r}.")
-    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(network.config.model_type, "all-linear")  # type: ignore[union-attr]
+    kind = getattr(getattr(network, "config", None), "model_type", "")
+    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind, "all-linear")
+    if task_type is None and not any(isinstance(layer, nn.Linear) for layer in network.modules()):
+        usual = [path for path, layer in network.named_modules() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
     given["target_modules"] = targets = given.get("target_modules") or usual
     if isinstance(given.get("modules_to_save"), str):
         given["modules_to_save"] = [given["modules_to_save"]]

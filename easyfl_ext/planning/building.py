@@ -17,11 +17,13 @@ from easyfl_ext.conflicts import noting, refuse
 from easyfl_ext.datasets import unseen
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
+from easyfl_ext.datasets.hub import Pretrained, names_pretrained
 from easyfl_ext.datasets.memory import ID_BYTES, check_fits
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.user_data import as_bundle, find_target
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, lacks_consent, overrides
+from easyfl_ext.models import Backbone
 from easyfl_ext.models.factory import build_model, default_model_name
 from easyfl_ext.needs import Need
 from easyfl_ext.planning import fingerprint, gaps, preflight, targets
@@ -36,7 +38,7 @@ from easyfl_ext.planning.site_part import SitePart
 from easyfl_ext.seeding import seeded
 from easyfl_ext.server.base import BaseServer, personalizes
 from easyfl_ext.tasks import Objective, decoder_keys
-from easyfl_ext.tasks.nested import Batch, Key
+from easyfl_ext.tasks.nested import Batch, Key, held_tensors
 from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.task_weighting import check_weighting
@@ -210,6 +212,8 @@ def _build_model(
 def initial_model(source: object, spec: DataSpec, conf: DictConfig, batch: Batch, target_key: Key | None) -> nn.Module:
     with seeded(conf.seed, "model"):
         model = build_model(source, spec, as_tree(conf.model_args)).cpu()
+        if names_pretrained(conf) and not predates(3):
+            Pretrained(**vars(model)["pretrained"]).pin(conf.model_args)
         if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
             # A first call gives lazy layers their sizes.
             built = {name: own.detach().clone() for name, own in named_tensors(model).items() if not is_lazy(own)}
@@ -245,6 +249,8 @@ def check_classes(plan: RunPlan) -> None:
 def _check(plan: RunPlan, target_key: Key | None) -> None:
     conf, server_class = plan.conf, plan.server_class
     check_classes(plan)
+    if isinstance(plan.model, Backbone) and conf.data.get("feature_skew") != "noise":
+        plan.model.check_images(held_tensors(plan.batch[0])[0])
     _adapt_objective(plan, target_key)
     set_class_weights(plan)
     splits = _splits_to_check(plan)

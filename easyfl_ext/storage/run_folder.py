@@ -69,7 +69,7 @@ class RunFolder:
         self.client_figures, self.log = self.path / "clients.json", self.path / "run.log"
         self.outline, self.undone = self.path / "data.json", self.path / "metrics.undone.jsonl"
         self.checkpoints, self.frozen = self.path / "checkpoints", self.path / "frozen"
-        self.told = self.path / "delivered.json"
+        self.told, self.answers = self.path / "delivered.json", self.path / "answers.json"
         self.states, self._secret = self.checkpoints / "clients", self.checkpoints / "secret"
 
     def private(self, file: Path) -> Path:

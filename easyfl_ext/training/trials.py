@@ -12,7 +12,8 @@ from easyfl_ext.datasets.bundle import DataSpec
 from easyfl_ext.datasets.readers.text import EXTRA_KEY
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.tasks import Objective
-from easyfl_ext.tasks.nested import Batch
+from easyfl_ext.tasks.labels import IGNORED
+from easyfl_ext.tasks.nested import Batch, held_tensors
 from easyfl_ext.training import rates
 from easyfl_ext.training.batches import move_batch
 from easyfl_ext.training.optimizers import make_optimizer
@@ -34,8 +35,25 @@ def try_training(
     text, x = spec.extra.get(EXTRA_KEY), batch[0]
     if isinstance(text, dict) and isinstance(x, Mapping) and "attention_mask" in x:
         _try_texts(ModelCopier(model).copy().eval(), batch, objective, text)
+    if getattr(model, "takes_own_tokens", False):
+        _try_own_tokens(ModelCopier(model).copy().eval(), batch, objective)
     if takes_loss and any(own.requires_grad and own.itemsize < 4 for own in model.parameters()):
         _try_steps(ModelCopier(model).copy().eval(), batch, objective, conf.optimizer)
+
+
+def _try_own_tokens(model: nn.Module, batch: Batch, objective: Objective) -> None:
+    """Labels for each token may be meant for another task than next tokens, such as tagging or masked words."""
+    x, y = batch[0], cast(Tensor, batch[1])
+    tokens = x.get("input_ids") if isinstance(x, Mapping) else held_tensors(x)[0]
+    if not isinstance(tokens, Tensor) or tokens.shape != y.shape:
+        return
+    if objective.call.target_name and ((y != tokens) & (y != IGNORED)).any():
+        raise ConfigError(
+            f"model=hf predicts next tokens, so `labels` must repeat `input_ids`, unshifted, with {IGNORED} where no "
+            "loss is wanted. For another task on tokens, register the model yourself."
+        )
+    text = {"is_language": True, "longest": tokens.shape[1] + 1, "highest_id": int(tokens.max())}
+    _try_texts(model, ({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}, y), objective, text)
 
 
 def _try_texts(model: nn.Module, batch: Batch, objective: Objective, text: Tree) -> None:

@@ -76,6 +76,8 @@ class FrozenWeights:
         #: The name, revision and digest of a model that says where its frozen weights come from.
         self.pretrained: Tree | None = None
         if isinstance(source, Mapping) and {"name", "revision"} <= source.keys():
+            for name in source.get("stored", ()):
+                self._as_built.pop(name, None)
             self.pretrained = {"name": str(source["name"]), "revision": source["revision"], "digest": self._digest()}
 
     def take(self, tensors: Weights) -> None:

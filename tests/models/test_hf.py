@@ -153,12 +153,12 @@ def test_no_kernel_comes_from_the_hub(gpt2, monkeypatch):
     assert (seen, os.environ["USE_HUB_KERNELS"]) == (["NO"], "YES")
 
 
-def test_a_vision_model_is_refused(gpt2):
+def test_a_vision_model_is_refused_for_texts(gpt2):
     import transformers
 
     transformers.Dinov2Config().save_pretrained("dino")
-    with pytest.raises(ConfigError, match=r"model=hf is for texts.*dinov2"):
-        run({"model": "hf", "model_args.name": "dino", "data.num_of_clients": 4, "data.image_size": 4})
+    with pytest.raises(ConfigError, match=r"has no images.*dinov2"):
+        run(text_settings("dino") | CLASSIFY | {"data.tokenizer": gpt2})
 
 
 @pytest.mark.slow
@@ -277,3 +277,51 @@ def test_distilgpt2_sends_and_stores_only_its_adapter():
     assert result.history[0]["bytes/up"] == 2 * 4 * 6 * 8 * (768 + 2304)
     assert sum(file.stat().st_size for file in result.run_dir.rglob("*")) < 5e6
     assert_same_logits(result, exported(result, name))
+
+
+def register_tokens(change=lambda tokens: tokens):
+    tokens = torch.randint(2, 10, (12, 6), generator=torch.Generator().manual_seed(0))
+    samples = [{"input_ids": own, "labels": change(own).index_fill(0, torch.arange(2), -100)} for own in tokens]
+    easyfl_ext.register_dataset({"a": samples[:4], "b": samples[4:8]}, samples[8:])
+    return torch.utils.data.default_collate(samples[8:])
+
+
+@pytest.mark.slow
+def test_own_batches_have_their_labels_shifted_as_in_transformers(gpt2, bert):
+    batch, conf = (
+        register_tokens(),
+        {"model": "hf", "model_args": {"name": gpt2, "lora": True}, "metrics": ["perplexity"]},
+    )
+    result = run(conf)
+    assert result.metrics["test/perplexity"] == pytest.approx(
+        exported(result, gpt2)(**batch).loss.exp().item(), rel=1e-5
+    )
+    with pytest.raises(ConfigError, match="depend on later tokens"):
+        run(conf | {"model_args": {"name": bert}})
+    register_tokens(lambda tokens: tokens % 2)
+    with pytest.raises(ConfigError, match="`labels` must repeat `input_ids`"):
+        run(conf)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["fedavg", "ffalora"])
+def test_a_peft_model_of_ones_own_stores_only_what_its_base_lacks(gpt2, algorithm):
+    import peft
+    import safetensors.torch
+    import transformers
+
+    def register():
+        base = transformers.AutoModelForCausalLM.from_pretrained(gpt2)
+        base.transformer.wpe.weight.data.normal_()
+        easyfl_ext.register_model(peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True)))
+
+    register_tokens()
+    register()
+    conf = {"algorithm": algorithm, "data.dataset": "", "client.model_loss": True}
+    whole, begun = run(conf), run(conf | {"server.rounds": 1})
+    files = [*whole.run_dir.glob("frozen/*"), whole.run_dir / "model.safetensors"]
+    shapes = sorted(tuple(own.shape) for file in files for own in safetensors.torch.load_file(file).values())
+    assert shapes == [(2, 16), (16, 16), (48, 2)] and whole.summary["pretrained"]["name"] == gpt2
+    register()
+    torch.testing.assert_close(easyfl_ext.load_model(whole.run_dir).state_dict(), whole.model.state_dict())
+    assert_same_run(easyfl_ext.resume(begun.run_dir, {"server.rounds": 3}), whole)

@@ -5,8 +5,9 @@ from torch.nn import functional
 
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets.hub import names_pretrained
 from easyfl_ext.datasets.memory import check_image_size
-from easyfl_ext.datasets.pixels import CropAndFlip, Normalize
+from easyfl_ext.datasets.pixels import ZERO_TO_ONE, CropAndFlip, Normalize
 from easyfl_ext.datasets.readers.vision_files import Images, read_images
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.easyfl.arrays import ImageArrays
@@ -44,6 +45,7 @@ def _build(
 ) -> DataBundle:
     # EasyFL has the two CIFAR sets, and its programs read them as arrays.
     pool, dataset = (ImageArrays, NamedDataset) if name.startswith("cifar") else (TensorSamples, IndexedDataset)
+    normalize = ZERO_TO_ONE if names_pretrained(conf) else normalize
 
     def as_samples(images: Images) -> TensorSamples:
         x, y = images

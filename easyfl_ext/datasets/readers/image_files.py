@@ -21,10 +21,12 @@ _LEAST_BRIGHTNESS = 2**14
 
 
 class ImageFileSamples(Samples):
-    """Files and their classes. Each becomes a square RGB image with values from -1 to 1.
+    """Files and their classes. Each becomes a square RGB image, which `decode` gives values from -1 to 1.
 
     `bits` is how many a grey image of over 8 bits uses; by default, what its file says.
     """
+
+    decode = TO_UNIT_RANGE
 
     def __init__(self, files: Sequence[str], classes: Tensor, image_size: int, bits: int | None = None) -> None:
         self.files, self.classes, self.image_size, self.bits = files, classes, image_size, bits
@@ -36,7 +38,7 @@ class ImageFileSamples(Samples):
         pixels = np.empty((len(rows), 3, self.image_size, self.image_size), dtype=np.uint8)
         for place, row in enumerate(rows.tolist()):
             pixels[place] = _read_image(self.files[row], self.image_size, self.bits).transpose(2, 0, 1)
-        return TO_UNIT_RANGE(torch.from_numpy(pixels), self.classes[rows])
+        return self.decode(torch.from_numpy(pixels), self.classes[rows])
 
     def labels(self) -> Tensor:
         return self.classes

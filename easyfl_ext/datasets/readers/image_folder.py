@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,8 +16,9 @@ from omegaconf import DictConfig
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import IndexedDataset, check_client_ids
 from easyfl_ext.datasets.holdout import hold_out
+from easyfl_ext.datasets.hub import names_pretrained
 from easyfl_ext.datasets.memory import check_image_size
-from easyfl_ext.datasets.pixels import CropAndFlip
+from easyfl_ext.datasets.pixels import ZERO_TO_ONE, CropAndFlip
 from easyfl_ext.datasets.readers.files import root_folder, split_folders, unpacked_name, visible_entries
 from easyfl_ext.datasets.readers.image_files import IMAGE_SUFFIXES, TO_UNIT_RANGE, ImageFileSamples, opened, unused_bits
 from easyfl_ext.errors import DataError, suggest
@@ -53,7 +55,7 @@ def image_folder(conf: DictConfig) -> DataBundle:
     classes = {name: index for index, name in enumerate(sorted({entry.class_name for entry in splits["train"]}))}
     if len(classes) < 2:
         raise DataError(f"{folders['train']} has one class, {next(iter(classes))!r}. Give {_LAYOUT}, in two or more.")
-    size, bits = conf.data.image_size or 32, conf.data.image_bits
+    size, bits = conf.data.image_size or (224 if names_pretrained(conf) else 32), conf.data.image_bits
     check_image_size(size, min(conf.client.batch_size, len(splits["train"])))
     for entries in () if predates(3) else splits.values():
         check_client_ids(list(_rows_by_client(entries)), f"Name the folders in {root} train, test and val")
@@ -61,8 +63,11 @@ def image_folder(conf: DictConfig) -> DataBundle:
     if "test" not in splits:
         splits["train"], splits["test"] = _hold_out_test(splits["train"], classes)
     data = {name: _as_dataset(entries, classes, size, bits) for name, entries in splits.items() if entries}
+    decode = ZERO_TO_ONE if names_pretrained(conf) else TO_UNIT_RANGE
+    for split in data.values():
+        cast(ImageFileSamples, split.pool).decode = decode
     if conf.data.augment:
-        data["train"].augment = CropAndFlip(max(1, size // 8), TO_UNIT_RANGE.black, flip=True)
+        data["train"].augment = CropAndFlip(max(1, size // 8), decode.black, flip=True)
     outputs: dict[str, tuple[int, ...]] = {"": (len(classes),)}
     return DataBundle(data["train"], data.get("test"), data.get("val"), outputs=outputs, extra={"classes": [*classes]})
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.conversion import join_samples, to_samples
 from easyfl_ext.datasets.federated import IndexedDataset, consecutive_rows
-from easyfl_ext.datasets.pixels import Normalize
+from easyfl_ext.datasets.pixels import ZERO_TO_ONE
 from easyfl_ext.datasets.readers.files import read_json, root_folder, split_folders, visible_entries
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import DataError
@@ -20,7 +20,6 @@ from easyfl_ext.registry import register_dataset
 FEMNIST_SHAPE = (1, 28, 28)
 FEMNIST_CLASSES = 62
 _LAYOUT = "LEAF's JSON shards in train/ and test/"
-_FROM_BYTES = Normalize((0.0,), (1.0,))
 #: From a user's entry in a shard, and words that name it in errors, to the samples.
 ReadUser = Callable[[object, str], TensorSamples]
 
@@ -74,7 +73,7 @@ def _read_split(folder: Path, read_user: ReadUser) -> tuple[TensorSamples, dict[
     y = cast(torch.Tensor, pool.y)
     if y.is_floating_point() and y.ndim == 1 and bool(((y % 1 == 0) & (y >= 0)).all()):
         pool.y = y.long()
-    pool.decode = _FROM_BYTES if are_bytes else None
+    pool.decode = ZERO_TO_ONE if are_bytes else None
     return pool, {user: sum(map(len, held.values())) for user, held in by_user.items()}
 
 

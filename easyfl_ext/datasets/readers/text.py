@@ -1,8 +1,8 @@
-"""Texts from a table or JSON lines, as tokens: to be classified, or for a language model to continue."""
+"""Texts or conversations from a table or JSON lines, as tokens: to be classified, continued or answered."""
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -18,6 +18,7 @@ from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.hub import Pretrained
+from easyfl_ext.datasets.readers.chats import ChatTemplate, Conversation, ConversationError, conversation_of
 from easyfl_ext.datasets.readers.table.columns import (
     Column,
     Columns,
@@ -50,13 +51,15 @@ EXTRA_KEY = "text"
 #: A language model gives a score for every word at every place. An evaluation's batch may have this many bytes of them.
 LOGIT_BYTES = 2**28
 _TEXTS_AT_ONCE = 4096
+_CHAT_KEYS = ("messages_column", "prompt_column", "answer_column")
+_CHAT_HINT = " For conversations, set data.messages_column, or data.prompt_column and data.answer_column."
 
 
 @dataclass(eq=False)
 class TokenSamples(Samples):
     """Texts whose tokens lie end to end. A batch is padded to its own longest text.
 
-    Without `classes`, each token is the target of the one before it.
+    Without `classes`, each token is the target of the one before it. In `conversations`, only one that `is_answer`.
     """
 
     tokens: Tensor
@@ -64,6 +67,8 @@ class TokenSamples(Samples):
     lengths: Tensor
     pad_id: int
     classes: Tensor | None
+    is_answer: Tensor | None = None
+    conversations: Sequence[Conversation] = ()
     is_ragged = True
 
     def __len__(self) -> int:
@@ -75,9 +80,10 @@ class TokenSamples(Samples):
         is_token = steps < lengths
         places = (self.starts[rows, None] + steps) * is_token
         x = {"input_ids": self.tokens[places].long().where(is_token, self.pad_id), "attention_mask": is_token.long()}
-        return x, self.tokens[places + 1].long().where(is_token, IGNORED) if self.classes is None else self.classes[
-            rows
-        ]
+        if self.classes is not None:
+            return x, self.classes[rows]
+        is_target = is_token if self.is_answer is None else is_token & self.is_answer[places + 1]
+        return x, self.tokens[places + 1].long().where(is_target, IGNORED)
 
     def labels(self) -> Tensor | None:
         return self.classes
@@ -93,19 +99,34 @@ def text(conf: DictConfig, read_classes: Callable[[TableSource, str], Column] | 
     for key, least in (("max_length", 2), ("min_texts", 1)):
         if type(data[key]) is not int or data[key] < least:
             raise ConfigError(f"data.{key} must be a whole number of at least {least}, not {data[key]!r}.")
-    columns, source = _read(data, read_classes or _read_classes), _find_tokenizer(conf)
-    tokenizer, (texts,) = source.tokenizer(), columns.features.values()
+    if not data.root:
+        raise ConfigError("data.dataset=text needs data.root: a table, JSON lines, or a folder with a file a client.")
+    if len(data.targets) > 1 or "regression" in stated_types(data).values() or data.features:
+        raise ConfigError(
+            "data.dataset=text reads one text, and at most one column of classes. Name one in data.targets, and "
+            "set neither data.features nor a regression in data.target_types."
+        )
+    table = open_texts(data)
+    columns, source = _read(table, data, read_classes or _read_classes), _find_tokenizer(conf)
+    tokenizer, texts = source.tokenizer(), cast(TextColumn, next(iter(columns.features.values())))
     target = cast(TextColumn | None, next(iter(columns.targets.values()), None))
-    pool = _tokenized(cast(TextColumn, texts), target, tokenizer, data)
+    is_chat = "text_column" not in _text_columns(data)
+    pool = _chats(table, columns, tokenizer, data) if is_chat else _tokenized(texts, target, tokenizer, data)
+    if (longest := int(pool.lengths.max())) > tokenizer.model_max_length:
+        raise ConfigError(f"The tokenizer is for {tokenizer.model_max_length} tokens at most. Lower data.max_length.")
+    if full := int((pool.lengths >= data.max_length).sum()):
+        counts = f"{full:,} of {len(pool):,}"
+        logger.info("%s texts reach data.max_length=%d tokens, and end there.", counts, data.max_length)
     clients = _usable_rows(pool, columns.clients, data.min_texts)
     if data.train_test_split is None:
         data.train_test_split = TRAINING_SHARE
     facts = {"tokenizer": source.name, "revision": source.revision, "pad_id": pool.pad_id}
-    facts |= {"longest": int(pool.lengths.max()), "is_language": target is None}
+    facts |= {"longest": longest, "is_language": target is None}
     facts["highest_id"] = max(int(pool.tokens.max()), pool.pad_id)
     if target is None:
-        logger.info("The task is to predict each next token. data.targets names a column to classify instead.")
-        _limit_test_batches(conf, int(pool.lengths.max()) * len(tokenizer) * 4)
+        rest = "of the answers." if is_chat else "of a text. data.targets names a column to classify instead."
+        logger.info("The task is to predict each next token %s", rest)
+        _limit_test_batches(conf, longest * len(tokenizer) * 4)
     return DataBundle(
         IndexedDataset(pool, clients) if columns.clients else IndexedDataset(SubsetSamples(pool, clients[""])),
         tasks={SINGLE: CLASSIFICATION} if target else with_metrics({SINGLE: TOKENS}, ["perplexity"]),
@@ -119,48 +140,56 @@ def text(conf: DictConfig, read_classes: Callable[[TableSource, str], Column] | 
 
 
 def open_texts(data: DictConfig) -> TableSource:
-    return TableSource(data.root, [str(data.text_column), *filter(None, [data.client_column]), *data.targets], data)
+    return TableSource(data.root, [*_text_columns(data).values(), *_other_columns(data)], data)
+
+
+def _text_columns(data: DictConfig) -> dict[str, str]:
+    """By the keys that name them."""
+    chat = {key: str(data[key]) for key in _CHAT_KEYS if data[key] not in ("", None)}
+    is_mixed = data.targets or data.text_column != "text"
+    if chat and (is_mixed or tuple(chat) not in (_CHAT_KEYS[:1], _CHAT_KEYS[1:])):
+        raise ConfigError(
+            "For conversations, set either data.messages_column, or data.prompt_column with data.answer_column, and "
+            "neither data.text_column nor data.targets."
+        )
+    return chat or {"text_column": str(data.text_column)}
+
+
+def _other_columns(data: DictConfig) -> list[str]:
+    return [*filter(None, [data.client_column]), *data.targets]
 
 
 def _read_classes(source: TableSource, name: str) -> Column:
     return read_target(source, name, "classification", "data.dataset=text")
 
 
-def _read(data: DictConfig, read_classes: Callable[[TableSource, str], Column]) -> Columns:
-    if not data.root:
-        raise ConfigError("data.dataset=text needs data.root: a table, JSON lines, or a folder with a file a client.")
-    if len(data.targets) > 1 or "regression" in stated_types(data).values() or data.features:
-        raise ConfigError(
-            "data.dataset=text reads one text, and at most one column of classes. Name one in data.targets, and "
-            "set neither data.features nor a regression in data.target_types."
-        )
-    name = str(data.text_column)
-    source = open_texts(data)
-    try:
-        source.require(name)
-    except DataError as error:
-        raise DataError(f"{error} data.text_column names the column of texts.") from None
-    if source.find(name) in map(source.find, filter(None, [data.client_column, *data.targets])):
-        raise ConfigError(f"The column {shown(name)} is data.text_column, so it cannot be the client or the target.")
-    texts = source.text(name)
-    if len(empty := np.flatnonzero(texts.codes < 0)) and not (data.skip_blank_texts and texts.values):
-        more = f", as it is in {len(empty) - 1:,} more rows" if len(empty) > 1 else ""
-        fix = "Give every row a text, or leave such rows out by data.skip_blank_texts=true."
-        raise DataError(f"{source.where(int(empty[0]), name)} is empty{more}. {fix}")
+def _read(source: TableSource, data: DictConfig, read_classes: Callable[[TableSource, str], Column]) -> Columns:
+    texts: dict[str, TextColumn] = {}
+    for key, name in _text_columns(data).items():
+        try:
+            source.require(name)
+        except DataError as error:
+            raise DataError(f"{error} data.{key} names that column.{_CHAT_HINT * (key == 'text_column')}") from None
+        if source.find(name) in map(source.find, [*texts, *_other_columns(data)]):
+            raise ConfigError(f"The column {shown(name)} is data.{key}, so it cannot be the client or the target.")
+        texts[name] = column = source.text(name)
+        if len(empty := np.flatnonzero(column.codes < 0)) and not (data.skip_blank_texts and column.values):
+            more = f", as it is in {len(empty) - 1:,} more rows" if len(empty) > 1 else ""
+            fix = "Give every row a text, or leave such rows out by data.skip_blank_texts=true."
+            raise DataError(f"{source.where(int(empty[0]), name)} is empty{more}. {fix}")
     targets = {target: read_classes(source, target) for target in data.targets}
-    columns = Columns({name: texts}, targets, read_clients(source, data.client_column))
-    if len(empty):
-        logger.info("%s rows have no text, and are left out (data.skip_blank_texts).", f"{len(empty):,}")
-        columns = columns.select(texts.codes >= 0)
+    columns = Columns(dict(texts), targets, read_clients(source, data.client_column))
+    if blank := int((is_blank := np.any([column.codes < 0 for column in texts.values()], axis=0)).sum()):
+        logger.info("%s rows have no text, and are left out (data.skip_blank_texts).", f"{blank:,}")
+        columns = columns.select(~is_blank)
     return with_targets(columns) if targets else columns
 
 
 def _find_tokenizer(conf: DictConfig) -> Pretrained:
-    """For `hf`, the config keeps the folder or the commit that was found, so that a resume loads the same."""
     arguments, own = conf.model_args, None
     if conf.model == "hf" or (not conf.model and registry.models.unnamed is None):
         own = Pretrained.find(arguments.get("name"), arguments.get("revision"))
-        arguments.update({"name": escaped(own.name)} | ({"revision": own.revision} if own.revision else {}))
+        own.pin(arguments)
     if own is None or conf.data.tokenizer:
         name = conf.data.tokenizer or arguments.get("name")
         own = Pretrained.find(name, key="data.tokenizer", file="tokenizer_config.json")
@@ -187,14 +216,27 @@ def _tokenized(
         sizes += map(len, ids)
     counts, codes = torch.tensor(sizes), torch.from_numpy(texts.codes).long()
     starts, lengths = (counts.cumsum(0) - counts)[codes], counts[codes]
-    if max(sizes) > tokenizer.model_max_length:
-        raise ConfigError(f"The tokenizer is for {tokenizer.model_max_length} tokens at most. Lower data.max_length.")
-    if full := int((lengths >= most).sum()):
-        logger.info(
-            "%s of %s texts reach data.max_length=%d tokens, and end there.", f"{full:,}", f"{len(codes):,}", most
-        )
     tokens = torch.from_numpy(np.concatenate(parts))
     return TokenSamples(tokens, starts, lengths, tokenizer.pad_token_id, class_indices(target) if target else None)
+
+
+def _chats(
+    table: TableSource, columns: Columns, tokenizer: "PreTrainedTokenizerBase", data: DictConfig
+) -> TokenSamples:
+    template, texts = ChatTemplate(tokenizer, data.special_tokens), cast(dict[str, TextColumn], columns.features)
+    conversations, tokens, is_answer = [], [], []
+    for row, cells in enumerate(zip(*([own.values[at] for at in own.codes] for own in texts.values()), strict=True)):
+        try:
+            conversations.append(conversation_of(cells))
+            ids, marks = template.encode(conversations[-1], data.max_length)
+        except ConversationError as error:
+            place = table.where(row if columns.source_rows is None else columns.source_rows[row], next(iter(texts)))
+            raise DataError(f"{place}: the conversation {error}") from None
+        tokens.append(torch.tensor(ids, dtype=torch.int32))
+        is_answer.append(torch.tensor(marks))
+    lengths = torch.tensor(list(map(len, tokens)))
+    starts, pad_id = lengths.cumsum(0) - lengths, tokenizer.pad_token_id
+    return TokenSamples(torch.cat(tokens), starts, lengths, pad_id, None, torch.cat(is_answer), conversations)
 
 
 def _as_plain_text(texts: list[str], tokenizer: "PreTrainedTokenizerBase", most: int) -> list[list[int]]:

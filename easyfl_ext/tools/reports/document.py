@@ -31,6 +31,8 @@ class ReportTable:
     findings: list[str] = field(default_factory=list)
     breaks: list[int] = field(default_factory=list)
     is_detail: bool = False
+    #: Whether it holds the data's own words, which get no display names, and whose letters LaTeX may lack.
+    is_quoted: bool = False
 
     @property
     def numeric(self) -> list[bool]:
@@ -90,7 +92,8 @@ class Document:
 
     def renamed(self, display: Callable[[str], str]) -> "Document":
         """With display names. The details list settings, which stay as they are typed."""
-        return replace(self, tables=[table if table.is_detail else table.renamed(display) for table in self.tables])
+        tables = [table if table.is_detail or table.is_quoted else table.renamed(display) for table in self.tables]
+        return replace(self, tables=tables)
 
 
 def printable(text: str) -> str:

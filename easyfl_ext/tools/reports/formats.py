@@ -50,7 +50,8 @@ def as_markdown(document: Document) -> str:
 
 def as_latex(document: Document) -> str:
     opening = r"% Tables to \input in a document that has \usepackage{booktabs,graphicx}."
-    return "\n\n".join([opening, *map(_latex_table, document.main_tables)]) + "\n"
+    tables = [_latex_table(table) for table in document.main_tables if not table.is_quoted]
+    return "\n\n".join([opening, *tables]) + "\n"
 
 
 def as_preview(document: Document) -> str:

@@ -19,6 +19,7 @@ from easyfl_ext.tools.reports.html_page import as_html
 from easyfl_ext.tools.reports.intervals import interval_tables
 from easyfl_ext.tools.reports.names import Names
 from easyfl_ext.tools.reports.results import Results, work_out
+from easyfl_ext.tools.reports.sample_answers import answer_tables
 from easyfl_ext.tools.reports.spreadsheet import as_csv, as_records
 from easyfl_ext.tools.reports.stored_runs import read_runs
 from easyfl_ext.tools.reports.study_tables import study_tables
@@ -123,6 +124,7 @@ def _tables(results: Results) -> list[ReportTable]:
         *build_tables(results),
         *interval_tables(results.study),
         *gain_tables(results),
+        *answer_tables(results.study),
     ]
 
 

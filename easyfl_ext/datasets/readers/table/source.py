@@ -61,6 +61,7 @@ class TableSource:
         if self.is_folder:
             check_limit(self.path, "bytes", sum(file.stat().st_size for file in files))
         options = {**form, "code_page": code_page, "numbers_repeats": numbers_repeats}
+        options["json_column"] = str(data.messages_column)
         self.tables = [read_table(file, expected, **options) for file in files]
         pages = list(dict.fromkeys(table.code_page for table in self.tables if table.code_page))
         #: The encoding of the first file that is not Unicode.

@@ -10,7 +10,7 @@ from easyfl_ext.datasets.readers.files import parse_json
 from easyfl_ext.datasets.readers.table_files.arrow import pa, pc
 from easyfl_ext.datasets.readers.table_files.delimited import find_encoding
 from easyfl_ext.datasets.readers.table_files.limits import LIMITS, check_limit, check_shape
-from easyfl_ext.datasets.readers.table_files.names import PADDING, check_distinct, clean_name, shown
+from easyfl_ext.datasets.readers.table_files.names import PADDING, check_distinct, clean_name, name_key, shown
 from easyfl_ext.datasets.readers.table_files.table import ReadOptions, Table
 from easyfl_ext.errors import DataError
 from easyfl_ext.types import Tree
@@ -31,6 +31,7 @@ def read_json_lines(stream: BinaryIO, options: ReadOptions) -> Table:
     check_shape(path, len(rows), len(keys))
     check_distinct(str(path), [clean_name(key) for key in keys])
     nested = [key for key in keys if any(isinstance(row.get(key), list | dict) for row in rows.values())]
+    nested = [key for key in nested if name_key(key) != name_key(options.json_column)]
     if nested:
         options.hints.append(f"Keys that hold lists or objects are left out: {', '.join(map(shown, nested))}.")
     stored_as, cells = {clean_name(key): key for key in keys if key not in nested}, {}
@@ -73,6 +74,6 @@ def _lines(stream: BinaryIO, options: ReadOptions) -> Iterator[str]:
         raise DataError(f"{options.path} cannot be read as {encoding} ({error}). Set data.encoding.") from None
 
 
-def _cell(value: str | bool | None) -> bytes:
+def _cell(value: object) -> bytes:
     # Half of an emoji, where a program has cut a text, has no UTF-8 and becomes a question mark.
-    return ("" if value is None else json.dumps(value) if isinstance(value, bool) else value).encode(errors="replace")
+    return ("" if value is None else value if isinstance(value, str) else json.dumps(value)).encode(errors="replace")

@@ -1,5 +1,6 @@
 """The one way in for every table file."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from easyfl_ext.datasets.readers.table_files.arrow import pa, pa_parquet
 from easyfl_ext.datasets.readers.table_files.delimited import read_delimited
 from easyfl_ext.datasets.readers.table_files.json_lines import is_json_lines, read_json_lines
 from easyfl_ext.datasets.readers.table_files.limits import check_limit, check_shape
-from easyfl_ext.datasets.readers.table_files.names import check_distinct, clean_name
+from easyfl_ext.datasets.readers.table_files.names import check_distinct, clean_name, name_key
 from easyfl_ext.datasets.readers.table_files.table import ReadOptions, Table
 from easyfl_ext.datasets.readers.table_files.workbook import read_workbook
 from easyfl_ext.errors import ConfigError, DataError
@@ -86,4 +87,8 @@ def _read_parquet(stream: BinaryIO, options: ReadOptions) -> Table:
     except (pa.ArrowException, OSError, UnicodeError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise DataError(f"{path} is a damaged or incomplete Parquet file ({reason}). Export it again.") from None
-    return Table(options, {name: content[stored_as[name]] for name in selected})
+    cells = {name: content[stored_as[name]] for name in selected}
+    for name, column in cells.items():
+        if name_key(name) == name_key(options.json_column) and pa.types.is_nested(column.type):
+            cells[name] = pa.chunked_array([[json.dumps(cell, default=str) for cell in column.to_pylist()]])
+    return Table(options, cells)

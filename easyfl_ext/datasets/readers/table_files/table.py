@@ -42,6 +42,7 @@ class ReadOptions:
     missing_values: Codes = ()  # Codes that stand for a missing value, such as -200.
     real_values: Sequence[str] = ()  # Cells that mean what they say, whatever they look like.
     code_page: str = ""  # Takes the place of the guess, unless the file is Unicode.
+    json_column: str = ""  # Its lists and objects are read as their JSON, where others' are left out.
     is_list: bool = False  # One column will do, so spaces are part of a cell.
     numbers_repeats: bool = False  # A name that the header repeats becomes NAME.1, NAME.2 and so on, as in pandas.
     hints: list[str] = field(default_factory=list)  # The guesses so far that could explain a column not being found.
