@@ -52,6 +52,7 @@ class TurnEnvironment:
     #: Where batches may be channels-last: the module classes that have been tried on such.
     channels_last_classes: frozenset[str] | None = None
     mixed_precision: bool = False
+    uses_onednn: bool = False
     #: Whether the user's own classes are in play, so that their pickled objects may be read.
     may_unpickle: bool = False
     #: Whether a server might ask a client for its last `train_loss` and `train_time`.

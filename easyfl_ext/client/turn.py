@@ -95,6 +95,7 @@ class Turn:
             is_masked=runtime.is_masked,
             channels_last=runtime.uses_channels_last(download),
             mixed_precision=runtime.mixed_precision,
+            uses_onednn=runtime.uses_onednn,
             lane=lane,
         )
         # A visit may be on a thread that signals do not reach.

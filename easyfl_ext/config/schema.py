@@ -205,6 +205,7 @@ class ExecutionConfig:
     workers: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
     threads: int | None = option(None, at_least=1, aliases={"auto": None, 0: None})
     batched: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
+    kernel: str = option("auto", choices=("auto", "torch", "onednn"))
     graphs: Any = option("auto", choices=("auto", True, False), aliases={"on": True, "off": False})
     lanes: int | None = option(None, at_least=1, at_most=32, aliases={"auto": None, 0: None})
     address: str = option("", aliases={None: ""})

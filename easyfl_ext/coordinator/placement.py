@@ -26,6 +26,7 @@ from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.state_store import StateStore
 from easyfl_ext.torch_internals import CAN_TRACE
 from easyfl_ext.training.fast import cuda
+from easyfl_ext.training.fast.products import gains_from_onednn
 from easyfl_ext.training.fast.state_watcher import StateWatcher
 from easyfl_ext.training.numerics import allowed_cores, local_device, resolve_device
 from easyfl_ext.training.optimizers import check_optimizer
@@ -58,6 +59,9 @@ def resolve_execution(plan: RunPlan) -> None:
     if execution.threads is None:
         # A cluster's nodes need not be like this machine, and one thread a worker fits any.
         execution.threads = 1 if execution.address else max(1, allowed_cores() // plan.cohort)
+    if execution.kernel == "auto" and not predates(3):
+        is_on_this_cpu = conf.device == "cpu" and not execution.address
+        execution.kernel = "onednn" if is_on_this_cpu and gains_from_onednn(plan.model) else "torch"
     check_optimizer(plan.model, as_settings(as_tree(conf.client.optimizer)))
     if plan.sites is not None:
         return
@@ -112,6 +116,7 @@ def build_runtime(plan: RunPlan, states: StateStore) -> ClientRuntime:
         skips_errors=conf.server.on_client_error == "skip",
         turn_timeout=conf.server.turn_timeout,
         channels_last_classes=own_classes(plan.model) if uses_channels_last(plan) else None,
+        uses_onednn=conf.execution.kernel == "onednn" and conf.device == "cpu",
         mixed_precision=conf.execution.mixed_precision,
         may_unpickle=plan.has_own_classes,
         keeps_train_record=not is_self_contained(plan.server_class),

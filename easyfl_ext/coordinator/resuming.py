@@ -43,7 +43,7 @@ FREE_KEYS = (
     *("tracking.sinks", "tracking.sink_args.", "privacy.log_raw_figures", "data.real_values"),
 )
 #: Keys that change rounding alone.
-ROUNDING_KEYS = ("device", "execution.threads", "execution.batched")
+ROUNDING_KEYS = ("device", "execution.threads", "execution.batched", "execution.kernel")
 
 
 def stored_config(folder: RunFolder, overrides: Source) -> tuple[DictConfig, DictConfig, list[str]]:

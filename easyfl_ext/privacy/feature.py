@@ -95,7 +95,7 @@ class Privacy(Feature):
 
     def check_resume(self, before: DictConfig) -> None:
         if before.privacy.epsilon is not None:
-            guarantee.check_resume(before, self.conf, "privacy", "data", "execution.batched")
+            guarantee.check_resume(before, self.conf, "privacy", "data", "execution.batched", "execution.kernel")
 
     @property
     def state(self) -> Tree:

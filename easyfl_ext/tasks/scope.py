@@ -32,6 +32,7 @@ class TurnScope:
     loaded: int = 0
     channels_last: bool = False
     mixed_precision: bool = False
+    uses_onednn: bool = False
     shuffles: int = 0
     #: The batches that the step loop has trained on.
     batches: int = 0

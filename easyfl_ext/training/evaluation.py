@@ -13,6 +13,7 @@ from easyfl_ext.tasks import Objective
 from easyfl_ext.tasks.nested import Batch, Target, Value, list_tensors
 from easyfl_ext.tasks.scope import turn_scope
 from easyfl_ext.training.batches import as_pair, batch_mover, sample_count
+from easyfl_ext.training.fast.products import chosen_kernel
 from easyfl_ext.training.fast.replay import Program, not_replayed, own_copy
 from easyfl_ext.training.step import model_obstacle, models_code, models_key
 from easyfl_ext.types import Device
@@ -66,7 +67,8 @@ def _forward_of(model: nn.Module, objective: Objective) -> Callable[[tuple[objec
     """A function of (inputs,), or of (inputs, target) for a model that takes both."""
 
     def forward(given: tuple[object, ...]) -> object:
-        return objective.call(model, *cast(Batch, given))
+        with chosen_kernel():
+            return objective.call(model, *cast(Batch, given))
 
     scope = turn_scope()
     lane = scope.lane

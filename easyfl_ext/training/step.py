@@ -16,6 +16,7 @@ from easyfl_ext.tasks.scope import TurnScope
 from easyfl_ext.torch_internals import foreach_add_
 from easyfl_ext.training.batches import autocast, batch_mover, sample_count
 from easyfl_ext.training.fast.lanes import Lane
+from easyfl_ext.training.fast.products import chosen_kernel
 from easyfl_ext.training.fast.replay import Program, Replay, not_replayed, own_copy
 from easyfl_ext.training.fast.reused_models import KeptModel
 from easyfl_ext.training.optimizers import KeptUpdater, Updater
@@ -156,7 +157,7 @@ class Stepper:
         step, sizes, shares = self._step, list(map(self._step.count, batches)), []
         self._updater.zero_grad()
         for batch, variant, size in zip(batches, variants, sizes, strict=True):
-            with autocast(step.device):
+            with autocast(step.device), chosen_kernel():
                 loss = step.loss(batch, variant, self._updater.rate())
             self._scope.metrics.add(LOSS, loss, size)
             shares.append(loss if len(batches) == 1 else loss * (size / _at_least_one(sum(sizes))))

@@ -254,6 +254,7 @@ class SliceJob(Job[Metrics]):
         samples = getattr(runtime.device_data, instruction.split).samples()
         batches = map(samples.fetch, torch.arange(self.start, self.stop).split(self.batch_size))
         scope = TurnScope((), channels_last=runtime.uses_channels_last(download), warnings=runtime.engine.warnings)
+        scope.uses_onednn = runtime.uses_onednn
         with runtime.engine.lane(0).occupied() as scope.lane, scope.entered():
             seed_globals(runtime.seed, "evaluate", instruction.split, self.start)
             try:

@@ -24,7 +24,7 @@ from easyfl_ext.tools.reports.stored_runs import Fold, StoredRun, Unstarted, rep
 from easyfl_ext.tools.reports.versions import Versions, code_columns, data_versions
 
 #: Keys that change rounding alone. A run chooses them by the machine.
-_BY_MACHINE = ("device", "execution.threads")
+_BY_MACHINE = ("device", "execution.threads", "execution.kernel")
 #: Keys beside the `data` section that change what the test figures are figures of.
 _PROBLEM_KEYS = ("client.tasks", "client.task_str", "client.task_weights", "client.rotate_loss", "test_method")
 #: Keys that set what a method is up against. Their easiest value is no achievement of tuning.
