@@ -13,11 +13,12 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from easyfl_ext.algorithms.statistics import histograms, tables
+from easyfl_ext.algorithms.statistics import histograms
 from easyfl_ext.algorithms.statistics.model import Column, LinearModel
 from easyfl_ext.algorithms.statistics.sums import SumsClient, SumsServer, are_few, unusual_rows
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError, suggest
+from easyfl_ext.tracking import study_text
 from easyfl_ext.training import turn_scope
 from easyfl_ext.types import Tree
 
@@ -80,7 +81,7 @@ class DescribeClient(SumsClient):
                 key: torch.stack([_moments(own, part) for part in parts]) for key, (own, parts) in entries.items()
             }
             return {"moments": moments, "sizes": {name: own for name, own in sizes.items() if name != BY}}
-        answer = {"histograms": dict(self._histograms(entries)), "far_off": self._far_off(columns, values)}
+        answer: Tree = {"histograms": dict(self._histograms(entries)), "far_off": self._far_off(columns, values)}
         answer["moved_rows"] = scope.min_count - 1
         if model.is_survival:
             intervals = histograms.intervals(model.target.mean, model.target.unit, self.conf.describe.interval)
@@ -182,7 +183,7 @@ class DescribeServer(SumsServer):
 
     @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
-        return tables.as_text(summary)
+        return study_text(summary)
 
     def advance(self, sums: Tree) -> bool:
         stage = self.broadcast["stage"]

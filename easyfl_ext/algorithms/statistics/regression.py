@@ -10,12 +10,13 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.nn import functional
 
-from easyfl_ext.algorithms.statistics import coefficients, newton, tables
+from easyfl_ext.algorithms.statistics import coefficients, newton
 from easyfl_ext.algorithms.statistics.likelihoods import LIKELIHOODS
 from easyfl_ext.algorithms.statistics.model import LinearModel
 from easyfl_ext.algorithms.statistics.sums import SumsClient, SumsServer, are_few, unusual_rows
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError, DataError, suggest
+from easyfl_ext.tracking import study_text
 from easyfl_ext.training import turn_scope
 from easyfl_ext.types import Tree
 
@@ -158,11 +159,11 @@ class GLMServer(SumsServer):
 
     @classmethod
     def describe(cls, summary: Mapping[str, Any]) -> str:
-        return tables.as_text(summary)
+        return study_text(summary)
 
     def advance(self, sums: Tree) -> bool:
         model, family, is_first = self.model, self.family(self.model, self.conf), "counts" in sums
-        counts = self.broadcast.setdefault("counts", sums.get("counts"))
+        counts: Tree = self.broadcast.setdefault("counts", sums.get("counts", {}))
         if is_first:
             _require_rows(model, counts)
         references = coefficients.reference_levels(model, counts["held"], self.conf[self.section].reference)

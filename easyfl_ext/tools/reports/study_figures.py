@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 from matplotlib.ticker import LogLocator
 
-from easyfl_ext.algorithms.statistics.coefficients import INTERCEPT
-from easyfl_ext.algorithms.statistics.tables import FAMILIES, shown_estimate
 from easyfl_ext.tools.reports import figure_style
 from easyfl_ext.tools.reports.document import Picture
 from easyfl_ext.tools.reports.figure_style import as_picture, shorten
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.study_tables import statistics_of
+from easyfl_ext.tracking.studies import FAMILIES, shown_estimate
 from easyfl_ext.types import Tree
 
 _MOST_TERMS, _MOST_CURVES = 60, 10
@@ -26,6 +25,8 @@ def study_pictures(study: Study) -> Iterator[Picture]:
     numbers = itertools.count(1)
     for note, summary in statistics_of(study, "kaplan_meier", "table_one"):
         found, sites = summary["kaplan_meier"], summary["table_one"]["sites"]
+        if summary["table_one"]["moved_rows"]:
+            note = f"Sites have joined neighbouring times, and one with few events is left out. {note}"
         pooled = [group for group in found["curves"] if group not in sites]
         by_site = [group for group in found["curves"] if group in sites]
         for groups in filter(None, [pooled[1:] or pooled, by_site * (len(by_site) > 1)]):
@@ -37,7 +38,7 @@ def _numbered(name: str, number: int) -> str:
 
 
 def _forest(summary: Tree, name: str, note: str, study: Study) -> Picture:
-    fit, terms = summary["fit"], [term for term in summary["coefficients"] if term != INTERCEPT]
+    fit, terms = summary["fit"], [term for term in summary["coefficients"] if term != "(intercept)"]
     (title, measure), is_ratio, shown = FAMILIES[fit["family"]], fit["family"] != "linear", terms[:_MOST_TERMS]
     figure, (panel,) = figure_style.panels(1, height=0.7 + 0.16 * len(shown))
     ends = []

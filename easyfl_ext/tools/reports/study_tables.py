@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from easyfl_ext.algorithms.statistics.tables import tables_of
-from easyfl_ext.tools.reports.document import Number, ReportTable
+from easyfl_ext.tools.reports.document import Cell, Number, ReportTable
 from easyfl_ext.tools.reports.grouping import Study
+from easyfl_ext.tracking.studies import tables_of
 from easyfl_ext.types import Tree
 
 
@@ -23,7 +23,7 @@ def study_tables(study: Study) -> Iterator[ReportTable]:
     for keys in (("table_one", "kaplan_meier"), ("coefficients", "fit")):
         for note, summary in statistics_of(study, *keys):
             for table in tables_of(summary):
-                rows = [[label, *map(Number, cells)] for label, *cells in table.rows]
+                rows: list[list[Cell]] = [[label, *map(Number, cells)] for label, *cells in table.rows]
                 yield ReportTable(
                     table.title, table.header, rows, [*table.notes, *filter(None, [note])], table.findings
                 )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from easyfl_ext.tracking import table
+from easyfl_ext.tracking.console import table
 from easyfl_ext.types import Tree
 
 #: By family, the regression's name and what it estimates.
@@ -40,7 +40,12 @@ def tables_of(summary: Mapping[str, Any]) -> Iterator[TextTable]:
             yield _survival(summary["kaplan_meier"], found)
 
 
-def as_text(summary: Mapping[str, Any]) -> str:
+def study_text(summary: Mapping[str, Any]) -> str:
+    """A summary's `coefficients`, `table_one` and `kaplan_meier` as tables.
+
+    Args:
+        summary: that of a run of `describe`, `glm` or `cox`.
+    """
     parts = ([own.title, table(own.header, own.rows), *own.notes, *own.findings] for own in tables_of(summary))
     return "\n\n".join("\n".join(lines) for lines in parts)
 
@@ -134,7 +139,7 @@ def _moved(table_one: Tree, what: str) -> list[str]:
 
 def _survival(found: Tree, table_one: Tree) -> TextTable:
     curves, sizes = found["curves"], table_one["rows"]
-    times = max((curve["times"] for curve in curves.values()), key=len, default=[])
+    times: list[float] = max((curve["times"] for curve in curves.values()), key=len, default=[])
     stride = max(1, math.ceil(len(times) / _TIMES / 5) * 5 if len(times) > 2 * _TIMES else 1)
     rows = [
         [
