@@ -163,7 +163,7 @@ class GLMServer(SumsServer):
 
     def advance(self, sums: Tree) -> bool:
         model, family, is_first = self.model, self.family(self.model, self.conf), "counts" in sums
-        counts: Tree = self.broadcast.setdefault("counts", sums.get("counts", {}))
+        counts = self.broadcast["counts"] = sums["counts"] if is_first else self.broadcast["counts"]
         if is_first:
             _require_rows(model, counts)
         references = coefficients.reference_levels(model, counts["held"], self.conf[self.section].reference)
