@@ -37,8 +37,8 @@ SETTINGS = {
 }
 SKEWS = [0.1, 0.5]
 RATE, RATES, NEARBY = "client.optimizer.lr", [0.03, 0.1, 0.3], (0.5, 1.5, 2)
-#: For several tasks, for ratings, and for a pretrained model's adapters.
-OTHER_USES = ("describe", "glm", "cox", "mas", "sgdmf", "ffalora", "fedexlora", "fedhca2", "matfl")
+#: For statistics, several tasks, ratings, a pretrained model's adapters, and other topologies.
+OTHER_USES = ("describe", "glm", "cox", "mas", "sgdmf", "ffalora", "fedexlora", "fedhca2", "matfl", "cyclic", "gossip")
 #: Each algorithm's most telling key, with three values beside the one that it starts from.
 OWN_KEYS: dict[str, tuple[str, list[float]]] = {
     "apfl": ("apfl.alpha", [0.1, 0.25, 0.75]),

@@ -20,7 +20,7 @@ from easyfl_ext.privacy.gate import Gate
 from easyfl_ext.storage.files import writing
 from easyfl_ext.storage.run_folder import RunFolder
 from easyfl_ext.tools import evaluate, export, predict
-from easyfl_ext.tools.reports import report
+from easyfl_ext.tools.reports import Report, report
 from easyfl_ext.tools.sweeps import sweep
 from easyfl_ext.tracking.console import run_logging, table
 from easyfl_ext.tracking.journal import EVENTS_PREFIX
@@ -74,7 +74,8 @@ def _data(options: argparse.Namespace) -> None:
     print(overview.describe(data))
     with writing(Path(options.out)):
         overview.draw(data, options.out)
-    print(f"Drawn in {options.out}")
+        samples = overview.draw_samples(data, options.out)
+    print(f"Drawn in {options.out}" + (f", with some clients' images in {samples}" if samples else ""))
 
 
 def _predict(options: argparse.Namespace) -> None:
@@ -138,7 +139,10 @@ def _sweep(options: argparse.Namespace) -> int:
     files, grid = split_config(options.config)
     result = sweep(read_layers(*files), grid, options.jobs, trust=options.trust, shard=options.shard)
     if len(result.failed) < len(result.runs):
-        print(f"To compare the runs:\n  easyfl-ext report {shlex.quote(from_here(result.folder))}")
+        if options.report:
+            _show_report(report(result.folder))
+        else:
+            print(f"To compare the runs:\n  easyfl-ext report {shlex.quote(from_here(result.folder))}")
     if result.failed:
         names = "".join(f"\n  {from_here(run.run_dir)}" for run in result.failed)
         count = f"{len(result.failed)} of {len(result.runs)}"
@@ -149,7 +153,10 @@ def _sweep(options: argparse.Namespace) -> int:
 def _report(options: argparse.Namespace) -> None:
     questions = {name: getattr(options, name) for name in ("tune", "by", "per", "over", "target", "against", "pool")}
     questions |= {"names": dict(options.name), "columns": options.columns}
-    made = report(options.folders, options.out, options.metric, not options.no_figures, **questions)
+    _show_report(report(options.folders, options.out, options.metric, not options.no_figures, **questions))
+
+
+def _show_report(made: Report) -> None:
     # A console that lacks ± or † gets a stand-in, not a traceback.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(made.text.encode(encoding, "replace").decode(encoding))

@@ -68,7 +68,7 @@ def _add_commands(add: AddCommand) -> None:
     resume.add_argument("config", nargs="*", help="key=value overrides, such as server.rounds=200")
     _add_trust(resume)
     add("list", "name the algorithms, models, data sets, tasks and codecs")
-    data = add("data", "print and draw the clients' sizes and label mix")
+    data = add("data", "print and draw the clients' sizes and label mix, and some of their images")
     data.add_argument("config", nargs="*", help=CONFIG_HELP)
     data.add_argument("--out", default="partition.png", help="where the picture goes (default: %(default)s)")
     command = add("predict", "write a table run's predictions for a file's rows")
@@ -104,6 +104,7 @@ def _add_commands(add: AddCommand) -> None:
     sweeping.add_argument(
         "--shard", type=_shard, default=(0, 1), metavar="I/N", help="run the I-th of N parts of the grid, from 0"
     )
+    sweeping.add_argument("--report", action="store_true", help="then write the folder's report, with its defaults")
     _add_trust(sweeping)
     reporting = add("report", "compare runs over their seeds, in tables and figures")
     reporting.add_argument("folders", nargs="+", metavar="DIR", help="a folder that holds runs, at any depth")

@@ -129,6 +129,9 @@ EFFECTS = (
         lambda run: bool(run.conf.data.event_column) or run.data is None,
     ),
     Effect(
+        ("data.skew_strength",), ("data.feature_skew",), "data.feature_skew", lambda run: run.conf.data.feature_skew
+    ),
+    Effect(
         ("data.alpha",),
         ("data.split_type",),
         "data.split_type=dir or quantity",

@@ -90,6 +90,8 @@ class DataConfig:
     unseen_clients: Any = option(None, holds_names=True)
     unseen_turns: int = option(5, at_least=1)
     tasks_per_client: int | None = option(None, at_least=1)
+    feature_skew: str | None = option(None, choices=("rotation", "noise", "colour"))
+    skew_strength: float = option(1.0, above=0, at_most=2)
     image_size: int | None = option(None, at_least=4)
     image_bits: int | None = option(None, at_least=1, at_most=32)
     augment: bool | None = None

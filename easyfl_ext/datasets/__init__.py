@@ -8,6 +8,7 @@ from easyfl_ext.datasets.partition import client_id
 from easyfl_ext.datasets.readers import image_folder, leaf, molecules, table, taskonomy, text  # noqa: F401
 from easyfl_ext.datasets.readers.table.source import file_form
 from easyfl_ext.datasets.samples import TensorSamples
+from easyfl_ext.datasets.skew import transformed_by_client
 from easyfl_ext.datasets.user_data import FederatedTensorDataset, FederatedTorchDataset
 from easyfl_ext.easyfl.datasets import FederatedImageDataset, data_simulation
 from easyfl_ext.tasks.nested import Batch, Inputs, Target
@@ -30,4 +31,5 @@ __all__ = [
     "consecutive_rows",
     "data_simulation",
     "file_form",
+    "transformed_by_client",
 ]

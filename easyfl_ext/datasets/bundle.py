@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.holdout import RowKeys
@@ -52,6 +53,8 @@ class DataBundle:
     #: The samples of `data.unseen_clients`: those that are tested, and any on which they first fit personal models.
     unseen_test: FederatedDataset | None = None
     unseen_train: FederatedDataset | None = None
+    #: What `transformed_by_client` sets. It acts once the rows are divided.
+    client_transform: Callable[[Tensor, str], Tensor] | None = None
 
     def distinct_splits(self) -> list[FederatedDataset]:
         """Every split that it has, once."""

@@ -122,6 +122,13 @@ class IndexedDataset(FederatedDataset):
         # An evaluation asks once for each slice of the set.
         return torch.cat(list(self.rows.values()))
 
+    def owners(self) -> Tensor:
+        """For each row of the pool, its client's place in `users`, or -1."""
+        owners = torch.full((len(self.pool),), -1)
+        sizes = torch.tensor([len(rows) for rows in self.rows.values()])
+        owners[torch.cat(list(self.rows.values()))] = torch.repeat_interleave(sizes)
+        return owners
+
     def move_to(self, device: torch.device) -> FederatedDataset:
         pool = self.pool.move_to(device)
         if pool is self.pool:

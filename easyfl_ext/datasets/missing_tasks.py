@@ -44,10 +44,9 @@ def deal_tasks(data: DataBundle, tasks: Sequence[str], each: int, seed: int) -> 
         if split is None or not any(cid in numbers for cid in split.users):
             return split
         indexed = as_indexed(split, "data.tasks_per_client")
-        owners = torch.full((len(indexed.pool),), len(clients))
-        sizes = torch.tensor([len(rows) for rows in indexed.rows.values()])
-        places = torch.tensor([numbers.get(cid, len(clients)) for cid in indexed.rows])
-        owners[torch.cat(list(indexed.rows.values()))] = places.repeat_interleave(sizes)
+        owners = torch.tensor([*(numbers.get(cid, len(clients)) for cid in indexed.rows), len(clients)])[
+            indexed.owners()
+        ]
         indexed.pool = _DealtSamples(indexed.pool, owners, dict(zip(tasks, held.T, strict=True)))
         return indexed
 

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset
 from easyfl_ext.datasets.missing_tasks import task_shares
 from easyfl_ext.datasets.samples import SubsetSamples
+from easyfl_ext.datasets.skew import are_images
 from easyfl_ext.errors import ConfigError, StorageError
 from easyfl_ext.seeding import seeded
 from easyfl_ext.tasks import Objective
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 _LISTED_CLIENTS = 20
 _LISTED_CLASSES = 5
+#: So many clients show so many images each.
+_SHOWN = 8
 _DRAWN_CLIENTS = 100
 _MEASURED_CLIENTS = 10_000
 _CLASSES_IN_LEGEND = 20
@@ -63,7 +66,38 @@ def describe(bundle: DataBundle) -> str:
 
 def draw(bundle: DataBundle, path: str | Path) -> None:
     """Save a bar for each of the first clients, stacked by class. The suffix picks the format."""
-    figure = plot(outline(bundle, may_read_samples=True))
+    _save(plot(outline(bundle, may_read_samples=True)), path)
+
+
+def draw_samples(bundle: DataBundle, path: str | Path) -> Path | None:
+    """Where the inputs are images, save a row of them for each of the first clients, in a file beside `path`."""
+    from matplotlib.figure import Figure
+
+    train, shown = bundle.train, {}
+    with seeded("samples"):
+        for cid in filter(train.size, _first_clients(train, _SHOWN)):
+            rows = torch.randperm(train.size(cid))[:_SHOWN]
+            inputs = [batch[0] for _, batch in train.samples(cid).scan(rows, 1)]
+            if not all(map(are_images, inputs)):
+                return None
+            shown[cid] = [cast(torch.Tensor, x)[0].float() for x in inputs]
+    if not shown:
+        return None
+    # One scale for all, or a tint would not show.
+    low, high = torch.cat([image.flatten() for images in shown.values() for image in images]).aminmax()
+    figure = Figure((_SHOWN + 1.2, len(shown)), layout="constrained")
+    for row, (cid, images) in zip(figure.subplots(len(shown), _SHOWN, squeeze=False), shown.items(), strict=True):
+        row[0].set_ylabel(_printable(cid, 16), rotation=0, ha="right", va="center", parse_math=False)
+        for axes in row:
+            axes.set(xticks=[], yticks=[], frame_on=False)
+        for axes, image in zip(row, images, strict=False):
+            pixels = (image[:3].movedim(0, -1) if len(image) >= 3 else image[0]) - low
+            axes.imshow((pixels / ((high - low) or 1)).numpy(), cmap="gray", vmin=0, vmax=1)
+    _save(figure, file := Path(path).with_stem(f"{Path(path).stem}_samples"))
+    return file
+
+
+def _save(figure: "Figure", path: str | Path) -> None:
     file, formats = Path(path).expanduser(), figure.canvas.get_supported_filetypes()
     if file.suffix[1:].lower() not in formats:
         raise ConfigError(f"Cannot tell the picture's format from the name {file.name!r}. Use .png, .svg or .pdf.")

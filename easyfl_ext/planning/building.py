@@ -14,7 +14,7 @@ from easyfl_ext.client.base import BaseClient
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.conflicts import noting, refuse
-from easyfl_ext.datasets import unseen
+from easyfl_ext.datasets import skew, unseen
 from easyfl_ext.datasets.arrange import arrange
 from easyfl_ext.datasets.bundle import DataBundle, DataSpec
 from easyfl_ext.datasets.hub import Pretrained, names_pretrained
@@ -152,13 +152,15 @@ def _divide(
     data: DataBundle, conf: DictConfig, needs_client_test: bool, partition_file: Path | None, adapts: bool
 ) -> tuple[DataBundle, Partition | None]:
     with seeded(conf.seed, "partition"):
-        has_unseen = unseen.is_asked_for(conf)
-        divided, partition = arrange(data, conf, needs_client_test or has_unseen, partition_file)
+        has_unseen, is_skewed = unseen.is_asked_for(conf), skew.is_skewed(data, conf)
+        divided, partition = arrange(data, conf, needs_client_test or has_unseen or is_skewed, partition_file)
         if has_unseen:
             divided = unseen.set_aside(divided, partition, conf, adapts)
         divided = unseen.finish_division(divided)
         if data.after_division and not is_built_in(getattr(data.after_division, "func", data.after_division)):
             divided = replace(divided, is_fitted=True)
+        if is_skewed:
+            divided = skew.skewed(replace(divided, client_transform=data.client_transform), conf, partition)
     return divided, partition
 
 

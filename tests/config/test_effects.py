@@ -74,7 +74,7 @@ def test_a_key_is_refused_where_it_is_idle_and_only_there(key, value, idle, read
 def test_the_table_names_real_keys_and_every_built_in_data_set():
     conf = load_config({"algorithm": "mas", "attack": {}, "clock": {}, "privacy.epsilon": None})
     for key in {key for effect in EFFECTS for key in effect.keys}:
-        section = conf
+        section = load_config({"algorithm": "gossip"}) if key.startswith("gossip.") else conf
         for name in key.split("."):
             section = section[name]
     assert READERS.keys() == set(registry.datasets)

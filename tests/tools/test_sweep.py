@@ -1,10 +1,12 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 
 import psutil
 import pytest
@@ -17,7 +19,8 @@ import easyfl_ext
 from easyfl_ext import BaseServer, ConfigError, DataError, sweep
 from easyfl_ext.cli import main
 from easyfl_ext.tools.sweeps.grid import points_of
-from tests.support import BASE, assert_identical, has_ended, register_problem, run, wait_until
+from tests.docs.test_docs import blocks
+from tests.support import BASE, REPOSITORY, assert_identical, has_ended, register_problem, run, wait_until
 
 CONF = {**BASE, "server.rounds": 2, "client.batch_size": 20}
 
@@ -215,7 +218,8 @@ SCRIPT = """
 import os, sys, time
 sys.path.insert(0, {tests!r})
 import easyfl_ext
-from tests.support import BASE, register_problem
+from tests.docs.test_docs import blocks
+from tests.support import BASE, REPOSITORY, register_problem
 
 class Mine(easyfl_ext.BaseServer):
     code_version = 1
@@ -295,7 +299,8 @@ OVERLAPPING = """
 import os, sys, time
 sys.path.insert(0, {tests!r})
 import easyfl_ext
-from tests.support import BASE, register_problem
+from tests.docs.test_docs import blocks
+from tests.support import BASE, REPOSITORY, register_problem
 
 class Mine(easyfl_ext.BaseServer):
     code_version = 1
@@ -360,3 +365,16 @@ def test_a_hooks_own_exception_reaches_the_caller_and_the_run_can_go_on():
     result = easyfl_ext.resume("runs/stopped")
     frame = result.to_frame()
     assert frame["round"].tolist() == [0, 1, 2] and frame["test/loss"].iloc[-1] == result.metrics["test/loss"]
+
+
+@pytest.mark.slow
+def test_the_guides_slurm_script_shares_out_its_grid():
+    (script,) = (block for block in blocks(REPOSITORY / "docs/guides/sweeps.md", "bash") if "#SBATCH" in block)
+    Path("study.yaml").write_text(json.dumps({**CONF, "server.rounds": 1}))
+    register_problem()
+    first, last = map(int, re.search(r"--array=(\d+)-(\d+)", script).groups())
+    for task in range(first, last + 1):
+        line = Template(script.replace("\\\n", "")).substitute(SLURM_ARRAY_TASK_ID=task, SLURM_CPUS_PER_TASK=1)
+        assert main([*shlex.split(line, comments=True)[1:], *["--report"] * (task == last)]) == 0
+        assert len(list(Path("runs/array").glob("*/model.safetensors"))) == (2, 4, 5, 6)[task]
+    assert "Finished runs: 6" in Path("runs/array/report/report.md").read_text(encoding="utf-8")

@@ -137,6 +137,9 @@ def _is_best(study: Study, row: Row, rows: list[Row], metric: str) -> bool:
         if metric in other.scores and math.isfinite(other.scores[metric].mean)
         if other.tested_on == row.tested_on and study.same_conditions(row.values, other.values)
     }
+    # Of an unseen client's rows, some algorithms then test all and others a part.
+    if metric.startswith("unseen/") and row.group and row.group.settings.get("data.train_test_split"):
+        return False
     is_contest = way is not None and row in means and len(set(means.values())) > 1
     return is_contest and means[row] == (max if way == "max" else min)(means.values())
 
