@@ -44,6 +44,11 @@ print((marks[-1] - marks[1]) / (len(marks) - 2))
 """
 
 
+def unpack(commit: str, folder: str) -> None:
+    archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, check=True, capture_output=True)
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+
+
 def seconds_a_round(trees: list[Path], workload: str) -> list[float]:
     command, pipe = [sys.executable, "-c", PROGRAM, workload, str(ROUNDS[workload])], subprocess.PIPE
     runs = [
@@ -66,8 +71,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(ROUNDS), default=list(ROUNDS))
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as earlier:
-        archive = subprocess.run(["git", "archive", options.commit], cwd=REPOSITORY, check=True, capture_output=True)
-        subprocess.run(["tar", "-x"], cwd=earlier, input=archive.stdout, check=True)
+        unpack(options.commit, earlier)
         for workload in options.workloads:
             pairs = [seconds_a_round([Path(earlier), REPOSITORY], workload) for _ in range(3)]
             ratios = sorted(now / then for then, now in pairs)

@@ -27,9 +27,9 @@ REMEMBERED_CLIENTS = 10_000
 
 def is_self_contained(cls: type) -> bool:
     """Whether each of the methods that it adds to the framework's is vouched for by `self_contained = True`."""
-    members = inspect.getmembers(cls, lambda member: inspect.isroutine(member) or isinstance(member, property))
-    methods = [name for name, _ in members if name == "__init__" or not name.startswith("__")]
-    return not lacks_consent(cls, "self_contained", methods)
+    names = [name for name in dir(cls) if name == "__init__" or not name.startswith("__")]
+    members = [getattr(cls, name, None) for name in lacks_consent(cls, "self_contained", names)]
+    return not any(inspect.isroutine(member) or isinstance(member, property) for member in members)
 
 
 @dataclass(kw_only=True)

@@ -189,7 +189,9 @@ def privacy_unit(conf: DictConfig) -> str:
 def as_tree(conf: DictConfig) -> Tree:
     """What `OmegaConf.to_container` gives, several times faster. A round asks often."""
     if type(conf) is not DictConfig or not len(conf):
-        return cast(Tree, OmegaConf.to_container(conf))
+        # Most are empty. Only its text tells such a one from one that is None, missing or a reference.
+        empty = {"{}": {}, "[]": []}.get(repr(conf))
+        return cast(Tree, OmegaConf.to_container(conf) if empty is None else empty)
     items = cast(list[tuple[str, Any]], conf.items_ex(resolve=False))
     return {
         key: as_tree(value) if type(value) not in _SCALARS and OmegaConf.is_config(value) else value

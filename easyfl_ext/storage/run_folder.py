@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -277,9 +278,14 @@ def _parsed_config(file: Path, text: str) -> Tree:
     return read_source(file)
 
 
-@functools.lru_cache(64)
 def _loaded_config(text: str) -> Tree:
     """What a run wrote is plain YAML, which needs none of the slow care that a typed file does. Change only a copy."""
+    # Runs have most of their sections in common. Each begins a line with its key, and indents whatever it holds.
+    return {key: value for part in re.split(r"(?<=\n)(?=\w)", text) for key, value in _loaded_section(part).items()}
+
+
+@functools.lru_cache(256)
+def _loaded_section(text: str) -> Tree:
     return yaml.load(text, _SafeLoader)
 
 
