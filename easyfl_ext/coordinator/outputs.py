@@ -109,7 +109,7 @@ class Outputs:
             "algorithm": conf.algorithm,
             **({"displaced_by": displaced} if (displaced := displacing_classes(conf)) else {}),
             **({DECODERS: paths} if (paths := numbered_decoders(self._driver.model)) else {}),
-            KEPT: self._driver.download().layout.local,
+            KEPT: self._driver.layout_of(self._driver.model).local,
             "rounds": board.rounds,
             "stopped_by": board.stopped_by or None,
             "metrics": board.last,

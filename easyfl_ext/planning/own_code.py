@@ -98,7 +98,8 @@ def _digest(kind: str, entries: list[object]) -> str:
 
 
 def _own_entries(conf: DictConfig, more_tasks: Iterable[str] = ()) -> Entries:
-    names = {*conf.client.tasks, *conf.data.targets, *conf.data.target_types.values(), *more_tasks}
+    data = conf.data
+    names = {*conf.client.tasks, *data.targets, *data.target_types.values(), *more_tasks}
     found = [registry.tasks.named[name] for name in sorted(names) if name in registry.tasks]
     rule = registry.aggregations.named.get(conf.server.aggregation_strategy)
     entries: Entries = {
@@ -108,11 +109,11 @@ def _own_entries(conf: DictConfig, more_tasks: Iterable[str] = ()) -> Entries:
     for kind, entry in {
         "client": class_in_use(registry.clients, conf),
         "server": class_in_use(registry.servers, conf),
-        "attack": registry.attacks.named.get(conf.attack.get("type")) if conf.get("attack") else None,
+        "attack": registry.attacks.named.get(conf.attack.get("type")) if "attack" in conf and conf.attack else None,
         "codec": registry.codecs.named.get(conf.compression.upload),
     }.items():
         entries[kind] = [] if entry is None or is_built_in(entry) else [entry]
-    for kind, known, name in (("model", registry.models, conf.model), ("data", registry.datasets, conf.data.dataset)):
+    for kind, known, name in (("model", registry.models, conf.model), ("data", registry.datasets, data.dataset)):
         entry = known.unnamed if means_unnamed(known, name) else known.named.get(name)
         is_shipped = kind == "model" and is_built_in(entry) and not isinstance(entry, nn.Module)
         entries[kind] = [] if entry is None or is_shipped else [entry]

@@ -52,6 +52,7 @@ class ServerDriver:
     test_details = _Attribute[dict[str, Any]]("_test_details")
     heat_maps = _Attribute[dict[str, Table]]("_heat_maps")
     wants_model_saved = _Attribute[bool]("_wants_model_saved")
+    layout_of = _Attribute[Any]("_layout")
     _latest_test = _Attribute[ClientFigures]("_by_clients")
     _download = _Attribute[Any]("_download")
 

@@ -404,40 +404,34 @@ def load_script(saved: bytes) -> nn.Module:
         return torch.jit.load(io.BytesIO(saved), map_location="cpu")
 
 
-#: Most of what a module holds.
-_COMMON = frozenset({str, int, bool, type(None), tuple, set, dict, OrderedDict})
-
-
 class _HoldingPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.held: list[Tensor | Callable[..., object]] = []
         self.holds_every_tensor = True
-        self._places: dict[int, int] = {}
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, torch.jit.ScriptModule):
-            self.holds_every_tensor = False
-            return reduce_script(value)
-        return NotImplemented
-
-    def persistent_id(self, value: object) -> int | None:
-        if type(value) in _COMMON:
-            return None
-        if not (isinstance(value, type | types.FunctionType) or is_plain_tensor(value)):
-            self.holds_every_tensor &= not isinstance(value, Tensor)
-            return None
-        if id(value) not in self._places:
-            self._places[id(value)] = len(self.held)
+        """Unlike `persistent_id`, it is never asked about numbers, texts or plain containers, nor twice."""
+        if type(value) is OrderedDict or value is _held_at:
+            return NotImplemented
+        if isinstance(value, type | types.FunctionType) or is_plain_tensor(value):
             self.held.append(value)
-        return self._places[id(value)]
+            return _held_at, (len(self.held) - 1,)
+        self.holds_every_tensor &= not isinstance(value, Tensor | torch.jit.ScriptModule)
+        return reduce_script(value) if isinstance(value, torch.jit.ScriptModule) else NotImplemented
+
+
+def _held_at(place: int) -> object:
+    """Only a name in the pickle, for which `_HeldUnpickler` answers."""
+    raise NotImplementedError
 
 
 class _HeldUnpickler(pickle.Unpickler):
     held: list[object]
 
-    def persistent_load(self, place: int) -> object:
-        return self.held[place]
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.held.__getitem__ if found is _held_at else found
 
 
 def _like(original: Tensor, values: Tensor) -> Tensor:
