@@ -106,15 +106,13 @@ def begin(conf: DictConfig, folder: RunFolder, preparing: Callable[[DictConfig],
         with folder.locked():
             folder.refuse_if_used()
             _write_record(plan, folder, {"filled_in": filled_in(asked, flatten(as_tree(conf)))} | origin)
-            folder.write_config(conf)
             return _carry_out(session, None, log, is_resumed=False)
 
 
 def _write_record(plan: RunPlan, folder: RunFolder, notes: Tree) -> None:
-    """What a new run notes of its data and its classes."""
+    """What a new run notes of its data, its classes and, last, its config."""
     gate, manifest = Gate.of(plan.conf), plan.manifest() | notes
     folder.clear_leftovers()
-    folder.write_manifest(manifest, gate.manifest(manifest))
     if not gate.is_closed:
         write_atomically(folder.outline, to_json(plan.outline()).encode())
     if plan.partition is not None:
@@ -123,6 +121,7 @@ def _write_record(plan: RunPlan, folder: RunFolder, notes: Tree) -> None:
             plan.partition.save(file)
         if gate.is_closed:
             keep_private(file)
+    folder.write_config(plan.conf, (manifest, gate.manifest(manifest)))
 
 
 def resume(run_dir: str | os.PathLike[str], overrides: Source = None, *, trust: bool = False) -> RunResult:

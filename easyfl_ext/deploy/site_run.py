@@ -220,8 +220,7 @@ class SiteRun:
             with self.folder.locked():
                 whole, own = self.plan.manifest(), {SITE_KEY: self._record}
                 shown = private_outputs.Gate.of(as_tree(self.plan.conf)).manifest(whole)
-                self.folder.write_manifest(whole | own, shown | own)
-                self.folder.write_config(self.plan.conf)
+                self.folder.write_config(self.plan.conf, (whole | own, shown | own))
         record_splits(self.plan, self.folder.path)
 
     def _received(self, message: memoryview) -> tuple[Instruction, nn.Module]:

@@ -62,8 +62,8 @@ def probes(data: FederatedDataset, first: Batch) -> Iterator[Batch]:
 
 
 def listed_tasks(conf: DictConfig) -> list[str]:
-    by_letter = task_names(conf.client.task_str) if conf.client.task_str else []
-    names = list(conf.client.tasks)
+    client = conf.client
+    names, by_letter = list(client.tasks), task_names(client.task_str) if client.task_str else []
     if names and by_letter and set(names) != set(by_letter):
         raise ConfigError("client.tasks and client.task_str name different tasks. Set only one of them.")
     if len(set(names)) != len(names):

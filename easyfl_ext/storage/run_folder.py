@@ -143,18 +143,22 @@ class RunFolder:
             self.write_json(self.private(self.manifest), whole, PRIVATE)
         self.write_json(self.manifest, shown)
 
-    def add_to_manifest(self, fields: Tree) -> None:
+    def add_to_manifest(self, fields: Tree, manifests: tuple[Tree, Tree] | None = None) -> None:
         """For fields that anyone may read, secrets apart."""
-        self.write_manifest(self.read_json(self.manifest) | fields, _read_json(self.manifest) | fields)
+        whole, shown = manifests or (self.read_json(self.manifest), _read_json(self.manifest))
+        self.write_manifest(whole | fields, shown | fields)
 
-    def write_config(self, conf: DictConfig) -> None:
-        """Write config.yaml, and before it the copy in run.json, by which an edit to it shows. Neither has secrets."""
+    def write_config(self, conf: DictConfig, manifests: tuple[Tree, Tree] | None = None) -> None:
+        """Write config.yaml, and before it the copy in run.json, by which an edit to it shows. Neither has secrets.
+
+        A new run has no run.json yet, and brings the rest of it as `manifests`: the whole, and what anyone may read.
+        """
         whole = OmegaConf.to_yaml(conf)
         # Without the key before it, task_id, which is the folder's name.
         text = whole[whole.index("\nalgorithm:") + 1 :]
         earlier = self.written_configs() if self.config.exists() else []
         configs = [*(other for other in earlier if other != text), text]
-        self.add_to_manifest({"configs": configs})
+        self.add_to_manifest({"configs": configs}, manifests)
         write_atomically(self.config, _shown_config(text).encode())
 
     def written_configs(self) -> list[str]:

@@ -81,8 +81,8 @@ def test_a_checkpoint_of_another_run_is_refused():
 
 
 def test_a_key_that_a_later_release_adds_is_no_edit(monkeypatch):
-    def write_without_compression(folder, conf, write=RunFolder.write_config):
-        write(folder, OmegaConf.masked_copy(conf, [key for key in conf if key != "compression"]))
+    def write_without_compression(folder, conf, *manifests, write=RunFolder.write_config):
+        write(folder, OmegaConf.masked_copy(conf, [key for key in conf if key != "compression"]), *manifests)
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "write_config", write_without_compression)
