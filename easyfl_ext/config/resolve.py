@@ -1,11 +1,11 @@
 """Lays schema defaults, the algorithm's defaults and the user's sources over each other, and checks the result."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import Container, DictConfig, OmegaConf
 
 from easyfl_ext import registry
 from easyfl_ext.config import budgets, easyfl_keys, effects, unknown_keys
@@ -186,15 +186,15 @@ def privacy_unit(conf: DictConfig) -> str:
     return options.unit if options and is_on else ""
 
 
-def as_tree(conf: DictConfig) -> Tree:
-    """What `OmegaConf.to_container` gives, several times faster. A round asks often."""
+def as_tree(conf: DictConfig, keys: Sequence[str] | None = None) -> Tree:
+    """What `OmegaConf.to_container` gives, several times faster, for all keys or some. A round asks often."""
     if type(conf) is not DictConfig or not len(conf):
         # Most are empty. Only its text tells such a one from one that is None, missing or a reference.
         empty = {"{}": {}, "[]": []}.get(repr(conf))
         return cast(Tree, OmegaConf.to_container(conf) if empty is None else empty)
-    items = cast(list[tuple[str, Any]], conf.items_ex(resolve=False))
+    items = cast(list[tuple[str, Any]], conf.items_ex(resolve=False, keys=keys))
     return {
-        key: as_tree(value) if type(value) not in _SCALARS and OmegaConf.is_config(value) else value
+        key: as_tree(value) if type(value) not in _SCALARS and isinstance(value, Container) else value
         for key, value in items
     }
 

@@ -158,7 +158,7 @@ def complete_objective(objective: Objective, data: DataBundle, spec: DataSpec, y
     if label not in (None, IGNORED) and not any(label in task.ignored for task in objective.tasks.values()):
         raise ConfigError(f"data.ignored_label is {label}, but no task of this run has class labels of your own.")
     try:
-        _add_metrics(objective, targets, task_setup.listed_metrics(as_tree(conf).get("metrics")))
+        _add_metrics(objective, targets, task_setup.listed_metrics(as_tree(conf, ["metrics"]).get("metrics")))
     except ConfigError:
         if "metrics" not in conf.get(PASSED_ON, ()):
             raise

@@ -511,7 +511,9 @@ class BaseServer(EasyFLServer):
         return self._cohort
 
     def _layout(self, model: nn.Module, client_conf: Tree | None = None) -> Layout:
-        local = self._run_context.client_class.local_keys(model, as_settings(client_conf or self.client_config()))
+        cls = self._run_context.client_class
+        has_local = overrides(cls, BaseClient, "local_keys")
+        local = cls.local_keys(model, as_settings(client_conf or self.client_config())) if has_local else ()
         return Layout.of(model, local, with_buffers=self.conf.server.aggregation_content == "all")
 
     def _download(

@@ -86,6 +86,7 @@ class Cohort:
     ) -> None:
         """`decompress` is the server's hook, if it has one. With `keeps_models` the uploads are listed, not summed."""
         self._federation, self.download, self._conf = federation, download, conf.server
+        self._dropout_rate = self._conf.dropout_rate
         self._round, self._decompress, self._keeps_models = download.instruction.round_id, decompress, keeps_models
         self.download_of: Callable[[str], ReceivedModel] = lambda cid: download
         #: The weights that were sent out, from which the updates are measured.
@@ -178,7 +179,7 @@ class Cohort:
         return groups
 
     def _is_present(self, cid: str) -> bool:
-        rate = self._conf.dropout_rate
+        rate = self._dropout_rate
         if not all(feature.is_present(cid) for feature in self._features):
             return False
         return not rate or derive_seed(self._federation.seed, self._round, cid, "dropout") / 2**63 >= rate
