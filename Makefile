@@ -20,7 +20,9 @@ test: export OMP_WAIT_POLICY = passive
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n auto --dist worksteal -m "not slow"
 
+# These start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the package again.
 test-slow: $(VENV)/.has-dev
+	$(BIN)/python -m compileall -q easyfl_ext
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # On the oldest Python and the oldest versions that pyproject.toml allows: the quick tests, and the slow ones that call

@@ -235,6 +235,7 @@ def test_public_ids_and_a_lone_missing_code_stay_as_typed():
     [
         {"task_id": "a\nalgorithm: b", "metrics": None, "model_args": {"sizes": [1, {"a": 1.0}], "none": {}}},
         {"algorithm": "mas", "client.task_weights": {"s": 1}, "execution.batched": True, "data.root": r"\${a}"},
+        {"model": "a\nseed: 1\n\nb " * 9, "init_except": ["a\nb", "c"], "metrics": ["f1", "auc"]},
     ],
 )
 def test_the_stored_config_is_what_omegaconf_makes_of_the_same_values(settings, tmp_path):

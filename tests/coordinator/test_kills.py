@@ -43,7 +43,7 @@ def test_a_kill_at_any_write_resumes_exactly(tmp_path):
     assert partial_checkpoints == 3
 
 
-@pytest.mark.parametrize(("case", "sync"), [*((name, 21) for name in kills.ALGORITHMS), ("mas", 26)])
+@pytest.mark.parametrize(("case", "sync"), [*((name, 19) for name in kills.ALGORITHMS), ("mas", 24)])
 def test_every_algorithm_resumes_exactly_after_a_kill(case, sync, tmp_path):
     easyfl_ext.run(kills.config(case, tmp_path / "whole"))
     assert killed_at_sync(sync, kills.config(case, tmp_path / "x"))
