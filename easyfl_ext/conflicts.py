@@ -122,6 +122,7 @@ CONFLICTS = (
         (*_PRIVATE, *_SITES),
         "it counts the classes among all clients' rows",
         "List the weights, as in client.class_weights=[1,4]",
+        since=3,
     ),
     # With the client as the unit.
     Conflict(

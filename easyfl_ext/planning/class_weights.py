@@ -12,6 +12,7 @@ from easyfl_ext.planning.plan import RunPlan
 from easyfl_ext.tasks.class_weights import KINDS
 from easyfl_ext.tasks.labels import IGNORED, target_of, with_ignored_as
 from easyfl_ext.tasks.measuring import is_own
+from easyfl_ext.version import predates
 
 logger = logging.getLogger(__name__)
 KEY, BALANCED = "client.class_weights", "balanced"
@@ -19,7 +20,8 @@ KEY, BALANCED = "client.class_weights", "balanced"
 
 def set_class_weights(plan: RunPlan) -> None:
     given, objective = as_tree(plan.conf.client)["class_weights"], plan.objective
-    if given is None:
+    # Under an earlier release, a key of this name was for the user's own class.
+    if given is None or predates(3):
         return
     names = [
         name

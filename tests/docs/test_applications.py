@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import easyfl_ext
-from tests.support import REPOSITORY, assert_close, differ, register_problem, run
+from tests.support import REPOSITORY, assert_close, differ, register_problem, run, shared_data
 
 BRIEF = [
     *("data.dataset=synthetic", "data.num_of_clients=2", "data.samples_per_client=40", "data.image_size=8"),
@@ -60,3 +60,20 @@ def test_the_guide_rebuilds_fedprox_in_under_25_lines():
     assert len(code.splitlines()) < 25
     assert_close(rebuilt, run({"fedprox.mu": 0.5}, algorithm="fedprox"))
     assert differ(rebuilt, run())
+
+
+@pytest.mark.slow
+def test_tcga_reaches_flambys_concordance_by_lifelines_count():
+    import pandas as pd
+    import torch
+    from lifelines.utils import concordance_index
+
+    root = shared_data("tcga_brca")
+    application = runpy.run_path(str(REPOSITORY / "applications/tcga_brca/main.py"))
+    result = easyfl_ext.run(easyfl_ext.load_config(application["CONFIG"], [f"data.root={root}", "device=cpu"]))
+
+    split = pd.read_csv(root / "train_test_split.csv")
+    held = pd.read_csv(root / "brca.csv", index_col="pid").loc[split.pid[split.fold == "test"]]
+    risk = result.model(torch.tensor(held.iloc[:, :39].to_numpy()).float()).detach().flatten()
+    assert result.metrics["test/c_index"] == pytest.approx(concordance_index(held["T"], -risk, held["E"]))
+    assert result.metrics["test/c_index"] >= 0.735

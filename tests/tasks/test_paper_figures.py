@@ -51,6 +51,7 @@ def delong(true, risk):
     return np.sqrt(wins.mean(1).var(ddof=1) / true.sum() + wins.mean(0).var(ddof=1) / (~true).sum())
 
 
+@pytest.mark.slow
 def test_intervals_and_curves_are_those_of_the_held_out_rows():
     from statsmodels.stats.proportion import proportion_confint
 
@@ -96,7 +97,7 @@ def test_sites_give_the_simulations_figures_from_sums(is_masked):
     assert at_sites.summary["curves"].keys() == {"test/auc"}
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["simulated", "at sites"])
 def test_a_patients_several_rows_get_no_interval(where):
     grouped = {"data.group_column": "visitor"}

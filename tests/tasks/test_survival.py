@@ -52,6 +52,7 @@ def test_the_loss_is_the_likelihood_of_a_hazard_that_is_constant_in_each_interva
     assert survival_task(100).loss(output, torch.stack([times, events], 1)) == pytest.approx(total / 20)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None)
 @given(seed=st.integers(0, 2**32), count=st.integers(1, 80), distinct=st.sampled_from([3, 10, 1000]))
 def test_the_concordance_is_lifelines(seed, count, distinct):
@@ -86,7 +87,7 @@ def test_predict_gives_the_chances_that_generated_the_table():
         assert np.abs(found[key] - expected).mean() < 0.06
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @pytest.mark.parametrize("is_masked", [True, False])
 def test_sites_tell_the_concordance_of_pairs_within_a_site(is_masked):
     from easyfl_ext.coordinator.runs import open_plan
