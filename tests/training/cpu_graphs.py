@@ -47,6 +47,12 @@ class Place:
         return torch.empty(0, dtype=dtype).set_(storage, *layout)
 
 
+def filled(value, memory):
+    if type(value) in (list, tuple):
+        return type(value)([filled(part, memory) for part in value])
+    return value.tensor(memory) if isinstance(value, Place) else value
+
+
 class Graph(TorchDispatchMode):
     def __init__(self, workspace):
         super().__init__()
@@ -92,8 +98,8 @@ class Graph(TorchDispatchMode):
                 torch.set_rng_state(random["before"])
             else:
                 operation, args, kwargs, new = step
-                args, kwargs = tree_map(lambda x: x.tensor(memory) if isinstance(x, Place) else x, (args, kwargs))
-                leaves = tree_leaves(operation(*args, **kwargs))
+                result = operation(*filled(args, memory), **{key: filled(own, memory) for key, own in kwargs.items()})
+                leaves = [result] if torch.is_tensor(result) else tree_leaves(result)
                 memory.update({(number, place): leaves[place].untyped_storage() for place in new})
         for tensor, place in self.results:
             tensor.copy_(place.tensor(memory))

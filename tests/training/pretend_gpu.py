@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from easyfl_ext.training.fast import cuda
 from tests.training import cpu_graphs
@@ -86,22 +85,37 @@ def _free(stream, uses):
     FREED[stream].append(uses)
 
 
+def list_tensors(values):
+    """Of an operation's arguments or results. Torch's own way takes most of a pretend run's time."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif type(value) in (list, tuple):
+            tensors += list_tensors(value)
+    return tensors
+
+
+@functools.cache
+def _written_by(op):
+    specs = enumerate(op._schema.arguments)
+    return [(place, spec.name) for place, spec in specs if spec.alias_info is not None and spec.alias_info.is_write]
+
+
 class Sides(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if op.namespace != "aten":
             return op(*args, **kwargs)
         if "device" in kwargs and kwargs["device"] is not None and torch.device(kwargs["device"]).type == "cuda":
             kwargs = {**kwargs, "device": torch.device("cpu")}
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        inputs = list_tensors((*args, *kwargs.values()))
         sides = list(map(side, inputs))
-        written = [
-            leaf
-            for place, spec in enumerate(op._schema.arguments)
-            if spec.alias_info is not None and spec.alias_info.is_write
-            for leaf in tree_leaves(args[place] if place < len(args) else kwargs.get(spec.name))
-            if isinstance(leaf, Tensor)
-        ]
+        written = list_tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in _written_by(op)])
         if State.fault and not op.is_view and (CARD in sides or State.making == "cuda"):
             raise RuntimeError(State.fault)
         if CARD in sides and op not in _COPIES:
@@ -119,7 +133,7 @@ class Sides(TorchDispatchMode):
         new = CARD if CARD in sides else None if None in sides else EITHER
         new = new if State.making is None else CARD if State.making == "cuda" else None
         given = {storage_of(t)._cdata for t in inputs} if op is not aten.lift_fresh.default or new != CARD else ()
-        made = [t for t in tree_leaves(result) if isinstance(t, Tensor) and storage_of(t)._cdata not in given]
+        made = [t for t in list_tensors([result]) if storage_of(t)._cdata not in given]
         made = [] if op.overloadpacket is aten.set_ else made
         for tensor in made + [t for t in written if side(t) == EITHER and new == CARD]:
             storage_of(tensor).side = new

@@ -14,7 +14,7 @@ import easyfl_ext
 from easyfl_ext import BaseClient
 from easyfl_ext.transport import auto
 from easyfl_ext.transport.backend import InlineBackend
-from tests.support import Net, assert_same_run, register_problem, run, seeded_model
+from tests.support import Net, assert_same_run, client_data, register_problem, run, seeded_model
 from tests.training import cpu_graphs
 from tests.training.cpu_graphs import paths
 from tests.training.pretend_gpu import Stream, pretend_gpu
@@ -68,6 +68,20 @@ def test_a_forward_may_name_the_card(settings):
         found = run(ON_CARD | settings)
         assert_same_run(found, expected)
     assert paths(found)["replayed"]
+
+
+def test_a_model_that_names_the_card_predicts_without_one(tmp_path):
+    rows = [
+        [*x.tolist(), "abc"[y]] for data in client_data(SIZES).values() for x, y in zip(*data.values(), strict=True)
+    ]
+    (table := tmp_path / "rows.csv").write_text("\n".join(["p,q,r,s,kind", *(",".join(map(str, row)) for row in rows)]))
+    data = {"dataset": "table", "root": str(table), "targets": ["kind"], "num_of_clients": 3}
+    easyfl_ext.register_model(seeded_model(Placing))
+    expected = easyfl_ext.predict(ordinary({"data": data}).run_dir, table, "cpu.csv").read_text()
+    easyfl_ext.register_model(seeded_model(Placing, place="cuda"))
+    with pretend_gpu():
+        folder = run(ON_CARD | {"data": data, "execution.graphs": False}).run_dir
+    assert easyfl_ext.predict(folder, table, "card.csv").read_text() == expected
 
 
 class Clipping(torch.autograd.Function):

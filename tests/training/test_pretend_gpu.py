@@ -12,7 +12,21 @@ from tests.training import cpu_graphs
 from tests.training.pretend_gpu import pretend_gpu
 
 pytestmark = pytest.mark.slow
-FEATURES = bits.FEATURES | bits.FURTHER_FEATURES
+WEIGHTINGS = ("gradnorm", "uncertainty", "pcgrad")
+FEATURES = {
+    **bits.FEATURES,
+    **bits.FURTHER_FEATURES,
+    **{name: {"client.task_weighting": name} for name in WEIGHTINGS},
+    "backdoor": {"attack.type": "backdoor", "attack.share": 0.4},
+    "batch_norm": {"model_args.norm": True},
+    "class_weights": {"client.class_weights": "balanced"},
+    "metrics": {"metrics": ["auc", "f1"]},
+    "secure_aggregation": {"server.secure_aggregation": True, "server.clients_per_round": len(bits.SIZES)},
+    "task_pictures": {},
+}
+#: The features that need other data than vectors with one label.
+PROBLEMS = dict.fromkeys(WEIGHTINGS, "tasks") | dict.fromkeys(("backdoor", "batch_norm"), "images")
+PROBLEMS["task_pictures"] = "task_images"
 REFUSED = ("private_attacked",)
 
 
@@ -36,4 +50,4 @@ def test_every_algorithm(algorithm, caplog):
 
 @pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("plain", *REFUSED)])
 def test_every_feature(feature, caplog):
-    assert_as_on_a_cpu(bits.settings_of("fedavg") | FEATURES[feature], caplog)
+    assert_as_on_a_cpu(bits.settings_of("fedavg", PROBLEMS.get(feature, "")) | FEATURES[feature], caplog)

@@ -2,14 +2,19 @@
 
 import itertools
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 
 import easyfl_ext
 from easyfl_ext import BaseClient, BaseServer, ConfigError
+from easyfl_ext.config.resolve import read_layers
+from easyfl_ext.deploy.local import local_sites
+from easyfl_ext.deploy.server import serve
+from tests import support
 from tests.coordinator.test_resume import interrupted
-from tests.deploy.in_process import deployed
+from tests.deploy.in_process import InProcess, deployed
 from tests.support import assert_identical, assert_same_run, register_problem, run, seeded_model
 from tests.training import cpu_graphs
 from tests.training.cpu_graphs import paths
@@ -197,6 +202,18 @@ def test_each_site_proves_its_own_card(caplog):
     with pretend_gpu(with_later_replays(step_twice)):
         assert_identical(at_sites(ON_CARD), expected)
     assert caplog.text.count(f"{FELL_BACK} gave other bits") == len(SIZES)
+
+
+def test_a_site_whose_card_cannot_go_on_names_the_key_and_resumes_with_it(caplog):
+    expected, conf = ordinary(how=at_sites), support.BASE | ON_CARD
+    stream, configs = with_later_replays(break_the_card), local_sites(conf)
+    with pretend_gpu(stream), pytest.raises(easyfl_ext.EasyFLError):
+        serve(conf | {"device": "cpu"}, link := InProcess(configs), Path("server"))
+    assert "execution.graphs=false" in caplog.text
+    with pretend_gpu(stream):
+        for name, config in configs.items():
+            link.restart(name, read_layers(config, {"execution.graphs": False}))
+        assert_identical(serve(conf | {"device": "cpu"}, link, Path("server")), expected)
 
 
 @pytest.mark.parametrize(
