@@ -8,6 +8,7 @@ import pytest
 import easyfl_ext
 from benchmarks import bits
 from easyfl_ext import registry
+from tests.algorithms.statistics import studies
 from tests.training import cpu_graphs
 from tests.training.pretend_gpu import pretend_gpu
 
@@ -30,22 +31,31 @@ PROBLEMS["task_pictures"] = "task_images"
 REFUSED = ("private_attacked",)
 
 
+def outcome(settings):
+    result = easyfl_ext.run(settings)
+    return bits.bits_of(result), {name: result.summary.get(name) for name in ("coefficients", "kaplan_meier")}
+
+
 def assert_as_on_a_cpu(settings, caplog):
     bits.register_problems()
     settings = settings | {"tracking.log_level": "INFO"}
     with pytest.MonkeyPatch.context() as patch:
         # For the fused optimisers and the larger stacks of a GPU.
         cpu_graphs.use_streams(patch)
-        expected = bits.bits_of(easyfl_ext.run(settings | {"execution.graphs": False, "execution.lanes": 1}))
+        expected = outcome(settings | {"execution.graphs": False, "execution.lanes": 1})
     with pretend_gpu():
-        found = bits.bits_of(easyfl_ext.run(settings | {"device": "cuda", "execution.lanes": 2}))
+        found = outcome(settings | {"device": "cuda", "execution.lanes": 2})
     assert found == expected
     assert "In the check at the start" not in caplog.text
 
 
 @pytest.mark.parametrize("algorithm", list(registry.algorithms))
 def test_every_algorithm(algorithm, caplog):
-    assert_as_on_a_cpu(bits.settings_of(algorithm), caplog)
+    if algorithm in bits.STATISTICS:
+        table = studies.config(studies.patients(), "logistic" if algorithm == "glm" else "cox")
+        assert_as_on_a_cpu(table | {"algorithm": algorithm, "device": "cpu"}, caplog)
+    else:
+        assert_as_on_a_cpu(bits.settings_of(algorithm), caplog)
 
 
 @pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("plain", *REFUSED)])
