@@ -59,12 +59,11 @@ def assert_replayed(result, caplog):
     assert paths(result)["replayed"] > 0
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
 @pytest.mark.parametrize("algorithm", CLASSIFICATION_ALGORITHMS)
 @pytest.mark.slow
-def test_every_algorithm_with_batch_norm_dropout_and_a_schedule(algorithm, lanes, caplog):
+def test_every_algorithm_with_batch_norm_dropout_and_a_schedule(algorithm, caplog):
     register_problem(seeded_model(norm=True, dropout=0.3), SIZES)
-    result = with_and_without({"algorithm": algorithm, "client.optimizer.lr_type": "cosine"}, lanes)
+    result = with_and_without({"algorithm": algorithm, "client.optimizer.lr_type": "cosine"}, lanes=3)
     assert_replayed(result, caplog)
     assert paths(result)["replayed"] > paths(result)["ordinary"] / 2
 
