@@ -213,12 +213,15 @@ def test_each_task_is_averaged_and_measured_by_who_has_it(algorithm):
     result, sums, totals, scores = train(settings), Counter(), Counter(), {}
     for cid in start.data.train.users:
         x, y = start.data.train.samples(cid).fetch(torch.arange(start.data.train.size(cid)))
-        losses, counts = plain_losses(start.model, x, y)
-        for name, value in stepped(start.model, sum(losses.values()), "", 0.1, 0.01).state_dict().items():
+        model = pickle.loads(pickle.dumps(start.model))
+        if y["weight"].isnan().all():
+            del model.decoders["weight"]
+        losses, counts = plain_losses(model, x, y)
+        for name, value in stepped(model, sum(losses.values()), "", 0.1, 0.01).state_dict().items():
             weight = counts[name.split(".")[1]] if name.startswith("decoders") else len(x)
             sums[name], totals[name] = sums[name] + weight * value, totals[name] + weight
         for source, loss in losses.items():
-            ahead = plain_losses(stepped(start.model, loss, "encoder", 0.1, 0.01), x, y)[0]
+            ahead = plain_losses(stepped(model, loss, "encoder", 0.1, 0.01), x, y)[0]
             for target, after in ahead.items():
                 scores.setdefault((source, target), []).append((1 - after.item() / losses[target].item()) / 0.1)
     expected = {name: sums[name] / totals[name] for name in sums}
