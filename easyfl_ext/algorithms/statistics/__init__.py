@@ -14,6 +14,8 @@ from easyfl_ext.registry import register_algorithm
 _DEFAULTS = {
     "model": "glm",
     "device": "cpu",
+    # A turn is a few matrix products, so workers would cost more than they save.
+    "execution": {"backend": "inline"},
     "data": {"dataset": "table", "train_test_split": 1.0},
     # A run ends by itself, and only its last model is worth a test.
     "server": {"rounds": 50, "test_every": 50, "client_share": 1.0},
