@@ -8,6 +8,7 @@ from dataclasses import replace
 from easyfl_ext.errors import ConfigError
 from easyfl_ext.tools.reports import pairing
 from easyfl_ext.tools.reports.document import Cell, Number, ReportTable
+from easyfl_ext.tools.reports.grouping import RunGroup
 from easyfl_ext.tools.reports.results import Results
 from easyfl_ext.tools.reports.scores import Row, better_sign, method_rows, shared_direction
 from easyfl_ext.tools.reports.tables import key_cells, key_titles, number_column
@@ -23,7 +24,7 @@ def gain_tables(results: Results) -> Iterator[ReportTable]:
     study = results.study
     metric = next((metric for metric in results.metrics if shared_direction(study.groups, metric)), "")
     rows = [row for row in method_rows(study, "last") if row.scope in ("global", "personal") and metric in row.scores]
-    if len({_is_alone(row) for row in rows}) < 2:
+    if len({_is_alone(row) for row in rows}) < 2 or any(map(_has_changing_clients, study.groups)):
         return
     header = [*key_titles(study), "models", "client", "verdict", "alone", "together", "difference", "95% interval"]
     table, sign = ReportTable("Gain over training alone", header, []), better_sign(study.groups, metric)
@@ -49,6 +50,11 @@ def gain_tables(results: Results) -> Iterator[ReportTable]:
         "interval is that of paired differences between runs, and not one over patients."
     )
     yield table
+
+
+def _has_changing_clients(group: RunGroup) -> bool:
+    """As where each seed draws other unseen clients, so that a client lacks some seeds' figures."""
+    return len({frozenset(run.outline["ids"]) for run in group.runs if "ids" in run.outline}) > 1
 
 
 def _is_alone(row: Row) -> bool:
