@@ -112,6 +112,7 @@ def _rotated(images: Tensor, angle: float) -> Tensor:
 
 def _changed(data: DataBundle, change: _Change, is_random: bool) -> DataBundle:
     def of_split(split: FederatedDataset) -> FederatedDataset:
+        clients: Sequence[str]
         if len(split.users) and getattr(split, "has_own_clients", True):
             indexed = as_indexed(split, "data.feature_skew or a transform by client")
             clients, owners = indexed.users, indexed.owners()

@@ -130,7 +130,7 @@ class _Results:
         return self._styles[row.label] | ({} if row is first else {"linestyle": ":"})
 
     def _draw_curves(self, panel: Axes, rows: list[Row], metric: str, axis: str) -> dict[str, Style]:
-        ends, styles = [], {}
+        ends, styles = [], dict[str, Style]()
         for row in rows:
             runs = row.group.runs if row.group else []
             curve = curve_of(row.group, runs[0].tag_of(row.scope, metric)) if row.group and runs else None
