@@ -41,7 +41,10 @@ def told_figures(measured: Metrics, objective: Objective, spec: DataSpec, rows: 
                 if key in told.tallies or key in told.kept:
                     continue
                 if function.evidence == "times":
-                    told.add(tag_of(WITHIN_SITES, name), *_own_concordance(measured, key, figures[tag], least))
+                    value, pairs = _own_concordance(measured, key, figures[tag], least)
+                    told.add(tag_of(WITHIN_SITES, name), value, pairs)
+                    if not pairs:
+                        objective.warn_once(f"'{WITHIN_SITES}' leaves out a site with too few held-out events.")
                     continue
                 evidence, counts = _evidence(measured, key, function.evidence, rows, least, is_by_row or least == 1)
                 has_rare_class = bool(((counts > 0) & (counts < least)).any())
