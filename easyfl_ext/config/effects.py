@@ -250,7 +250,7 @@ EFFECTS = (
         harmless=(0,),
     ),
     Effect(
-        ("client.class_weights",),
+        ("client.class_weights", "data.hazard_intervals"),
         _CLASSES,
         "a client that trains on the tasks' losses, and this one has a loss of its own",
         lambda run: "compute_loss" not in run.unused_hooks,
