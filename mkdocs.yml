@@ -39,6 +39,7 @@ nav:
       - guides/data.md
       - guides/own-model.md
       - guides/tables.md
+      - guides/clinical-study.md
       - guides/text.md
       - guides/vision.md
       - guides/writing-an-algorithm.md

@@ -121,11 +121,12 @@ def new_codes(values: NDArray[np.float64], scale: Scale) -> list[float]:
 def _refuse_other_units(source: TableSource, preprocessing: Preprocessing, features: dict[str, Column]) -> None:
     """File by file, as one hospital of several may have changed its units."""
     ends = np.cumsum([len(table) for table in source.tables])[:-1]
+    meant = [float(cell) for cell in source.form["real_values"] if re.fullmatch(r"-?\d+(\.\d+)?", cell)]
     for name, scale in preprocessing.features.items():
         if not isinstance(scale, Scale):
             continue
         for table, cells in zip(source.tables, np.split(cast(np.ndarray, features[name]), ends), strict=True):
-            if _lie_outside(values := cells[~np.isnan(cells)], scale):
+            if _lie_outside(values := cells[~np.isnan(cells) & ~np.isin(cells, meant)], scale):
                 raise DataError(
                     f"{table.path}: {shown(name)} runs from {values.min():.4g} to {values.max():.4g}, far outside the "
                     f"training range: {scale.mean:.4g} on average, with a deviation of {scale.deviation:.4g}. Give "

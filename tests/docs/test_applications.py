@@ -49,6 +49,16 @@ def test_an_application_prints_its_algorithm_beside_the_baselines(launch, algori
         assert accuracy == f"{result.metrics.get('personal/accuracy', result.metrics.get('test/accuracy')):.2f}"
 
 
+@pytest.mark.slow
+def test_the_heart_application_ends_with_a_papers_tables(capsys):
+    main = runpy.run_path(str(REPOSITORY / "applications/heart/main.py"))["main"]
+    main([f"data.root={shared_data('heart')}", "device=cpu"])
+
+    printed = capsys.readouterr().out
+    assert all(title in printed for title in ("Table 1 by site", "odds ratio", "Intervals over patients"))
+    assert 0.7 < easyfl_ext.open_run("runs/heart/network").metrics["test/calibration_slope"] < 1.4
+
+
 def test_the_guide_rebuilds_fedprox_in_under_25_lines():
     guide = (REPOSITORY / "docs/guides/writing-an-algorithm.md").read_text(encoding="utf-8")
     code = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0]

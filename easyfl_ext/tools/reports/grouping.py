@@ -190,7 +190,8 @@ def group_runs(
 
 
 def _repeat_keys(run: StoredRun) -> tuple[str, ...]:
-    return ("seed", "data.fold") if run.folds else ("seed",)
+    """Under folds, the share that an algorithm trains on by default has no effect."""
+    return ("seed", "data.fold", "data.train_test_split") if run.folds else ("seed",)
 
 
 def _is_seed_of(note: Unstarted, run: StoredRun) -> bool:
