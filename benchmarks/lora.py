@@ -22,6 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 
 import easyfl_ext
 from easyfl_ext.tracking.console import table
+from easyfl_ext.training.numerics import allowed_cores, repeatable
 
 CONFIG = Path(__file__).parents[1] / "configs" / "shakespeare_lora.yaml"
 WORDS = ("the", "king", "is", "not", "my", "good", "lord", "and", "you", "shall")
@@ -66,16 +67,16 @@ def plain_loop(conf: DictConfig) -> Callable[[], None]:
 
 
 def speed(settings: list[str]) -> None:
-    """The two take turns, on the same threads. Ours counts from one round's start to the next, with its logs."""
-    clock = time.process_time if "execution.threads=1" in settings else time.perf_counter
-    starts, ends = list[float](), list[float]()
+    """The two take turns, the plain loop on all cores. Ours counts from a round's start to the next, with its logs."""
+    clock, starts, ends = time.perf_counter, list[float](), list[float]()
 
     class Alternating(easyfl_ext.BaseServer):
         on_device = True
 
         def pre_train(self) -> None:
             ends.append(clock())
-            plain_round()
+            with repeatable(allowed_cores(), "cpu"):
+                plain_round()
             starts.append(clock())
 
         def pre_test(self) -> None:
@@ -91,11 +92,9 @@ def speed(settings: list[str]) -> None:
     rows = [[end - start, start - before] for before, start, end in zip(ends[1:], starts[1:], ends[2:], strict=False)]
     medians = [
         *map(statistics.median, zip(*rows, strict=True)),
-        statistics.median(ours / plain for ours, plain in rows),
+        statistics.median(plain / ours for ours, plain in rows),
     ]
-    print(
-        table(["", "ours", "plain", "ratio"], [["CPU seconds" if clock is time.process_time else "seconds", *medians]])
-    )
+    print(table(["ours, s", "plain, s", "times plain"], [medians]))
 
 
 def peak_megabytes(clients: int, settings: list[str]) -> float:

@@ -22,12 +22,10 @@ from easyfl_ext.training.numerics import allowed_cores
 PEERS = {"pfl": "pfl==0.6.*", "flower": "flwr[simulation]==1.42.*"}
 #: By device: the default workloads with their rounds, and the default contenders.
 ROUNDS = {
-    "cpu": {"many": 60, "few": 4, "norms": 12},
-    "cuda": {"many": 30, "few": 6, "skewed": 4, "dropout": 12, "resnet": 8},
+    "cpu": {"many": [60, 12], "few": [4], "norms": [12]},
+    "cuda": {"many": [30], "few": [6], "skewed": [4], "dropout": [12], "resnet": [8]},
 }
 GPU_CONTENDERS = ("plain", "easyfl_ext", "pfl")
-#: Contenders that take seconds a round on `many` run a tenth of the rounds there, which leaves their median as it is.
-SLOW_ON_MANY = ("flower",)
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 CONTENDERS = ("plain", "easyfl_ext", "pfl", "pfl_torchrun", "flower")
 
@@ -55,8 +53,6 @@ def launcher(contender: str) -> list[str]:
 
 
 def measure(contender: str, workload: str, rounds: int, algorithm: str) -> dict[str, Any]:
-    if workload == "many" and contender in SLOW_ON_MANY:
-        rounds = max(3, rounds // 10)
     command = [*launcher(contender), workload, str(rounds), algorithm]
     if (contender, workload) == ("easyfl_ext", "norms"):
         # This one is about the cost of a turn, which workers would hide.
@@ -99,7 +95,7 @@ def main() -> None:
         "--algorithm", default="fedavg", choices=["fedavg", "feddyn", "moon"], help="peers run fedavg alone"
     )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--rounds", type=int, nargs="+", help="easyfl_ext runs each number, and others the least")
     options = parser.parse_args()
     choose_device(options.device)
     contenders = options.contenders or (CONTENDERS if options.device == "cpu" else GPU_CONTENDERS)
@@ -108,15 +104,20 @@ def main() -> None:
     ]
     others, is_trial = available(others), "SPEED_SHRUNK" in os.environ
     for workload in options.workloads or ROUNDS[options.device]:
-        rounds = options.rounds or (3 if is_trial else ROUNDS[options.device].get(workload, 3))
-        runs: dict[str, list[dict[str, Any]]] = {name: [] for name in ("plain", *others)}
+        lengths = options.rounds or ([3] if is_trial else ROUNDS[options.device].get(workload, [3]))
+        # Only easyfl_ext's pace depends on the run's length, as it starts its workers on the way.
+        runs: dict[tuple[str, int], list[dict[str, Any]]] = {
+            (name, rounds): []
+            for name in ("plain", *others)
+            for rounds in (lengths if name == "easyfl_ext" else [min(lengths)])
+        }
         # In turns, so that a slow spell of the machine falls on all alike.
-        for _, name in itertools.product(range(1 if is_trial else options.repeats), runs):
-            runs[name].append(measure(name, workload, rounds, options.algorithm))
-            print(f"{workload}, {name}: {runs[name][-1]['median']:.3f} s", file=sys.stderr)
-        middle = {name: sorted(own, key=lambda run: run["median"])[len(own) // 2] for name, own in runs.items()}
-        baseline = middle["plain"]["median"]
-        rows = [[name, run["median"], baseline / run["median"], *run["rest"]] for name, run in middle.items()]
+        for _, (name, rounds) in itertools.product(range(1 if is_trial else options.repeats), runs):
+            runs[name, rounds].append(measure(name, workload, rounds, options.algorithm))
+            print(f"{workload}, {name}: {runs[name, rounds][-1]['median']:.3f} s", file=sys.stderr)
+        middle = {key: sorted(own, key=lambda run: run["median"])[len(own) // 2] for key, own in runs.items()}
+        baseline = middle["plain", min(lengths)]["median"]
+        rows = [[name, run["median"], baseline / run["median"], *run["rest"]] for (name, _), run in middle.items()]
         title = f"{workload}, {options.algorithm}, {'real' if is_real(WORKLOADS[workload].shape) else 'generated'} data"
         header = [title, "s a round", "times plain", "rounds", "accuracy", "start-up s", "peak MB"]
         print(table(header, rows), end="\n\n", flush=True)
