@@ -65,7 +65,7 @@ def main(speeches: str, *settings: str) -> None:
         print(easyfl_ext.report(result.run_dir, folder / "report", figures=False))
 
         out = easyfl_ext.export(result.run_dir, folder / "adapter")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(out)
         base = transformers.AutoModelForCausalLM.from_pretrained(conf.model_args.name, dtype=torch.float32)
         model = peft.PeftModel.from_pretrained(base, out).eval()
         rows = [json.loads(line)["messages"] for line in file.read_text().splitlines()]

@@ -32,7 +32,7 @@ def first_images(train: int, test: int) -> list[dict[str, torch.Tensor]]:
 
 
 def run(splits: list[dict[str, torch.Tensor]], settings: dict[str, Any]) -> easyfl_ext.RunResult:
-    easyfl_ext.register_dataset(*splits)
+    easyfl_ext.register_dataset(splits[0], splits[1] if splits[1:] else None)
     with tempfile.TemporaryDirectory() as folder:
         return easyfl_ext.run({**FEDERATION, **QUIET, "server.rounds": ROUNDS, "tracking.log_dir": folder, **settings})
 
@@ -53,7 +53,7 @@ def accuracy(size: int) -> None:
     """Both sides choose their settings on the training images alone."""
     images = first_images(2000, 2000)
     train, test = (features_of(split, size) for split in images)
-    regression = LogisticRegressionCV(Cs=[0.01, 0.03, 0.1, 0.3, 1, 3], cv=3, max_iter=1000)
+    regression = LogisticRegressionCV(Cs=[0.01, 0.03, 0.1, 0.3, 1, 3], cv=3, max_iter=1000, scoring="accuracy")
     regression.fit(train["x"].numpy(), train["y"].numpy())
     theirs = 100 * (regression.predict(test["x"].numpy()) == test["y"].numpy()).mean()
     print(f"scikit-learn, with C={regression.C_[0]:g}: {theirs:.2f}%")
@@ -70,7 +70,7 @@ def accuracy(size: int) -> None:
 def speed(size: int) -> None:
     medians = []
     for is_kept in (True, False):
-        result = run(first_images(1000, 10), probe(size, cache_features=is_kept) | {"server.rounds": 3})
+        result = run(first_images(640, 10), probe(size, cache_features=is_kept) | {"server.rounds": 3})
         medians.append(statistics.median(row["round_seconds"] for row in result.history))
     print(f"A round takes {medians[0]:.3f} s on kept features, and {medians[1]:.2f} s with the encoder.")
     print(f"That is {medians[1] / medians[0]:.0f} times as fast.")

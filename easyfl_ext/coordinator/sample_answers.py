@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ def record_answers(session: Session, moment: str) -> None:
     if privacy_unit(plan.conf) or not hasattr(plan.model, "generate") or not (held := dict(_held_out(plan.data))):
         return
     facts = plan.spec.extra[EXTRA_KEY]
-    tokenizer = Pretrained(facts["tokenizer"], facts["revision"]).tokenizer()
+    tokenizer: Any = Pretrained(facts["tokenizer"], facts["revision"]).tokenizer()
     records = folder.read_json(folder.answers) if folder.answers.exists() else {}
     is_personal = moment == "after" and session.driver.download().layout.local
     for cid, (*prompt, reference) in held.items():
@@ -53,7 +54,7 @@ def _held_out(data: DataBundle) -> Iterator[tuple[str, Conversation]]:
     for cid in [cid for cid, rows in test.rows.items() if len(rows)][:PROMPTS]:
         pool, row = test.pool, test.rows[cid][len(test.rows[cid]) // 2]
         while isinstance(pool, SubsetSamples):
-            pool, row = pool.base, pool.rows[row]
+            row, pool = pool.rows[row], pool.base
         if isinstance(pool, TokenSamples) and pool.conversations:
-            messages = pool.conversations[row]
+            messages = pool.conversations[int(row)]
             yield cid, messages[: [message["role"] for message in messages].index(ASSISTANT, 1) + 1]

@@ -8,10 +8,12 @@ from PIL import Image
 from torch import nn
 
 import easyfl_ext
+from easyfl_ext.deploy.local import local_sites
+from easyfl_ext.deploy.server import serve
 from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.models.backbones import Encoder, TimmBackbone
-from tests.deploy.in_process import deployed
-from tests.support import assert_close, assert_identical, assert_same_run, run
+from tests.deploy.in_process import InProcess, deployed
+from tests.support import BASE, assert_close, assert_identical, assert_same_run, run
 
 pytestmark = pytest.mark.slow
 PROBE = {"model_args.freeze": True}
@@ -81,7 +83,10 @@ def test_a_probe_has_the_librarys_features_and_sends_and_stores_its_head_alone(f
     assert set(safetensors.torch.load_file(result.run_dir / "model.safetensors")) == {"head.weight", "head.bias"}
 
 
-@pytest.mark.parametrize("keys", [{}, {"algorithm": "ditto"}, {"algorithm": "moon"}, {"execution.batched": True}])
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"algorithm": "ditto", "data.feature_skew": "noise"}, {"algorithm": "moon"}, {"execution.batched": True}],
+)
 def test_kept_features_spare_the_encoder_and_change_nothing(folders, encoded, keys):
     conf = settings(folders, "hf") | PROBE | keys | {"client.optimizer.lr": 0.01}
     kept, passes = run(conf), sum(encoded)
@@ -159,6 +164,9 @@ def test_kept_features_are_those_of_the_starting_weights(folders):
     whole = run(conf)
     assert_close(whole, run(conf | {"model_args.cache_features": False}))
     assert_identical(easyfl_ext.resume(run(conf | {"server.rounds": 1}).run_dir, {"server.rounds": 2}), whole)
+    sites = InProcess(local_sites(BASE | conf | {"init_from": ""}))
+    with pytest.raises(ConfigError, match="another frozen encoder"):
+        serve(BASE | conf, sites, Path("server"))
 
 
 @pytest.mark.parametrize("keys", [PROBE, {"model_args.lora.r": 2}], ids=["probe", "lora"])
