@@ -89,6 +89,8 @@ class IndexedDataset(FederatedDataset):
 
     #: False where the clients are a stand-in, which a run replaces by the config's partition.
     has_own_clients = True
+    #: The columns of a site's table in which `site.min_count` has replaced a value. The names stay at the site.
+    altered: frozenset[str] = frozenset()
 
     def __init__(
         self,

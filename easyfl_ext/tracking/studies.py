@@ -99,7 +99,10 @@ def _table_one(found: Tree, groups: list[str]) -> TextTable:
         notes.append(f"Quartiles are to within: {', '.join(f'{name} {own:g}' for name, own in precisions.items())}.")
         notes += _moved(found, "a quartile")
     if any(WITHHELD in row[1:] for row in rows):
-        notes.append("A column is withheld where a cell would rest on fewer than site.min_count rows.")
+        notes.append(
+            "A column is withheld where a cell would rest on fewer than site.min_count rows, or a site has replaced "
+            "its rare values. Under masks, sites keep a rare 0/1 flag that data.categories lists."
+        )
     if groups == found["sites"]:
         return TextTable("Table 1 by site", ["", *groups], rows, notes)
     if found["withheld_groups"]:
@@ -138,7 +141,7 @@ def _moved(table_one: Tree, what: str) -> list[str]:
 
 
 def _survival(found: Tree, table_one: Tree) -> TextTable:
-    curves, sizes = found["curves"], table_one["rows"]
+    curves = found["curves"]
     times: list[float] = max((curve["times"] for curve in curves.values()), key=len, default=[])
     stride = max(1, math.ceil(len(times) / _TIMES / 5) * 5 if len(times) > 2 * _TIMES else 1)
     rows = [
@@ -153,13 +156,10 @@ def _survival(found: Tree, table_one: Tree) -> TextTable:
         for place in range(stride - 1, len(curve["times"]), stride)
     ]
     notes = [f"Times are rounded up to multiples of {found['interval']:g}.", *_moved(table_one, "a count of events")]
-    covered = {group: curves[group]["at_risk"][0] if group in curves else 0 for group in ("all", *curves)}
     findings = [
-        f"The curve of '{group}' stands on {count:,} of {sizes[group]:,} rows: some site has fewer than "
-        "site.min_count events or censorings."
-        for group, count in covered.items()
-        if count < sizes[group]
-    ]
+        f"Withheld, as a count of events or censorings is below site.min_count: {', '.join(found['withheld'])}. "
+        "Under masks, all sites' rows count together."
+    ] * bool(found["withheld"])
     header = ["", "at risk", "events", "survival", "95% interval"]
     return TextTable(f"Kaplan-Meier estimates of {found['time']}", header, rows, notes, findings)
 

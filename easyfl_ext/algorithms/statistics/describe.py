@@ -25,6 +25,8 @@ from easyfl_ext.types import Tree
 STAGES = ("counts", "vetoes", "moments", "histograms")
 #: The divisions of the rows. A site's own is named by the prefix and its id.
 ALL, BY, SITE = "all", "by", "site "
+#: In place of a column, in the entries of survival curves.
+CURVE = "curve"
 #: A site is far off if its mean is so many deviations from the other sites', and three standard errors more.
 FAR = 1.5
 
@@ -67,14 +69,20 @@ class DescribeClient(SumsClient):
             for place, column in enumerate(columns)
         }
         cells = {key: torch.stack([_cells(column, own) for own in groups]) for key, (column, groups) in entries.items()}
+        curves = self._curves(model, y, divisions)
+        cells |= {f"{CURVE} {name}": own.sum(2) for name, own in curves.items()}
         if stage == "counts":
             return {"cells": cells} if scope.is_masked else {}
         # Under masks only the sum over all sites is seen, so that is what must rest on enough rows.
         seen = self.received["cells"] if scope.is_masked else cells
-        vetoes = {key: are_few(seen[key], scope.min_count) for key in entries}
+        vetoes = {key: are_few(seen[key], scope.min_count) for key in cells}
+        vetoes |= {key: True for key, (column, _) in entries.items() if column.name in self.altered}
+        if self.conf.describe.by in self.altered:
+            vetoes |= {key: True for key in cells if key.partition(" ")[2] == BY}
         if stage == "vetoes":
             return {"vetoes": vetoes}
-        entries = {key: own for key, own in entries.items() if not (vetoes[key] or key in self.received["withheld"])}
+        shown = {key for key in cells if not (vetoes[key] or key in self.received["withheld"])}
+        entries = {key: own for key, own in entries.items() if key in shown}
         if stage == "moments":
             sizes = {name: torch.stack([rows.sum() for rows in groups]) for name, groups in divisions.items()}
             moments = {
@@ -83,15 +91,19 @@ class DescribeClient(SumsClient):
             return {"moments": moments, "sizes": {name: own for name, own in sizes.items() if name != BY}}
         answer: Tree = {"histograms": dict(self._histograms(entries)), "far_off": self._far_off(columns, values)}
         answer["moved_rows"] = scope.min_count - 1
-        if model.is_survival:
-            intervals = histograms.intervals(model.target.mean, model.target.unit, self.conf.describe.interval)
-            answer["survival"] = {
-                name: torch.stack([histograms.survival_counts(y[rows], *intervals, scope.min_count) for rows in groups])
-                for name, groups in divisions.items()
-                # By default the groups are the events themselves.
-                if name != BY or self.conf.describe.by
-            }
-        return answer
+        return answer | {"survival": {name: own for name, own in curves.items() if f"{CURVE} {name}" in shown}}
+
+    def _curves(self, model: LinearModel, y: Tensor, divisions: Mapping[str, list[Tensor]]) -> dict[str, Tensor]:
+        if not model.is_survival:
+            return {}
+        least = turn_scope().min_count
+        intervals = histograms.intervals(model.target.mean, model.target.unit, self.conf.describe.interval)
+        return {
+            name: torch.stack([histograms.survival_counts(y[rows], *intervals, least) for rows in groups])
+            for name, groups in divisions.items()
+            # By default the groups are the events themselves.
+            if name != BY or self.conf.describe.by
+        }
 
     def _divisions(self, columns: list[Column], values: list[Tensor]) -> dict[str, list[Tensor]]:
         """Which rows each group has. Those without a level are a group too, as they follow from the others."""
@@ -231,11 +243,14 @@ class DescribeServer(SumsServer):
             "moved_rows": int(sums["moved_rows"]),
             "holds_out": self.holds_out(),
         }
-        if counts := sums.get("survival"):
+        if model.is_survival:
+            counts = sums.get("survival", {})
             length = histograms.intervals(model.target.mean, model.target.unit, self.conf.describe.interval)[0]
             curves = {name: counts[own][place] for name, own, place in groups if own in counts}
             found = {name: histograms.kaplan_meier(own, length) for name, own in curves.items() if own.any()}
+            asked = [name for name, own, _ in groups if own != BY or self.conf.describe.by]
             self.summary["kaplan_meier"] = {"time": model.target.name, "interval": length, "curves": found}
+            self.summary["kaplan_meier"]["withheld"] = [name for name in asked if name not in found]
         elif model.target.levels and (classes := moments.get(f"{len(columns) - 1} {ALL}")) is not None:
             # The model of a description is the one that uses no feature.
             model.head.bias.copy_(classes[0, 1:].clamp(min=1e-9).log())

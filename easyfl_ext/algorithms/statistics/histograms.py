@@ -21,7 +21,7 @@ def histogram(cells: Tensor, size: int, least: int) -> Tensor:
     move past any point, and no cell shows the lowest or the highest. Too few rows for one run count nowhere.
     """
     counts = torch.bincount(cells.clamp(0, size - 1).long(), minlength=size)
-    if least == 1:
+    if least <= 1:
         return counts
     through, joined, start = counts.cumsum(0), torch.zeros_like(counts), 0
     for end in through.unique().tolist():
@@ -58,12 +58,14 @@ def intervals(mean: float, deviation: float, stated: float | None) -> tuple[floa
 
 
 def survival_counts(y: Tensor, length: float, count: int, least: int) -> Tensor:
-    """Events and censorings by interval. Later times are censored at the end, and too few of either leave all out."""
+    """Events and censorings by interval. Later times are censored at the end.
+
+    Too few of either are one short run, as a curve without such sites would lack those where few patients die.
+    """
     # The margin keeps a time of 0.3 within three intervals of 0.1.
     cells = (y[:, 0] / length - 1e-9).ceil() - 1
     is_event = (y[:, 1] > 0) & (cells < count)
-    counts = torch.stack([histogram(cells[rows], count, least) for rows in (is_event, ~is_event)])
-    return counts if counts.sum() == len(y) else torch.zeros_like(counts)
+    return torch.stack([histogram(own, count, min(least, len(own))) for own in (cells[is_event], cells[~is_event])])
 
 
 def kaplan_meier(counts: Tensor, length: float) -> Tree:

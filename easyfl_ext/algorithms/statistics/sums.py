@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from easyfl_ext.algorithms.statistics.model import LinearModel
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
-from easyfl_ext.errors import ConfigError, TrainingError
+from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.errors import ConfigError, DataError, TrainingError
 from easyfl_ext.needs import Need
 from easyfl_ext.server import BaseServer
 from easyfl_ext.types import CPU, Device, Tree
@@ -24,8 +25,18 @@ class SumsClient(BaseClient):
     )
     self_contained = True
 
+    @property
+    def altered(self) -> frozenset[str]:
+        """The columns in which this site has replaced rare values, so that their sums would be wrong."""
+        return cast(IndexedDataset, self.train_data).altered
+
     def train(self, conf: Settings, device: Device = CPU) -> None:
         samples, model = self.train_data.samples(self.cid), cast(LinearModel, self.model)
+        if model.target.name in self.altered:
+            raise DataError(
+                f"Fewer than site.min_count rows here have some value of the target '{model.target.name}', and without "
+                "them the result would not be that of all rows. Join rare classes in data.positive, or lower that key."
+            )
         x, y = cast(tuple[Tensor, Tensor], samples.fetch(torch.arange(len(samples))))
         self.extras.update(self.sums(model, x.cpu(), model.read_target(y.cpu())), clients=1)
 

@@ -26,7 +26,7 @@ def study_pictures(study: Study) -> Iterator[Picture]:
     for note, summary in statistics_of(study, "kaplan_meier", "table_one"):
         found, sites = summary["kaplan_meier"], summary["table_one"]["sites"]
         if summary["table_one"]["moved_rows"]:
-            note = f"Sites have joined neighbouring times, and one with few events is left out. {note}"
+            note = f"Sites have joined neighbouring times. {note}"
         pooled = [group for group in found["curves"] if group not in sites]
         by_site = [group for group in found["curves"] if group in sites]
         for groups in filter(None, [pooled[1:] or pooled, by_site * (len(by_site) > 1)]):

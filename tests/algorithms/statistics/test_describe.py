@@ -145,7 +145,26 @@ def test_no_small_cell_or_single_time_leaves_a_site_without_masks():
         counts += [moments[:, 1] for moments in extras.get("moments", {}).values()]
         assert not any(((own > 0) & (own < 5)).any() for own in counts) and not extras.get("cells")
     assert result.summary["table_one"]["columns"]["days ends in"]["all"] is None
-    assert "stands on 160 of 240 rows" in result.describe()
+    assert result.summary["kaplan_meier"]["withheld"] == ["all", "site s0"]
+
+
+@slow
+def test_a_masked_curve_has_the_sites_with_few_events():
+    frame = patients(gaps=0, sites=6)
+    frame["died"] = ((frame.index < 18) & (frame.days < 30)).astype(int)
+    curve = fit(frame, "cox", DESCRIBE | MASKS | LIMIT).summary["kaplan_meier"]["curves"]["all"]
+
+    assert (curve["at_risk"][0], sum(curve["events"])) == (240, frame.died.sum())
+
+
+@slow
+def test_columns_whose_rare_values_a_site_has_replaced_are_withheld():
+    frame = patients(gaps=0)
+    frame.loc[frame.site == "s0", "smoker"] = [1] * 3 + [0] * 77
+    frame.loc[:5, "ward"] = "rare at each site"
+    columns = deploy(frame, "logistic", DESCRIBE)[0].summary["table_one"]["columns"]
+
+    assert [name for name, cells in columns.items() if not any(cells.values())] == ["smoker", "ward"]
 
 
 @slow

@@ -232,6 +232,15 @@ def test_small_cells_count_by_site_or_under_masks_over_all(column, values, messa
 
 
 @slow
+@pytest.mark.parametrize(("family", "column"), [("logistic", "smoker"), ("poisson", "visits")])
+def test_a_fit_to_values_that_a_site_has_replaced_is_refused(family, column):
+    frame = patients(gaps=0)
+    frame.loc[frame.site == "s0", column] = [1] * 3 + [0] * 77
+    with pytest.raises(EasyFLError, match=f"some value of .*'{column}'"):
+        serve(*at_sites(frame, family), Path("server"))
+
+
+@slow
 def test_a_site_with_few_rows_for_the_parameters_sends_no_sum():
     frame = patients(gaps=0)
     conf, link = at_sites(frame[(frame.site != "s2") | (frame.index < 51)], "linear")

@@ -84,12 +84,16 @@ class Categories:
     def width(self) -> int:
         return len(self.values)
 
-    def fill(self, inputs: NDArray[np.float32], column: Column, rows: Rows) -> None:
-        assert isinstance(column, TextColumn)
+    def codes(self, column: TextColumn, rows: Rows) -> NDArray[np.int32]:
+        """The input that each row sets, or -1."""
         places = {value: place for place, value in enumerate(self.values)}
         if self.other:
             places = dict.fromkeys(column.values, places[self.other]) | places
-        codes = recoded(TextColumn(column.codes[rows], column.values), places)
+        return recoded(TextColumn(column.codes[rows], column.values), places)
+
+    def fill(self, inputs: NDArray[np.float32], column: Column, rows: Rows) -> None:
+        assert isinstance(column, TextColumn)
+        codes = self.codes(column, rows)
         known = np.flatnonzero(codes >= 0)
         inputs[known, codes[known]] = 1
 

@@ -1,14 +1,14 @@
 """Takes out of a site's columns what fewer than `site.min_count` rows hold, before anything is computed from them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from easyfl_ext.datasets.readers.table.columns import Column, Columns, listed
-from easyfl_ext.datasets.readers.table.preprocessing import Rows
+from easyfl_ext.datasets.readers.table.columns import Column, Columns, is_filled, listed
+from easyfl_ext.datasets.readers.table.preprocessing import Categories, Preprocessing, Rows
 from easyfl_ext.datasets.readers.table.source import recoded
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
@@ -45,6 +45,11 @@ def as_classes(name: str, column: TextColumn, classes: Sequence[str], least: int
     return TextColumn(recoded(column, places | dict.fromkeys(unknown, places.get(OTHER, -1))), list(classes))
 
 
+def blanked(true: Mapping[str, Column], kept: Mapping[str, Column]) -> set[str]:
+    """The targets that `as_classes` has taken from some row."""
+    return {name for name, own in true.items() if is_filled(own).sum() > is_filled(kept[name]).sum()}
+
+
 def protected(columns: Columns, rows: Rows, least: int) -> Columns:
     """The columns with the rare values of the training `rows` replaced. An update would show them as a mean does."""
     changed = []
@@ -71,6 +76,20 @@ def protected(columns: Columns, rows: Rows, least: int) -> Columns:
     if changed:
         logger.info("Training does not see the values in %s that fewer than site.min_count rows hold.", listed(changed))
     return replace(columns, features=features, targets=targets)
+
+
+def altered(true: Columns, sent: Columns, preprocessing: Preprocessing, rows: Rows) -> Iterator[str]:
+    """The columns that a model misreads in some of the `rows`. A category that is `other` at all sites is none."""
+    before, after = true.features | true.targets, sent.features | sent.targets
+    for name, encoding in (preprocessing.features | preprocessing.targets).items():
+        own, read = before[name], after[name]
+        if isinstance(own, TextColumn):
+            assert isinstance(encoding, Categories) and isinstance(read, TextColumn)
+            codes = encoding.codes(read, rows)
+            if (codes != encoding.codes(own, rows)).any() or (own.codes[rows][codes < 0] >= 0).any():
+                yield name
+        elif not isinstance(read, TextColumn) and not np.array_equal(own[rows], read[rows], equal_nan=True):
+            yield name
 
 
 def _folded(column: TextColumn, values: list[str], least: int) -> NDArray[np.int32]:

@@ -10,6 +10,7 @@ import numpy as np
 from omegaconf import DictConfig
 
 from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.readers.table import columns as reading
 from easyfl_ext.datasets.readers.table import rare_values
 from easyfl_ext.datasets.readers.table.columns import Column, Columns, is_filled, listed
@@ -143,7 +144,7 @@ def _may_be_classes(numbered: TextColumn) -> bool:
 
 def shared_table(shared: SharedTable, least: int, keeps_categories: bool, conf: DictConfig) -> DataBundle:
     """A site's rows, read as agreed. Before there is a preprocessing, dividing them gives their `Statistics`."""
-    whole = _read(conf.data, shared.schema, least)
+    whole, blanked = _read(conf.data, shared.schema, least)
 
     def after_division(divided: DataBundle) -> DataBundle:
         columns = rare_values.protected(whole, training_rows(divided), least)
@@ -152,7 +153,9 @@ def shared_table(shared: SharedTable, least: int, keeps_categories: bool, conf: 
             return divided
         if keeps_categories:
             columns.features |= {name: own for name, own in whole.features.items() if isinstance(own, TextColumn)}
-        return encode(columns, Preprocessing.from_plain(shared.preprocessing), shared.gaps, conf, divided)
+        agreed = Preprocessing.from_plain(shared.preprocessing)
+        altered = blanked.union(rare_values.altered(whole, columns, agreed, training_rows(divided)))
+        return _marked(encode(columns, agreed, shared.gaps, conf, divided), altered)
 
     return undivided(whole, conf, after_division)
 
@@ -160,17 +163,24 @@ def shared_table(shared: SharedTable, least: int, keeps_categories: bool, conf: 
 def divided_table(least: int, conf: DictConfig) -> DataBundle:
     """For a site that plays one client of a table. It fits the preprocessing itself, and tells the server of it."""
     whole = reading.read_columns(conf.data)
-    for name, column in whole.targets.items():
+    true = dict(whole.targets)
+    for name, column in true.items():
         whole.targets[name] = own_classes(name, column, least) if isinstance(column, TextColumn) else column
-    whole = reading.with_targets(whole)
+    blanked, whole = rare_values.blanked(true, whole.targets), reading.with_targets(whole)
 
     def after_division(divided: DataBundle) -> DataBundle:
         columns = rare_values.protected(whole, rows := training_rows(divided), least)
         fitted = Preprocessing.fit(columns, rows)
-        features = {name: _with_other(own) for name, own in fitted.features.items()}
-        return encode(columns, replace(fitted, features=features), columns.targets_with_gaps(), conf, divided)
+        fitted = replace(fitted, features={name: _with_other(own) for name, own in fitted.features.items()})
+        altered = blanked.union(rare_values.altered(whole, columns, fitted, rows))
+        return _marked(encode(columns, fitted, columns.targets_with_gaps(), conf, divided), altered)
 
     return undivided(whole, conf, after_division)
+
+
+def _marked(encoded: DataBundle, altered: set[str]) -> DataBundle:
+    cast(IndexedDataset, encoded.train).altered = frozenset(altered)
+    return encoded
 
 
 def own_classes(name: str, column: TextColumn, least: int) -> TextColumn:
@@ -184,7 +194,8 @@ def _with_other(encoding: Encoding) -> Encoding:
     return replace(cast(Categories, encoding), other=rare_values.OTHER) if is_open else encoding
 
 
-def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
+def _read(data: DictConfig, schema: Schema, least: int) -> tuple[Columns, set[str]]:
+    """Also the targets that rows of a rare class have lost."""
     source, own_features, categories = reading.open_table(data, may_lack_targets=True)
     # The server names columns here, and must not get to read one that the site has not offered.
     for role, agreed, own in (("features", schema.features, own_features), ("targets", schema.targets, data.targets)):
@@ -215,7 +226,7 @@ def _read(data: DictConfig, schema: Schema, least: int) -> Columns:
         for name, own in found.items()
     }
     columns = Columns(features, targets, None, source.code_page, keys=keys)
-    return reading.with_targets(reading.with_events(columns, source, data))
+    return reading.with_targets(reading.with_events(columns, source, data)), rare_values.blanked(found, targets)
 
 
 def _classes_in(source: TableSource, name: str, stated: str) -> TextColumn:
