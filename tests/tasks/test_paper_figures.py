@@ -77,6 +77,14 @@ def test_intervals_and_curves_are_those_of_the_held_out_rows():
     assert easyfl_ext.resume(result.run_dir).summary["intervals"] == intervals
 
 
+@pytest.mark.slow
+def test_an_unseen_hospital_gets_intervals_over_all_its_rows():
+    result = run({**STUDY, "data.unseen_clients": ["north"]})
+
+    interval = result.summary["intervals"]["unseen/auc"]
+    assert (interval["estimate"], interval["rows"]) == (result.metrics["unseen/auc"], ROWS)
+
+
 def deployed(settings, **own):
     configs = {name: {**TABLE, **LINEAR, **own, "data.root": f"tables/{name}.csv"} for name in SITES}
     return serve({**BASE, **LINEAR, **STEPS, **settings}, InProcess(configs, usual={"site.shares_updates": True}))
