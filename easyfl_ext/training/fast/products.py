@@ -47,7 +47,8 @@ class _ThroughOneDNN(TorchFunctionMode):
     ) -> Any:
         if function in (functional.linear, torch.addmm) and not kwargs and set(types) <= {Tensor, nn.Parameter}:
             # GPT-2's layers call addmm, on a weight that lies the other way round.
-            x, weight, bias = (*args, None)[:3] if function is functional.linear else (*args[1:], args[0])
+            x, weight, *rest = args if function is functional.linear else (*args[1:], args[0])
+            bias = rest[0] if rest else None
             if _suits(x, weight, bias):
                 output = _Product.apply(x.flatten(0, -2), weight.T if function is functional.linear else weight)
                 return (output if bias is None else output.add_(bias)).unflatten(0, x.shape[:-1])
@@ -94,11 +95,11 @@ class _Product(torch.autograd.Function):
         ctx.save_for_forward(inputs[1])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _Product.apply(gradient, ctx.saved_tensors[0].T), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return tangent @ ctx.saved_tensors[0]
 
 
