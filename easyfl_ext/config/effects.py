@@ -16,7 +16,7 @@ from easyfl_ext.types import Tree
 
 _FILE = ("root", "decimal", "encoding", "columns", "missing_values", "real_values")
 _TABLE = (*_FILE, "client_column", "targets", "features")
-_SPLITS = ("group_column", "time_column", "date_format", "folds", "fold")
+_SPLITS = ("group_column", "local_ids", "time_column", "date_format", "folds", "fold")
 _TEXT_COLUMNS = ("text_column", "messages_column", "prompt_column", "answer_column")
 _IMAGES = ("root", "image_size", "augment")
 #: The keys of `data` that each built-in data set reads, beside those that all do.
@@ -159,6 +159,12 @@ EFFECTS = (
         "a run without data.folds",
         lambda run: not run.conf.data.folds or run.data is None,
         harmless=(1,),
+    ),
+    Effect(
+        ("data.local_ids",),
+        ("data.group_column",),
+        "data.group_column",
+        lambda run: run.conf.data.group_column or run.data is None,
     ),
     Effect(
         ("data.date_format",),

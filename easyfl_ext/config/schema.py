@@ -100,6 +100,7 @@ class DataConfig:
     rating_column: str = ""
     client_column: str = ""
     group_column: str = ""
+    local_ids: bool = False
     time_column: str = ""
     date_format: str = ""
     folds: int | None = option(None, at_least=2)

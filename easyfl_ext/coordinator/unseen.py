@@ -72,4 +72,9 @@ class UnseenClients(Feature):
         if figures.pooled:
             for part, found in details_of(figures.pooled, self.plan.objective, figures.overall, prefix).items():
                 self.driver.test_details |= {part: self.driver.test_details.get(part, {}) | found} if found else {}
-        self.driver.figures |= {f"{prefix}/{tag}": value for tag, value in figures.overall.items()}
+        for tag, value in figures.overall.items():
+            self.driver.server.track(f"{prefix}/{tag}", value)
+        if figures.pooled:
+            details = self.driver.test_details
+            for part, found in details_of(figures.pooled, self.plan.objective, figures.overall, prefix).items():
+                details |= {part: details.get(part, {}) | found} if found else {}

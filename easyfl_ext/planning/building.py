@@ -25,7 +25,7 @@ from easyfl_ext.errors import ConfigError
 from easyfl_ext.inspection import is_built_in, lacks_consent, overrides
 from easyfl_ext.models import Backbone
 from easyfl_ext.models.factory import build_model, default_model_name
-from easyfl_ext.needs import Need
+from easyfl_ext.needs import Need, needs_of
 from easyfl_ext.planning import fingerprint, gaps, preflight, targets
 from easyfl_ext.planning.answers import locate_answers
 from easyfl_ext.planning.choices import choose_classes, choose_named, is_built_in_data, unnamed_kinds
@@ -68,6 +68,9 @@ def build_plan(conf: DictConfig, partition_file: Path | None = None, share: Site
     data, follows_seed = _build_data(conf, share)
     is_generated = follows_seed and not conf.data.root and is_built_in_data(conf)
     source = fingerprint.of_source(data, follows_seed, is_generated)
+    if Need.EXACT_SUMS in needs_of(client_class, "client", conf) and not getattr(data.train, "has_own_clients", True):
+        # Sites that nobody asked for would be strata and columns of the result.
+        conf.data.num_of_clients = conf.data.num_of_clients or (None if conf.data.split_type else 1)
     data, partition = _divide(data, conf, needs_client_test, partition_file, adapts)
     data, dealt = gaps.with_dealt_tasks(data, names, conf, partition.seed if partition else conf.seed)
     resolve_client_share(conf, len(data.train.users))

@@ -12,6 +12,7 @@ from easyfl_ext.datasets.readers.table.columns import Column, code_names, is_fil
 from easyfl_ext.datasets.readers.table.events import read_events
 from easyfl_ext.datasets.readers.table.losses import column_task
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, FollowUp, Scale
+from easyfl_ext.datasets.readers.table.row_keys import group_column
 from easyfl_ext.datasets.readers.table.source import recoded
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
@@ -53,10 +54,15 @@ def validate(folder: RunFolder, file: Path, overrides: Source, extrapolate: bool
     samples = TensorSamples(preprocessing.inputs(rows.features(extrapolate), kept), y.get(SINGLE, y))
     with repeatable(conf.execution.threads, "cpu"), preserved_streams():
         metrics = evaluate(model, map(samples.fetch, torch.arange(len(kept)).split(BATCH)), objective, "cpu")
-    figures = whole_figures(metrics, objective)
+        target = next(iter(preprocessing.targets.values()))
+        # A Cox model gives no hazards, and the loss is of those.
+        has_loss = (
+            not isinstance(target, FollowUp) or model(samples.fetch(torch.arange(1))[0]).numel() == target.intervals
+        )
+    figures = {tag: value for tag, value in whole_figures(metrics, objective).items() if has_loss or tag != "loss"}
     found = {f"{PREFIX}/rows": float(len(kept))} | {f"{PREFIX}/{tag}": value for tag, value in figures.items()}
     # A patient's rows are not independent.
-    intervals = {} if conf.data.group_column else details_of(metrics, objective, figures, PREFIX)["intervals"]
+    intervals = {} if group_column(conf.data) else details_of(metrics, objective, figures, PREFIX)["intervals"]
     return found | {f"{tag}_{end}": ends[end] for tag, ends in intervals.items() for end in ("lower", "upper")}
 
 

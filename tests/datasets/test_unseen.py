@@ -115,7 +115,9 @@ def test_a_hospital_that_took_no_part_measures_what_the_simulation_does_for_it(t
     for name, kept in (("all.csv", rows), ("c.csv", rows[2::3])):
         Path(name).write_text("site,x,grade,days,died\n" + "".join(kept))
     data = {"dataset": "table", "root": "all.csv", "client_column": "site", "features": ["x"], **target}
-    result = run({"data": {**data, "unseen_clients": "c"}, "metrics": ["auc"] * ("positive" in target)})
+    result = run(
+        {"data": {**data, "unseen_clients": "c", "group_column": "none"}, "metrics": ["auc"] * ("positive" in target)}
+    )
 
     figures = easyfl_ext.evaluate(result.run_dir, table="c.csv")
 
@@ -123,3 +125,4 @@ def test_a_hospital_that_took_no_part_measures_what_the_simulation_does_for_it(t
     assert len(plain) > 1 and plain == pytest.approx({tag: result.metrics[tag] for tag in plain})
     if "positive" in target:
         assert figures["unseen/auc_lower"] < figures["unseen/auc"] < figures["unseen/auc_upper"]
+        assert result.summary["intervals"]["unseen/auc"]["lower"] == pytest.approx(figures["unseen/auc_lower"])

@@ -170,7 +170,7 @@ def with_visits(name, columns):
 @pytest.mark.parametrize("own", [{}, {"data.time_column": "day"}])
 def test_sites_hold_out_a_simulations_patients_in_the_fold_that_the_server_names(own):
     write_tables(with_visits)
-    own = {**own, "data.group_column": "patient", "data.features": ["age", "pressure"]}
+    own = {**own, "data.group_column": "patient", "data.local_ids": True, "data.features": ["age", "pressure"]}
     own |= {"data.missing_values": {"age": [0]}, "data.positive": {"stage": [2]}}
     fold = {"data.folds": 2, "data.fold": 1, **SHORT}
     result = serve({**BASE, **SMALL, **fold}, hospitals(["stage", "days"], **own))

@@ -241,6 +241,19 @@ def test_a_fit_to_values_that_a_site_has_replaced_is_refused(family, column):
 
 
 @slow
+def test_a_table_without_sites_is_one_stratum():
+    frame = patients().assign(site="all")
+    assert_pooled(fit(frame, "cox", {"data.client_column": ""}), pooled_fit(frame, "cox"))
+
+
+@slow
+def test_a_cox_model_has_no_loss_at_a_new_site():
+    result = fit(patients(), "cox", {"data.unseen_clients": ["s2"]})
+    for figures in (result.metrics, easyfl_ext.evaluate(result.run_dir, table="patients.csv")):
+        assert "unseen/c_index" in figures and "unseen/loss" not in figures
+
+
+@slow
 def test_a_site_with_few_rows_for_the_parameters_sends_no_sum():
     frame = patients(gaps=0)
     conf, link = at_sites(frame[(frame.site != "s2") | (frame.index < 51)], "linear")

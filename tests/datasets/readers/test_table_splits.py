@@ -23,7 +23,7 @@ from tests.datasets.readers.table_support import SETTINGS, joined, load, write
 pytest.importorskip("pyarrow")
 
 CLINIC = {"data.targets": ["outcome"], "data.features": ["age", "dose"]}
-GROUPED = {**CLINIC, "data.group_column": "patient"}
+GROUPED = {**CLINIC, "data.group_column": "patient", "data.local_ids": True}
 DATED = {**CLINIC, "data.group_column": "none", "data.time_column": "day"}
 
 
@@ -49,6 +49,15 @@ def test_no_patient_is_in_two_places(settings):
     plan = load({**GROUPED, "data.validation_split": 0.2, **settings})[1]
     places = [people(rows, own) for part in (plan.train, plan.val, plan.client_test) for own in part.values()]
     assert all(places) and sum(map(len, places)) == len(set.union(*places)) == 60
+
+
+def test_an_id_at_two_clients_is_refused_unless_ids_are_local():
+    rows = [row | {"patient": row["site"] + row["patient"]} for row in clinic()]
+    write(rows)
+    load({**GROUPED, "data.local_ids": False})
+    write([*rows, rows[0] | {"site": "east"}])
+    with pytest.raises(DataError, match="come again at another client"):
+        load({**GROUPED, "data.local_ids": False})
 
 
 def test_spellings_of_one_id_are_one_patient():

@@ -35,8 +35,14 @@ def read_row_keys(
     groups = times = None
     if name := group_column(data):
         source.require(name)
-        groups = _groups(source.categories(name), clients)
+        groups = _groups(ids := source.categories(name), clients)
         _require_filled(source, name, groups < 0, "group")
+        if not data.local_ids and (extra := len(np.unique(groups)) - len(np.unique(_groups(ids, None)))):
+            raise DataError(
+                f"{source.path}: ids in {shown(name)} come again at another client, {extra:,} times. One person could "
+                "then be trained on at one and tested at another. If each client numbers its own people, set "
+                "data.local_ids=true. If they are the same people, give each one's rows to one client."
+            )
     elif not (data.group_column or data.partition_file or predates(3)):
         _refuse_repeated_ids(source, data, clients, features)
     if data.time_column:
