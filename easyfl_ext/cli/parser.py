@@ -15,10 +15,11 @@ AddCommand = Callable[[str, str], argparse.ArgumentParser]
 
 def is_the_command() -> bool:
     """Whether this process was started as `easyfl-ext` or as `python -m easyfl_ext`."""
-    program = sys.argv[0] if sys.argv else ""
+    # A worker is given its parent's `argv`, and a program may set its own. Python's record of the start is true.
+    program, started = sys.argv[0] if sys.argv else "", sys.orig_argv[-len(sys.argv) :][:1]
     if program == "-m":  # Python is still looking for the module, which is the last of its own words.
-        return sys.orig_argv[-len(sys.argv) :][0] == "easyfl_ext"
-    return Path(program).name in ("easyfl-ext", "easyfl-ext.exe")
+        return started == ["easyfl_ext"]
+    return Path(program).name in ("easyfl-ext", "easyfl-ext.exe") and started in ([program], [f"{program}.exe"])
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:

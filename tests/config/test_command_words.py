@@ -10,6 +10,7 @@ import pytest
 
 from easyfl_ext import ConfigError
 from easyfl_ext.cli.arguments import read_config
+from easyfl_ext.cli.parser import is_the_command
 from tests.support import REPOSITORY
 
 
@@ -32,3 +33,19 @@ def test_help_and_usage_errors_come_without_torch(words, status, tmp_path):
         imported = re.findall(r"\| +(\S+)$", done.stderr, re.MULTILINE)
         assert done.returncode == status and "usage: easyfl-ext" in done.stdout + done.stderr
         assert "argparse" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize(
+    ("started", "words"),
+    [
+        ("python -m loky.backend.popen_loky_posix --pipe 7", "bin/easyfl-ext"),
+        ("python mine.py", "easyfl-ext --mine"),
+        ("python mine.py easyfl-ext", "mine.py"),
+        ("python -m mine easyfl_ext", "-m easyfl_ext"),
+        ("", ""),
+    ],
+)
+def test_the_words_of_a_worker_or_of_another_program_are_not_parsed_on_import(started, words, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", started.split())
+    monkeypatch.setattr(sys, "argv", words.split())
+    assert not is_the_command()
