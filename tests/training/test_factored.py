@@ -116,6 +116,15 @@ def test_rows_that_cancel_cannot_move_the_others_sum_beyond_the_bound():
     assert (both - alone).norm() <= limit
 
 
+def test_a_clients_norm_does_not_depend_on_its_neighbours():
+    gradients, inputs = torch.randn(2, 2, 30, 64, generator=torch.Generator().manual_seed(0))
+    factors = Factors(torch.zeros(64, 64), 2, 32, StepRule(1.0))
+    factors.step(slice(1, 2), [(gradients[1:, :2], inputs[1:, :2])])
+    alone = float(factors.norms()[1])
+    factors.step(slice(0, 1), [(gradients[:1], inputs[:1])])
+    assert float(factors.norms()[1]) == pytest.approx(alone, rel=1e-12)
+
+
 class Watching(BaseClient):
     def post_train(self):
         self.track("moved", self.parameter_changes()["layers.2.weight"].norm())

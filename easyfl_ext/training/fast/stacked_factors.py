@@ -103,7 +103,9 @@ class Factors:
         if self._drifts:
             drift, overlap = self._drift.flatten().double(), (self._inputs[:, :end] @ self.start.T * steps).sum((1, 2))
             squares += drift * (2 * overlap + drift * torch.linalg.vector_norm(self.start, dtype=torch.float64) ** 2)
-        margin = end * torch.finfo(self.start.dtype).eps * terms.diagonal(dim1=1, dim2=2).sqrt().sum(1)
+        # By the client's own rows, without the padding: in a private run its share must not tell of its neighbours.
+        rows = terms.diagonal(dim1=1, dim2=2).sqrt()
+        margin = rows.count_nonzero(1) * rows.sum(1) * torch.finfo(self.start.dtype).eps
         return squares.clamp(min=0).sqrt() + margin
 
     def _level(self, clients: slice) -> int:
