@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from easyfl_ext.tasks.scope import turn_scope
-from easyfl_ext.torch_internals import original_module
+from easyfl_ext.torch_internals import is_compiled
 
 #: Below these, MKL is as quick.
 FEWEST_ROWS, NARROWEST = 128, 768
@@ -28,7 +28,11 @@ IMAGES = 16
 
 def gains_from_onednn(model: nn.Module) -> bool:
     """By the processor and the model's shapes. Other makers' processors have not been measured."""
-    if any(isinstance(part, torch.jit.ScriptModule) or original_module(part) is not part for part in model.modules()):
+    # Under any function mode, torch's encoder leaves its path for inference, which gives other values for padding.
+    if any(
+        isinstance(part, torch.jit.ScriptModule | nn.TransformerEncoder) or is_compiled(part)
+        for part in model.modules()
+    ):
         return False
     if any(map(_is_large, model.parameters())) and torch.backends.mkl.is_available():
         with suppress(OSError):
@@ -61,7 +65,11 @@ def _is_large(weight: Tensor) -> bool:
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        _is_large(weight)
+        # Within `torch.func`, any other tensor may hide a batch axis, or that it needs a gradient.
+        all(own is None or type(own) is nn.Parameter for own in (weight, bias))
+        and not torch.compiler.is_compiling()
+        and _is_large(weight)
+        and (bias is None or bias.ndim == 1)
         and not (weight.requires_grad and torch.is_grad_enabled())
         and not (torch.is_autocast_enabled("cpu") or x.is_nested)
         and all(own.is_cpu and own.layout is torch.strided and own.is_contiguous() for own in (x, weight))
