@@ -35,7 +35,7 @@ FAR, VERY_FAR = 3, 6
 #: From this many values on, a file says something about a column's distribution.
 SEVERAL = 5
 #: A real server's config need not have these.
-_TARGET_KEYS = ("positive", "event_column")
+_TARGET_KEYS = ("positive", "event_column", "group_column")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from easyfl_ext.datasets.readers.table.columns import Column, code_names, is_fil
 from easyfl_ext.datasets.readers.table.events import read_events
 from easyfl_ext.datasets.readers.table.losses import column_task
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, FollowUp, Scale
-from easyfl_ext.datasets.readers.table.row_keys import group_column
+from easyfl_ext.datasets.readers.table.row_keys import group_column, refuse_repeated_ids
 from easyfl_ext.datasets.readers.table.source import recoded
 from easyfl_ext.datasets.readers.table_files import TextColumn
 from easyfl_ext.datasets.readers.table_files.names import shown
@@ -36,6 +36,8 @@ def validate(folder: RunFolder, file: Path, overrides: Source, extrapolate: bool
     conf, preprocessing, objective = rows.conf, rows.preprocessing, rows.models.objective
     if (model := rows.models.shared) is None:
         raise ConfigError("This run has only personal models, and none for a site that took no part.")
+    if not rows.data.group_column:
+        refuse_repeated_ids(rows.source, rows.data, None, {})
     y: dict[str, Tensor] = {}
     is_labelled = np.zeros(len(rows.source), dtype=bool)
     for name, task in preprocessing.tasks.items():
@@ -62,7 +64,7 @@ def validate(folder: RunFolder, file: Path, overrides: Source, extrapolate: bool
     figures = {tag: value for tag, value in whole_figures(metrics, objective).items() if has_loss or tag != "loss"}
     found = {f"{PREFIX}/rows": float(len(kept))} | {f"{PREFIX}/{tag}": value for tag, value in figures.items()}
     # A patient's rows are not independent.
-    intervals = {} if group_column(conf.data) else details_of(metrics, objective, figures, PREFIX)["intervals"]
+    intervals = {} if group_column(rows.data) else details_of(metrics, objective, figures, PREFIX)["intervals"]
     return found | {f"{tag}_{end}": ends[end] for tag, ends in intervals.items() for end in ("lower", "upper")}
 
 

@@ -126,3 +126,18 @@ def test_a_hospital_that_took_no_part_measures_what_the_simulation_does_for_it(t
     if "positive" in target:
         assert figures["unseen/auc_lower"] < figures["unseen/auc"] < figures["unseen/auc_upper"]
         assert result.summary["intervals"]["unseen/auc"]["lower"] == pytest.approx(figures["unseen/auc_lower"])
+
+
+@pytest.mark.wide
+def test_a_new_hospitals_visits_get_no_interval():
+    for name, visits in (("old.csv", 1), ("new.csv", 3)):
+        rows = [f"P{n // visits},{n % 9 / 4},{n * n % 7 % 2}\n" for n in range(90)]
+        Path(name).write_text("patient,x,ill\n" + "".join(rows))
+    data = {"dataset": "table", "root": "old.csv", "features": ["x"], "targets": ["ill"], "num_of_clients": 2}
+    folder = run({"data": data, "metrics": ["auc"]}).run_dir
+
+    with pytest.raises(easyfl_ext.DataError, match="looks like an id, and repeats"):
+        easyfl_ext.evaluate(folder, table="new.csv")
+    for column, has_interval in (("patient", False), ("none", True)):
+        figures = easyfl_ext.evaluate(folder, {"data.group_column": column}, table="new.csv")
+        assert ("unseen/accuracy_lower" in figures) == has_interval

@@ -44,7 +44,7 @@ def read_row_keys(
                 "data.local_ids=true. If they are the same people, give each one's rows to one client."
             )
     elif not (data.group_column or data.partition_file or predates(3)):
-        _refuse_repeated_ids(source, data, clients, features)
+        refuse_repeated_ids(source, data, clients, features)
     if data.time_column:
         codes = source.form["missing_values"]
         times = np.concatenate([read_times(own, data.time_column, data.date_format, codes) for own in source.tables])
@@ -65,7 +65,7 @@ def _groups(ids: TextColumn, clients: TextColumn | None) -> NDArray[np.int64]:
     return codes if clients is None else np.where(codes < 0, -1, codes + clients.codes * np.int64(len(places)))
 
 
-def _refuse_repeated_ids(
+def refuse_repeated_ids(
     source: TableSource, data: DictConfig, clients: TextColumn | None, features: Mapping[str, object]
 ) -> None:
     for name, ids in _likely_ids(source, data, features):
