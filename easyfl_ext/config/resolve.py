@@ -81,9 +81,7 @@ def read_layers(*sources: Source) -> Tree:
     for source in sources:
         tree = easyfl_keys.translated(_nest_sections(read_source(source, keys), schema))
         later = flatten(tree)
-        if "server.clients_per_round" in later and isinstance(given.get("server"), dict):
-            # Two keys for one number: the later wins.
-            given["server"].pop("client_share", None)
+        given = _giving_way(given, later)
         switched = {pair for pair in switched if pair[0] not in later} | effects.switched(flatten(given), later)
         given = merge(given, tree)
     if switched and not predates(3):
@@ -92,12 +90,16 @@ def read_layers(*sources: Source) -> Tree:
     return given
 
 
+def _giving_way(earlier: Tree, later: Collection[str]) -> Tree:
+    """A share and a count of clients are two keys for one number, so the later wins."""
+    return without_keys(earlier, ["server.client_share"]) if "server.clients_per_round" in later else earlier
+
+
 def _complete(given: Tree) -> _Typed:
     """Lay the user's keys over EasyFL's implied ones, the algorithm's defaults and the schema's."""
     algorithm, passed_on = registry.find_algorithm(str(given.get("algorithm") or Config.algorithm)), _passed_on(given)
-    layered = merge(
-        _defaults_without_names(algorithm), easyfl_keys.implied(given), given, {"algorithm": algorithm.name}
-    )
+    usual = _giving_way(_defaults_without_names(algorithm), flatten(given))
+    layered = merge(usual, easyfl_keys.implied(given), given, {"algorithm": algorithm.name})
     if isinstance(layered["data"], dict) and layered["data"]["dataset"] == "table" and leaves_rounds_open(given):
         layered = merge({"server": {"rounds": None}}, layered)
     classes = [cls for entries in (registry.clients, registry.servers) for cls in _classes(entries, algorithm, layered)]

@@ -76,6 +76,12 @@ def test_gossip_on_a_ring_follows_plain_pytorch(model, cohorts):
     assert [row["bytes/up"] for row in result.history] == [2 * len(cohort) * MODEL_BYTES for cohort in cohorts]
 
 
+def test_gossip_takes_as_many_clients_as_asked_for(model):
+    result = run(GOSSIP | {"server.clients_per_round": 3})
+
+    assert {row["bytes/up"] for row in result.history} == {2 * 3 * MODEL_BYTES}
+
+
 def test_a_star_has_metropolis_weights(model):
     class Star(easyfl_ext.registry.algorithms["gossip"].server):
         def graph(self, count):
