@@ -68,7 +68,7 @@ class ChatTemplate:
         if mark := next((mark for message in messages for mark in self._refused if mark in message["content"]), ""):
             raise ConversationError(f"holds the special token {mark}. Remove that, or set data.special_tokens=true.")
         whole = self._render(messages)
-        spans = [self._span(messages[: place + 1], whole) for place in answers]
+        spans = [self._span(messages, place, whole) for place in answers]
         encoded = self._tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         is_answer = [any(start < last <= end for start, end in spans) for _, last in encoded["offset_mapping"]]
         if not any(is_answer[1:most]):
@@ -78,14 +78,21 @@ class ChatTemplate:
         length = max(place for place, is_kept in enumerate(is_answer[:most], 1) if is_kept)
         return encoded["input_ids"][:length], is_answer[:length]
 
-    def _span(self, messages: Conversation, whole: str) -> tuple[int, int]:
-        """Where `whole` has the last of these messages, with the mark that ends it."""
-        start = len(_common_start(self._render(messages[:-1], add_generation_prompt=True), whole))
-        answer = messages[-1]["content"].strip()
+    def _span(self, messages: Conversation, place: int, whole: str) -> tuple[int, int]:
+        """Where `whole` has the answer at this place, with the mark that ends it."""
+        prompt, answer = self._render(messages[:place], add_generation_prompt=True), messages[place]["content"].strip()
+        start = len(prompt)
+        if not whole.startswith(prompt):
+            # A template may rewrite a prompt that is answered, as by moving the system's text. What follows it counts.
+            changed = [*messages]
+            changed[place - 1] = {**messages[place - 1], "content": f"{messages[place - 1]['content']}\0"}
+            opening = prompt[len(_common_start(prompt, self._render(changed[:place], add_generation_prompt=True))) :]
+            start = len(_common_start(whole, self._render(changed)))
+            start += len(_common_start(opening, whole[start:]))
         if (found := whole.find(answer, start)) < 0:
             raise ConversationError("has an answer that the chat template rewrites. Write it as the template would.")
         # A template may close the last answer in another way than the earlier ones.
-        end, closing = found + len(answer), self._render(messages).rpartition(answer)[2]
+        end, closing = found + len(answer), self._render(messages[: place + 1]).rpartition(answer)[2]
         return start, end + len(_common_start(closing, whole[end:]).rstrip())
 
     def _render(self, messages: Conversation, add_generation_prompt: bool = False) -> str:

@@ -25,6 +25,10 @@ CLOSING = PLAIN.replace("{% endif %}", "{% else %}<stop>{% endif %}")
 THINKING = PLAIN.replace(
     "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}think {% endif %}{{ m.content }}"
 )
+#: Writes the system's text only while the last message is the user's, and into that.
+MOVING = PLAIN.replace("in messages", "in messages[1:]").replace(
+    "{{ m.content }}", "{% if loop.last and m.role == 'user' %}{{ messages[0].content }} {% endif %}{{ m.content }}"
+)
 PRIVATE = {"privacy": {"unit": "sample", "epsilon": 4, "clip_norm": 1, "sample_rate": 0.5, "log_raw_figures": True}}
 
 
@@ -106,11 +110,12 @@ def test_the_loss_is_that_of_the_answers_and_the_export_answers_as_the_run(llama
 
 @pytest.mark.parametrize(
     ("template", "last"),
-    [(CLOSING, "word4 <end> <stop>"), (THINKING, "think word4 <end>")],
-    ids=["closing", "thinking"],
+    [(CLOSING, "word4 <end> <stop>"), (THINKING, "think word4 <end>"), (MOVING, "word4 <end>")],
+    ids=["closing", "thinking", "moving"],
 )
 def test_a_template_may_write_its_last_turn_in_another_way(template, last):
-    rows = [{"who": "a", "messages": chat("word1", "word1 word2", "word3", "word4")}] * 5
+    system = {"role": "system", "content": "word5"}
+    rows = [{"who": "a", "messages": [system, *chat("word1", "word1 word2", "word3", "word4")]}] * 5
     result = run(settings(save_chat_model("model", template), rows))
     y = result.data.train.samples().fetch(torch.tensor([0]))[1][0]
     assert [(MARKS + WORDS)[token] for token in y[y >= 0]] == ["word1", "word2", "<end>", *last.split()]
