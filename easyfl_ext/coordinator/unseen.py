@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
@@ -9,8 +10,10 @@ from omegaconf import DictConfig
 
 from easyfl_ext.conflicts import Setting, Trait, in_use
 from easyfl_ext.coordinator.placement import build_runtime
+from easyfl_ext.datasets.bundle import DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset
 from easyfl_ext.datasets.unseen import is_asked_for
+from easyfl_ext.planning.encoded import with_features
 from easyfl_ext.planning.plan import Feature
 from easyfl_ext.server import evaluation
 from easyfl_ext.server.base import BaseServer
@@ -37,17 +40,22 @@ class UnseenClients(Feature):
     def _tested(self) -> FederatedDataset:
         return cast(FederatedDataset, self.plan.data.unseen_test)
 
-    def after_test(self) -> None:
+    @cached_property
+    def _data(self) -> DataBundle:
+        """Kept, so that a frozen encoder sees their images once."""
         data, test = self.plan.data, self._tested
         theirs = replace(data, train=data.unseen_train or test, test=test, client_test=test, val=None)
+        return with_features(theirs, self.plan)
+
+    def after_test(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             states = StateStore(Path(folder), int(self.conf.execution.state_memory_mb * 2**20))
-            runtime = build_runtime(replace(self.plan, data=theirs, features=()), states)
+            runtime = build_runtime(replace(self.plan, data=self._data, features=()), states)
             clients = Simulation(runtime, None, self.driver.federation.warn_once)
             try:
                 if not self.driver.server.has_local_parts():
                     self._test(clients, "unseen", personal=False)
-                if data.unseen_train is not None:
+                if self._data.unseen_train is not None:
                     self._adapt(clients)
                     self._test(clients, "unseen/personal", personal=True)
             finally:

@@ -56,6 +56,11 @@ def set_aside(data: DataBundle, partition: Partition | None, conf: DictConfig, a
     # The partition's seed, so that runs which share a partition file leave out the same clients.
     unseen = _chosen(conf.data.unseen_clients, data.train.users, partition.seed if partition else conf.seed)
     has_own_test = data.client_test is not None and (partition is None or partition.client_test is None)
+    if partition and partition.dealt_test and partition.simulated:
+        data = replace(data, test=data.client_test)
+    elif partition and partition.dealt_test:
+        # A share of a pooled test set shows nothing of how a real client's data differs.
+        has_own_test = False
     train, test = _only(data.train, unseen), data.client_test and _only(data.client_test, unseen)
     if not (has_own_test or adapts):
         parts = [

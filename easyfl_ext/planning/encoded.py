@@ -74,7 +74,7 @@ def with_features(data: DataBundle, plan: RunPlan) -> DataBundle:
     model, by_pool = cast(Backbone, plan.model), dict[int, dict[str, IndexedDataset]]()
     for name, split in vars(data).items():
         is_steady = isinstance(split, IndexedDataset) and (model.cache_features or not split.pool.draws_random)
-        if is_steady and split.size() and not split.augment:
+        if is_steady and split.size() and not split.augment and not isinstance(split.pool, EncodedSamples):
             by_pool.setdefault(id(split.pool), {})[name] = split
     encoded: Tree = {}
     for splits in by_pool.values():

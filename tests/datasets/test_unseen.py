@@ -69,6 +69,19 @@ def test_all_of_a_hospitals_rows_are_tested_and_none_enters_a_scale():
     assert result.data.unseen_test.size() == 20 and result.metrics["unseen/rmse"] > 0
 
 
+def test_a_pooled_test_set_has_a_share_of_a_simulated_client_and_none_of_a_real_one():
+    train, test = client_data(SIZES), client_data({"all": 30}, seed=1)["all"]
+    easyfl_ext.register_model(seeded_model())
+    easyfl_ext.register_dataset(train, test)
+
+    real = run({"data.unseen_clients": "d"})
+    dealt = run({"data": {"unseen_clients": 0.3, "split_type": "iid", "num_of_clients": 3, "min_size": 1}}).data
+
+    assert real.metrics["unseen/loss"] == pytest.approx(loss_on(real.model, train["d"]))
+    assert real.metrics["test/loss"] == pytest.approx(loss_on(real.model, test))
+    assert dealt.unseen_test.size() and dealt.test.size() + dealt.unseen_test.size() == 30
+
+
 def test_a_share_leaves_out_the_same_clients_under_any_algorithm():
     conf = {"data": {"num_of_clients": 10, "samples_per_client": 8, "image_size": 8, "unseen_clients": 0.3}}
 

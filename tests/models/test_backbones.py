@@ -85,7 +85,12 @@ def test_a_probe_has_the_librarys_features_and_sends_and_stores_its_head_alone(f
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, {"algorithm": "ditto", "data.feature_skew": "noise"}, {"algorithm": "moon"}, {"execution.batched": True}],
+    [
+        {},
+        {"algorithm": "ditto", "data.feature_skew": "noise", "data.unseen_clients": 0.3},
+        {"algorithm": "moon"},
+        {"execution.batched": True},
+    ],
 )
 def test_kept_features_spare_the_encoder_and_change_nothing(folders, encoded, keys):
     conf = settings(folders, "hf") | PROBE | keys | {"client.optimizer.lr": 0.01}
