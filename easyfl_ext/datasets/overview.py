@@ -125,6 +125,7 @@ def outline(bundle: DataBundle, may_read_samples: bool = False) -> Tree:
         "mixes": [sorted(mix.items()) for mix in mixes],
         "classes": {str(label): _class_name(label, bundle) for label in classes},
         "shares_test": _shares_test(bundle),
+        "unseen_samples": bundle.unseen_test.size() if bundle.unseen_test else 0,
     }
 
 

@@ -483,6 +483,18 @@ def test_unseen_clients_figures_stand_beside_those_of_the_same_models():
     assert re.search(r"accuracy ↑ unseen/accuracy ↑\n-+\nfedavg global 1 60 50\n-+\nfedavg personal 1 80 40", tables())
 
 
+def test_unseen_clients_figures_meet_only_where_they_are_of_the_same_rows():
+    for name, scope, accuracy, rows in [("fedavg", "", 50, 40), ("fedprox", "", 55, 40), ("local", "personal/", 90, 8)]:
+        figures = {f"{scope or 'test/'}accuracy": 60, f"unseen/{scope}accuracy": accuracy}
+        folder = store(name, figures, {"algorithm": name, "data.train_test_split": 0.8})
+        (folder / "data.json").write_text(json.dumps({"shares_test": True, "unseen_samples": rows}))
+
+    text = tables(against="fedavg", metrics=["unseen/accuracy"])
+
+    assert re.findall("<strong>(.*?)<", written("html")) == ["55"] and "on a part of the rows" in text
+    assert "fedavg unseen/accuracy 1 +5" in text and "local (personal) is not compared with 'fedavg' on unseen" in text
+
+
 def store_many_tasks():
     for place, name in enumerate(("fedavg", "matfl")):
         figures = {f"test/rmse/task_{task}": 1.5 + place + task for task in range(16)}

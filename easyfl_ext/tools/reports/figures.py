@@ -17,7 +17,7 @@ from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.results import Results
 from easyfl_ext.tools.reports.scores import Row, baseline_rows, method_rows, shared_direction
 from easyfl_ext.tools.reports.stored_runs import CLOCK, StoredRun
-from easyfl_ext.tools.reports.tables import EPSILON, cost_scores, troubles_of
+from easyfl_ext.tools.reports.tables import EPSILON, UNSEEN_SAMPLES, cost_scores, mixes_unseen_samples, troubles_of
 from easyfl_ext.tracking import pictures
 from easyfl_ext.types import Tree
 
@@ -88,6 +88,7 @@ class _Results:
                 panel.axhline(place - 0.5, color="black", linewidth=0.8)
         figure_style.add_legend(figure, styles if len(styles) > 1 else {})
         lines = " A line parts models that were tested on different samples." * (len(_samples(rows)) > 1)
+        lines += f" {UNSEEN_SAMPLES}" * mixes_unseen_samples(self._study, rows, self._main_metrics)
         yield as_picture(figure, "comparison", "Comparison", _SPREAD.format(self._study) + lines + self._cut_note)
 
     def _curves(self, metrics: list[str], spent: list[str], name: str, title: str) -> Iterator[Picture]:

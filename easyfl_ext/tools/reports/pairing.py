@@ -57,6 +57,9 @@ def compare(study: Study, rows: list[Row], against: str, metrics: list[str]) -> 
         elif not paired:
             unpaired.append(f"{lead} is not compared with '{against}': neither has a figure.")
         for metric, values in paired.items():
+            if not row.has_samples_of(baseline, metric):
+                unpaired.append(f"{lead} is not compared with '{against}' on {metric}: they were tested on other rows.")
+                continue
             differences.append(found := _difference(row, baseline, metric, values))
             name = f"{metric} vs {against}"
             row.scores[name] = found.score

@@ -179,7 +179,7 @@ def _write(folder: Path, document: Document, results: Results) -> list[Path]:
         # A figure of an earlier report would pass for one of these runs.
         for old in list(folder.glob("figures/*.pdf")):
             if re.sub(r"-\d+$", "", old.stem) in _FIGURES:
-                old.unlink()
+                old.unlink(missing_ok=True)
         for file, content in contents.items():
             file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, content)

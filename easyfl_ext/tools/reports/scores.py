@@ -70,6 +70,16 @@ class Row:
         is_pooled = settings.get("test_method") != "average" and all(run.outline.get("shares_test") for run in runs)
         return TEST_SET if is_pooled else "clients' test sets"
 
+    def has_samples_of(self, other: "Row", metric: str) -> bool:
+        """Of an unseen client's rows, a method that adapts there tests a part, and another may test all."""
+        if not metric.startswith("unseen/"):
+            return self.tested_on == other.tested_on
+        sizes = [
+            {run.seed: run.outline.get("unseen_samples") for run in (row.group.runs if row.group else ())}
+            for row in (self, other)
+        ]
+        return all(size == sizes[1].get(seed, size) for seed, size in sizes[0].items())
+
     def unbeaten(self, metric: str) -> list[str]:
         """The baselines that are at least as good as this row, on its own seeds."""
         # The baselines are over all clients and seeds.

@@ -1,5 +1,6 @@
 """The tables of a report."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -25,6 +26,7 @@ from easyfl_ext.tools.reports.versions import UNRECORDED
 from easyfl_ext.tracking.console import number
 
 EPSILON, WITHHELD = "epsilon spent", "withheld"
+UNSEEN_SAMPLES = "At unseen clients, methods that adapt there were tested on a part of the rows, and others on all."
 _NAMED_METHODS = 8
 _DEFENCE_KEYS = (
     "server.aggregation_",
@@ -118,6 +120,8 @@ def _results(results: Results, moment: str) -> ReportTable:
     if {row.tested_on for row in methods} - {TEST_SET}:
         kinds = dict.fromkeys((row.scope, row.tested_on) for row in methods)
         table.notes.append(f"Tested: {'; '.join(f'{scope} models on {samples}' for scope, samples in kinds)}.")
+    if mixes_unseen_samples(study, methods, metrics):
+        table.notes.append(UNSEEN_SAMPLES)
     if table.findings:
         table.notes.append("† No better than a baseline, by the means over the same seeds.")
     if any(math.isnan(row.scores[metric].mean) for row in rows for metric in metrics if metric in row.scores):
@@ -128,6 +132,15 @@ def _results(results: Results, moment: str) -> ReportTable:
     return _with_troubles(table, [troubles_of(row.group) for row in rows])
 
 
+def mixes_unseen_samples(study: Study, rows: list[Row], metrics: Sequence[str]) -> bool:
+    return any(
+        study.same_conditions(one.values, other.values) and not one.has_samples_of(other, metric)
+        for metric in metrics
+        if metric.startswith("unseen/")
+        for one, other in itertools.combinations([row for row in rows if metric in row.scores], 2)
+    )
+
+
 def _is_best(study: Study, row: Row, rows: list[Row], metric: str) -> bool:
     """Among two or more that were tested on the same samples, under the same conditions."""
     way = shared_direction(study.groups, metric)
@@ -135,11 +148,8 @@ def _is_best(study: Study, row: Row, rows: list[Row], metric: str) -> bool:
         other: other.scores[metric].mean
         for other in rows
         if metric in other.scores and math.isfinite(other.scores[metric].mean)
-        if other.tested_on == row.tested_on and study.same_conditions(row.values, other.values)
+        if row.has_samples_of(other, metric) and study.same_conditions(row.values, other.values)
     }
-    # Of an unseen client's rows, some algorithms then test all and others a part.
-    if metric.startswith("unseen/") and row.group and row.group.settings.get("data.train_test_split"):
-        return False
     is_contest = way is not None and row in means and len(set(means.values())) > 1
     return is_contest and means[row] == (max if way == "max" else min)(means.values())
 
