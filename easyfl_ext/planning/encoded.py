@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.datasets.federated import IndexedDataset
 from easyfl_ext.datasets.samples import Samples, TensorSamples
 from easyfl_ext.inspection import lacks_consent
@@ -72,7 +73,8 @@ def with_features(data: DataBundle, plan: RunPlan) -> DataBundle:
     if not keeps_features(plan):
         return data
     model, by_pool = cast(Backbone, plan.model), dict[int, dict[str, IndexedDataset]]()
-    for name, split in vars(data).items():
+    for name in SPLITS:
+        split = getattr(data, name)
         is_steady = isinstance(split, IndexedDataset) and (model.cache_features or not split.pool.draws_random)
         if is_steady and split.size() and not split.augment and not isinstance(split.pool, EncodedSamples):
             by_pool.setdefault(id(split.pool), {})[name] = split

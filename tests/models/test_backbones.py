@@ -85,12 +85,7 @@ def test_a_probe_has_the_librarys_features_and_sends_and_stores_its_head_alone(f
 
 @pytest.mark.parametrize(
     "keys",
-    [
-        {},
-        {"algorithm": "ditto", "data.feature_skew": "noise", "data.unseen_clients": 0.3},
-        {"algorithm": "moon"},
-        {"execution.batched": True},
-    ],
+    [{}, {"algorithm": "ditto", "data.feature_skew": "noise"}, {"algorithm": "moon"}, {"execution.batched": True}],
 )
 def test_kept_features_spare_the_encoder_and_change_nothing(folders, encoded, keys):
     conf = settings(folders, "hf") | PROBE | keys | {"client.optimizer.lr": 0.01}
@@ -99,6 +94,13 @@ def test_kept_features_spare_the_encoder_and_change_nothing(folders, encoded, ke
     run(conf | {"server.rounds": 4})
     assert sum(encoded) == passes
     assert_close(kept, run(conf | {"model_args.cache_features": False}))
+
+
+def test_unseen_clients_images_are_encoded_once_too(folders, caplog):
+    conf = settings(folders, "hf") | PROBE | {"algorithm": "ditto", "data.unseen_clients": 0.3}
+    kept, counts = run(conf), [line.split()[-3] for line in caplog.messages if "computes the features" in line]
+    assert sum(map(int, counts)) == len(IMAGES)
+    assert kept.metrics == pytest.approx(run(conf | {"model_args.cache_features": False}).metrics, abs=1e-4)
 
 
 def test_images_that_may_be_augmented_are_encoded_each_time(folders, encoded):

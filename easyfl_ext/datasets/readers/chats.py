@@ -75,7 +75,7 @@ class ChatTemplate:
             raise ConversationError(
                 f"has no answer within data.max_length={most} tokens, as it takes {len(is_answer)}. Raise that key."
             )
-        length = max(place for place, is_kept in enumerate(is_answer[:most], 1) if is_kept)
+        length = min(most, len(is_answer) - is_answer[::-1].index(True))
         return encoded["input_ids"][:length], is_answer[:length]
 
     def _span(self, messages: Conversation, place: int, whole: str) -> tuple[int, int]:

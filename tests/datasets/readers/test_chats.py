@@ -121,6 +121,13 @@ def test_a_template_may_write_its_last_turn_in_another_way(template, last):
     assert [(MARKS + WORDS)[token] for token in y[y >= 0]] == ["word1", "word2", "<end>", *last.split()]
 
 
+def test_conversations_that_lose_an_answer_are_counted(llama, caplog):
+    rows = [{"who": "a", "messages": chat("word1", "word2", "word3 " * 20, "word4")}] * 5
+    y = run(settings(llama, rows, max_length=16)).data.train.samples().fetch(torch.tensor([0]))[1][0]
+    assert [(MARKS + WORDS)[token] for token in y[y >= 0]] == ["word2", "<end>"]
+    assert "5 of 5 texts reach data.max_length=16" in caplog.text
+
+
 def test_every_form_of_file_gives_the_same_run(llama):
     import pyarrow.parquet
 
