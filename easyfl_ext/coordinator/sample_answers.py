@@ -14,7 +14,7 @@ from easyfl_ext.datasets.hub import Pretrained
 from easyfl_ext.datasets.readers.chats import ASSISTANT, Conversation
 from easyfl_ext.datasets.readers.text import EXTRA_KEY, TokenSamples
 from easyfl_ext.datasets.samples import SubsetSamples
-from easyfl_ext.errors import first_line
+from easyfl_ext.errors import ConfigError, first_line
 from easyfl_ext.seeding import seeded
 from easyfl_ext.weights.named import ModelCopier
 
@@ -32,7 +32,10 @@ def record_answers(session: Session, moment: str) -> None:
     records = folder.read_json(folder.answers) if folder.answers.exists() else {}
     is_personal = moment == "after" and session.driver.download().layout.local
     for cid, (*prompt, reference) in held.items():
-        model = session.client_model(cid) if is_personal else ModelCopier(session.driver.model).copy()
+        try:
+            model = session.client_model(cid) if is_personal else ModelCopier(session.driver.model).copy()
+        except ConfigError:  # The client never trained, so it has no answer of its own.
+            continue
         inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
         inputs, length = inputs.to(next(model.parameters()).device), inputs["input_ids"].shape[1]
         options = {"max_new_tokens": max(1, min(NEW_TOKENS, plan.conf.data.max_length - length)), "do_sample": False}

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from easyfl_ext import registry
+from easyfl_ext.config.resolve import privacy_unit
 from easyfl_ext.config.schema import ClientConfig, ServerConfig
 from easyfl_ext.config.settings import escaped
 from easyfl_ext.datasets.bundle import DataBundle
@@ -127,13 +128,14 @@ def text(conf: DictConfig, read_classes: Callable[[TableSource, str], Column] | 
         rest = "of the answers." if is_chat else "of a text. data.targets names a column to classify instead."
         logger.info("The task is to predict each next token %s", rest)
         _limit_test_batches(conf, longest * len(tokenizer) * 4)
+    lengths = pool.lengths if columns.clients else pool.lengths[clients[""]]
     return DataBundle(
         IndexedDataset(pool, clients) if columns.clients else IndexedDataset(SubsetSamples(pool, clients[""])),
         tasks={SINGLE: CLASSIFICATION} if target else with_metrics({SINGLE: TOKENS}, ["perplexity"]),
         outputs={SINGLE: (len(target.values if target else tokenizer),)},
         default_model="hf",
         extra={EXTRA_KEY: facts, "classes": target.values if target else []},
-        after_division=partial(_with_tests_by_length, pool.lengths if columns.clients else pool.lengths[clients[""]]),
+        after_division=partial(_with_tests_by_length, lengths, bool(privacy_unit(conf)) and not predates(3)),
         digest=columns.digest(),
         source_rows=columns.source_rows,
     )
@@ -296,7 +298,7 @@ def _limit_test_batches(conf: DictConfig, bytes_a_text: int) -> None:
             )
 
 
-def _with_tests_by_length(lengths: Tensor, divided: DataBundle) -> DataBundle:
+def _with_tests_by_length(lengths: Tensor, is_private: bool, divided: DataBundle) -> DataBundle:
     """Texts of like length share a batch, so that an evaluation spends little on padding."""
 
     def in_order(rows: Tensor) -> Tensor:
@@ -309,4 +311,5 @@ def _with_tests_by_length(lengths: Tensor, divided: DataBundle) -> DataBundle:
 
     test = by_client(divided.client_test)
     pooled = test and IndexedDataset(SubsetSamples(test.pool, in_order(torch.cat(list(test.rows.values())))))
-    return replace(divided, test=pooled, client_test=test, val=by_client(divided.val))
+    # A private run would take a set without clients for a public one, and show its figures.
+    return replace(divided, test=test if is_private else pooled, client_test=test, val=by_client(divided.val))

@@ -179,6 +179,17 @@ def test_a_resume_gives_the_same_run_and_answers(llama, algorithm):
     assert (begun.run_dir / "answers.json").read_text() == (whole.run_dir / "answers.json").read_text()
 
 
+def test_a_client_that_never_trained_has_no_later_answer(llama):
+    result = run(settings(llama) | {"algorithm": "local", "server.rounds": 1, "server.clients_per_round": 1})
+    records = json.loads((result.run_dir / "answers.json").read_text())
+    assert sorted("after" in record for record in records.values()) == [False, False, True]
+
+
+def test_a_private_run_shows_no_figure_of_the_clients_texts(llama):
+    result = run(settings(llama) | {"privacy": PRIVATE["privacy"] | {"log_raw_figures": False}})
+    assert "test/loss" not in result.metrics and "test/*" not in result.summary["privacy"]["covered"]
+
+
 def test_no_text_leaves_a_private_run_or_a_site(llama):
     private = run(settings(llama) | PRIVATE)
     served, link = deployed(settings(llama))
