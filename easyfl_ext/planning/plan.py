@@ -169,7 +169,8 @@ class RunPlan:
 
     def outline(self) -> Tree:
         tasks = overview.outline_tasks(self.data.train, self.objective)
-        return overview.outline(self.data) | ({"tasks": tasks} if tasks else {})
+        dealt = {"split_seed": self.partition.seed} if self.partition and self.partition.simulated else {}
+        return overview.outline(self.data) | dealt | ({"tasks": tasks} if tasks else {})
 
 
 def _check_statistics(model: nn.Module, local: Collection[str]) -> None:

@@ -468,6 +468,16 @@ def test_a_client_test_set_beside_the_servers_is_not_taken_for_it():
     assert [json.loads((folder / "data.json").read_text())["shares_test"] for folder in folders] == [True, False]
 
 
+def test_simulated_clients_have_gains_only_within_one_split():
+    x, y = torch.randn(20, 4), torch.arange(20) % 3
+    easyfl_ext.register_dataset({"x": x, "y": y}, {"x": x, "y": y})
+    conf = {"server.rounds": 1, "data.num_of_clients": 2, "test_mode": "test_in_client"}
+    for seed in (0, 1):
+        for algorithm in ("fedavg", "local"):
+            run(conf | {"algorithm": algorithm, "seed": seed})
+        assert ("Gain over training alone" in tables()) == (seed == 0)
+
+
 def test_against_names_each_row_that_it_cannot_compare():
     store("a", {"test/loss": 1.0}, {"data.alpha": 1})
     store("b", {"test/loss": 1.0}, {"algorithm": "moon", "data.alpha": 2})

@@ -53,8 +53,9 @@ def gain_tables(results: Results) -> Iterator[ReportTable]:
 
 
 def _has_changing_clients(group: RunGroup) -> bool:
-    """As where each seed draws other unseen clients, so that a client lacks some seeds' figures."""
-    return len({frozenset(run.outline["ids"]) for run in group.runs if "ids" in run.outline}) > 1
+    """As where each seed draws other unseen clients, or deals other samples to the same ids."""
+    outlines = [run.outline for run in group.runs if "ids" in run.outline]
+    return len({(frozenset(outline["ids"]), outline.get("split_seed")) for outline in outlines}) > 1
 
 
 def _is_alone(row: Row) -> bool:
