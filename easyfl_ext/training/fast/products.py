@@ -24,6 +24,8 @@ FEWEST_ROWS, NARROWEST = 128, 768
 BLOCK = 2048
 #: On one image, oneDNN has shapes at which it is three times as slow.
 IMAGES = 16
+#: With many more rows at once, the way by pixels is slower than MKL.
+FILTERS = 256
 
 
 def gains_from_onednn(model: nn.Module) -> bool:
@@ -93,8 +95,9 @@ class _Product(torch.autograd.Function):
         for part, block in zip(output.split(BLOCK, 1), weight.T.split(BLOCK), strict=True):
             if len(block) % IMAGES:
                 part.copy_(x @ block.T)
-            else:
-                part.unflatten(1, (IMAGES, -1)).copy_(_by_pixels(x, block))
+                continue
+            for into, rows in zip(part.split(FILTERS), x.split(FILTERS), strict=True):
+                into.unflatten(1, (IMAGES, -1)).copy_(_by_pixels(rows, block))
         return output
 
     @staticmethod
