@@ -9,6 +9,7 @@ import torch
 
 from easyfl_ext.config.environment import default_variables
 from easyfl_ext.errors import ConfigError
+from easyfl_ext.version import predates
 
 #: Repeatable matrix products, and a queue of the card for each lane: lanes that share one cannot overlap.
 CUDA_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
@@ -61,7 +62,7 @@ def repeatable(threads: int, device: str) -> Iterator[None]:
     wanted = replace(before, threads=threads, cudnn_deterministic=True, cudnn_benchmark=False)
     if device.startswith("cuda") and not before.deterministic:
         wanted = replace(wanted, deterministic=True, warns_only=True, fills_empty=False)
-    if device.startswith("cuda") and wanted.warns_only:
+    if device.startswith("cuda") and wanted.warns_only and not predates(3):
         # The fused kernels have a backward pass that repeats only in the strict mode, which refuses other layers.
         wanted = replace(wanted, attention=(False, False, False, True))
     wanted.apply()

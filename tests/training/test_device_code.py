@@ -14,6 +14,7 @@ import easyfl_ext
 from easyfl_ext import BaseClient
 from easyfl_ext.transport import auto
 from easyfl_ext.transport.backend import InlineBackend
+from easyfl_ext.version import begun_in
 from tests.support import Net, assert_same_run, client_data, register_problem, run, seeded_model
 from tests.training import cpu_graphs
 from tests.training.cpu_graphs import paths
@@ -130,8 +131,8 @@ def test_a_dry_run_that_stops_halfway_leaves_the_client_as_it_was(algorithm, mon
     assert "In the check at the start" not in caplog.text
 
 
-@pytest.mark.parametrize("is_strict", [False, True])
-def test_attention_is_fused_only_where_its_backward_pass_repeats(is_strict):
+@pytest.mark.parametrize(("is_strict", "version"), [(False, 3), (True, 3), (False, 2)])
+def test_attention_is_fused_only_where_its_backward_pass_repeats_or_a_release_began_the_run(is_strict, version):
     kernels = torch.backends.cuda
 
     class Looking(BaseClient):
@@ -143,8 +144,9 @@ def test_attention_is_fused_only_where_its_backward_pass_repeats(is_strict):
     easyfl_ext.register_client(Looking)
     torch.use_deterministic_algorithms(is_strict)
     try:
-        with pretend_gpu():
-            assert run(ON_CARD | {"server.rounds": 1, "execution.graphs": False}).history[0]["fused"] == is_strict
+        with pretend_gpu(), begun_in(version):
+            result = run(ON_CARD | {"server.rounds": 1, "execution.graphs": False})
+        assert result.history[0]["fused"] == (is_strict or version < 3)
     finally:
         torch.use_deterministic_algorithms(False)
     assert kernels.flash_sdp_enabled()
