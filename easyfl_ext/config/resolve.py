@@ -192,11 +192,11 @@ def as_tree(conf: DictConfig, keys: Sequence[str] | None = None) -> Tree:
     """What `OmegaConf.to_container` gives, several times faster, for all keys or some. A round asks often."""
     if type(conf) is not DictConfig or not len(conf):
         # Most are empty. Only its text tells such a one from one that is None, missing or a reference.
-        empty = {"{}": {}, "[]": []}.get(repr(conf))
+        empty: object = {"{}": {}, "[]": []}.get(repr(conf))
         return cast(Tree, OmegaConf.to_container(conf) if empty is None else empty)
     items = cast(list[tuple[str, Any]], conf.items_ex(resolve=False, keys=keys))
     return {
-        key: as_tree(value) if type(value) not in _SCALARS and isinstance(value, Container) else value
+        key: as_tree(cast(Any, value)) if type(value) not in _SCALARS and isinstance(value, Container) else value
         for key, value in items
     }
 
