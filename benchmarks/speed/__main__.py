@@ -27,7 +27,7 @@ ROUNDS = {
 }
 GPU_CONTENDERS = ("plain", "easyfl_ext", "pfl")
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-CONTENDERS = ("plain", "easyfl_ext", "pfl", "pfl_torchrun", "flower")
+CONTENDERS = ("plain", "plain_one_thread", "easyfl_ext", "pfl", "pfl_torchrun", "flower")
 
 
 def peer_python(name: str) -> str:
@@ -43,8 +43,8 @@ def peer_python(name: str) -> str:
 
 
 def launcher(contender: str) -> list[str]:
-    if contender in ("plain", "easyfl_ext"):
-        return [sys.executable, "-m", f"benchmarks.speed.{'plain' if contender == 'plain' else 'ours'}"]
+    if contender in ("plain", "plain_one_thread", "easyfl_ext"):
+        return [sys.executable, "-m", f"benchmarks.speed.{'ours' if contender == 'easyfl_ext' else 'plain'}"]
     peer = contender.removesuffix("_torchrun")
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={allowed_cores()}"]
     return on_loopback(
@@ -57,7 +57,8 @@ def measure(contender: str, workload: str, rounds: int, algorithm: str) -> dict[
     if (contender, workload) == ("easyfl_ext", "norms"):
         # This one is about the cost of a turn, which workers would hide.
         command.append("execution.backend=inline")
-    watched = watch(command, {**os.environ, **QUIET, "GLOO_SOCKET_IFNAME": "lo"}, every=2.0)
+    threads = {"OMP_NUM_THREADS": "1"} if contender == "plain_one_thread" else {}
+    watched = watch(command, {**os.environ, **QUIET, **threads, "GLOO_SOCKET_IFNAME": "lo"}, every=2.0)
     result = json.loads(watched.output.rpartition(RESULT_MARK)[2].splitlines()[0])
     seconds = [end - start for start, end in itertools.pairwise(result["marks"])]
     median = statistics.median(seconds[1:])

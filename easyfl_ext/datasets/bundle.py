@@ -49,7 +49,7 @@ class DataBundle:
     #: Each sample's place among the rows of a table's files, if its reader has left some out.
     source_rows: NDArray[np.intp] | None = None
     #: What a table says of how its rows are to be held out.
-    row_keys: RowKeys = field(default_factory=RowKeys)
+    row_keys: RowKeys = field(default_factory=RowKeys, compare=False)
     #: The samples of `data.unseen_clients`: those that are tested, and any on which they first fit personal models.
     unseen_test: FederatedDataset | None = None
     unseen_train: FederatedDataset | None = None

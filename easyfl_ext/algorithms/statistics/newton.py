@@ -47,7 +47,7 @@ def _refuse_collinear(information: Tensor, names: Sequence[str]) -> None:
             rest[place] = row
             kept.append(place)
         elif causes := [names[other] for other in kept if abs(rest[other, place]) > 1e-4 and names[other]]:
-            problems.append(f"'{name}' follows from {_listed(causes)}")
+            problems.append(f"'{name}' follows from {listed(causes)}")
         else:
             problems.append(f"'{name}' does not vary{'' if '' in names else ' within any site'}")
     if problems:
@@ -64,11 +64,11 @@ def _separation(direction: Tensor, information: Tensor, names: Sequence[str]) ->
     if sizes.max() <= 1e-4 * (direction.abs() * information.diagonal().sqrt()).max():
         return DataError("All complete rows have the same outcome. Leave the columns with gaps out of data.features.")
     return DataError(
-        f"Separation: the outcome of some rows follows with certainty from {_listed(causes)}, so no finite estimate "
+        f"Separation: the outcome of some rows follows with certainty from {listed(causes)}, so no finite estimate "
         "exists. Leave such a column out of data.features, or merge its rare categories."
     )
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(f"'{name}'" for name in names[:_MOST_NAMED]) + more

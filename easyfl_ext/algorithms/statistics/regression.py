@@ -15,7 +15,6 @@ from easyfl_ext.algorithms.statistics.likelihoods import LIKELIHOODS
 from easyfl_ext.algorithms.statistics.model import LinearModel
 from easyfl_ext.algorithms.statistics.sums import SumsClient, SumsServer, are_few, unusual_rows
 from easyfl_ext.config import option
-from easyfl_ext.datasets.readers.table.columns import listed
 from easyfl_ext.errors import ConfigError, DataError, suggest
 from easyfl_ext.tracking import study_text
 from easyfl_ext.training import turn_scope
@@ -65,9 +64,9 @@ class GLMClient(SumsClient):
         family, scope = self.family(model), turn_scope()
         if self.altered:
             raise DataError(
-                f"Fewer than site.min_count rows here have some value of {listed(sorted(self.altered))}, and without "
-                "it the fit would not be the pooled one. List a 0/1 flag in data.categories at every site: under masks "
-                "it then counts if any site has enough of it. Else leave the column out, or lower that key."
+                f"Fewer than site.min_count rows here have some value of {newton.listed(sorted(self.altered))}, and "
+                "without it the fit would not be the pooled one. List a 0/1 flag in data.categories at every site: "
+                "under masks it then counts if any site has enough of it. Else leave the column out, or lower that key."
             )
         gaps = torch.stack([column.read(x).isnan() for column in model.features], 1)
         is_complete = ~gaps.any(1) & ~y.reshape(len(y), -1).isnan().any(1)

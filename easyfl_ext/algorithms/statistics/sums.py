@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from easyfl_ext.algorithms.statistics.model import LinearModel
 from easyfl_ext.client import BaseClient
 from easyfl_ext.config import Settings
-from easyfl_ext.datasets.federated import IndexedDataset
+from easyfl_ext.datasets import IndexedDataset
 from easyfl_ext.errors import ConfigError, DataError, TrainingError
 from easyfl_ext.needs import Need
 from easyfl_ext.server import BaseServer
