@@ -24,10 +24,10 @@ TRAINING_SHARE, SPLIT_SEED, SEEDS = 0.66, 43, range(5)
 
 def write_flamby_rows(raw: Path, out: Path) -> dict[str, object]:
     """The `data` section for the complete rows, and for a partition file that holds out FLamby's."""
-    data, tables, train, test = easyfl_ext.load_config(CONFIG).data, [], {}, {}
+    data, tables, train, test = easyfl_ext.load_config(CONFIG).data, list[pd.DataFrame](), {}, {}
     for file in sorted(raw.glob("*.data")):
         rows = pd.read_csv(file, names=list(data.columns), na_values="?")[[*data.features, "num"]].dropna()
-        is_ill, start = rows.num > 0, sum(map(len, tables))
+        is_ill, start = rows.num > 0, sum(len(table) for table in tables)
         parts = train_test_split(
             start + np.arange(len(rows)),
             train_size=TRAINING_SHARE,

@@ -61,11 +61,10 @@ def set_aside(data: DataBundle, partition: Partition | None, conf: DictConfig, a
     elif partition and partition.dealt_test:
         # A share of a pooled test set shows nothing of how a real client's data differs.
         has_own_test = False
-    train, test = _only(data.train, unseen), data.client_test and _only(data.client_test, unseen)
+    train = _only(data.train, unseen)
+    test, val = (_only(split, unseen) if split and split.users else None for split in (data.client_test, data.val))
     if not (has_own_test or adapts):
-        parts = [
-            part for part in (train, test, data.val and _only(data.val, unseen)) if part and part.pool is train.pool
-        ]
+        parts = [part for part in (train, test, val) if part and part.pool is train.pool]
         rows = {cid: torch.cat([part.rows[cid] for part in parts if cid in part.rows]) for cid in unseen}
         test = IndexedDataset(train.pool, rows)
     if test is None or not test.rows or not test.size():
@@ -75,7 +74,9 @@ def set_aside(data: DataBundle, partition: Partition | None, conf: DictConfig, a
         # The clients of a test set may be no run's, even where the ids are the same.
         if split is None or not getattr(split, "has_own_clients", True) or not any(map(split.has_client, unseen)):
             return split
-        return _only(split, [cid for cid in split.users if cid not in train.rows])
+        if not (seen := [cid for cid in split.users if cid not in train.rows]):
+            raise ConfigError(f"The clients in {KEY} hold all of the test or validation samples. Name others.")
+        return _only(split, seen)
 
     client_test = rest(data.client_test)
     return replace(

@@ -82,6 +82,14 @@ def test_a_pooled_test_set_has_a_share_of_a_simulated_client_and_none_of_a_real_
     assert dealt.unseen_test.size() and dealt.test.size() + dealt.unseen_test.size() == 30
 
 
+def test_a_validation_set_without_clients_stays_whole():
+    data = client_data()
+    easyfl_ext.register_model(seeded_model())
+    easyfl_ext.register_dataset(data, data, data["c"])
+
+    assert run({"data.unseen_clients": "d"}).data.val.size() == SIZES["c"]
+
+
 def test_a_share_leaves_out_the_same_clients_under_any_algorithm():
     conf = {"data": {"num_of_clients": 10, "samples_per_client": 8, "image_size": 8, "unseen_clients": 0.3}}
 
