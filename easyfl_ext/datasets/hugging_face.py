@@ -18,7 +18,7 @@ from easyfl_ext.datasets.contents import SPLITS
 from easyfl_ext.datasets.federated import IndexedDataset, check_client_ids, consecutive_rows
 from easyfl_ext.datasets.memory import check_fits
 from easyfl_ext.datasets.pixels import ZERO_TO_ONE
-from easyfl_ext.datasets.readers.image_files import as_rgb
+from easyfl_ext.datasets.readers.image_files import LEAST_BRIGHTNESS, as_rgb
 from easyfl_ext.datasets.samples import TensorSamples
 from easyfl_ext.errors import DataError, first_line
 from easyfl_ext.seeding import preserved_streams
@@ -51,6 +51,11 @@ def unpacked(bundle: DataBundle, collation: Collation) -> tuple[DataBundle, Coll
         return _with_images(bundle, splits, first, images[0], collation.target), Collation()
     if is_as_stored and first.format["type"] is None:
         kept = [name for name in row if not isinstance(row[name], str) or name == collation.target]
+        if not set(kept) - {collation.target}:
+            raise DataError(
+                "The Dataset's only inputs are texts. Tokenise them with its map, or write it to a file with "
+                "to_parquet and set data.dataset=text."
+            )
         splits = {
             name: {cid: part.with_format("torch", kept) for cid, part in parts.items()}
             for name, parts in splits.items()
@@ -107,6 +112,12 @@ def _with_images(bundle: DataBundle, splits: Tree, first: Any, column: str, targ
     filled = [part for parts in stored.values() for part in parts if len(part)]
     spread = [part[row * len(part) // 8][column] for part in filled[:: len(filled) // 8 + 1] for row in range(8)]
     seen = [_opened(cell, column) for cell in spread]
+    if (
+        0
+        < (peak := max(np.asarray(image).max() if image.mode.startswith("I") else 0 for image in seen))
+        < LEAST_BRIGHTNESS
+    ):
+        raise DataError(f"The 16-bit images in '{column}' reach only {peak}, so they would come out dark. {_OWN_WAY}")
     channels = 1 if all(image.mode == "L" for image in seen) else 3
     size = seen[0].size if len({image.size for image in seen}) == 1 else (COMMON_SIZE, COMMON_SIZE)
     count, shape = sum(map(len, filled)), (channels, size[1], size[0])

@@ -101,6 +101,8 @@ def test_what_is_unclear_is_refused():
         (datasets.DatasetDict(north=images(), south=images()), None, "has no 'train'.*dict"),
         ({"train": images(), "test": images()}, None, "named like splits"),
         (images().remove_columns("kind"), None, "Name the target"),
+        (images().remove_columns("img"), None, "only inputs are texts"),
+        (images("binary").map(lambda row: {"img": as_png(PIXELS[0].to(torch.uint16))}), None, "come out dark"),
         (images(), "writer", "class_encode_column"),
         (images("binary").map(lambda row: {"img": b"none"}), None, "is no image"),
     ):

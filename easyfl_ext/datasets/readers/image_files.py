@@ -17,7 +17,7 @@ TO_UNIT_RANGE = Normalize((0.5,), (0.5,))
 _BITS_PER_SAMPLE = 258  # A TIFF tag.
 _DEEP_SUFFIXES = (".pgm", ".png", ".tif", ".tiff")
 #: A 16-bit image that stays below this has fewer than 64 shades left.
-_LEAST_BRIGHTNESS = 2**14
+LEAST_BRIGHTNESS = 2**14
 
 
 class ImageFileSamples(Samples):
@@ -57,7 +57,7 @@ def unused_bits(files: Sequence[str], colour_only: bool = False) -> tuple[str, i
             if (not colour_only if is_grey else is_deep) and _stated_bits(image) == 16:
                 value = int(np.asarray(image).max()) if is_grey else 256 * int(np.asarray(image.convert("RGB")).max())
                 brightest, dark = max(brightest, value), dark or file
-        if brightest >= _LEAST_BRIGHTNESS:
+        if brightest >= LEAST_BRIGHTNESS:
             return None
     words = f"{dark} and the 16-bit images beside it reach only {brightest} of 65535, so they would come out dark."
     return (words, max(8, brightest.bit_length() + brightest.bit_length() % 2)) if dark else None
