@@ -35,7 +35,9 @@ CASES: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "as it is": nullcontext,
     "a fifth of the noise": lambda: _weakened(0.2),
     "no noise": lambda: _weakened(0.0),
-    "no clipping": lambda: patch.object(PrivateClipping, "_clip", lambda self, changes: 1.0),
+    "no clipping": lambda: patch.object(
+        PrivateClipping, "limit", property(lambda _: math.inf, lambda *_: None), create=True
+    ),
 }
 
 

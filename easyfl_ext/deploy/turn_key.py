@@ -37,4 +37,17 @@ def _as_before(folder: RunFolder, conf: DictConfig, message: bytes) -> tuple[byt
     instruction = cast(messages.Instruction, messages.decode(message))
     # The site takes its own section in the place of this one, so the turn depends on nothing that is left out.
     privacy = {key: value for key, value in instruction.conf.get("privacy", {}).items() if key in stored["privacy"]}
-    return messages.encode(replace(instruction, conf=instruction.conf | {"privacy": privacy})), stored
+    now = as_tree(conf)
+    sent = _without_new_defaults(instruction.conf, stored | stored["client"], now | now["client"])
+    return messages.encode(replace(instruction, conf=sent | {"privacy": privacy})), stored
+
+
+def _without_new_defaults(sent: Tree, stored: Tree, now: Tree) -> Tree:
+    """A new key with another value than the site's stays, as it makes another turn."""
+    kept = {}
+    for key, value in sent.items():
+        if all(isinstance(tree.get(key), dict) for tree in (sent, stored, now)):
+            kept[key] = _without_new_defaults(value, stored[key], now[key])
+        elif key in stored or key not in now or value != now[key]:
+            kept[key] = value
+    return kept

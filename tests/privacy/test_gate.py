@@ -60,19 +60,19 @@ def register_talkers():
     class Talker(BaseClient):
         def post_train(self):
             logging.getLogger("study").warning("%s has trained", self.cid)
-            self.track("gossip", 1.0)
+            self.track("rumour", 1.0)
 
     @easyfl_ext.register_server
     class Gossip(BaseServer):
         only_logs = True
 
         def post_train(self):
-            self.summary["gossip"] = dict(self.round_metrics)
-            self.track_heat_map("gossip", {"a": {"b": 1.0}})
+            self.summary["rumour"] = dict(self.round_metrics)
+            self.track_heat_map("rumour", {"a": {"b": 1.0}})
 
         @classmethod
         def describe(cls, summary):
-            return str(summary["gossip"])
+            return str(summary["rumour"])
 
 
 @pytest.mark.slow
@@ -89,10 +89,10 @@ def test_no_output_has_a_clients_name_or_a_figure_without_noise(unit, told, capl
     assert {"round", "privacy/epsilon"} <= tags(result.history) == tags(told.rows) == on_board | {"round"} <= NOISE
     assert len({event.wall_time for event in events}) == 1
     assert told.summary == result.summary and not told.pictures
-    assert not result.metrics and not {"seconds", "gossip"} & result.summary.keys()
+    assert not result.metrics and not {"seconds", "rumour"} & result.summary.keys()
     assert not {"data.json", "clients.json"} & files.keys() and "data" not in json.loads(files["run.json"])
     for text in (*files.values(), caplog.text.encode(), result.describe().encode()):
-        assert not [word for word in (*SIZES, "gossip", 'train/loss"', "48 training") if word.encode() in text]
+        assert not [word for word in (*SIZES, "rumour", 'train/loss"', "48 training") if word.encode() in text]
     assert "anna-x has trained" in (result.run_dir / "checkpoints" / "run.log").read_text()
 
 
@@ -102,7 +102,7 @@ def test_an_open_gate_shows_everything(opening, caplog):
     register_problem(sizes=SIZES)
     register_talkers()
     result = run(PRIVATE | opening | {"test_mode": "test_in_client"})
-    assert {"train/loss", "bytes/up", "gossip", "test/accuracy"} <= tags(result.history)
+    assert {"train/loss", "bytes/up", "rumour", "test/accuracy"} <= tags(result.history)
     assert {"data.json", "clients.json"} <= readable(result.run_dir).keys() and "anna-x has trained" in caplog.text
     assert ("none of the other figures" in result.describe()) == (opening is RAW)
 

@@ -272,7 +272,7 @@ def test_a_site_with_few_rows_for_the_parameters_sends_no_sum():
         ({"server.mixins": ["fedavgm"]}, "sums alone"),
         ({"client.mixins": ["fedprox"]}, "trains without penalty"),
         ({"client.optimizer.lr": 0.5}, "has no effect"),
-        ({"data.group_column": "pressure"}, "one row for each patient"),
+        ({"data.group_column": "pressure", "data.local_ids": True}, "one row for each patient"),
         ({"model": "mlp"}, "Set model=glm"),
         ({"data.targets": ["ill", "pressure"]}, "one column in data.targets"),
         ({"data.targets": ["ward"], "data.features": ["age"]}, "needs two classes"),
