@@ -30,7 +30,7 @@ def record_answers(session: Session, moment: str) -> None:
     facts = plan.spec.extra[EXTRA_KEY]
     tokenizer: Any = Pretrained(facts["tokenizer"], facts["revision"]).tokenizer()
     records = folder.read_json(folder.answers) if folder.answers.exists() else {}
-    is_personal = moment == "after" and session.driver.download().layout.local
+    is_personal = moment == "after" and session.server.has_local_parts()
     for cid, (*prompt, reference) in held.items():
         try:
             model = session.client_model(cid) if is_personal else ModelCopier(session.driver.model).copy()

@@ -18,7 +18,7 @@ from easyfl_ext.planning.plan import Feature
 from easyfl_ext.server import evaluation
 from easyfl_ext.server.base import BaseServer
 from easyfl_ext.storage.state_store import StateStore
-from easyfl_ext.tasks.details import details_of
+from easyfl_ext.tasks.details import add_details
 from easyfl_ext.transport.simulation import Simulation
 from easyfl_ext.transport.single_uploads import SingleUploads
 
@@ -78,11 +78,6 @@ class UnseenClients(Feature):
         figures = evaluation.combine(replies, self.plan.objective, self.conf.test_method)
         self.driver.client_figures[prefix] = figures.by_client
         if figures.pooled:
-            for part, found in details_of(figures.pooled, self.plan.objective, figures.overall, prefix).items():
-                self.driver.test_details |= {part: self.driver.test_details.get(part, {}) | found} if found else {}
+            add_details(self.driver.test_details, figures.pooled, self.plan.objective, figures.overall, prefix)
         for tag, value in figures.overall.items():
             self.driver.server.track(f"{prefix}/{tag}", value)
-        if figures.pooled:
-            details = self.driver.test_details
-            for part, found in details_of(figures.pooled, self.plan.objective, figures.overall, prefix).items():
-                details |= {part: details.get(part, {}) | found} if found else {}

@@ -12,6 +12,8 @@ from easyfl_ext.datasets.holdout import RowKeys
 from easyfl_ext.tasks.task import Task
 from easyfl_ext.types import Tree
 
+ALL_SPLITS = ("train", "test", "val", "client_test", "unseen_test", "unseen_train")
+
 
 @dataclass
 class DataBundle:
@@ -58,7 +60,7 @@ class DataBundle:
 
     def distinct_splits(self) -> list[FederatedDataset]:
         """Every split that it has, once."""
-        splits = (self.train, self.test, self.val, self.client_test, self.unseen_test, self.unseen_train)
+        splits = (getattr(self, name) for name in ALL_SPLITS)
         return list({id(split): split for split in splits if split is not None}.values())
 
 

@@ -112,11 +112,8 @@ def _with_images(bundle: DataBundle, splits: Tree, first: Any, column: str, targ
     filled = [part for parts in stored.values() for part in parts if len(part)]
     spread = [part[row * len(part) // 8][column] for part in filled[:: len(filled) // 8 + 1] for row in range(8)]
     seen = [_opened(cell, column) for cell in spread]
-    if (
-        0
-        < (peak := max(np.asarray(image).max() if image.mode.startswith("I") else 0 for image in seen))
-        < LEAST_BRIGHTNESS
-    ):
+    peak = max((np.asarray(image).max() for image in seen if image.mode.startswith("I")), default=0)
+    if 0 < peak < LEAST_BRIGHTNESS:
         raise DataError(f"The 16-bit images in '{column}' reach only {peak}, so they would come out dark. {_OWN_WAY}")
     channels = 1 if all(image.mode == "L" for image in seen) else 3
     size = seen[0].size if len({image.size for image in seen}) == 1 else (COMMON_SIZE, COMMON_SIZE)

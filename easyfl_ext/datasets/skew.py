@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from easyfl_ext import registry
-from easyfl_ext.datasets.bundle import DataBundle
+from easyfl_ext.datasets.bundle import ALL_SPLITS, DataBundle
 from easyfl_ext.datasets.federated import FederatedDataset, IndexedDataset, as_indexed
 from easyfl_ext.datasets.partition_file import Partition
 from easyfl_ext.datasets.samples import Samples
@@ -26,7 +26,6 @@ from easyfl_ext.tasks.nested import Batch, list_tensors
 _Change = Callable[[Tensor, str, Tensor], Tensor]
 #: At strength 1: the widest angle, the deviation of the most noise as a share of an image's range, and a tint's share.
 _ANGLE, _NOISE, _TINT = math.pi / 2, 0.25, 0.4
-_SPLITS = ("train", "test", "val", "client_test", "unseen_test", "unseen_train")
 
 
 def transformed_by_client(name: str, conf: DictConfig, transform: Callable[[Tensor, str], Tensor]) -> DataBundle:
@@ -124,7 +123,7 @@ def _changed(data: DataBundle, change: _Change, is_random: bool) -> DataBundle:
         return indexed
 
     new = {id(split): of_split(split) for split in data.distinct_splits()}
-    return replace(data, **cast(Any, {name: new.get(id(getattr(data, name))) for name in _SPLITS}))
+    return replace(data, **cast(Any, {name: new.get(id(getattr(data, name))) for name in ALL_SPLITS}))
 
 
 class _ChangedSamples(Samples):

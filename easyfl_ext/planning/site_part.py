@@ -94,7 +94,6 @@ class SitePart:
             samples, rows = data.pool, torch.cat(list(data.rows.values()))
         # A copy, so that a subclass keeps its methods.
         whole = copy.copy(data) if isinstance(data, IndexedDataset) else IndexedDataset(samples)
-        vars(whole).pop("_all_rows", None)
         IndexedDataset.__init__(whole, samples, {self.client: rows}, data.augment)
         return whole
 

@@ -37,7 +37,7 @@ from easyfl_ext.server.aggregation import Aggregate, Group, Rule, mean_of_holder
 from easyfl_ext.server.cohort import Cohort, RoundHooks
 from easyfl_ext.server.context import RunContext
 from easyfl_ext.server.handles import ClientHandle, cid_of
-from easyfl_ext.tasks.details import details_of
+from easyfl_ext.tasks.details import add_details
 from easyfl_ext.tasks.nested import Batch
 from easyfl_ext.training.batches import batch_mover
 from easyfl_ext.training.evaluation import evaluate
@@ -588,8 +588,7 @@ class BaseServer(EasyFLServer):
         if self._by_clients.untrained:
             self.track(f"{under}/untrained_clients", self._by_clients.untrained)
         if figures and self._by_clients.pooled and not prefix.startswith("val"):
-            for part, found in details_of(self._by_clients.pooled, self._run_context.objective, figures, under).items():
-                self._test_details |= {part: self._test_details.get(part, {}) | found} if found else {}
+            add_details(self._test_details, self._by_clients.pooled, self._run_context.objective, figures, under)
         self._by_clients.pooled = None
         for name, value in (figures or {}).items():
             # An EasyFL server's test_in_server answers with test_loss and test_accuracy.

@@ -24,12 +24,11 @@ ROC_STEPS = 100
 _MOST_GROUPS, _LEAST_IN_GROUP = 10, 10
 
 
-def details_of(pooled: Metrics, objective: Objective, figures: Mapping[str, float], prefix: str) -> Tree:
-    """The `intervals` and `curves` of an evaluation, by tag. `figures` are those that are logged under `prefix`.
+def add_details(found: Tree, pooled: Metrics, objective: Objective, figures: Mapping[str, float], prefix: str) -> None:
+    """Add an evaluation's `intervals` and `curves` to `found`, by tag. `figures` are those logged under `prefix`.
 
     An interval is None where the rows are not independent, as when a patient has several.
     """
-    found: Tree = {"intervals": {}, "curves": {}}
     for name, task in objective.tasks.items():
         if task.kind not in ("classification", "binary") or SCORES["auc"] not in task.metrics.values():
             continue
@@ -42,12 +41,12 @@ def details_of(pooled: Metrics, objective: Objective, figures: Mapping[str, floa
             if (tag := tag_of(metric, name)) not in figures or figures[tag] != whole.get(tag):
                 continue
             if interval := _interval(pooled, name, task, metric, whole[tag], scores):
-                found["intervals"][f"{prefix}/{tag}"] = None if tag_of(DEPENDENT, name) in pooled.tallies else interval
+                is_dependent = tag_of(DEPENDENT, name) in pooled.tallies
+                found.setdefault("intervals", {})[f"{prefix}/{tag}"] = None if is_dependent else interval
             if scores and task.metrics.get(metric) == SCORES["auc"]:
                 groups = min(_MOST_GROUPS, max(len(scores[0]) // _LEAST_IN_GROUP, 2))
                 curves = {"roc": _roc_heights(*scores), "calibration": calibration_curve(*scores, groups)}
-                found["curves"][f"{prefix}/{tag}"] = curves
-    return found
+                found.setdefault("curves", {})[f"{prefix}/{tag}"] = curves
 
 
 def _interval(

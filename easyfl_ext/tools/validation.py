@@ -8,7 +8,7 @@ from torch import Tensor
 
 from easyfl_ext.config.resolve import as_tree
 from easyfl_ext.config.sources import Source
-from easyfl_ext.datasets.readers.table.columns import Column, code_names, is_filled, listed, refuse_codes, typed_target
+from easyfl_ext.datasets.readers.table.columns import code_names, is_filled, listed, refuse_codes, typed_target
 from easyfl_ext.datasets.readers.table.events import read_events
 from easyfl_ext.datasets.readers.table.losses import column_task
 from easyfl_ext.datasets.readers.table.preprocessing import Categories, FollowUp, Scale
@@ -21,12 +21,13 @@ from easyfl_ext.errors import ConfigError, DataError
 from easyfl_ext.seeding import preserved_streams
 from easyfl_ext.server.evaluation import whole_figures
 from easyfl_ext.storage.run_folder import RunFolder
-from easyfl_ext.tasks.details import details_of
+from easyfl_ext.tasks.details import add_details
 from easyfl_ext.tasks.objective import SINGLE, read_weights
 from easyfl_ext.tasks.task_setup import listed_metrics, with_metrics
 from easyfl_ext.tools.new_rows import NewRows, new_codes, open_rows
 from easyfl_ext.training.evaluation import evaluate
 from easyfl_ext.training.numerics import repeatable
+from easyfl_ext.types import Tree
 
 PREFIX, BATCH = "unseen", 4096
 
@@ -63,8 +64,10 @@ def validate(folder: RunFolder, file: Path, overrides: Source, extrapolate: bool
         )
     figures = {tag: value for tag, value in whole_figures(metrics, objective).items() if has_loss or tag != "loss"}
     found = {f"{PREFIX}/rows": float(len(kept))} | {f"{PREFIX}/{tag}": value for tag, value in figures.items()}
-    # A patient's rows are not independent.
-    intervals = {} if group_column(rows.data) else details_of(metrics, objective, figures, PREFIX)["intervals"]
+    details: Tree = {"intervals": {}}
+    if not group_column(rows.data):  # A patient's rows are not independent.
+        add_details(details, metrics, objective, figures, PREFIX)
+    intervals = details["intervals"]
     return found | {f"{tag}_{end}": ends[end] for tag, ends in intervals.items() for end in ("lower", "upper")}
 
 
@@ -72,9 +75,7 @@ def _target(rows: NewRows, name: str) -> tuple[Tensor, np.ndarray]:
     """As the run encoded it, and which rows have it."""
     source, encoding, events = rows.source, rows.preprocessing.targets[name], None
     source.require(name)
-    column: Column = typed_target(source, name, "classification" if isinstance(encoding, Categories) else "regression")[
-        0
-    ]
+    column, _ = typed_target(source, name, "classification" if isinstance(encoding, Categories) else "regression")
     if isinstance(encoding, Categories) and isinstance(column, TextColumn):
         present = [column.values[code] for code in np.unique(column.codes) if code >= 0]
         if unknown := [value for value in present if value not in encoding.values]:

@@ -18,7 +18,6 @@ from easyfl_ext.algorithms.statistics.model import Column, LinearModel
 from easyfl_ext.algorithms.statistics.sums import SumsClient, SumsServer, are_few, unusual_rows
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError, suggest
-from easyfl_ext.tracking import study_text
 from easyfl_ext.training import turn_scope
 from easyfl_ext.types import Tree
 
@@ -192,10 +191,6 @@ class DescribeServer(SumsServer):
             and histograms.intervals(time.mean, time.unit, options.interval)[1] > histograms.MOST_INTERVALS
         ):
             raise ConfigError(f"describe.interval gives more than {histograms.MOST_INTERVALS:,} intervals. Raise it.")
-
-    @classmethod
-    def describe(cls, summary: Mapping[str, Any]) -> str:
-        return study_text(summary)
 
     def advance(self, sums: Tree) -> bool:
         stage = self.broadcast["stage"]

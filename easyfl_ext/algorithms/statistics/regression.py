@@ -1,7 +1,6 @@
 """`glm` and `cox`: the pooled maximum-likelihood fit to the complete rows. A round counts them, and Newton's follow."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -16,7 +15,6 @@ from easyfl_ext.algorithms.statistics.model import LinearModel
 from easyfl_ext.algorithms.statistics.sums import SumsClient, SumsServer, are_few, unusual_rows
 from easyfl_ext.config import option
 from easyfl_ext.errors import ConfigError, DataError, suggest
-from easyfl_ext.tracking import study_text
 from easyfl_ext.training import turn_scope
 from easyfl_ext.types import Tree
 
@@ -162,10 +160,6 @@ class GLMServer(SumsServer):
                 f"{cls.section}.reference names '{name}', which is no feature of categories. "
                 f"Numbers are such only if data.categories lists them. {suggest(name, categories)}"
             )
-
-    @classmethod
-    def describe(cls, summary: Mapping[str, Any]) -> str:
-        return study_text(summary)
 
     def advance(self, sums: Tree) -> bool:
         model, family, is_first = self.model, self.family(self.model, self.conf), "counts" in sums

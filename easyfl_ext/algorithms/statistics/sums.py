@@ -1,6 +1,7 @@
 """What these algorithms share: a client that sends sums over all its rows, and a server that needs every client's."""
 
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from omegaconf import DictConfig
@@ -13,6 +14,7 @@ from easyfl_ext.datasets import IndexedDataset
 from easyfl_ext.errors import ConfigError, DataError, TrainingError
 from easyfl_ext.needs import Need
 from easyfl_ext.server import BaseServer
+from easyfl_ext.tracking import study_text
 from easyfl_ext.types import CPU, Device, Tree
 from easyfl_ext.weights import Weights
 
@@ -59,6 +61,10 @@ class SumsServer(BaseServer):
                 f"The counts and intervals of {conf.algorithm} take each row for a patient, and data.group_column says "
                 "that one has several. Give it a table with one row for each patient."
             )
+
+    @classmethod
+    def describe(cls, summary: Mapping[str, Any]) -> str:
+        return study_text(summary)
 
     @property
     def model(self) -> LinearModel:

@@ -94,6 +94,10 @@ def make_logarithmic(panel: Axes, direction: str, unit: str = "") -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
+def numbered(name: str, place: int) -> str:
+    return f"{name}-{place + 1}" if place else name
+
+
 def as_picture(figure: Figure, name: str, title: str, caption: str) -> Picture:
     """The figure becomes as wide as one column or two, so that a paper shows its letters at their own size."""
     width = _fitted(figure.get_figwidth())

@@ -12,7 +12,7 @@ from easyfl_ext.datasets import overview
 from easyfl_ext.tools.reports import figure_style
 from easyfl_ext.tools.reports.curves import BYTES, ROUNDS, SECONDS, SIMULATED, curve_of
 from easyfl_ext.tools.reports.document import Picture, printable
-from easyfl_ext.tools.reports.figure_style import Style, as_picture, shorten
+from easyfl_ext.tools.reports.figure_style import Style, as_picture, numbered, shorten
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.results import Results
 from easyfl_ext.tools.reports.scores import Row, baseline_rows, method_rows, shared_direction
@@ -261,13 +261,13 @@ def _partitions(study: Study) -> Iterator[Picture]:
         figure = overview.plot(run.outline)
         figure.set_figheight(4 if len(run.outline["classes"]) > 12 else 2.4)
         title = f"Partition: {label}" if label else "Partition"
-        yield as_picture(figure, _numbered("partition", place), title, f"The clients' data at seed {run.seed}.")
+        yield as_picture(figure, numbered("partition", place), title, f"The clients' data at seed {run.seed}.")
         if run.outline.get("tasks"):
             title, caption = (
                 title.replace("Partition", "Tasks held", 1),
                 f"Who has which task at seed {run.seed}. White is none of it.",
             )
-            yield as_picture(overview.plot_tasks(run.outline), _numbered("holdings", place), title, caption)
+            yield as_picture(overview.plot_tasks(run.outline), numbered("holdings", place), title, caption)
 
 
 def _affinities(study: Study) -> Iterator[Picture]:
@@ -286,14 +286,10 @@ def _affinities(study: Study) -> Iterator[Picture]:
         meaning = _MEASURES.get(summaries[0].get("measure", ""), "How much a step on the source task helps the target")
         caption = f"{meaning}, as a mean over seeds."
         yield as_picture(
-            pictures.heat_map(means, ""), _numbered("affinity", place), f"Affinity: {study.display(label)}", caption
+            pictures.heat_map(means, ""), numbered("affinity", place), f"Affinity: {study.display(label)}", caption
         )
 
 
 def _known_mean(tables: list[Tree], source: str, target: str) -> float:
     values = [table.get(source, {}).get(target) for table in tables]
     return statistics.fmean([value for value in values if value is not None and math.isfinite(value)] or [math.nan])
-
-
-def _numbered(name: str, place: int) -> str:
-    return f"{name}-{place + 1}" if place else name

@@ -8,7 +8,7 @@ from matplotlib.ticker import LogLocator
 
 from easyfl_ext.tools.reports import figure_style
 from easyfl_ext.tools.reports.document import Picture
-from easyfl_ext.tools.reports.figure_style import as_picture, shorten
+from easyfl_ext.tools.reports.figure_style import as_picture, numbered, shorten
 from easyfl_ext.tools.reports.grouping import Study
 from easyfl_ext.tools.reports.study_tables import statistics_of
 from easyfl_ext.tracking.studies import FAMILIES, shown_estimate
@@ -20,9 +20,9 @@ _WIDEST = 1e4
 
 
 def study_pictures(study: Study) -> Iterator[Picture]:
-    for number, (note, summary) in enumerate(statistics_of(study, "coefficients", "fit"), 1):
-        yield _forest(summary, _numbered("forest", number), note, study)
-    numbers = itertools.count(1)
+    for place, (note, summary) in enumerate(statistics_of(study, "coefficients", "fit")):
+        yield _forest(summary, numbered("forest", place), note, study)
+    places = itertools.count()
     for note, summary in statistics_of(study, "kaplan_meier", "table_one"):
         found, sites = summary["kaplan_meier"], summary["table_one"]["sites"]
         if summary["table_one"]["moved_rows"]:
@@ -30,11 +30,7 @@ def study_pictures(study: Study) -> Iterator[Picture]:
         pooled = [group for group in found["curves"] if group not in sites]
         by_site = [group for group in found["curves"] if group in sites]
         for groups in filter(None, [pooled[1:] or pooled, by_site * (len(by_site) > 1)]):
-            yield _survival(found, groups, _numbered("survival", next(numbers)), note, study)
-
-
-def _numbered(name: str, number: int) -> str:
-    return name if number == 1 else f"{name}-{number}"
+            yield _survival(found, groups, numbered("survival", next(places)), note, study)
 
 
 def _forest(summary: Tree, name: str, note: str, study: Study) -> Picture:
